@@ -1,0 +1,14 @@
+_target_: rl.agents.a2c.A2C
+rollout_steps: 16                 # Steps of each sub-env in a round, which gives one update.
+optimizer: rmsprop                # rmsprop or adam
+learning_rate: 7e-4
+learning_rate_schedule: constant  # constant, or down to 0 at total_steps: linear or cosine.
+gamma: 0.99
+gae_lambda: 1.0
+value_coef: 0.5
+entropy_coef: 0.0
+max_grad_norm: 0.5
+log_std_init: 0.0                 # For Box actions, in units where the bounds are -1 and 1.
+normalize_advantages: false
+normalize_observations: true
+normalize_rewards: true           # By the deviation of their discounted running sum.

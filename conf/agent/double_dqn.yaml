@@ -1,0 +1,7 @@
+# @package _global_
+defaults:
+  - dqn
+  - _self_
+
+agent:
+  double: true

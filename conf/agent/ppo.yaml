@@ -1,0 +1,18 @@
+_target_: rl.agents.ppo.PPO
+rollout_steps: 512                # Steps of each sub-env in a round.
+epochs: 10
+minibatch_size: 64
+learning_rate: 3e-4
+learning_rate_schedule: constant  # constant, or down to 0 at total_steps: linear or cosine.
+clip_range: 0.2
+clip_range_schedule: constant
+target_kl: null                   # End a round's updates once a minibatch's KL is 1.5 times this.
+gamma: 0.99
+gae_lambda: 0.95
+value_coef: 0.5
+entropy_coef: 0.0
+max_grad_norm: 0.5
+log_std_init: 0.0                 # For Box actions, in units where the bounds are -1 and 1.
+normalize_advantages: true        # In each minibatch.
+normalize_observations: true
+normalize_rewards: true           # By the deviation of their discounted running sum.

@@ -1,0 +1,52 @@
+defaults:
+  - _self_
+  - net: mlp
+  - env: pendulum
+  - vec: sync
+  - buffer: uniform
+  - agent: ppo
+  - logger: wandb
+  # Presets: one for the env and agent, then one that adapts it to the vectorizer.
+  - optional tuned: ${env}/${agent}
+  - optional tuned_vec: ${vec}/${env}/${agent}
+  - experiment: null
+  - override hydra/job_logging: none
+  - override hydra/hydra_logging: none
+
+seed: 0
+total_steps: 100_000  # Real env steps over all sub-envs. The round that reaches it is finished.
+device: auto          # auto (a GPU only for vec=gpu), cpu, cuda or cuda:N
+threads: 1            # Torch's threads in the learner. More pay off for wide networks.
+compile: auto         # auto, false, true or cudagraphs
+
+num_workers: 0        # Rollout processes, each with its own vec. 0: the learner collects.
+policy_lag: 0         # 1: workers collect the next round while the learner learns.
+worker_timeout: 600   # Seconds without a step before a worker counts as hung.
+
+resume: null          # A run folder to continue.
+repeat: null          # A run folder whose config to train again, in a new folder.
+check_env: false      # Check the env before training.
+preset: null          # Set by the preset that loaded.
+
+log:
+  every: 2_000        # Env steps between rows of metrics.
+eval:
+  every: 20_000       # Env steps; 0 for only at the end.
+  episodes: 20
+  num_envs: null      # null: as many as vec.num_envs, and at most one for each episode.
+  max_steps: 10_000   # An episode that never ends is cut off here.
+  process: null       # Evaluate in a process of its own. null: when there are workers.
+checkpoint:
+  every: 50_000       # Env steps; 0 for only at the start and the end.
+  keep: 3
+  buffer: true        # false leaves the replay buffer out, so a resume is not exact.
+
+hydra:
+  output_subdir: null  # Hydra would write there before the folder is known to be free.
+  run:
+    dir: runs/${now:%Y-%m-%d_%H-%M-%S-%f}_${hydra:runtime.choices.env}_${hydra:runtime.choices.agent}
+  sweep:
+    dir: runs/${now:%Y-%m-%d_%H-%M-%S-%f}_sweep
+  help:
+    header: "Manyfold trains a reinforcement-learning agent. Override any key as KEY=VALUE.\n"
+    footer: "Example: python train.py env=cartpole agent=dqn buffer=per seed=1\n"

@@ -1,0 +1,3 @@
+_target_: rl.envs.gym.make_gym
+id: MountainCarContinuous-v0
+kwargs: {}

@@ -1,0 +1,3 @@
+_target_: rl.envs.gym.make_gym
+id: Pendulum-v1
+kwargs: {}

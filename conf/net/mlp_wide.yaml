@@ -1,0 +1,3 @@
+_target_: rl.nets.MLP
+hidden: [256, 256]
+activation: relu

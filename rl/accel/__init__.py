@@ -1,0 +1,1 @@
+"""Making the tensor-only steps fast."""

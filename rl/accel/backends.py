@@ -1,0 +1,105 @@
+"""Tracing a function into a graph, and the ways to run that graph."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from rl.core.errors import ConfigError
+
+Runner = Callable[[list[Tensor]], list[Tensor]]
+
+
+def traced(function: Callable[..., Any], examples: list[Tensor]) -> tuple[fx.GraphModule, list[Tensor]]:
+    """The function's graph, and the state that it reads or changes. Tracing changes nothing.
+
+    The graph takes the inputs and then the state, one flat tensor for each storage. So parameters
+    that are views of an optimiser's vector stay views of it.
+    """
+    try:
+        module: fx.GraphModule = make_fx(function, tracing_mode="fake", _allow_non_fake_inputs=True)(
+            *examples
+        )
+    except RuntimeError as error:
+        raise ConfigError(
+            f"compile cannot trace this step: {str(error).splitlines()[0]}\nA compiled step may not "
+            "read a tensor's value (.item(), if, a boolean index). Move that out, or use compile=false."
+        ) from error
+    graph = module.graph
+    inputs = [node for node in graph.nodes if node.op == "placeholder"]
+    bases: dict[int, fx.Node] = {}
+    state = []
+    for node in list(graph.nodes):
+        tags = getattr(node.target, "tags", ())
+        if (
+            torch.Tag.nondeterministic_seeded in tags
+            or node.target is torch.ops.aten._local_scalar_dense.default
+        ):
+            raise ConfigError(
+                f"compile cannot trace {node.target}: a compiled step may neither draw random numbers "
+                "nor read a tensor's value. Do that outside it, or use compile=false."
+            )
+        if node.op != "get_attr":
+            continue
+        tensor = getattr(module, node.target).detach()
+        storage = tensor.untyped_storage()
+        if storage._cdata not in bases:
+            state.append(tensor.as_strided((storage.nbytes() // tensor.itemsize,), (1,), 0))
+            with graph.inserting_after(inputs[-1]):
+                inputs.append(graph.placeholder(f"state_{len(state)}"))
+            bases[storage._cdata] = inputs[-1]
+        with graph.inserting_before(node):
+            node.replace_all_uses_with(_view(graph, bases[storage._cdata], tensor))
+        graph.erase_node(node)
+    return fx.GraphModule(torch.nn.Module(), graph), state
+
+
+def _view(graph: fx.Graph, base: fx.Node, tensor: Tensor) -> fx.Node:
+    aten, start = torch.ops.aten, tensor.storage_offset()
+    if not tensor.is_contiguous():
+        return graph.call_function(aten.as_strided.default, (base, tensor.shape, tensor.stride(), start))
+    piece = graph.call_function(aten.slice.Tensor, (base, 0, start, start + tensor.numel()))
+    return graph.call_function(aten.view.default, (piece, list(tensor.shape)))
+
+
+def plain(graph: fx.GraphModule, state: list[Tensor]) -> Runner:
+    return lambda inputs: list(graph(*inputs, *state))
+
+
+def compiled(graph: fx.GraphModule, examples: list[Tensor], state: list[Tensor]) -> Runner:
+    import torch._inductor
+
+    options: dict[str, Any] = {
+        "deterministic": True,  # No choice of kernel by timing, which would change the bits.
+        "size_asserts": False,
+        "cpp_wrapper": all(tensor.is_cpu for tensor in examples),
+    }
+    run: Any = torch._inductor.compile(graph, [*examples, *state], options)
+    return lambda inputs: list(run(*inputs, *state))
+
+
+def captured(run: Runner, examples: list[Tensor], state: list[Tensor]) -> Runner:
+    saved = [tensor.clone() for tensor in state]
+    stream = torch.cuda.Stream()  # type: ignore[no-untyped-call]
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):  # Libraries set themselves up on first use, which cannot be captured.
+        for _ in range(2):
+            run(examples)
+    torch.cuda.current_stream().wait_stream(stream)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        outputs = run(examples)
+    for tensor, before in zip(state, saved, strict=True):
+        tensor.copy_(before)
+
+    def replay(inputs: list[Tensor]) -> list[Tensor]:
+        torch._foreach_copy_(examples, inputs)
+        graph.replay()
+        results = [torch.empty_like(output) for output in outputs]  # The next replay overwrites those.
+        if results:
+            torch._foreach_copy_(results, outputs)
+        return results
+
+    return replay

@@ -1,0 +1,67 @@
+"""Where a run computes, and whether it compiles."""
+
+import logging
+import os
+import shutil
+import sys
+import sysconfig
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from rl.accel.compile import Accelerator
+from rl.core.agent import Needs
+from rl.core.errors import ConfigError
+from rl.core.settings import Settings
+from rl.core.spec import EnvSpec
+
+log = logging.getLogger(__name__)
+
+# What compiling saves on a CPU, and what it costs with a cold cache, in seconds. The choice must
+# not rest on a timing or on the cache, since compiled code rounds differently.
+_SAVED_PER_UPDATE, _SAVED_PER_ACTING_STEP, _COMPILE_COST = 6e-4, 2e-5, 45.0
+
+
+def chosen_device(name: str, batched_envs: bool) -> torch.device:
+    """`auto` takes a GPU only for envs that live on it: a small network acts faster on a CPU."""
+    if name == "auto":
+        if batched_envs and not torch.cuda.is_available():
+            log.info("No GPU was found, so vec=gpu runs on the CPU.")
+        name = "cuda" if batched_envs and torch.cuda.is_available() else "cpu"
+    kind, _, number = name.partition(":")
+    if name == "cpu":
+        return torch.device(name)
+    if kind != "cuda" or not (number or "0").isdigit():
+        raise ConfigError(f"device cannot be {name!r}. Choose from: auto, cpu, cuda, cuda:N.")
+    if int(number or 0) >= (count := torch.cuda.device_count()):
+        raise ConfigError(f"device is {name}, but torch finds {count} CUDA GPUs here. Use device=cpu.")
+    torch.cuda.set_device(int(number or 0))
+    return torch.device("cuda", int(number or 0))
+
+
+def chosen_accelerator(
+    settings: Settings, device: torch.device, needs: Needs, spec: EnvSpec, saved: dict[str, Any] | None
+) -> Accelerator:
+    """On a resume, `auto` keeps to what the run chose at its start."""
+    mode, on_gpu = settings.compile, device.type == "cuda"
+    if mode == "cudagraphs" and not on_gpu:
+        raise ConfigError("compile=cudagraphs needs a GPU. Use compile=true or compile=false.")
+    inductor = mode == "true"
+    if mode == "auto" and saved is not None:
+        inductor = saved["blueprint"]["numerics"]["compiled"]
+    elif mode == "auto" and not on_gpu:  # On a GPU, capture alone gains most, and takes a second.
+        per_step = needs.updates_per_step * _SAVED_PER_UPDATE + _SAVED_PER_ACTING_STEP / spec.num_envs
+        inductor = settings.total_steps * per_step > _COMPILE_COST
+    if inductor and not _has_compiler():
+        log.info("No C++ compiler with Python's headers was found, so this run is not compiled.")
+        inductor = False
+    if inductor:
+        log.info("Compiling; the first rounds can take a minute. compile=false skips that.")
+    return Accelerator(inductor, capture=on_gpu and mode != "false")
+
+
+def _has_compiler() -> bool:
+    default = {"win32": "cl", "darwin": "clang++"}.get(sys.platform, "g++")
+    headers = Path(sysconfig.get_path("include"), "Python.h")
+    return shutil.which(os.environ.get("CXX", default)) is not None and headers.exists()

@@ -1,0 +1,1 @@
+"""The algorithms. None inherits from another; a variant is a YAML file."""

@@ -1,0 +1,74 @@
+"""Advantage actor-critic, the synchronous form of A3C (Mnih et al., 2016)."""
+
+from rl.accel.optimizer import Optimizer
+from rl.agents.on_policy import Advantages, StochasticPolicy
+from rl.core import checks
+from rl.core.agent import Agent, Buffer, Needs, Progress
+from rl.core.rows import Tensors
+from rl.core.spec import EnvSpec
+from rl.nets.mlp import Net
+from rl.ops import losses
+
+
+class A2C(Agent):
+    """conf/agent/a2c.yaml explains the arguments."""
+
+    policy: StochasticPolicy
+
+    def __init__(
+        self,
+        spec: EnvSpec,
+        net: Net,
+        rollout_steps: int = 16,
+        optimizer: str = "rmsprop",
+        learning_rate: float = 7e-4,
+        learning_rate_schedule: str = "constant",
+        gamma: float = 0.99,
+        gae_lambda: float = 1.0,
+        value_coef: float = 0.5,
+        entropy_coef: float = 0.0,
+        max_grad_norm: float | None = 0.5,
+        log_std_init: float = 0.0,
+        normalize_advantages: bool = False,
+        normalize_observations: bool = True,
+        normalize_rewards: bool = True,
+    ) -> None:
+        super().__init__()
+        rollout_steps = checks.whole("rollout_steps", rollout_steps)
+        self.needs = Needs(True, rollout_steps, 1 / (rollout_steps * spec.num_envs))
+        self.normalize_advantages = checks.flag("normalize_advantages", normalize_advantages)
+        self.value_coef = checks.number("value_coef", value_coef, 0)
+        self.entropy_coef = checks.number("entropy_coef", entropy_coef, 0)
+
+        self.policy = StochasticPolicy("a2c", spec, net, normalize_observations, log_std_init)
+        self.critic = net(self.policy.encoder.size, 1, output_gain=1.0)
+        self.advantages = Advantages(spec, gamma, gae_lambda, normalize_rewards)
+        self.optimizer = Optimizer(
+            self.parameters(), learning_rate, learning_rate_schedule, max_grad_norm, optimizer, 1e-5
+        )
+
+    def learn(self, buffer: Buffer, progress: Progress) -> Tensors:
+        self.optimizer.learning_rate.set(progress.before)
+        batch, metrics = self.advantages(buffer.rollout, self.policy.encoder, self.critic)
+        return {**self.update(batch), **metrics, "learning_rate": self.optimizer.learning_rate.value}
+
+    def update(self, batch: Tensors) -> Tensors:
+        advantages, shares = batch["advantages"], losses.shares(batch["valid"])
+        if self.normalize_advantages:
+            advantages = losses.standardized(advantages, batch["valid"])
+
+        log_probs, entropies = self.policy.judged(batch["features"], batch["actions"])
+        # 1 unless the policy has changed since it acted; then a truncated importance weight.
+        corrections = (log_probs.detach() - batch["log_probs"]).clamp_max(0).exp()
+        policy_loss = -((corrections * advantages * log_probs) @ shares)
+        values = self.critic.forward(batch["features"]).squeeze(-1)
+        value_loss = (values - batch["returns"]).square() @ shares
+        entropy = entropies @ shares
+
+        loss = policy_loss + self.value_coef * value_loss - self.entropy_coef * entropy
+        return {
+            "policy_loss": policy_loss.detach(),
+            "value_loss": value_loss.detach(),
+            "entropy": entropy.detach(),
+            "grad_norm": self.optimizer.minimize(loss),
+        }

@@ -1,0 +1,124 @@
+"""Proximal policy optimisation (Schulman et al., 2017)."""
+
+import math
+from collections.abc import Iterator
+
+import torch
+
+from rl.accel.optimizer import Optimizer
+from rl.agents.on_policy import Advantages, StochasticPolicy
+from rl.core import checks
+from rl.core.agent import Agent, Buffer, Needs, Progress
+from rl.core.errors import ArgumentError
+from rl.core.rows import Tensors, mean_metrics
+from rl.core.spec import EnvSpec
+from rl.nets.mlp import Net
+from rl.ops import losses
+from rl.ops.schedules import Schedule
+
+
+class PPO(Agent):
+    """conf/agent/ppo.yaml explains the arguments."""
+
+    policy: StochasticPolicy
+
+    def __init__(
+        self,
+        spec: EnvSpec,
+        net: Net,
+        rollout_steps: int = 512,
+        epochs: int = 10,
+        minibatch_size: int = 64,
+        learning_rate: float = 3e-4,
+        learning_rate_schedule: str = "constant",
+        clip_range: float = 0.2,
+        clip_range_schedule: str = "constant",
+        target_kl: float | None = None,
+        gamma: float = 0.99,
+        gae_lambda: float = 0.95,
+        value_coef: float = 0.5,
+        entropy_coef: float = 0.0,
+        max_grad_norm: float | None = 0.5,
+        log_std_init: float = 0.0,
+        normalize_advantages: bool = True,
+        normalize_observations: bool = True,
+        normalize_rewards: bool = True,
+    ) -> None:
+        super().__init__()
+        rollout_steps = checks.whole("rollout_steps", rollout_steps)
+        self.epochs = checks.whole("epochs", epochs)
+        self.normalize_advantages = checks.flag("normalize_advantages", normalize_advantages)
+        size = checks.whole("minibatch_size", minibatch_size, 2 if normalize_advantages else 1)
+        samples = rollout_steps * spec.num_envs * spec.num_agents
+        if size > samples:
+            raise ArgumentError(
+                f"minibatch_size is {size}, but a rollout has only {samples} samples ({rollout_steps} "
+                f"steps x {spec.num_envs} envs). Lower it, or raise agent.rollout_steps or vec.num_envs."
+            )
+        self.minibatches = math.ceil(samples / size)
+        self.needs = Needs(True, rollout_steps, self.epochs * self.minibatches / samples)
+        self.target_kl = checks.optional_positive("target_kl", target_kl)
+        self.value_coef = checks.number("value_coef", value_coef, 0)
+        self.entropy_coef = checks.number("entropy_coef", entropy_coef, 0)
+        self.clip_range = Schedule("clip_range", clip_range, clip_range_schedule)
+
+        self.policy = StochasticPolicy("ppo", spec, net, normalize_observations, log_std_init)
+        self.critic = net(self.policy.encoder.size, 1, output_gain=1.0)
+        self.advantages = Advantages(spec, gamma, gae_lambda, normalize_rewards)
+        self.optimizer = Optimizer(
+            self.parameters(), learning_rate, learning_rate_schedule, max_grad_norm, epsilon=1e-5
+        )
+
+    def learn(self, buffer: Buffer, progress: Progress) -> Tensors:
+        self.optimizer.learning_rate.set(progress.before)
+        self.clip_range.set(progress.before)
+        batch, metrics = self.advantages(buffer.rollout, self.policy.encoder, self.critic)
+        updates = []
+        for minibatch in self._minibatches(batch):
+            updates.append(self.update(minibatch))
+            if self.target_kl is not None and updates[-1]["kl"].item() > 1.5 * self.target_kl:
+                break
+        return {
+            **mean_metrics(updates),
+            **metrics,
+            "updates": torch.full_like(self.clip_range.value, len(updates)),
+            "learning_rate": self.optimizer.learning_rate.value,
+            "clip_range": self.clip_range.value,
+        }
+
+    def _minibatches(self, batch: Tensors) -> Iterator[Tensors]:
+        """Every sample once an epoch, in minibatches whose sizes differ by at most one."""
+        for _ in range(self.epochs):
+            order = torch.randperm(len(batch["valid"]), device=batch["valid"].device)
+            parts = [field.index_select(0, order).tensor_split(self.minibatches) for field in batch.values()]
+            for fields in zip(*parts, strict=True):
+                yield dict(zip(batch, fields, strict=True))
+
+    def update(self, batch: Tensors) -> Tensors:
+        valid, advantages, clip_range = batch["valid"], batch["advantages"], self.clip_range.value
+        shares = losses.shares(valid)
+        if self.normalize_advantages:
+            advantages = losses.standardized(advantages, valid)
+
+        log_probs, entropies = self.policy.judged(batch["features"], batch["actions"])
+        log_ratios = (log_probs - batch["log_probs"]) * valid
+        ratios = log_ratios.exp()
+        policy_loss = -(losses.clipped_surrogate(ratios, advantages, clip_range) @ shares)
+        values = self.critic.forward(batch["features"]).squeeze(-1)
+        value_loss = (values - batch["returns"]).square() @ shares
+        entropy = entropies @ shares
+
+        loss = policy_loss + self.value_coef * value_loss
+        if self.entropy_coef:
+            loss = loss - self.entropy_coef * entropy
+        grad_norm = self.optimizer.minimize(loss)
+
+        changes = ratios.detach() - 1
+        return {
+            "policy_loss": policy_loss.detach(),
+            "value_loss": value_loss.detach(),
+            "entropy": entropy.detach(),
+            "kl": (changes - log_ratios.detach()) @ shares,
+            "clip_fraction": (changes.abs() > clip_range).float() @ shares,
+            "grad_norm": grad_norm,
+        }

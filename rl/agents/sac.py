@@ -1,0 +1,126 @@
+"""Soft actor-critic with a learned temperature (Haarnoja et al., 2018)."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+from rl.accel.optimizer import Optimizer
+from rl.agents.off_policy import BoundedPolicy, Replay, action_values
+from rl.core import checks
+from rl.core.agent import Agent, Buffer, Progress
+from rl.core.rows import Tensors, Transitions, mean_metrics
+from rl.core.spec import EnvSpec
+from rl.nets.mlp import Net
+from rl.nets.target import Target
+from rl.ops.distributions import squashed_gaussian
+
+
+class SquashedGaussianPolicy(BoundedPolicy):
+    def __init__(self, spec: EnvSpec, net: Net, normalize_observations: bool) -> None:
+        super().__init__("sac", spec, normalize_observations)
+        self.actor = net(self.encoder.size, 2 * self.scaler.size)
+
+    def gaussians(self, features: Tensor) -> tuple[Tensor, Tensor]:
+        """Means and log deviations, before the squashing."""
+        means, log_stds = self.actor.forward(features).chunk(2, -1)
+        return means, log_stds.clamp(-20, 2)
+
+    def act(self, step: Tensors, carry: Tensors, noise: Tensor | None) -> tuple[Tensor, Tensors]:
+        means, log_stds = self.gaussians(self.encoder.forward(step))
+        if noise is None:
+            return means.tanh(), carry
+        return self.explored(torch.addcmul(means, log_stds.exp(), noise).tanh(), noise), carry
+
+
+class SAC(Agent):
+    """conf/agent/sac.yaml explains the arguments."""
+
+    policy: SquashedGaussianPolicy
+
+    def __init__(
+        self,
+        spec: EnvSpec,
+        net: Net,
+        critics: int = 2,
+        temperature: float = 1.0,
+        learn_temperature: bool = True,
+        target_entropy: float | None = None,
+        rollout_steps: int = 1,
+        replay_ratio: float = 1.0,
+        learning_starts: int = 1000,
+        batch_size: int = 256,
+        n_step: int = 1,
+        gamma: float = 0.99,
+        learning_rate: float = 3e-4,
+        learning_rate_schedule: str = "constant",
+        max_grad_norm: float | None = None,
+        tau: float = 0.005,
+        normalize_observations: bool = False,
+    ) -> None:
+        super().__init__()
+        self.replay = Replay(rollout_steps, replay_ratio, learning_starts, batch_size, n_step, gamma)
+        self.needs = self.replay.needs
+        self.tau = checks.number("tau", checks.positive("tau", tau), 0, 1)
+        self.learn_temperature = checks.flag("learn_temperature", learn_temperature)
+
+        self.policy = SquashedGaussianPolicy(spec, net, normalize_observations)
+        parts = self.policy.scaler.size
+        self.target_entropy = checks.number(
+            "target_entropy", -parts if target_entropy is None else target_entropy
+        )
+        self.critics = net(self.policy.encoder.size + parts, 1, copies=checks.whole("critics", critics))
+        self.target_critics = Target(self.critics)
+        start = math.log(checks.positive("temperature", temperature))
+        self.log_temperature = nn.Parameter(torch.tensor(start))
+        settings = learning_rate, learning_rate_schedule, max_grad_norm
+        self.critic_optimizer = Optimizer(self.critics.parameters(), *settings)
+        self.actor_optimizer = Optimizer([*self.policy.parameters(), self.log_temperature], *settings)
+
+    def learn(self, buffer: Buffer, progress: Progress) -> Tensors:
+        self.actor_optimizer.learning_rate.set(progress.before)
+        self.critic_optimizer.learning_rate.set(progress.before)
+        self.policy.encoder.observe(buffer.rollout)
+        updates = []
+        for _ in self.replay.due(buffer, progress):
+            batch, slots = buffer.sample()
+            noise = torch.randn(2, *batch.actions.shape, device=batch.actions.device)
+            td_errors, metrics = self.update(batch, noise)
+            buffer.update_priorities(slots, td_errors)
+            updates.append(metrics)
+        self.policy.warming_up.fill_(self.replay.updates == 0)
+        return mean_metrics(updates)
+
+    def update(self, batch: Transitions, noise: Tensor) -> tuple[Tensor, Tensors]:
+        with torch.no_grad():
+            temperature = self.log_temperature.exp()
+            features = self.policy.encoder(batch.observations)
+            next_features = self.policy.encoder(batch.next_observations)
+            next_actions, next_log_probs = squashed_gaussian(*self.policy.gaussians(next_features), noise[0])
+            next_values = action_values(self.target_critics, next_features, next_actions).amin(0)
+            targets = batch.rewards + batch.discounts * (next_values - temperature * next_log_probs)
+
+        values = action_values(self.critics, features, batch.actions)
+        td_errors = targets - values
+        critic_loss = 0.5 * (batch.weights * td_errors.square().sum(0)).mean()
+        critic_grad_norm = self.critic_optimizer.minimize(critic_loss)
+
+        actions, log_probs = squashed_gaussian(*self.policy.gaussians(features), noise[1])
+        entropy = -log_probs.mean()
+        actor_loss = -temperature * entropy - action_values(self.critics, features, actions).amin(0).mean()
+        # The two losses share no parameter, so one Adam step on their sum is a step on each.
+        loss = actor_loss
+        if self.learn_temperature:
+            loss = loss + self.log_temperature * (entropy.detach() - self.target_entropy)
+        actor_grad_norm = self.actor_optimizer.minimize(loss)
+
+        self.target_critics.follow(self.tau)
+        return td_errors.detach().abs().mean(0), {
+            "critic_loss": critic_loss.detach(),
+            "actor_loss": actor_loss.detach(),
+            "q": values.detach().mean(),
+            "entropy": entropy.detach(),
+            "temperature": temperature,
+            "critic_grad_norm": critic_grad_norm,
+            "actor_grad_norm": actor_grad_norm,
+        }

@@ -1,0 +1,1 @@
+"""One ring of rows, and two ways to sample it."""

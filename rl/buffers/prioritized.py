@@ -1,0 +1,108 @@
+"""Prioritized experience replay (Schaul et al., 2016), the proportional kind."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rl.buffers.ring import Ring
+from rl.buffers.sum_trees import SumTrees
+from rl.core import checks
+from rl.core.agent import Accelerate, Needs, Progress
+from rl.core.errors import ConfigError, TrainingError
+from rl.core.rows import Tensors, Transitions
+from rl.core.spec import EnvSpec
+from rl.ops.schedules import ramp
+
+
+class PrioritizedBuffer:
+    """Samples in proportion to (|TD error| + epsilon)^alpha, over all sub-envs together."""
+
+    def __init__(
+        self,
+        spec: EnvSpec,
+        needs: Needs,
+        device: torch.device,
+        seed: int,
+        capacity: int | None = None,
+        storage: str = "auto",
+        alpha: float = 0.6,
+        beta: float = 0.4,
+        final_beta: float = 1.0,
+        epsilon: float = 1e-6,
+    ) -> None:
+        if needs.on_policy:
+            raise ConfigError(
+                "buffer=per cannot serve an on-policy agent, which learns from all of its newest "
+                "rollout and has nothing to prioritize. Use buffer=uniform, or an agent such as sac or dqn."
+            )
+        self._alpha = checks.number("alpha", alpha, 0, 1)
+        self._betas = checks.number("beta", beta, 0, 1), checks.number("final_beta", final_beta, 0, 1)
+        self._epsilon = checks.positive("epsilon", epsilon)
+        self._batch_size = needs.batch_size
+        self.rollout: Tensors = {}
+        self.steps_added = 0
+        self.ring = ring = Ring(spec, needs, device, capacity, storage)
+        self.trees = SumTrees(spec.num_envs, ring.length, ring.device)
+        self._generator = torch.Generator(ring.device).manual_seed(seed)
+        self._highest = torch.ones((), dtype=torch.float64, device=ring.device)
+        self._beta = torch.full((), self._betas[0], dtype=torch.float64, device=ring.device)
+
+    def add(self, rows: Tensors, progress: Progress) -> None:
+        self.rollout = rows
+        self.steps_added += progress.new_steps
+        self._beta.fill_(ramp(*self._betas, progress.after))
+        slots, _, holds = self.ring.add(rows)
+        self.trees.assign(slots, holds * self._highest)
+
+    def sample(self) -> tuple[Transitions, Tensor]:
+        uniforms = torch.rand(
+            self._batch_size, dtype=torch.float64, generator=self._generator, device=self.ring.device
+        )
+        return self._draw(uniforms)
+
+    def _draw(self, uniforms: Tensor) -> tuple[Transitions, Tensor]:
+        slots, priorities = self.trees.find(uniforms)
+        # (N * P)^-beta over its largest value in the batch; N and the total cancel.
+        weights = (priorities.min() / priorities) ** self._beta
+        return self.ring.gather(slots, weights.float().unsqueeze(-1)), slots
+
+    def update_priorities(self, slots: Tensor, td_errors: Tensor) -> None:
+        """`td_errors` is [batch, agent]. Call this before the next `add`, while the slots hold."""
+        errors = td_errors.abs().amax(-1).to(self.ring.device, torch.float64)
+        if errors.is_cpu and not math.isfinite(errors.max()):
+            raise TrainingError(
+                "A TD error is not finite, so training has diverged. Try a lower agent.learning_rate."
+            )
+        self._prioritize(slots, errors)
+
+    def _prioritize(self, slots: Tensor, errors: Tensor) -> None:
+        if not errors.is_cpu:
+            # Reading them would stall the device. The loss is not finite either, and stops the run.
+            errors = errors.nan_to_num(0.0, 0.0)
+        priorities = (errors + self._epsilon) ** self._alpha
+        self._highest.clamp_min_(priorities.max())
+        self.trees.assign(slots, priorities)
+
+    def accelerate(self, wrap: Accelerate) -> None:
+        """On a GPU the trees are hundreds of tiny kernels, which pay most for being captured."""
+        if self.ring.device.type == "cuda":
+            self._draw, self._prioritize = wrap(self._draw), wrap(self._prioritize)  # type: ignore[method-assign]
+
+    def state_dict(self) -> dict[str, Any]:
+        ring = self.ring.state_dict()
+        return {
+            "steps_added": self.steps_added,
+            "ring": ring,
+            "priorities": self.trees.leaves()[:, : len(ring["valid"]) // self.ring.num_envs],
+            "highest": self._highest,
+            "generator": self._generator.get_state(),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.steps_added = state["steps_added"]
+        self.ring.load_state_dict(state["ring"])
+        self.trees.load_leaves(torch.as_tensor(state["priorities"]))
+        self._highest.copy_(torch.as_tensor(state["highest"]))
+        self._generator.set_state(torch.as_tensor(state["generator"]))

@@ -1,0 +1,96 @@
+"""Uniform replay; for an on-policy agent, just the newest rollout."""
+
+import logging
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rl.buffers.ring import Ring
+from rl.core.agent import Accelerate, Needs, Progress
+from rl.core.rows import Tensors, Transitions
+from rl.core.spec import EnvSpec
+
+log = logging.getLogger(__name__)
+
+
+class UniformBuffer:
+    """Samples every stored transition with the same probability, and never a masked row.
+
+    It keeps the transitions' slots in a queue, oldest first, so that a draw needs no retry.
+    """
+
+    def __init__(
+        self,
+        spec: EnvSpec,
+        needs: Needs,
+        device: torch.device,
+        seed: int,
+        capacity: int | None = None,
+        storage: str = "auto",
+    ) -> None:
+        self.rollout: Tensors = {}
+        self.steps_added = 0
+        self._needs = needs
+        if needs.on_policy:
+            if capacity is not None:
+                log.warning("buffer.capacity has no effect: an on-policy agent keeps one rollout.")
+            return
+        self.ring = ring = Ring(spec, needs, device, capacity, storage)
+        self._generator = torch.Generator(ring.device).manual_seed(seed)
+        # The entry past the end takes the writes of masked rows.
+        self._queue = torch.zeros(ring.size + 1, dtype=torch.int64, device=ring.device)
+        self._oldest = torch.zeros((), dtype=torch.int64, device=ring.device)
+        self._count = torch.zeros_like(self._oldest)
+
+    def add(self, rows: Tensors, progress: Progress) -> None:
+        self.rollout = rows
+        self.steps_added += progress.new_steps
+        if self._needs.on_policy:
+            return
+        slots, held, holds = self.ring.add(rows)
+        places = (self._oldest + self._count - 1 + holds.cumsum(0)) % self.ring.size
+        self._queue.index_copy_(0, places.where(holds, self.ring.size), slots * holds)
+        dropped = held.sum()
+        self._oldest.add_(dropped)
+        self._count.add_(holds.sum() - dropped)
+
+    def sample(self) -> tuple[Transitions, Tensor]:
+        draws = torch.randint(
+            2**62, (self._needs.batch_size,), generator=self._generator, device=self.ring.device
+        )
+        return self._draw(draws)
+
+    def _draw(self, draws: Tensor) -> tuple[Transitions, Tensor]:
+        places = (draws % self._count + self._oldest) % self.ring.size
+        slots = self._queue.index_select(0, places)
+        return self.ring.gather(slots), slots
+
+    def update_priorities(self, slots: Tensor, td_errors: Tensor) -> None:
+        """Uniform replay has none."""
+
+    def accelerate(self, wrap: Accelerate) -> None:
+        if not self._needs.on_policy and self.ring.device.type == "cuda":
+            self._draw = wrap(self._draw)  # type: ignore[method-assign]
+
+    def state_dict(self) -> dict[str, Any]:
+        if self._needs.on_policy:
+            return {"steps_added": self.steps_added}
+        ring = self.ring.state_dict()
+        return {
+            "steps_added": self.steps_added,
+            "ring": ring,
+            "queue": self._queue[: len(ring["valid"])],
+            "oldest": self._oldest,
+            "count": self._count,
+            "generator": self._generator.get_state(),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.steps_added = state["steps_added"]
+        if not self._needs.on_policy:
+            self.ring.load_state_dict(state["ring"])
+            self._queue[: len(state["queue"])] = torch.as_tensor(state["queue"])
+            self._oldest.copy_(torch.as_tensor(state["oldest"]))
+            self._count.copy_(torch.as_tensor(state["count"]))
+            self._generator.set_state(torch.as_tensor(state["generator"]))

@@ -1,0 +1,1 @@
+"""The commands: from a command line and a config to objects. Hydra stops here."""

@@ -1,0 +1,111 @@
+"""Starting a command, so that bad input ends in one message and not in a traceback."""
+
+import contextlib
+import os
+import re
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import hydra
+import yaml
+from hydra._internal.core_plugins.file_config_source import FileConfigSource
+from hydra.errors import HydraException, MissingConfigException
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from rl.cli.config import GROUPS, unknown_key
+from rl.core.errors import ConfigError, ManyfoldError, suggestion
+from rl.core.terminal import show_messages
+
+_OVERRIDE = re.compile(r"([+~]*)([\w.@/]+)=(.*)", re.DOTALL)
+_PATH_KEYS = ("resume", "repeat", "hydra.run.dir", "hydra.sweep.dir")
+
+
+@contextlib.contextmanager
+def plain_errors() -> Iterator[None]:
+    show_messages()
+    try:
+        yield
+    except ManyfoldError as error:
+        sys.exit(f"Error: {error}")
+    except yaml.YAMLError as error:
+        mark = getattr(error, "problem_mark", None)
+        where = f"{mark.name}, line {mark.line + 1}," if mark else "A config file"
+        sys.exit(f"Error: {where} is not valid YAML: {getattr(error, 'problem', error)}.")
+    except OmegaConfBaseException as error:
+        key = f"{error.full_key}: " if error.full_key else ""
+        sys.exit(f"Error: {key}{str(error).splitlines()[0]}")
+    except KeyboardInterrupt:
+        sys.exit(130)
+
+
+def launch(main: Callable[[], None], config_dir: Path) -> None:
+    """Run a `hydra.main` function."""
+    os.environ["HYDRA_FULL_ERROR"] = "1"  # Or Hydra prints the errors that are put better here.
+    sys.argv[1:] = _as_meant(sys.argv[1:])
+    _forgive_editors()
+    with plain_errors():
+        try:
+            main()
+        except HydraException as error:
+            raise ConfigError(_explained(error, config_dir)) from None
+
+
+def _as_meant(arguments: list[str]) -> list[str]:
+    """Quote text that Hydra's grammar would reject, and let overrides name a saved run's keys."""
+    saved_run = any(argument.startswith(("resume=", "repeat=")) for argument in arguments)
+    sweep = "-m" in arguments or "--multirun" in arguments
+    meant = []
+    for argument in arguments:
+        if match := _OVERRIDE.fullmatch(argument):
+            prefix, key, value = match.groups()
+            is_text = (key in _PATH_KEYS and value != "null") or not value.isascii()
+            if is_text and value[:1] not in "'\"[{" and not (sweep and "," in value):
+                value = "'" + re.sub(r"(\\*)('|$)", lambda m: m[1] * 2 + "\\'" * len(m[2]), value) + "'"
+            if saved_run and prefix != "~" and key not in (*GROUPS, "experiment"):
+                prefix = "++"
+            argument = f"{prefix}{key}={value}"
+        meant.append(argument)
+    return meant
+
+
+def _forgive_editors() -> None:
+    """Hydra overlooks `# @package` behind a byte order mark, and names no file that it cannot decode."""
+    source: Any = FileConfigSource
+    header, load = source._get_header_dict, source.load_config
+
+    def load_config(self: Any, config_path: str) -> Any:
+        try:
+            return load(self, config_path)
+        except UnicodeDecodeError:
+            raise ConfigError(f"{self.path}/{config_path} is not UTF-8 text. Save it as UTF-8.") from None
+
+    source._get_header_dict = staticmethod(lambda text: header(text.removeprefix("\ufeff")))
+    source.load_config = load_config
+
+
+def _explained(error: HydraException, config_dir: Path) -> str:
+    text = str(error).strip()
+    if isinstance(error, MissingConfigException) and error.options and error.missing_cfg_file:
+        group, _, name = error.missing_cfg_file.rpartition("/")
+        other = " For any Gymnasium id, use env=gym env.id=ID." if group == "env" else ""
+        return f"There is no {group}={name}. {suggestion(name, error.options)}{other}"
+    if match := re.match(r"Could not override '([^']+)'", text):
+        with contextlib.suppress(HydraException):
+            return unknown_key(match[1], _composed_groups(config_dir))
+    lines = text.partition("\nSee https")[0].partition("\nConfig search path")[0].strip()
+    override = getattr(error, "override", None)
+    return f"Cannot read the override {override}: {lines}" if override else lines
+
+
+def _composed_groups(config_dir: Path) -> dict[str, Any]:
+    """The config that the command line's group choices give, without its other overrides."""
+    words = [part for word in sys.argv[1:] for part in re.split(r"(?<=^--config-dir)=", word)]
+    overrides = [w.partition(",")[0] for w in words if w.partition("=")[0] in (*GROUPS, "experiment")]
+    if extra := [words[i + 1] for i, word in enumerate(words[:-1]) if word in ("--config-dir", "-cd")]:
+        overrides.append(f"hydra.searchpath=['file://{Path(extra[-1]).resolve()}']")
+    with hydra.initialize_config_dir(str(config_dir), version_base="1.3"):
+        config: Any = OmegaConf.to_container(hydra.compose("config", overrides))
+    return dict(config)

@@ -1,0 +1,38 @@
+"""Keeping credentials out of what a run saves and uploads."""
+
+import os
+import re
+from typing import Any
+
+_NAME = r"(?:api_?key|access_?key|secret_?key|private_?key|token|secret|passw(?:or)?d|credentials?)"
+_SECRET_KEY = re.compile(rf"(?:^|_){_NAME}$", re.IGNORECASE)
+_ASSIGNMENT = re.compile(rf"({_NAME}[\"']?\s*[:=]\s*)\S[^\n]*", re.IGNORECASE)
+_IN_URL = re.compile(r"(?<=://)[^/\s@]+(?=@)")
+_PRIVATE_KEY = re.compile(r"-----BEGIN [A-Z ]*PRIVATE KEY-----.*?(-----END [A-Z ]*-----|\Z)", re.DOTALL)
+
+
+def _environment() -> dict[str, str]:
+    """The values of variables that are named like credentials, each with its name."""
+    named = re.compile(rf"{_NAME}|_KEY$", re.IGNORECASE)
+    return {value: name for name, value in os.environ.items() if len(value) >= 8 and named.search(name)}
+
+
+def scrubbed_text(text: str) -> str:
+    for value in _environment():
+        text = text.replace(value, "[redacted]")
+    text = _PRIVATE_KEY.sub("[redacted]", _IN_URL.sub("[redacted]", text))
+    return _ASSIGNMENT.sub(r"\1[redacted]", text)
+
+
+def scrubbed_config(value: Any, key: str = "") -> Any:
+    """For OmegaConf to read back: a credential becomes its variable's name, or else `???`."""
+    if isinstance(value, dict):
+        return {name: scrubbed_config(item, str(name)) for name, item in value.items()}
+    if isinstance(value, list):
+        return [scrubbed_config(item, key) for item in value]
+    if not isinstance(value, str):
+        return value
+    plain = text = value.replace("${", r"\${")
+    for secret, name in _environment().items():
+        text = text.replace(secret, f"${{oc.env:{name}}}")
+    return "???" if text == plain and (_SECRET_KEY.search(key) or _IN_URL.search(text)) else text

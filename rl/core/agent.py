@@ -1,0 +1,101 @@
+"""What the loop asks of an agent, of its policy and of the buffer between them."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol
+
+from torch import Generator, Tensor, nn
+
+from rl.core.rows import Tensors, Transitions
+
+Accelerate = Callable[[Callable[..., Any]], Callable[..., Any]]
+
+
+class Needs(NamedTuple):
+    """What an agent asks of collection and of its buffer. Checked once, at start-up."""
+
+    on_policy: bool
+    rollout_steps: int  # Steps that each sub-env takes in a round.
+    updates_per_step: float  # Roughly; `compile=auto` decides by it.
+    batch_size: int = 1  # These three are for replay.
+    n_step: int = 1
+    gamma: float = 1.0
+
+
+class Progress(NamedTuple):
+    new_steps: int  # Real env steps in the round just collected.
+    before: float  # The share of `total_steps` done before that round,
+    after: float  # and with it.
+
+
+class Buffer(Protocol):
+    rollout: Tensors  # The newest round's rows.
+    steps_added: int
+
+    def add(self, rows: Tensors, progress: Progress) -> None: ...
+
+    def sample(self) -> tuple[Transitions, Tensor]:
+        """A batch, and the slots it came from."""
+
+    def update_priorities(self, slots: Tensor, td_errors: Tensor) -> None: ...
+
+    def accelerate(self, wrap: Accelerate) -> None: ...
+
+    def state_dict(self) -> dict[str, Any]: ...
+
+    def load_state_dict(self, state: dict[str, Any]) -> None: ...
+
+
+class Policy(nn.Module):
+    """All that acting needs. Workers, the evaluator and saved policies get this and nothing else."""
+
+    def noise(self, shape: tuple[int, ...], generator: Generator) -> Tensor:
+        """The randomness for `act`, with `shape` as its leading axes, on the generator's device."""
+        raise NotImplementedError
+
+    def initial_carry(self, shape: tuple[int, ...]) -> Tensors:
+        """The memory at an episode's start, with `shape` as its leading axes."""
+        return {}
+
+    def act(self, step: Tensors, carry: Tensors, noise: Tensor | None) -> tuple[Tensor, Tensors]:
+        """Actions in the policy's own units, and the next carry. Deterministic without noise."""
+        raise NotImplementedError
+
+    def env_actions(self, actions: Tensor) -> Tensor:
+        """The same actions in the shape and bounds of the env's action space."""
+        raise NotImplementedError
+
+    def annotations(self, rows: Tensors) -> Tensors:
+        """Further fields for a round's rows, computed in one batch by the weights that acted."""
+        return {}
+
+    def advance(self, step: Tensors, carry: Tensors, noise: Tensor | None) -> tuple[Tensor, Tensor, Tensors]:
+        """One whole acting step: actions, env actions and the next carry."""
+        if carry:
+            first, initial = step["first"], self.initial_carry(tuple(step["first"].shape))
+            carry = {
+                name: initial[name].where(first.view(*first.shape, *[1] * (kept.ndim - 2)), kept)
+                for name, kept in carry.items()
+            }
+        actions, carry = self.act(step, carry, noise)
+        return actions, self.env_actions(actions), carry
+
+
+class Agent(nn.Module):
+    """A policy, a schedule in Python (`learn`) and a step in tensors only (`update`).
+
+    It is built with the run's device as torch's default. Checkpoints hold its `state_dict`, and
+    torch's global random streams, which the run seeds.
+    """
+
+    policy: Policy
+    needs: Needs
+    update: Callable[..., Any]
+
+    def learn(self, buffer: Buffer, progress: Progress) -> Tensors:
+        """Learn from the round that was just added. Returns metrics, each a 0-d tensor."""
+        raise NotImplementedError
+
+    def accelerate(self, wrap: Accelerate) -> None:
+        """`update` may be compiled or captured, so it reads no tensor's value and draws no noise."""
+        if hasattr(self, "update"):
+            self.update = wrap(self.update)

@@ -1,0 +1,49 @@
+"""Errors whose message is the whole story: commands print them without a traceback."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class ManyfoldError(Exception):
+    """Something the user can fix. The message names the cause and the fix."""
+
+
+class ConfigError(ManyfoldError, ValueError):
+    """A bad setting."""
+
+
+class ArgumentError(ConfigError):
+    """A bad argument. The message starts with its name, so that a config group can be prefixed."""
+
+
+class TrainingError(ManyfoldError, RuntimeError):
+    """Training cannot go on."""
+
+
+class SubEnvError(ManyfoldError, RuntimeError):
+    """A sub-env raised, exited, was killed or hung."""
+
+    def __init__(self, index: int, cause: str) -> None:
+        super().__init__(index, cause)
+        self.index = index
+        self.cause = cause
+
+    def __str__(self) -> str:
+        return f"Sub-env {self.index} {self.cause}"
+
+
+class SubEnvContractError(SubEnvError, ValueError):
+    """A sub-env broke Gymnasium's rules, which no restart would cure."""
+
+
+class SubEnvAttributeError(SubEnvError, AttributeError):
+    """A sub-env lacks the attribute that was asked for."""
+
+
+def suggestion(name: str, known: Iterable[str], most: int = 40) -> str:
+    """A sentence that offers the nearest known name, or else all, if there are at most `most`."""
+    names = sorted(known)
+    nearest = difflib.get_close_matches(name, names, n=1)
+    if nearest:
+        return f"Did you mean {nearest[0]}?"
+    return f"Choose from: {', '.join(names)}." if len(names) <= most else "No known name is near."

@@ -1,0 +1,72 @@
+"""Experience as rows, and the one place that says which pairs of rows are transitions.
+
+A step is a dict of tensors shaped [env, agent, ...]; rows stack steps to [time, env, agent, ...].
+
+    observation...   one field for each leaf of the observation space
+    rewards          earned on the way to this observation
+    terminated       the episode ended here
+    truncated        the episode was cut off here
+    first            an episode starts with this observation
+    actions          taken from this observation, in the policy's units (rows only)
+
+A transition is rows t and t+1. An episode's last observation has a row of its own, whose action
+is ignored, so a time-out can bootstrap from it.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from rl.core.errors import TrainingError
+
+Tensors = dict[str, Tensor]
+
+
+class Transitions(NamedTuple):
+    """A replay batch, shaped [batch, agent, ...]."""
+
+    observations: Tensors
+    actions: Tensor
+    rewards: Tensor  # Discounted and summed over the window's k steps.
+    discounts: Tensor  # gamma^k, or 0 where the window ends in a termination.
+    next_observations: Tensors  # k steps later.
+    weights: Tensor  # Importance weights.
+
+
+def valid_transitions(rows: Tensors) -> Tensor:
+    """[time - 1, env, agent]: false where row t+1 does not follow from row t.
+
+    A simulator that resets within the step sets `first` together with `terminated`. That
+    transition counts, as it needs no last observation.
+    """
+    return ~rows["first"][1:] | rows["terminated"][1:]
+
+
+def real_steps(rows: Tensors) -> Tensor:
+    """[time - 1, env, agent]: true where an env took a step, rather than only a reset."""
+    return valid_transitions(rows) | rows["truncated"][1:]
+
+
+def stacked(steps: Sequence[Tensors]) -> Tensors:
+    return {name: torch.stack([step[name] for step in steps]) for name in steps[0]}
+
+
+def mean_metrics(updates: Sequence[Tensors]) -> Tensors:
+    """Each metric's mean over the updates that report it, without leaving the device."""
+    names = dict.fromkeys(name for metrics in updates for name in metrics)
+    columns = {name: [metrics[name] for metrics in updates if name in metrics] for name in names}
+    return {n: c[0] if len(c) == 1 else torch.stack(c).mean() for n, c in columns.items()}
+
+
+def refuse_non_finite(rows: Tensors, first_step: int) -> None:
+    """`first_step` is how many times each sub-env had been stepped at row 0."""
+    for name, values in rows.items():
+        if values.is_floating_point() and not bool(values.isfinite().all()):
+            place = (~values.isfinite()).nonzero()[0].tolist()
+            field = "reward" if name == "rewards" else name
+            raise TrainingError(
+                f"Sub-env {place[1]} gave a non-finite {field} ({values[tuple(place)].item()}) at "
+                f"its step {first_step + place[0]}. Fix the env; check_env=true may help."
+            )

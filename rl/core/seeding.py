@@ -1,0 +1,30 @@
+"""Every random stream of a run, drawn from its one seed."""
+
+from collections.abc import Iterable
+from enum import IntEnum
+
+import numpy as np
+
+
+class Role(IntEnum):
+    """Who uses a stream. The numbers decide every run's results, so they never change."""
+
+    TRAIN_ENV = 0
+    EVAL_ENV = 1
+    LEARNER = 2
+    ACTING = 3
+    BUFFER = 4
+    RESTART = 5
+
+
+def derived_seed(seed: int, role: Role, index: int = 0) -> int:
+    """A seed that is independent across run seeds, roles and indices.
+
+    It has 31 bits because simulators hand it to C code that takes an `int`.
+    """
+    sequence = np.random.SeedSequence(seed, spawn_key=(int(role), index))
+    return int(sequence.generate_state(1)[0] >> 1)
+
+
+def derived_seeds(seed: int, role: Role, indices: Iterable[int]) -> list[int]:
+    return [derived_seed(seed, role, index) for index in indices]

@@ -1,0 +1,1 @@
+"""Single envs: how they are made, saved and checked."""

@@ -1,0 +1,74 @@
+"""`check_env=true`: the faults in an env that would spoil training without an error."""
+
+import contextlib
+import copy
+from collections.abc import Callable, Iterator
+from numbers import Real
+from typing import Any
+
+import gymnasium
+import numpy as np
+from gymnasium.utils.env_checker import data_equivalence
+
+from rl.core.errors import ConfigError
+from rl.core.layout import Layout, MisfitError
+from rl.vec.block import checked_env
+
+_STEPS = 1000
+
+
+def check_env(make: Callable[[], gymnasium.Env[Any, Any]]) -> None:
+    """Play two fresh envs with one seed and the same random actions. Raises `ConfigError`."""
+    first, second = list(_played(make)), _played(make)
+    with contextlib.closing(second):  # type: ignore[type-var]
+        for step, (ours, theirs) in enumerate(zip(first, second, strict=True)):
+            if not data_equivalence(ours, theirs, exact=True):
+                raise _fault(
+                    step,
+                    "two envs with the same seed and actions differ. Call super().reset(seed=seed), "
+                    "and draw all random numbers from self.np_random",
+                )
+
+
+def _played(make: Callable[[], gymnasium.Env[Any, Any]]) -> Iterator[Any]:
+    with checked_env(make(), 0) as env:
+        layout, actions = Layout(env.observation_space), copy.deepcopy(env.action_space)
+        actions.seed(0)
+        ended = True
+        for step in range(_STEPS):
+            result = env.reset(seed=None if step else 0) if ended else env.step(actions.sample())
+            if not isinstance(result, tuple) or len(result) != (2 if ended else 5):
+                wanted = "observation, info" if ended else "observation, reward, terminated, truncated, info"
+                raise _fault(step, f"{'reset' if ended else 'step'} must return ({wanted})")
+            _check_observation(layout, result[0], step)
+            if not ended:
+                _check_outcome(*result[1:4], step=step)
+            ended = not ended and bool(result[2] or result[3])
+            yield copy.deepcopy(result[:-1])
+
+
+def _check_observation(layout: Layout, observation: Any, step: int) -> None:
+    try:
+        for leaf, part in zip(layout.leaves, layout.split(observation), strict=True):
+            name, value = f"observation{leaf.path}", leaf.checked(part)
+            if isinstance(part, np.ndarray) and leaf.fixed and part.dtype != leaf.space.dtype:
+                raise _fault(step, f"{name} has dtype {part.dtype}, and its space has {leaf.space.dtype}")
+            if leaf.fixed and not np.isfinite(value).all():
+                raise _fault(step, f"{name} holds NaN or infinity: {value}")
+            if not leaf.space.contains(value):
+                raise _fault(step, f"{name} is {value}, outside its space {leaf.space}")
+    except MisfitError as misfit:
+        raise _fault(step, f"observation{misfit}") from None
+
+
+def _check_outcome(reward: Any, terminated: Any, truncated: Any, step: int) -> None:
+    scalar = isinstance(reward, Real) or (isinstance(reward, np.ndarray) and reward.ndim == 0)
+    if not scalar or not np.isfinite(reward):
+        raise _fault(step, f"the reward must be one finite number, not NaN or an array; it is {reward!r}")
+    for name, flag in (("terminated", terminated), ("truncated", truncated)):
+        if not isinstance(flag, (bool, np.bool_)):
+            raise _fault(step, f"{name} must be a bool, not {flag!r}")
+
+
+def _fault(step: int, what: str) -> ConfigError:
+    return ConfigError(f"The env fails its check at step {step}: {what}.")

@@ -1,0 +1,57 @@
+"""Gymnasium envs by id."""
+
+import dataclasses
+import importlib
+from collections.abc import Mapping
+from typing import Any
+
+import gymnasium
+from gymnasium.envs import registration
+
+from rl.core.errors import ConfigError, suggestion
+
+_EXTRAS = {"gymnasium.envs.box2d": "box2d", "gymnasium.envs.mujoco": "mujoco"}
+
+
+def make_gym(id: str, kwargs: Mapping[str, Any] | None = None) -> gymnasium.Env[Any, Any]:
+    """`gymnasium.make(id, **kwargs)`, with errors that name the fix.
+
+    It leaves out the two wrappers that only check the call order and the first step. The vector env
+    checks both at every step, and they cost a tenth of CartPole's time.
+    """
+    spec = dataclasses.replace(find_spec(id), order_enforce=False, disable_env_checker=True)
+    try:
+        return gymnasium.make(spec, **(kwargs or {}))
+    except (gymnasium.error.DependencyNotInstalled, ImportError) as error:
+        extra = _EXTRAS.get(".".join(str(spec.entry_point).split(".")[:3]))
+        if extra is None:
+            raise ConfigError(f"{id} needs a package that is not installed: {error}") from error
+        raise ConfigError(
+            f"{id} needs the {extra} extra. In the Manyfold checkout: pip install '.[{extra}]'"
+        ) from error
+    except TypeError as error:
+        if "keyword argument" not in str(error):
+            raise
+        cause = str(error).partition(" was raised")[0]
+        raise ConfigError(f"env.kwargs does not suit {id}: {cause}.") from error
+
+
+def find_spec(id: str) -> registration.EnvSpec:
+    """The registry's entry for an id, which may be written `module:ID` or lack its version."""
+    module, _, name = str(id).rpartition(":")
+    try:
+        if module:
+            importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        raise ConfigError(
+            f"env.id is {id}, but there is no module {error.name}. Install it, or add it to PYTHONPATH."
+        ) from error
+    if name in gymnasium.registry:
+        return gymnasium.registry[name]
+    versions = [s for s in gymnasium.registry.values() if s.id.rpartition("-v")[0] == name]
+    if versions:
+        return max(versions, key=lambda spec: spec.version or 0)
+    raise ConfigError(
+        f"env.id {name} is not registered. {suggestion(name, gymnasium.registry, most=0)} "
+        "For an id that a package registers when imported, write module:ID."
+    )

@@ -1,0 +1,52 @@
+"""Progress at the terminal: a bar, or plain lines when the output is not a terminal."""
+
+import math
+import sys
+import time
+from typing import Any
+
+from tqdm import tqdm
+
+_LINE_SECONDS = 5.0
+
+
+class Terminal:
+    def __init__(self, total_steps: int) -> None:
+        self._total = total_steps
+        self._bar: tqdm[Any] | None = None
+        self._returns: dict[str, str] = {}
+        self._printed = -math.inf
+
+    def begin(self, env_steps: int) -> None:
+        self._start = (env_steps, time.monotonic())
+        if sys.stderr.isatty():
+            layout = (
+                "{percentage:3.0f}% {bar} {n_fmt}/{total_fmt}{postfix}, {rate_noinv_fmt}, {remaining} left"
+            )
+            self._bar = tqdm(
+                total=self._total, initial=env_steps, unit=" steps", unit_scale=True, bar_format=layout
+            )
+
+    def advance(self, env_steps: int) -> None:
+        if self._bar is not None:
+            self._bar.update(min(env_steps, self._total) - self._bar.n)
+
+    def log(self, row: dict[str, float]) -> None:
+        for key, label in (("train/return", "return"), ("eval/return", "eval")):
+            if key in row:
+                self._returns[label] = f"{label} {row[key]:.1f}"
+        returns, steps, now = ", ".join(self._returns.values()), row["env_steps"], time.monotonic()
+        if self._bar is not None:
+            self._bar.set_postfix_str(returns, refresh=False)
+        elif "eval/return" in row:
+            print(f"step {steps:,}: eval return {row['eval/return']:.1f}", flush=True)
+        elif now - self._printed >= _LINE_SECONDS:
+            self._printed = now
+            rate = max(steps - self._start[0], 1) / (now - self._start[1])
+            left = tqdm.format_interval(max(self._total - steps, 0) / rate)
+            shown = self._returns.get("return", "no episode has ended")
+            print(f"step {steps:,} of {self._total:,}: {shown}, {rate:,.0f} steps/s, {left} left", flush=True)
+
+    def close(self) -> None:
+        if self._bar is not None:
+            self._bar.close()

@@ -1,0 +1,5 @@
+"""Networks, and the ways in and out of them."""
+
+from rl.nets.mlp import MLP
+
+__all__ = ["MLP"]

@@ -1,0 +1,71 @@
+"""The multilayer perceptron."""
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from rl.core import checks
+from rl.core.errors import ArgumentError
+
+# What the `net` config group gives an agent: net(inputs, outputs, copies=, output_gain=).
+Net = Callable[..., nn.Module]
+
+_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "tanh": torch.tanh,
+    "relu": torch.relu,
+    "elu": nn.functional.elu,
+    "silu": nn.functional.silu,
+}
+
+
+class MLP(nn.Module):
+    """Maps [..., inputs] to [..., outputs].
+
+    With `copies` it is that many independent networks, run as one batched matmul, and maps to
+    [copies, ..., outputs]. With `output_gain` the weights start orthogonal and the biases at 0, as
+    is usual for policy gradients; otherwise both start as in `nn.Linear`.
+    """
+
+    def __init__(
+        self,
+        inputs: int,
+        outputs: int,
+        copies: int | None = None,
+        output_gain: float | None = None,
+        hidden: Sequence[int] = (64, 64),
+        activation: str = "tanh",
+    ) -> None:
+        super().__init__()
+        if not isinstance(hidden, (list, tuple)):
+            raise ArgumentError(f"hidden must be a list of widths, such as [64,64], not {hidden!r}.")
+        sizes = [inputs, *(checks.whole("hidden", width) for width in hidden), outputs]
+        self._activation = checks.one_of("activation", activation, _ACTIVATIONS)
+        self._copies = copies
+        self.weights, self.biases = nn.ParameterList(), nn.ParameterList()
+        for depth, (fan_in, fan_out) in enumerate(itertools.pairwise(sizes), 2):
+            weight, bias = torch.empty(copies or 1, fan_in, fan_out), torch.zeros(copies or 1, 1, fan_out)
+            if output_gain is None:
+                weight.uniform_(-(fan_in**-0.5), fan_in**-0.5)
+                bias.uniform_(-(fan_in**-0.5), fan_in**-0.5)
+            else:
+                for matrix in weight:
+                    nn.init.orthogonal_(matrix, output_gain if depth == len(sizes) else math.sqrt(2))
+            self.weights.append(weight if copies else weight[0])
+            self.biases.append(bias if copies else bias[0, 0])
+        # A plain list, since looking a parameter up in a module takes as long as a small matmul.
+        self._layers = list(zip(self.biases, self.weights, strict=True))
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        activation = _ACTIVATIONS[self._activation]
+        layer = torch.baddbmm if self._copies else torch.addmm
+        x = inputs if inputs.ndim == 2 else inputs.reshape(-1, inputs.shape[-1])
+        if self._copies:
+            x = x.expand(self._copies, -1, -1)
+        for bias, weight in self._layers[:-1]:
+            x = activation(layer(bias, x, weight))
+        bias, weight = self._layers[-1]
+        x = layer(bias, x, weight)
+        return x if inputs.ndim == 2 else x.unflatten(-2, inputs.shape[:-1])

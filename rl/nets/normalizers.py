@@ -1,0 +1,61 @@
+"""Running statistics for observations and rewards. They change only between rounds."""
+
+import torch
+from torch import Tensor, nn
+
+from rl.core.rows import Tensors, valid_transitions
+from rl.ops.returns import running_returns
+
+CLIP = 10.0
+
+
+class Moments(nn.Module):
+    """The mean and variance of everything seen so far, in float64."""
+
+    count: Tensor
+    mean: Tensor
+    variance: Tensor
+
+    def __init__(self, shape: tuple[int, ...]) -> None:
+        super().__init__()
+        self.register_buffer("count", torch.zeros((), dtype=torch.float64))
+        self.register_buffer("mean", torch.zeros(shape, dtype=torch.float64))
+        self.register_buffer("variance", torch.ones(shape, dtype=torch.float64))
+
+    def add(self, values: Tensor, valid: Tensor) -> None:
+        """`values` is [sample, *shape]. Samples where `valid` is false may hold anything."""
+        valid = valid.view(-1, *[1] * self.mean.ndim)
+        count = valid.sum()
+        values = values.double().where(valid, 0.0)
+        mean = values.sum(0) / count.clamp_min(1)
+        variance = (values - mean).where(valid, 0.0).square().sum(0) / count.clamp_min(1)
+        self.count.add_(count)
+        share, shift = count / self.count.clamp_min(1), mean - self.mean
+        self.variance.lerp_(variance, share).add_(shift.square() * share * (1 - share))
+        self.mean.add_(shift * share)
+
+    def scale(self) -> Tensor:
+        return (self.variance + 1e-8).rsqrt().float()
+
+
+class RewardNormalizer(nn.Module):
+    """Divides rewards by the deviation of their discounted running sum."""
+
+    returns: Tensor
+
+    def __init__(self, shape: tuple[int, ...], gamma: float) -> None:
+        super().__init__()
+        self._gamma = gamma
+        self.moments = Moments(())
+        self.register_buffer("returns", torch.zeros(shape))
+
+    def forward(self, rows: Tensors) -> Tensor:
+        """The rewards of the rows' transitions, scaled by statistics that include them."""
+        valid = valid_transitions(rows)
+        rewards = rows["rewards"][1:].where(valid, 0.0)
+        returns = running_returns(rewards, rows["first"][:-1], self.returns, self._gamma)
+        self.returns.copy_(returns[-1])
+        self.moments.add(returns.flatten(), valid.flatten())
+        # One sample has no spread, and equal samples none either: leave those rewards alone.
+        scale = self.moments.scale().where(self.moments.variance > 0, 1.0)
+        return (rewards * scale).clamp(-CLIP, CLIP)

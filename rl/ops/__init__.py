@@ -1,0 +1,1 @@
+"""Tensor maths with no state of its own."""

@@ -1,0 +1,40 @@
+"""Action distributions as plain functions; `torch.distributions` objects cost more than the maths.
+
+The last axis holds an action's parts. Log-probabilities and entropies are summed over it.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+_LOG_SQRT_2PI = 0.5 * math.log(2 * math.pi)
+
+
+def gaussian_log_probs(means: Tensor, log_stds: Tensor, actions: Tensor) -> Tensor:
+    noise = (actions - means) * torch.exp(-log_stds)
+    return -0.5 * noise.square().sum(-1) - (log_stds + _LOG_SQRT_2PI).sum(-1)
+
+
+def gaussian_entropies(log_stds: Tensor) -> Tensor:
+    return (log_stds + (0.5 + _LOG_SQRT_2PI)).sum(-1)
+
+
+def squashed_gaussian(means: Tensor, log_stds: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
+    """tanh of a Gaussian sample, and its log-probability."""
+    raw = torch.addcmul(means, log_stds.exp(), noise)
+    # log(1 - tanh(x)^2), written so that it stays finite where tanh rounds to 1.
+    log_slopes = 2 * (math.log(2) - raw - functional.softplus(-2 * raw))
+    return raw.tanh(), (-0.5 * noise.square() - _LOG_SQRT_2PI - log_stds - log_slopes).sum(-1)
+
+
+def categorical(logits: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
+    """Log-probabilities and entropies for logits [..., part, choice] and actions [..., part]."""
+    logs = logits.log_softmax(-1)
+    return logs.gather(-1, actions.unsqueeze(-1)).sum((-2, -1)), -(logs.exp() * logs).sum((-2, -1))
+
+
+def gumbel(uniforms: Tensor) -> Tensor:
+    """Noise that makes `argmax(logits + noise)` a categorical sample."""
+    return -(-uniforms.clamp_min(1e-20).log()).log()

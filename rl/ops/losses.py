@@ -1,0 +1,34 @@
+"""Losses for each sample, and the weighted statistics that reduce them."""
+
+import torch
+from torch import Tensor
+
+
+def shares(weights: Tensor) -> Tensor:
+    """Weights that sum to 1, so that `x @ shares` is a weighted mean. All 0 if the weights are."""
+    return weights / weights.sum().clamp_min(1e-8)
+
+
+def standardized(values: Tensor, valid: Tensor) -> Tensor:
+    """Shifted and scaled by the mean and sample deviation of the entries where `valid` is 1."""
+    count = valid.sum()
+    centred = values - values @ valid / count.clamp_min(1)
+    deviation = (centred.square() @ valid / (count - 1).clamp_min(1)).sqrt()
+    return centred / (deviation + 1e-8)
+
+
+def clipped_surrogate(ratios: Tensor, advantages: Tensor, clip_range: Tensor) -> Tensor:
+    """PPO's objective, to be maximised."""
+    clipped = ratios.clamp(1 - clip_range, 1 + clip_range)
+    return torch.minimum(ratios * advantages, clipped * advantages)
+
+
+def huber(errors: Tensor) -> Tensor:
+    return torch.nn.functional.smooth_l1_loss(errors, torch.zeros_like(errors), reduction="none")
+
+
+def explained_variance(values: Tensor, returns: Tensor, weights: Tensor) -> Tensor:
+    """1 for a perfect critic, 0 for one no better than a constant. `weights` sum to 1."""
+    errors = returns - values
+    residual = (errors - errors @ weights).square() @ weights
+    return 1 - residual / ((returns - returns @ weights).square() @ weights).clamp_min(1e-8)

@@ -1,0 +1,45 @@
+"""Returns and advantages. Time is the first axis; entry t describes rows t and t+1."""
+
+import torch
+from torch import Tensor
+
+
+def advantages(
+    rewards: Tensor, values: Tensor, valid: Tensor, continues: Tensor, gamma: float, lam: float
+) -> Tensor:
+    """Generalised advantage estimates. `values` has one more row than the others.
+
+    A termination (`continues` false) drops the bootstrap. A time-out keeps it, and the invalid
+    transition that follows cuts the trace. Masked entries may hold anything, NaN too.
+    """
+    deltas = rewards + gamma * values[1:].where(continues, 0.0) - values[:-1]
+    result = deltas.where(valid, 0.0)
+    decays = ((valid & continues) * (gamma * lam)).to(result.dtype).unbind()
+    rows = result.unbind()
+    for t in range(len(rows) - 2, -1, -1):
+        rows[t].addcmul_(decays[t], rows[t + 1])
+    return result
+
+
+def running_returns(rewards: Tensor, restarts: Tensor, before: Tensor, gamma: float) -> Tensor:
+    """The discounted sum of past rewards, which starts anew at an entry where `restarts` is set."""
+    result = rewards.clone()
+    for row, decay in zip(result.unbind(), (~restarts * gamma).to(result.dtype).unbind(), strict=True):
+        before = row.addcmul_(decay, before)
+    return result
+
+
+def n_step_returns(
+    rewards: Tensor, valid: Tensor, continues: Tensor, gamma: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    """For windows that start with a valid transition: summed rewards, discounts and lengths.
+
+    A window stops before its first invalid transition and after a termination.
+    """
+    follows = torch.cat([torch.ones_like(valid[:1]), valid[1:] & continues[:-1]])
+    inside = follows.cumprod(0).bool()
+    lengths = inside.sum(0)
+    powers = gamma ** torch.arange(len(rewards), device=rewards.device, dtype=rewards.dtype)
+    total = (rewards.where(inside, 0.0) * powers.view(-1, *[1] * lengths.ndim)).sum(0)
+    terminated = (inside & ~continues).any(0)
+    return total, gamma ** lengths.to(rewards.dtype) * ~terminated, lengths

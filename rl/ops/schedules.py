@@ -1,0 +1,36 @@
+"""Numbers that change over a run."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+from rl.core import checks
+
+_SHAPES = {
+    "constant": lambda done: 1.0,
+    "linear": lambda done: 1.0 - done,
+    "cosine": lambda done: 0.5 * (1.0 + math.cos(math.pi * done)),
+}
+
+
+class Schedule(nn.Module):
+    """Runs from `start` to 0, or stays. It is a tensor because capture would freeze a float."""
+
+    value: Tensor
+
+    def __init__(self, name: str, start: float, shape: str) -> None:
+        """`name` and `name_schedule` are the settings that errors speak of."""
+        super().__init__()
+        self._start = checks.positive(name, start)
+        self._shape = checks.one_of(f"{name}_schedule", shape, _SHAPES)
+        self.register_buffer("value", torch.tensor(self._start), persistent=False)
+
+    def set(self, done: float) -> None:
+        if self._shape != "constant":
+            self.value.fill_(self._start * _SHAPES[self._shape](min(done, 1.0)))
+
+
+def ramp(start: float, end: float, done: float, over: float = 1.0) -> float:
+    """A straight line that reaches `end` when `done` reaches `over`, and stays there."""
+    return end if done >= over else start + (end - start) * done / over

@@ -1,0 +1,60 @@
+"""A run's `checkpoints/` folder: which files it keeps, and which one to open."""
+
+import logging
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+from rl.core.errors import ConfigError
+from rl.runtime import archive
+
+log = logging.getLogger(__name__)
+
+
+class Checkpoints:
+    def __init__(self, run_dir: Path) -> None:
+        self._folder = run_dir / "checkpoints"
+        self._best = self._folder / "best.ckpt"
+
+    def _path(self, env_steps: int) -> Path:
+        return self._folder / f"step-{env_steps:012d}.ckpt"
+
+    def steps(self) -> list[int]:
+        """Newest first."""
+        names = (path.stem.removeprefix("step-") for path in self._folder.glob("step-*.ckpt"))
+        return sorted((int(name) for name in names if name.isdigit()), reverse=True)
+
+    def save(self, env_steps: int, parts: dict[str, Any], keep: int) -> None:
+        self._folder.mkdir(exist_ok=True)
+        archive.write(self._path(env_steps), parts)
+        for old in self.steps()[keep:]:
+            self._path(old).unlink()
+
+    def save_best(self, parts: dict[str, Any]) -> None:
+        self._folder.mkdir(exist_ok=True)
+        archive.write(self._best, parts)
+
+    def roll_back(self, env_steps: int) -> None:
+        """Clear away what a crash left: unfinished files, and damaged ones past this step."""
+        later = [self._path(step) for step in self.steps() if step > env_steps]
+        for path in (*later, *self._folder.glob(".*.partial")):
+            path.unlink()
+
+    def load(self, which: str | int = "final", parts: Collection[str] | None = None) -> dict[str, Any]:
+        """ "final" is the newest checkpoint that is whole."""
+        steps = self.steps()
+        if which == "final" and steps:
+            for step in steps[:-1]:
+                try:
+                    return archive.read(self._path(step), parts)
+                except archive.DamagedCheckpointError as error:
+                    log.warning("%s Falling back to the checkpoint before it.", error)
+            return archive.read(self._path(steps[-1]), parts)
+        if which == "best" and self._best.exists():
+            return archive.read(self._best, parts)
+        if str(which).isdigit() and int(which) in steps:
+            return archive.read(self._path(int(which)), parts)
+        if not steps:
+            raise ConfigError(f"{self._folder.parent} holds no checkpoint. Give the folder of a run.")
+        choices = ["final", *(["best"] if self._best.exists() else []), *map(str, steps)]
+        raise ConfigError(f"The run has no policy {which!r}. Choose from: {', '.join(choices)}.")

@@ -1,0 +1,37 @@
+"""Writing a file so that a crash or a full disk leaves the old one."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+from rl.core.errors import ManyfoldError
+
+
+@contextlib.contextmanager
+def atomic(path: Path) -> Iterator[BinaryIO]:
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        with partial.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    except OSError as error:
+        raise write_error(path, error) from error
+    finally:
+        with contextlib.suppress(OSError):
+            partial.unlink()
+
+
+def write_text(path: Path, text: str) -> None:
+    with atomic(path) as file:
+        file.write(text.encode())
+
+
+def write_error(path: Path, error: OSError) -> ManyfoldError:
+    return ManyfoldError(
+        f"Cannot write {path}: {error.strerror or error}. What was saved before is intact; "
+        "once that is fixed, a run can go on with resume=RUN_DIR."
+    )

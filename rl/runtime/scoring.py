@@ -1,0 +1,66 @@
+"""Scoring a policy on episodes that are fixed in advance."""
+
+import logging
+from collections.abc import Callable
+
+import numpy as np
+import torch
+
+from rl.core.agent import Policy
+from rl.core.envs import TensorEnvs
+from rl.core.rows import Tensors
+
+log = logging.getLogger(__name__)
+
+
+class Scorer:
+    """Plays one whole episode from each seed, with deterministic actions.
+
+    Taking the first N episodes to finish, as is common, would favour short ones.
+    """
+
+    def __init__(
+        self, make_envs: Callable[[], TensorEnvs], policy: Policy, seeds: list[int], max_steps: int
+    ) -> None:
+        self._make_envs, self._policy, self._seeds, self._max_steps = make_envs, policy, seeds, max_steps
+        self._envs: TensorEnvs | None = None
+        self._warned = False
+
+    @torch.no_grad()
+    def episodes(self, weights: Tensors) -> tuple[list[float], list[int]]:
+        """The episodes' returns and lengths, in the order of their seeds."""
+        self._policy.load_state_dict(weights)
+        self._envs = envs = self._envs or self._make_envs()
+        results: dict[int, tuple[float, int]] = {}
+        while waiting := [i for i in range(len(self._seeds)) if i not in results][: envs.spec.num_envs]:
+            seeds = [self._seeds[waiting[i % len(waiting)]] for i in range(envs.spec.num_envs)]
+            played = zip(waiting, self._play(envs, seeds), strict=False)
+            results |= {episode: result for episode, result in played if result is not None}
+        ordered = [results[episode] for episode in range(len(self._seeds))]
+        return [total for total, _ in ordered], [length for _, length in ordered]
+
+    def _play(self, envs: TensorEnvs, seeds: list[int]) -> list[tuple[float, int] | None]:
+        """Each sub-env's first episode; None where a restart of its process lost it."""
+        step = envs.reset(seeds)
+        carry = self._policy.initial_carry(tuple(step["first"].shape))
+        totals, lengths = np.zeros(len(seeds)), np.zeros(len(seeds), int)
+        playing, lost = np.ones(len(seeds), bool), np.zeros(len(seeds), bool)
+        for _ in range(self._max_steps):
+            _, env_actions, carry = self._policy.advance(step, carry, None)
+            step = envs.step(env_actions)
+            ended = (step["terminated"].numpy() | step["truncated"].numpy()).all(-1)
+            totals += step["rewards"].numpy().mean(-1) * playing
+            lengths += playing
+            lost |= playing & step["first"].numpy()[:, 0] & ~ended
+            playing &= ~ended & ~lost
+            if not playing.any():
+                break
+        if playing.any() and not self._warned:
+            self._warned = True
+            log.warning("An evaluation episode was cut off at eval.max_steps=%d.", self._max_steps)
+        results = zip(totals.tolist(), lengths.tolist(), strict=True)
+        return [None if gone else result for gone, result in zip(lost, results, strict=True)]
+
+    def close(self) -> None:
+        if self._envs is not None:
+            self._envs.close()

@@ -1,0 +1,28 @@
+"""Stop signals become a request, which the loop meets between two rounds."""
+
+import os
+import signal
+import threading
+from typing import Any
+
+from rl.core.process import STOP_SIGNALS
+
+
+class StopRequest:
+    def __init__(self) -> None:
+        self.signal: int | None = None
+        self._before: dict[int, Any] = {}
+        if threading.current_thread() is threading.main_thread():
+            self._before = {number: signal.signal(number, self._handle) for number in STOP_SIGNALS}
+
+    def _handle(self, number: int, frame: object) -> None:
+        if self.signal is None:
+            self.signal = number
+            if number == signal.SIGINT:
+                os.write(2, b"\nStopping after this round. Ctrl-C again exits without a checkpoint.\n")
+        elif number == signal.SIGINT:
+            os._exit(128 + number)  # The children's lifelines end them.
+
+    def close(self) -> None:
+        for number, handler in self._before.items():
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)

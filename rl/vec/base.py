@@ -1,0 +1,310 @@
+"""Gymnasium's vector API over blocks of sub-envs. A backend says only where the blocks run."""
+
+import contextlib
+import copy
+from collections.abc import Iterator, Sequence
+from numbers import Integral
+from typing import Any, Self
+
+import numpy as np
+from gymnasium import error, spaces
+from gymnasium.vector import AutoresetMode, VectorEnv
+from gymnasium.vector.utils import batch_space
+
+from rl.core.errors import SubEnvContractError, SubEnvError
+from rl.core.layout import Layout, MisfitError, difference
+from rl.core.shared import Arrays, Shapes
+from rl.vec.block import Description, Extras, Loose
+from rl.vec.infos import Infos, merged, merged_tables, table_rows
+
+Arguments = Sequence[tuple[Any, ...]]  # One tuple for each block.
+Step = tuple[Any, np.ndarray, np.ndarray, np.ndarray, dict[str, Any]]
+
+_NEW, _READY, _STEPPING, _BROKEN, _CLOSED = range(5)
+
+
+class BlockVectorEnv(VectorEnv[Any, Any, np.ndarray]):
+    """What `make_vec` returns."""
+
+    restarts = 0  # Child processes replaced so far.
+
+    def _start(self, method: str, arguments: Arguments) -> None:
+        """Have every block begin one of its methods."""
+        raise NotImplementedError
+
+    def _finish(self, timeout: float | None = None) -> list[Any]:
+        """The blocks' results, in order."""
+        raise NotImplementedError
+
+    def _attach(self, shapes: Shapes) -> Arrays:
+        """Allocate the arrays and hand them to the blocks."""
+        raise NotImplementedError
+
+    def _shut_down(self, grace: float) -> None:
+        raise NotImplementedError
+
+    def _open(self, rows: list[slice], mode: AutoresetMode, join_spaces: bool) -> None:
+        """Build the sub-envs, of which block i has `rows[i]`. Ends a backend's constructor."""
+        self._rows, self.autoreset_mode, self.num_envs = rows, mode, rows[-1].stop
+        self._no_arguments: Arguments = [()] * len(rows)
+        self._state = _NEW
+        try:
+            built = self._run("build", self._no_arguments)
+            self._describe([description for block in built for description in block], join_spaces)
+            self._allocate()
+        except BaseException:
+            self.close()
+            raise
+
+    def _describe(self, envs: list[Description], join_spaces: bool) -> None:
+        first = envs[0]
+        seen: dict[tuple[int, int], int] = {}
+        for index, env in enumerate(envs):
+            if (twin := seen.setdefault(env.identity, index)) != index:
+                cause = f"is the same object as sub-env {twin}. Make a new env in every call."
+                raise SubEnvContractError(index, cause)
+            for name in () if join_spaces else ("observation_space", "action_space"):
+                if found := difference(getattr(env, name), getattr(first, name)):
+                    raise SubEnvContractError(
+                        index,
+                        f"has another {name} than sub-env 0: {found}. "
+                        "Make them equal, or pass join_spaces=True to make_vec.",
+                    )
+        self.metadata = {**first.metadata, "autoreset_mode": self.autoreset_mode}
+        self.render_mode, self.spec = first.render_mode, first.spec
+        self.single_observation_space = first.observation_space
+        self.single_action_space = first.action_space
+        self._joined: list[Layout] | None = None
+        if join_spaces:
+            self.observation_space = spaces.Tuple([env.observation_space for env in envs])
+            self.action_space = spaces.Tuple([env.action_space for env in envs])
+            self._layouts = [Layout(env.observation_space, whole=True) for env in envs]
+            self._joined = [Layout(env.action_space, whole=True) for env in envs]
+        else:
+            self.observation_space = batch_space(first.observation_space, self.num_envs)
+            self.action_space = batch_space(first.action_space, self.num_envs)
+            self._layouts = [Layout(first.observation_space)] * self.num_envs
+        self._action_layout = Layout(first.action_space, whole=join_spaces)
+
+    def _allocate(self) -> None:
+        count = self.num_envs
+        shapes: dict[str, Any] = {
+            "rewards": ((count,), np.dtype(np.float64)),
+            "terminated": ((count,), np.dtype(np.bool_)),
+            "truncated": ((count,), np.dtype(np.bool_)),
+        }
+        for name, layout in (("observation", self._layouts[0]), ("action", self._action_layout)):
+            for place, (_, space, fixed) in enumerate(layout.leaves):
+                if fixed:
+                    shapes[f"{name}{place}"] = ((count, *(space.shape or ())), space.dtype)
+        arrays = self._attach(shapes)
+        self._rewards = arrays["rewards"]
+        self._terminated, self._truncated = arrays["terminated"], arrays["truncated"]
+        self._observations: list[Any] = [
+            arrays.get(f"observation{place}", [None] * count) for place in range(len(self._layouts[0].leaves))
+        ]
+        self._actions = [arrays.get(f"action{p}") for p in range(len(self._action_layout.leaves))]
+        self._plain_observations = None if self._layouts[0].nested else arrays.get("observation0")
+        self._plain_actions = None if self._action_layout.nested else self._actions[0]
+
+    def _run(self, method: str, arguments: Arguments) -> list[Any]:
+        self._start(method, arguments)
+        return self._finish()
+
+    def reset(
+        self,
+        *,
+        seed: int | Sequence[int | None] | None = None,
+        options: dict[str, Any] | None = None,
+    ) -> tuple[Any, dict[str, Any]]:
+        """With one seed, sub-env i gets `seed + i`. `options["reset_mask"]` picks whom to reset."""
+        self._require("reset", _NEW, _READY)
+        seeds, mask = self._seeds(seed), [True] * self.num_envs
+        if options is not None and "reset_mask" in options:
+            options = dict(options)
+            chosen = np.asarray(options.pop("reset_mask"))
+            if chosen.shape != (self.num_envs,) or chosen.dtype != np.bool_:
+                raise ValueError(f"reset_mask must be {self.num_envs} booleans, not {chosen!r}.")
+            if self._state == _NEW and not chosen.all():
+                raise error.ResetNeeded("Reset all sub-envs once before using a reset_mask.")
+            mask = chosen.tolist()
+        self._start("reset", [(seeds[rows], options, mask[rows]) for rows in self._rows])
+        self._state = _BROKEN  # Stays so if anything below fails.
+        infos = self._gathered(self._finish())
+        self._state = _READY
+        return self._batch(), infos
+
+    def _seeds(self, seed: Any) -> list[int | None]:
+        if seed is None or isinstance(seed, Integral):
+            seed = [None if seed is None else int(seed) + i for i in range(self.num_envs)]
+        if not isinstance(seed, (Sequence, np.ndarray)) or len(seed) != self.num_envs:
+            raise ValueError(f"seed must be an integer or a list of {self.num_envs}, not {seed!r}.")
+        if not all(one is None or (isinstance(one, Integral) and int(one) >= 0) for one in seed):
+            raise ValueError(f"Seeds must be non-negative integers or None, not {seed!r}.")
+        return [None if one is None else int(one) for one in seed]
+
+    def step(self, actions: Any) -> Step:
+        self.step_async(actions)
+        return self.step_wait()
+
+    def step_async(self, actions: Any) -> None:
+        """Start a step. Bad actions are refused before any sub-env moves."""
+        if self._state != _READY:
+            self._require("step", _READY)
+        if self.autoreset_mode is AutoresetMode.DISABLED:
+            self._refuse_finished()
+        plain = self._plain_actions
+        if (
+            plain is not None
+            and type(actions) is np.ndarray
+            and actions.dtype is plain.dtype
+            and actions.shape == plain.shape
+        ):
+            plain[...] = actions
+            self._start("step", self._no_arguments)
+        else:
+            self._start("step", self._written(actions))
+        self._state = _STEPPING
+
+    def _refuse_finished(self) -> None:
+        finished = np.flatnonzero(self._terminated | self._truncated)
+        if len(finished):
+            raise error.ResetNeeded(
+                f"Sub-envs {finished.tolist()} have finished, and autoreset is disabled. "
+                "Call reset(options={'reset_mask': terminated | truncated}) first."
+            )
+
+    def _written(self, actions: Any) -> Arguments:
+        """Check the actions and write them to the arrays. Returns those that fit no array."""
+        loose: Loose = {}
+        try:
+            if self._joined is not None:
+                if not isinstance(actions, (tuple, list)) or len(actions) != self.num_envs:
+                    raise MisfitError(f" must be a tuple of {self.num_envs} actions")
+                pairs = zip(self._joined, actions, strict=True)
+                loose[0] = [layout.leaves[0].checked(action) for layout, action in pairs]
+            else:
+                for place, part in enumerate(self._action_layout.split(actions)):
+                    checked = self._action_layout.leaves[place].checked(part, self.num_envs)
+                    if (array := self._actions[place]) is None:
+                        loose[place] = checked
+                    else:
+                        array[...] = checked
+        except MisfitError as misfit:
+            raise ValueError(f"For {self.num_envs} sub-envs, actions{misfit}.") from None
+        if not loose:
+            return self._no_arguments
+        return [({place: values[rows] for place, values in loose.items()},) for rows in self._rows]
+
+    def step_wait(self, timeout: float | None = None) -> Step:
+        """Finish the step. `timeout` replaces the vector env's own for this call."""
+        if self._state != _STEPPING:
+            self._require("step_wait", _NEW, _READY)
+            raise error.NoAsyncCallError("Call step_async before step_wait.", "step")
+        self._state = _BROKEN  # Stays so if anything below fails.
+        results = self._finish(timeout)
+        infos = self._gathered(results) if any(results) else {}
+        self._state = _READY
+        terminated, truncated = self._terminated.copy(), self._truncated.copy()
+        return self._batch(), self._rewards.copy(), terminated, truncated, infos
+
+    def _gathered(self, results: list[Extras]) -> dict[str, Any]:
+        if dense := merged_tables(results, self.num_envs):
+            return dense
+        infos: Infos = []
+        for rows, result in zip(self._rows, results, strict=True):
+            if result is not None and len(result) == 3:
+                infos += table_rows(result, rows.start)
+            elif result is not None:
+                infos += result[0]
+                for place, values in result[1].items():
+                    self._observations[place][rows] = values
+        return merged(infos, self.num_envs)
+
+    def _batch(self) -> Any:
+        if self._plain_observations is not None:
+            return self._plain_observations.copy()
+        return self._layouts[0].join(
+            [tuple(copy.deepcopy(c)) if type(c) is list else c.copy() for c in self._observations]
+        )
+
+    def call(self, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        """Each sub-env's result of calling the method, or its attribute if that is not callable."""
+        if name in ("reset", "step", "close"):
+            raise ValueError(f"Use the vector env's own {name}(), not call({name!r}).")
+        with self._asking("call"):
+            results = self._run("call", [(name, args, kwargs)] * len(self._rows))
+        return tuple(result for block in results for result in block)
+
+    def get_attr(self, name: str) -> tuple[Any, ...]:
+        return self.call(name)
+
+    def set_attr(self, name: str, values: Any) -> None:
+        """A list or tuple gives each sub-env its own value; anything else goes to all."""
+        if not isinstance(values, (list, tuple)):
+            values = [values] * self.num_envs
+        if len(values) != self.num_envs:
+            raise ValueError(f"set_attr needs {self.num_envs} values, not {len(values)}.")
+        with self._asking("set_attr"):
+            self._run("set_attr", [(name, values[rows]) for rows in self._rows])
+
+    @contextlib.contextmanager
+    def _asking(self, what: str) -> Iterator[None]:
+        """An exception in `call` or `set_attr` leaves the vector env usable; a lost block does not."""
+        self._require(what, _NEW, _READY)
+        try:
+            yield
+        finally:
+            if not self._is_idle():
+                self._state = _BROKEN
+
+    def _is_idle(self) -> bool:
+        """Whether every block has answered all that it was asked."""
+        return True
+
+    def render(self) -> tuple[Any, ...]:
+        return self.call("render")
+
+    @property
+    def np_random(self) -> Any:  # type: ignore[override]
+        return self.get_attr("np_random")
+
+    @property
+    def np_random_seed(self) -> Any:
+        return self.get_attr("np_random_seed")
+
+    def _require(self, what: str, *states: int) -> None:
+        if self._state in states:
+            return
+        if self._state == _NEW:
+            raise error.ResetNeeded(f"Call reset before {what}.")
+        if self._state == _STEPPING:
+            raise error.AlreadyPendingCallError(f"Call step_wait before {what}.", "step")
+        if self._state == _CLOSED:
+            raise error.ClosedEnvironmentError(f"Cannot {what}: the vector env is closed.")
+        raise RuntimeError(f"Cannot {what} after a fault. Close this vector env and make a new one.")
+
+    def close_extras(self, timeout: float | None = None, terminate: bool = False) -> None:
+        """Sub-envs get `timeout` seconds to close: by default 10, and 1 after a fault."""
+        if timeout is None:
+            timeout = 10.0 if self._state in (_NEW, _READY) and self._is_idle() else 1.0
+        self._state = _CLOSED
+        self._shut_down(0.0 if terminate else timeout)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+def hung(index: int, method: str, seconds: float) -> SubEnvError:
+    return SubEnvError(
+        index,
+        f"hung: it timed out in {method} after {seconds:g} s. If it is only slow, raise the timeout.",
+    )
+
+
+def patience(method: str, timeout: float | None) -> float | None:
+    """Building loads libraries and simulators, so it gets far longer than a step."""
+    return max(10 * timeout, 30.0) if timeout is not None and method == "build" else timeout

@@ -1,0 +1,224 @@
+"""A block: neighbouring sub-envs that one thread or process steps in turn, into common arrays."""
+
+import os
+import traceback
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import gymnasium
+import numpy as np
+from gymnasium.vector import AutoresetMode
+
+from rl.core.errors import ManyfoldError, SubEnvAttributeError, SubEnvContractError, SubEnvError
+from rl.core.layout import Layout, MisfitError
+from rl.core.shared import Arrays
+from rl.vec.infos import Infos, Table, detached, table
+
+Env = gymnasium.Env[Any, Any]
+Factory = Callable[[], Env]
+# Values of leaves that fit no array: {leaf's place in the layout: one value per sub-env}.
+Loose = dict[int, list[Any]]
+# What a reset or step gives besides the arrays. Usually nothing, which is cheapest to send.
+Extras = Table | tuple[Infos, Loose] | None
+
+
+class Description(NamedTuple):
+    observation_space: gymnasium.Space[Any]
+    action_space: gymnasium.Space[Any]
+    metadata: dict[str, Any]
+    render_mode: str | None
+    spec: Any
+    identity: tuple[int, int]
+
+
+class Block:
+    """Sub-envs `start` onwards. `cursor[0]` names the one at work, so that a fault can be placed."""
+
+    def __init__(
+        self, factories: Sequence[Factory], start: int, mode: AutoresetMode, cursor: np.ndarray
+    ) -> None:
+        self.envs: list[Env] = []
+        self._factories = factories
+        self._indices = range(start, start + len(factories))
+        self._same_step = mode is AutoresetMode.SAME_STEP
+        self._cursor = cursor.data
+        self._cursor[0] = start
+        self._finished = [False] * len(factories)
+
+    def run(self, method: str, arguments: tuple[Any, ...]) -> Any:
+        """Call one of the methods below; whatever goes wrong becomes a `SubEnvError`."""
+        try:
+            return getattr(self, method)(*arguments)
+        except SubEnvContractError:
+            raise
+        except MisfitError as error:
+            cause = f"gave an observation that does not fit its space: observation{error}."
+            raise SubEnvContractError(self._cursor[0], cause) from None
+        except SystemExit as error:
+            raise SubEnvError(self._cursor[0], f"exited with exit code {error.code}.") from error
+        except Exception as error:
+            if method == "build" and isinstance(error, (ManyfoldError, ImportError, gymnasium.error.Error)):
+                raise SubEnvError(self._cursor[0], f"could not be made. {error}") from error
+            missing = method == "call" and isinstance(error, AttributeError)
+            trace = "".join(traceback.format_exception(error)).rstrip()
+            raise (SubEnvAttributeError if missing else SubEnvError)(
+                self._cursor[0], f"raised {type(error).__name__} in {method}: {error}\n{trace}"
+            ) from error
+
+    def build(self) -> list[Description]:
+        descriptions = []
+        for self._cursor[0], factory in zip(self._indices, self._factories, strict=True):
+            env = checked_env(factory(), self._cursor[0])
+            self.envs.append(env)
+            identity = (os.getpid(), id(env.unwrapped))
+            spaces = (env.observation_space, env.action_space)
+            spec = env.unwrapped.spec
+            descriptions.append(Description(*spaces, env.metadata, env.render_mode, spec, identity))
+        return descriptions
+
+    def attach(self, arrays: Arrays, observations: list[Layout], actions: Layout) -> None:
+        """Take this block's rows of the arrays, and a layout for each sub-env's observations."""
+        rows = slice(self._indices.start, self._indices.stop)
+        own = {name: array[rows] for name, array in arrays.items()}
+        # A memoryview takes a scalar several times faster than an array does.
+        self._rewards: Any = own["rewards"].data
+        self._terminated, self._truncated = own["terminated"].data, own["truncated"].data
+        self._layouts, self._action_layout = observations, actions
+        leaves = observations[0].leaves
+        self._loose: Loose = {
+            place: [None] * len(self.envs) for place, leaf in enumerate(leaves) if not leaf.fixed
+        }
+        self._columns = [own.get(f"observation{p}", self._loose.get(p)) for p in range(len(leaves))]
+        self._actions = [own.get(f"action{place}") for place in range(len(actions.leaves))]
+        # The usual case, one array for each, has a shorter way.
+        self._plain_actions = None if actions.nested else own.get("action0")
+        plain = None if observations[0].nested else own.get("observation0")
+        self._plain: tuple[Any, Any, Any] = (
+            (None, None, None) if plain is None else (plain, plain.shape[1:], plain.dtype)
+        )
+
+    def reset(self, seeds: list[int | None], options: Any, mask: list[bool]) -> Extras:
+        infos: Infos = []
+        for row, index in enumerate(self._indices):
+            if mask[row]:
+                self._cursor[0] = index
+                observation, info = self.envs[row].reset(seed=seeds[row], options=detached(options))
+                self._write(row, observation)
+                self._finished[row] = self._terminated[row] = self._truncated[row] = False
+                if info:
+                    infos.append((index, info.copy()))
+        return self._extras(infos)
+
+    def step(self, loose_actions: Loose | None = None) -> Extras:
+        # Copies, because an env may keep its action and the arrays are written again.
+        if self._plain_actions is not None:
+            actions: Any = self._plain_actions.copy()
+        else:
+            columns = [
+                (loose_actions or {})[place] if column is None else column.copy()
+                for place, column in enumerate(self._actions)
+            ]
+            actions = self._action_layout.unbatched(columns, len(self.envs))
+        infos: Infos = []
+        cursor, start, finished = self._cursor, self._indices.start, self._finished
+        rewards, terminations, truncations = self._rewards, self._terminated, self._truncated
+        plain, shape, dtype = self._plain
+        for row, env in enumerate(self.envs):
+            cursor[0] = start + row
+            if finished[row]:
+                observation, info = env.reset()
+                rewards[row] = 0.0
+                finished[row] = terminations[row] = truncations[row] = False
+            else:
+                observation, rewards[row], terminated, truncated, info = env.step(actions[row])
+                terminations[row], truncations[row] = terminated, truncated
+                if terminated or truncated:
+                    if self._same_step:
+                        final_observation = self._layouts[row].checked(observation)
+                        final = {"final_obs": final_observation, "final_info": detached(info)}
+                        observation, info = env.reset()
+                        info = final | info
+                    else:
+                        finished[row] = True
+            if type(observation) is np.ndarray and observation.dtype is dtype and observation.shape == shape:
+                plain[row] = observation
+            else:
+                self._write(row, observation)
+            if info:
+                infos.append((start + row, info.copy()))
+        return self._extras(infos) if infos or self._loose else None
+
+    def _extras(self, infos: Infos) -> Extras:
+        if len(infos) == len(self.envs) and not self._loose and (dense := table(infos)):
+            return dense
+        return detached(infos), self._loose
+
+    def _write(self, row: int, observation: Any) -> None:
+        layout = self._layouts[row]
+        parts = layout.split(observation)
+        for leaf, column, part in zip(layout.leaves, self._columns, parts, strict=True):
+            column[row] = leaf.checked(part)  # type: ignore[index]
+
+    def call(self, name: str, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> list[Any]:
+        results = []
+        for self._cursor[0], env in zip(self._indices, self.envs, strict=True):
+            member = env.get_wrapper_attr(name)
+            results.append(member(*arguments, **keywords) if callable(member) else member)
+        return results
+
+    def set_attr(self, name: str, values: Sequence[Any]) -> None:
+        for self._cursor[0], env, value in zip(self._indices, self.envs, values, strict=True):
+            env.set_wrapper_attr(name, value)
+
+    def close(self) -> None:
+        for index, env in zip(self._indices, self.envs, strict=False):
+            try:
+                env.close()
+            except Exception as error:
+                warnings.warn(f"Sub-env {index} raised {error!r} in close.", stacklevel=1)
+
+
+class ChildBlock(Block):
+    """A block in a child process, which may be taking over from one that died."""
+
+    def take_over(self, observations: list[Any], finished: list[bool], seeds: list[int | None]) -> None:
+        self._finished = finished
+        self.envs = [_Replacement(*row) for row in zip(self.envs, observations, seeds, strict=True)]
+        for row, observation in enumerate(observations):
+            if observation is not None:
+                self._write(row, observation)  # The dead process may have overwritten it.
+                self._terminated[row], self._truncated[row] = False, finished[row]
+
+
+class _Replacement(gymnasium.Wrapper[Any, Any, Any, Any]):
+    """Ends the lost episode at its last observation, then starts from a seed of its own."""
+
+    def __init__(self, env: Env, last_observation: Any, seed: int | None) -> None:
+        super().__init__(env)
+        self._lost: tuple[Any, int | None] | None = (last_observation, seed)
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
+        if self._lost is not None and seed is None:
+            seed = self._lost[1]
+        self._lost = None
+        return self.env.reset(seed=seed, options=options)
+
+    def step(self, action: Any) -> Any:
+        if self._lost is not None:
+            return self._lost[0], 0.0, False, True, {"env_restarted": True}
+        return self.env.step(action)
+
+
+def checked_env(env: object, index: int) -> Env:
+    if isinstance(env, gymnasium.Env):
+        for name in ("observation_space", "action_space"):
+            if not isinstance(getattr(env, name, None), gymnasium.Space):
+                raise SubEnvContractError(index, f"needs a gymnasium.Space as its {name}.")
+        return env
+    if any(kind.__module__.split(".")[0] == "gym" for kind in type(env).__mro__):
+        fix = "It is an env of the old gym package: port it to Gymnasium, or wrap it with shimmy."
+    else:
+        fix = "Make the factory return one new gymnasium.Env."
+    kind = type(env).__name__
+    raise SubEnvContractError(index, f"is no Gymnasium env: its factory returned {kind}. {fix}")

@@ -1,0 +1,183 @@
+"""`vec=gpu`: envs that are batched in torch and never leave the run's device."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rl.core import checks
+from rl.core.agent import Accelerate
+from rl.core.errors import ConfigError
+from rl.core.rows import Tensors, refuse_non_finite
+from rl.core.spec import EnvSpec
+from rl.envs.batched import TorchEnv, TorchSimulator
+
+
+def make_device_envs(
+    env: Callable[..., Any], device: torch.device, num_envs: int, stagger: bool = False
+) -> "_DeviceEnvs":
+    """`env` makes a `TorchEnv` or a `TorchSimulator`."""
+    num_envs, target = checks.whole("num_envs", num_envs), getattr(env, "target", env)
+    if inspect.isclass(target) and issubclass(target, TorchSimulator):
+        return SimulatorEnvs(env(num_envs=num_envs, device=device), num_envs, device)
+    with device:
+        rules = env()
+    if not isinstance(rules, TorchEnv):
+        raise ConfigError(f"env.batched must name a TorchEnv or TorchSimulator, not {type(rules).__name__}.")
+    return RuleEnvs(rules, num_envs, device, checks.flag("stagger", stagger))
+
+
+class _DeviceEnvs:
+    restarts = 0
+
+    def __init__(self, env: TorchEnv | TorchSimulator, num_envs: int, device: torch.device) -> None:
+        self.spec = EnvSpec(env.observation_space, env.action_space, num_envs)
+        self._device = device
+        self._dtypes = {
+            name: getattr(torch, kind.name) for name, kind in self.spec.observation_dtypes.items()
+        }
+        self._no = torch.zeros(num_envs, dtype=torch.bool, device=device)
+        self._steps = 0
+
+    def _tensors(
+        self, observations: Any, rewards: Tensor, terminated: Tensor, truncated: Tensor, first: Tensor
+    ) -> Tensors:
+        step = {"rewards": rewards.float(), "terminated": terminated, "truncated": truncated, "first": first}
+        for (name, dtype), part in zip(
+            self._dtypes.items(), self.spec.layout.split(observations), strict=True
+        ):
+            step[name] = part.to(dtype)
+        return {name: field.unsqueeze(1) for name, field in step.items()}
+
+    def _opening(self, observations: Any) -> Tensors:
+        return self._checked(self._tensors(observations, self._no, self._no, self._no, ~self._no))
+
+    def _checked(self, step: Tensors) -> Tensors:
+        """Broadcasting would let a wrong shape through in silence."""
+        for name, field in step.items():
+            leaf = self.spec.observation_fields.get(name)
+            wanted, found = (self.spec.num_envs, *((leaf and leaf.space.shape) or ())), field[:, 0].shape
+            if found != wanted:
+                raise ConfigError(f"The batched env's {name} must have shape {wanted}, not {tuple(found)}.")
+        return step
+
+    def check(self, rows: Tensors) -> None:
+        self._checked({name: field[-1] for name, field in rows.items()})
+        if not sum(field.sum() for field in rows.values() if field.is_floating_point()).isfinite():  # type: ignore[union-attr]
+            refuse_non_finite(rows, self._steps + 1 - len(rows["first"]))
+
+
+class RuleEnvs(_DeviceEnvs):
+    """A `TorchEnv` with Gymnasium's next-step autoreset, done by masks.
+
+    With `stagger`, each first episode is cut short by a random amount. Otherwise all sub-envs
+    would share one clock, and a short rollout would see only one phase of an episode.
+    """
+
+    def __init__(self, rules: TorchEnv, num_envs: int, device: torch.device, stagger: bool) -> None:
+        super().__init__(rules, num_envs, device)
+        self._rules, self._stagger = rules, stagger
+        self._generator = torch.Generator(device)
+        self._limit = rules.max_episode_steps or 2**31 - 1
+
+    def _uniforms(self, count: int) -> Tensor:
+        return torch.rand(self.spec.num_envs, count, generator=self._generator, device=self._device)
+
+    def reset(self, seeds: list[int]) -> Tensors:
+        self._generator.manual_seed(seeds[0])
+        self._state = self._rules.start(self._uniforms(self._rules.num_uniforms))
+        spread = (self._rules.max_episode_steps or 0) * self._stagger
+        self._clocks, self._finished = (self._uniforms(1)[:, 0] * spread).int(), self._no
+        return self._opening(self._rules.observe(self._state))
+
+    def step(self, env_actions: Tensor) -> Tensors:
+        self._steps += 1
+        self._state, self._clocks, self._finished, step = self._advance(
+            self._state, self._clocks, self._finished, env_actions, self._uniforms(self._rules.num_uniforms)
+        )
+        return step
+
+    def _advance(
+        self, state: Tensors, clocks: Tensor, finished: Tensor, actions: Tensor, uniforms: Tensor
+    ) -> tuple[Tensors, Tensor, Tensor, Tensors]:
+        # A sub-env either starts or advances, so the two can share the draws.
+        fresh = self._rules.start(uniforms)
+        moved, rewards, terminated = self._rules.advance(state, actions[:, 0], uniforms)
+        state = {
+            name: torch.where(finished.view(-1, *[1] * (field.ndim - 1)), field, moved[name])
+            for name, field in fresh.items()
+        }
+        clocks = (clocks + 1).masked_fill(finished, 0)
+        terminated, truncated = terminated & ~finished, clocks >= self._limit
+        observations, rewards = self._rules.observe(state), rewards.masked_fill(finished, 0)
+        step = self._tensors(observations, rewards, terminated, truncated, finished)
+        return state, clocks, terminated | truncated, step
+
+    def accelerate(self, wrap: Accelerate) -> None:
+        self._advance = wrap(self._advance)  # type: ignore[method-assign]
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "steps": self._steps,
+            "state": self._state,
+            "clocks": self._clocks,
+            "finished": self._finished,
+            "generator": self._generator.get_state(),
+        }
+
+    def restore(self, state: dict[str, Any], seeds: list[int]) -> bool:
+        self._steps = state["steps"]
+        self._state = {name: field.to(self._device) for name, field in state["state"].items()}
+        self._clocks, self._finished = state["clocks"].to(self._device), state["finished"].to(self._device)
+        self._generator.set_state(state["generator"])
+        return True
+
+    def close(self) -> None:
+        pass
+
+
+class SimulatorEnvs(_DeviceEnvs):
+    """A `TorchSimulator`. It shows no last observation, so the step into a time-out is masked."""
+
+    def __init__(self, simulator: TorchSimulator, num_envs: int, device: torch.device) -> None:
+        super().__init__(simulator, num_envs, device)
+        self._simulator: Any = simulator
+        self._spare_seeds: list[int] | None = None
+
+    def reset(self, seeds: list[int]) -> Tensors:
+        self._spare_seeds = None
+        return _copied(self._opening(self._simulator.reset(seeds[0])))
+
+    def step(self, env_actions: Tensor) -> Tensors:
+        self._steps += 1
+        if self._spare_seeds is not None:
+            return self.reset(self._spare_seeds)
+        observations, rewards, terminated, truncated = self._simulator.step(env_actions[:, 0])
+        terminated, truncated = terminated.bool(), truncated.bool()
+        return _copied(self._tensors(observations, rewards, terminated, truncated, terminated | truncated))
+
+    def accelerate(self, wrap: Accelerate) -> None:
+        """The simulator's speed is its own affair."""
+
+    def state_dict(self) -> dict[str, Any]:
+        saves = hasattr(self._simulator, "state_dict") and self._spare_seeds is None
+        return {"steps": self._steps, "state": self._simulator.state_dict() if saves else None}
+
+    def restore(self, state: dict[str, Any], seeds: list[int]) -> bool:
+        self._steps = state["steps"]
+        if state["state"] is None:
+            self._spare_seeds = seeds
+            return False
+        self._simulator.reset(seeds[0])
+        self._simulator.load_state_dict(state["state"])
+        return True
+
+    def close(self) -> None:
+        self._simulator.close()
+
+
+def _copied(step: Tensors) -> Tensors:
+    """Simulators write each step into the same tensors."""
+    return {name: field.clone() for name, field in step.items()}

@@ -1,0 +1,131 @@
+"""A Gymnasium vector env as training sees it: tensors on the run's device."""
+
+from functools import partial
+from math import isfinite
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rl.core import checks
+from rl.core.agent import Accelerate
+from rl.core.rows import Tensors, refuse_non_finite
+from rl.core.shared import packed_arrays, packed_size
+from rl.core.spec import EnvSpec
+from rl.envs.snapshots import Restore, restorable
+from rl.vec.block import Factory
+from rl.vec.make import make_vec
+
+
+class HostEnvs:
+    """`vec=sync`, `thread` and `subproc`. The other arguments are `make_vec`'s."""
+
+    def __init__(
+        self,
+        env: Factory,
+        device: torch.device,
+        backend: str,
+        num_envs: int,
+        num_processes: int | None = None,
+        timeout: float | None = None,
+        max_restarts: int = 0,
+    ) -> None:
+        self._vec = vec = make_vec(
+            [partial(restorable, env)] * checks.whole("num_envs", num_envs),
+            backend=backend,
+            num_processes=num_processes,
+            timeout=timeout,
+            max_restarts=max_restarts,
+        )
+        self.spec = EnvSpec(vec.single_observation_space, vec.single_action_space, vec.num_envs)
+        self._upload = None if device.type == "cpu" else _Upload(device)
+        self._finished = np.zeros(vec.num_envs, np.bool_)
+        self._steps = 0
+
+    @property
+    def restarts(self) -> int:
+        return self._vec.restarts
+
+    def reset(self, seeds: list[int]) -> Tensors:
+        observations, _ = self._vec.reset(seed=seeds)
+        self._finished, self._steps = np.zeros_like(self._finished), 0
+        no = self._finished
+        return self._tensors(observations, np.zeros(len(no)), no, no, ~no)
+
+    def step(self, env_actions: Tensor) -> Tensors:
+        actions = (env_actions if self._upload is None else env_actions.cpu()).numpy()[:, 0]
+        observations, rewards, terminated, truncated, infos = self._vec.step(actions)
+        first, self._finished = self._finished, terminated | truncated
+        if "env_restarted" in infos:
+            # The step never happened, so no transition may lead to this row.
+            lost = infos["_env_restarted"]
+            first, truncated = first | lost, truncated & ~lost
+        self._steps += 1
+        return self._tensors(observations, rewards, terminated, truncated, first)
+
+    def _tensors(
+        self, observations: Any, rewards: np.ndarray, terminated: Any, truncated: Any, first: Any
+    ) -> Tensors:
+        rewards = rewards.astype(np.float32)
+        arrays = {"rewards": rewards, "terminated": terminated, "truncated": truncated, "first": first}
+        finite = isfinite(rewards.dot(rewards))
+        parts = self.spec.layout.split(observations)
+        for (name, dtype), part in zip(self.spec.observation_dtypes.items(), parts, strict=True):
+            arrays[name] = part = part.astype(dtype, copy=False)
+            finite = finite and (dtype.kind != "f" or isfinite(np.vdot(part, part)))
+        if not finite:  # Checked at once, before an action made from it can upset the env.
+            rows = {name: torch.from_numpy(array[None]) for name, array in arrays.items()}
+            refuse_non_finite(rows, self._steps)
+        if self._upload is not None:
+            return self._upload(arrays)
+        return {name: torch.from_numpy(array[:, None]) for name, array in arrays.items()}
+
+    def check(self, rows: Tensors) -> None:
+        """Each step was checked as it came."""
+
+    def accelerate(self, wrap: Accelerate) -> None:
+        """There is no tensor code here to compile."""
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"steps": self._steps, "snapshots": list(self._vec.call("take_snapshot"))}
+
+    def restore(self, state: dict[str, Any], seeds: list[int]) -> bool:
+        snapshots = state["snapshots"]
+        self._vec.reset(seed=seeds, options={"restore": Restore(dict(zip(seeds, snapshots, strict=True)))})
+        exact = self._vec.get_attr("restored_exactly")
+        self._finished = np.array([not ok or s["finished"] for ok, s in zip(exact, snapshots, strict=True)])
+        self._steps = state["steps"]
+        return all(exact)
+
+    def close(self) -> None:
+        self._vec.close()
+
+
+class _Upload:
+    """Packs a step's arrays into one pinned buffer and sends it to the device in one copy.
+
+    The buffer is free again by the next step, since fetching that step's actions waits for the copy.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._staged: dict[str, np.ndarray] = {}
+
+    def __call__(self, arrays: dict[str, np.ndarray]) -> Tensors:
+        if not self._staged:
+            shapes = {name: (array[:, None].shape, array.dtype) for name, array in arrays.items()}
+            pinned = self._device.type == "cuda"
+            self._host = torch.zeros(packed_size(shapes), dtype=torch.uint8, pin_memory=pinned)
+            self._staged = packed_arrays(shapes, self._host.numpy())
+            self._places = {
+                name: (array.ctypes.data - self._host.data_ptr(), torch.from_numpy(array))
+                for name, array in self._staged.items()
+            }
+        for name, array in arrays.items():
+            self._staged[name][:, 0] = array
+        sent = self._host.to(self._device, non_blocking=True, copy=True)
+        return {
+            name: sent[start : start + like.nbytes].view(like.dtype).view(like.shape)
+            for name, (start, like) in self._places.items()
+        }

@@ -1,0 +1,124 @@
+"""The backends whose sub-envs live in this process."""
+
+import queue
+import threading
+import time
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from gymnasium.vector import AutoresetMode
+
+from rl.core.shared import Arrays, Shapes
+from rl.vec.base import Arguments, BlockVectorEnv, hung, patience
+from rl.vec.block import Block, Env, Factory
+
+
+class _LocalVectorEnv(BlockVectorEnv):
+    _blocks: list[Block]
+
+    @property
+    def envs(self) -> list[Env]:
+        return [env for block in self._blocks for env in block.envs]
+
+    def _attach(self, shapes: Shapes) -> Arrays:
+        arrays = {name: np.zeros(shape, dtype) for name, (shape, dtype) in shapes.items()}
+        for block, rows in zip(self._blocks, self._rows, strict=True):
+            block.attach(arrays, self._layouts[rows], self._action_layout)
+        return arrays
+
+
+class SyncVectorEnv(_LocalVectorEnv):
+    """One block, stepped by the caller."""
+
+    def __init__(self, factories: Sequence[Factory], mode: AutoresetMode, join_spaces: bool) -> None:
+        self._blocks = [Block(factories, 0, mode, np.zeros(1, np.int64))]
+        self._open([slice(0, len(factories))], mode, join_spaces)
+
+    def _start(self, method: str, arguments: Arguments) -> None:
+        self._method, self._arguments = method, arguments[0]
+
+    def _finish(self, timeout: float | None = None) -> list[Any]:
+        return [self._blocks[0].run(self._method, self._arguments)]
+
+    def _shut_down(self, grace: float) -> None:
+        self._blocks[0].close()
+
+
+class ThreadVectorEnv(_LocalVectorEnv):
+    """A thread for each sub-env, which builds, steps and closes it."""
+
+    def __init__(
+        self,
+        factories: Sequence[Factory],
+        mode: AutoresetMode,
+        join_spaces: bool,
+        timeout: float | None,
+    ) -> None:
+        self._timeout = timeout
+        self._blocks = [Block([f], i, mode, np.zeros(1, np.int64)) for i, f in enumerate(factories)]
+        self._commands: list[queue.SimpleQueue[Any]] = [queue.SimpleQueue() for _ in factories]
+        self._replies: queue.SimpleQueue[tuple[int, Any, BaseException | None]] = queue.SimpleQueue()
+        self._waiting: set[int] = set()
+        self._threads = [
+            # Daemons, since a thread cannot be killed and a stuck one must not block the exit.
+            threading.Thread(target=_serve, args=(i, *pair, self._replies), daemon=True)
+            for i, pair in enumerate(zip(self._blocks, self._commands, strict=True))
+        ]
+        for thread in self._threads:
+            thread.start()
+        self._dismiss = weakref.finalize(self, _dismiss, self._commands)
+        self._open([slice(i, i + 1) for i in range(len(factories))], mode, join_spaces)
+
+    def _start(self, method: str, arguments: Arguments) -> None:
+        self._method = method
+        self._waiting = set(range(self.num_envs))
+        for commands, own in zip(self._commands, arguments, strict=True):
+            commands.put((method, own))
+
+    def _finish(self, timeout: float | None = None) -> list[Any]:
+        seconds = patience(self._method, timeout or self._timeout)
+        deadline = time.monotonic() + (seconds or 0)
+        results: list[Any] = [None] * self.num_envs
+        errors: dict[int, BaseException] = {}
+        while self._waiting:
+            try:
+                left = None if seconds is None else max(deadline - time.monotonic(), 0)
+                index, result, error = self._replies.get(timeout=left)
+            except queue.Empty:
+                raise hung(min(self._waiting), self._method, seconds or 0) from None
+            self._waiting.remove(index)
+            results[index] = result
+            if error is not None:
+                errors[index] = error
+                if self._method in ("build", "reset", "step"):
+                    break  # The others may be waiting for this one, for ever.
+        if errors:
+            raise errors[min(errors)]
+        return results
+
+    def _is_idle(self) -> bool:
+        return not self._waiting
+
+    def _shut_down(self, grace: float) -> None:
+        self._dismiss()
+        deadline = time.monotonic() + grace
+        for thread in self._threads:
+            thread.join(max(deadline - time.monotonic(), 0))
+
+
+def _serve(
+    index: int, block: Block, commands: queue.SimpleQueue[Any], replies: queue.SimpleQueue[Any]
+) -> None:
+    while (command := commands.get()) is not None:
+        try:
+            replies.put((index, block.run(*command), None))
+        except BaseException as error:
+            replies.put((index, None, error))
+    block.close()
+
+
+def _dismiss(commands: list[queue.SimpleQueue[Any]]) -> None:
+    for own in commands:
+        own.put(None)

@@ -1,0 +1,130 @@
+"""Commands and answers between the parent and an env process, most of them without a system call.
+
+Through a pipe, a step's command and answer cost more than a cheap env's step. So each side counts
+what it sends in shared memory, and the other watches that count for a moment before it falls asleep
+on the pipe. The pipe carries the messages that have content, and wakes a sleeper. At most one
+message is under way in each direction.
+"""
+
+import os
+import pickle
+import platform
+import sys
+from collections.abc import Mapping
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+
+from rl.core.channel import Channel, Waiter
+from rl.core.shared import Arrays, Shapes
+
+# Python has no memory fences, and only x86 shows one core's writes to another in their order.
+# Elsewhere every message takes the pipe.
+COUNTED = sys.platform != "win32" and platform.machine() in ("x86_64", "amd64")
+_WATCH_SECONDS = 1e-3
+_COUNT, _HAS_CONTENT, _ASLEEP = range(3)
+
+
+def cell_shapes(num_children: int) -> Shapes:
+    names = ("parent", "child", "cursor")
+    return {f"{n}{place}": ((3,), np.dtype(np.int64)) for place in range(num_children) for n in names}
+
+
+class Mailbox:
+    """One side's end. Each side writes only its own cells."""
+
+    def __init__(self, channel: Channel, cells: Arrays, place: int, is_parent: bool) -> None:
+        self.channel = channel
+        own, other = ("parent", "child") if is_parent else ("child", "parent")
+        self.own, self.other = cells[f"{own}{place}"].data, cells[f"{other}{place}"].data
+        self.taken = 0
+
+    def send_bytes(self, data: bytes) -> None:
+        own = self.own
+        own[_HAS_CONTENT] = 1 if data else 0
+        own[_COUNT] += 1
+        if data or self.other[_ASLEEP] or not COUNTED:
+            self.channel.send_bytes(data)
+
+    def receive(self) -> Any:
+        """Call only after a `Watch` has named this mailbox."""
+        count = self.other[_COUNT]
+        if not COUNTED:
+            return self.channel.receive()
+        if count == self.taken:
+            raise EOFError
+        self.taken = count
+        if not self.other[_HAS_CONTENT]:
+            return None
+        while not (data := self.channel.receive_bytes()):
+            pass  # A wake-up call that was not needed.
+        return pickle.loads(data)
+
+
+class Watch:
+    """Waits on several mailboxes: awake while waits are short, otherwise asleep."""
+
+    def __init__(self, mailboxes: Mapping[int, Mailbox]) -> None:
+        self._mailboxes = dict(mailboxes)
+        self._items = list(mailboxes.items())
+        self._waiter = Waiter({place: box.channel for place, box in self._items})
+        self._long_waits = 0
+
+    def all_empty(self) -> bool:
+        """The short way through a step: whether all soon send an empty message. If so, takes them."""
+        if self._long_waits or not COUNTED:
+            return False
+        limit = perf_counter() + _WATCH_SECONDS
+        for _, box in self._items:
+            while box.other[_COUNT] == box.taken:
+                os.sched_yield()
+                if perf_counter() > limit:
+                    return False
+            if box.other[_HAS_CONTENT]:
+                return False
+        for _, box in self._items:
+            box.taken += 1
+        return True
+
+    def next(self, seconds: float | None) -> int | None:
+        """The key of a mailbox that holds a message or has closed; None if `seconds` pass first."""
+        if not COUNTED:
+            return next(iter(self._waiter.ready(seconds)), None)
+        limit = perf_counter() + _WATCH_SECONDS
+        while self._long_waits < 3:
+            for place, box in self._items:
+                if box.other[_COUNT] != box.taken:
+                    self._long_waits = 0
+                    return place
+            if perf_counter() > limit:
+                break
+            os.sched_yield()  # With more processes than cores, the one we wait for needs this core.
+        for _, box in self._items:
+            box.own[_ASLEEP] = 1
+        try:
+            os.sched_yield()  # Publishes the flags before the counts are read one last time.
+            return self._asleep(seconds)
+        finally:
+            for _, box in self._items:
+                box.own[_ASLEEP] = 0
+            self._long_waits = self._long_waits + 1 if perf_counter() > limit else 0
+
+    def _asleep(self, seconds: float | None) -> int | None:
+        while True:
+            for place, box in self._items:
+                if box.other[_COUNT] != box.taken:
+                    return place
+            # A sender may have read the flag just before it was set, and so never ring.
+            ready = self._waiter.ready(0.01)
+            if not ready and all(box.other[_COUNT] == box.taken for _, box in self._items):
+                ready = self._waiter.ready(seconds)
+                if not ready:
+                    return None
+            for place in ready:
+                box = self._mailboxes[place]
+                if box.other[_COUNT] == box.taken or not box.other[_HAS_CONTENT]:
+                    try:
+                        box.channel.receive()  # A wake-up call, or the other side hanging up.
+                    except EOFError:
+                        return place

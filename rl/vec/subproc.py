@@ -1,0 +1,234 @@
+"""The backend whose blocks run in child processes and write to shared arrays."""
+
+import itertools
+import logging
+import os
+import time
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+from gymnasium.vector import AutoresetMode
+
+from rl.core.channel import encoded
+from rl.core.errors import ArgumentError, SubEnvContractError, SubEnvError
+from rl.core.process import Child, end_children
+from rl.core.seeding import Role, derived_seed
+from rl.core.shared import Arrays, Shapes, SharedMemory
+from rl.vec import child
+from rl.vec.base import Arguments, BlockVectorEnv, hung, patience
+from rl.vec.block import Factory
+from rl.vec.mailbox import Mailbox, Watch, cell_shapes
+
+log = logging.getLogger(__name__)
+
+_CHECK_SECONDS = 0.1  # How often a long wait looks for dead and hung children.
+
+
+class _LostChildError(Exception):
+    def __init__(self, place: int, fault: SubEnvError) -> None:
+        self.place, self.fault = place, fault
+
+
+class SubprocVectorEnv(BlockVectorEnv):
+    def __init__(
+        self,
+        factories: Sequence[Factory],
+        mode: AutoresetMode,
+        join_spaces: bool,
+        num_processes: int,
+        timeout: float | None,
+        max_restarts: int,
+    ) -> None:
+        self._timeout, self._max_restarts = timeout, max_restarts
+        edges = [len(factories) * place // num_processes for place in range(num_processes + 1)]
+        rows = [slice(*pair) for pair in itertools.pairwise(edges)]
+        try:
+            pickled = [encoded(list(factories[own])) for own in rows]
+        except Exception as error:
+            raise ArgumentError(
+                f"env cannot be sent to a child process ({error}). "
+                "Make whatever it holds that cannot be pickled inside the factory."
+            ) from error
+        self._memory, cells, shapes = SharedMemory(), SharedMemory(), cell_shapes(len(rows))
+        self._memories = (self._memory, cells)
+        self._cells = cells.arrays(shapes)
+        self._mailboxes: dict[int, Mailbox] = {}
+        self._children: list[Child] = []
+        self._release = weakref.finalize(self, _release, self._children, self._memories)
+        self._children += (Child("env", child.serve, self._memories) for _ in rows)
+        registry = child.packed_registry()
+        cores = _own_cores(num_processes)
+        self._assignments = [
+            child.Assignment(pickled[p], registry, own.start, mode, p, cores[p], cells, shapes, self._memory)
+            for p, own in enumerate(rows)
+        ]
+        for place in range(len(rows)):
+            self._assign(place)
+        self._waiting: set[int] = set()
+        # What a replacement child needs; kept up to date only when there may be one.
+        self._seeds_in_use: list[int | None] = [None] * len(factories)
+        self._attributes: dict[str, Arguments] = {}
+        self._before: tuple[list[Any], list[bool]] | None = None
+        self._has_observations = False
+        self._open(rows, mode, join_spaces)
+
+    def _assign(self, place: int) -> None:
+        channel = self._children[place].channel
+        self._cells[f"parent{place}"][:] = self._cells[f"child{place}"][:] = 0
+        self._cells[f"cursor{place}"][0] = self._assignments[place].start
+        channel.send(self._assignments[place])
+        self._mailboxes[place] = Mailbox(channel, self._cells, place, is_parent=True)
+        self._watch = Watch(self._mailboxes)
+
+    def _attach(self, shapes: Shapes) -> Arrays:
+        arrays = self._memory.arrays(shapes)
+        self._attachments = [(shapes, self._layouts[own], self._action_layout) for own in self._rows]
+        self._run("attach", self._attachments)
+        return arrays
+
+    def _start(self, method: str, arguments: Arguments) -> None:
+        # All are pickled before any is sent, so that a failure to pickle leaves the children alone.
+        plain_step = arguments is self._no_arguments and method == "step"
+        messages = None if plain_step else [encoded((method, own)) for own in arguments]
+        if self._max_restarts:
+            self._remember(method, arguments)
+        for place, mailbox in self._mailboxes.items():
+            mailbox.send_bytes(messages[place] if messages else b"")
+        self._method, self._arguments = method, arguments
+        self._waiting = set(self._mailboxes)
+
+    def _finish(self, timeout: float | None = None) -> list[Any]:
+        results: list[Any] = [None] * len(self._children)
+        if self._watch.all_empty():
+            self._waiting.clear()
+            return results
+        progress: dict[int, tuple[int, float]] = {}
+        waiting, timeout = self._waiting, timeout or self._timeout
+        while waiting:
+            try:
+                place, result = self._answer(self._watch, waiting, self._method, timeout, progress)
+            except _LostChildError as lost:
+                place, result = lost.place, self._replace(lost.place, lost.fault)
+            results[place] = result
+            waiting.discard(place)
+        for result in results:
+            if isinstance(result, SubEnvError):
+                raise result
+        return results
+
+    def _answer(
+        self,
+        watch: Watch,
+        places: set[int],
+        method: str,
+        timeout: float | None,
+        progress: dict[int, tuple[int, float]],
+    ) -> tuple[int, Any]:
+        """The next child to answer, and its result. `progress` notes when each last moved on."""
+        while (answered := watch.next(_CHECK_SECONDS)) is None:
+            for place in sorted(places):
+                # A fork of a dead child may hold its pipe open, so the pipe alone does not tell.
+                if not self._children[place].is_alive():
+                    raise self._death(place)
+                index, now = int(self._cells[f"cursor{place}"][0]), time.monotonic()
+                if place not in progress or progress[place][0] != index:
+                    progress[place] = (index, now)
+                seconds = patience(method, timeout)
+                if seconds is not None and now - progress[place][1] >= seconds:
+                    raise _LostChildError(place, hung(index, method, seconds))
+        try:
+            result = self._mailboxes[answered].receive()
+        except (EOFError, OSError):
+            raise self._death(answered) from None
+        if isinstance(result, SubEnvError) and method not in ("call", "set_attr"):
+            raise _LostChildError(answered, result)
+        return answered, result
+
+    def _death(self, place: int) -> _LostChildError:
+        own = self._rows[place]
+        envs = "it" if own.stop - own.start == 1 else f"sub-envs {own.start} to {own.stop - 1}"
+        cause = f"died: the process that ran {envs} {self._children[place].cause_of_death()}."
+        return _LostChildError(place, SubEnvError(int(self._cells[f"cursor{place}"][0]), cause))
+
+    def _remember(self, method: str, arguments: Arguments) -> None:
+        if self._has_observations:
+            finished = self._terminated | self._truncated
+            finished &= self.autoreset_mode is not AutoresetMode.SAME_STEP
+            self._before = ([column.copy() for column in self._observations], finished.tolist())
+        if method == "set_attr":
+            self._attributes.pop(arguments[0][0], None)  # Replayed in the order last set.
+            self._attributes[arguments[0][0]] = arguments
+        elif method == "reset":
+            self._has_observations = True
+            for own, (seeds, _, mask) in zip(self._rows, arguments, strict=True):
+                for index, (seed, chosen) in enumerate(zip(seeds, mask, strict=True), own.start):
+                    if chosen and seed is not None:
+                        self._seeds_in_use[index] = seed
+
+    def _replace(self, place: int, fault: SubEnvError) -> Any:
+        """Start a new child, bring it to where the old one was, and repeat the failed command."""
+        self._waiting.add(place)
+        incurable = isinstance(fault, SubEnvContractError) or self._method in ("build", "attach")
+        if incurable or not self._max_restarts:
+            raise fault from None
+        if self.restarts == self._max_restarts:
+            spent = f"\nAll {self.restarts} restarts that max_restarts allows are used up."
+            raise SubEnvError(fault.index, fault.cause + spent) from None
+        self.restarts += 1
+        log.warning("Restart %d of %d. %s", self.restarts, self._max_restarts, fault)
+        end_children([self._children[place]], grace=0.5)
+        self._children[place] = Child("env", child.serve, self._memories)
+        self._assign(place)
+        watch = Watch({place: self._mailboxes[place]})
+        try:
+            for method, arguments in (
+                ("build", ()),
+                ("attach", self._attachments[place]),
+                *(("set_attr", arguments[place]) for arguments in self._attributes.values()),
+                ("take_over", self._handover(place)),
+                (self._method, self._arguments[place]),
+            ):
+                self._mailboxes[place].send_bytes(encoded((method, arguments)))
+                _, result = self._answer(watch, {place}, method, self._timeout, {})
+        except _LostChildError as lost:
+            return self._replace(place, lost.fault)
+        return result
+
+    def _handover(self, place: int) -> tuple[list[Any], list[bool], list[int | None]]:
+        own = self._rows[place]
+        indices = range(own.start, own.stop)
+        seeds = [
+            None if seed is None else derived_seed(seed, Role.RESTART, self.restarts)
+            for seed in self._seeds_in_use[own]
+        ]
+        if self._before is None:
+            return [None] * len(indices), [False] * len(indices), seeds
+        columns, finished = self._before
+        last = [self._layouts[i].join([column[i] for column in columns]) for i in indices]
+        return last, finished[own], seeds
+
+    def _is_idle(self) -> bool:
+        return not self._waiting
+
+    def _shut_down(self, grace: float) -> None:
+        end_children(self._children, grace)
+        self._release()
+
+
+def _own_cores(num_processes: int) -> Sequence[int | None]:
+    """A core for each child when they fill all cores evenly; otherwise the system places them.
+
+    With the parent there are then more processes than cores, and the scheduler cannot tell that
+    two children on one core are far worse than a child and the parent.
+    """
+    cores = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
+    if not cores or num_processes % len(cores):
+        return [None] * num_processes
+    return cores * (num_processes // len(cores))
+
+
+def _release(children: list[Child], memories: Sequence[SharedMemory]) -> None:
+    end_children(children, grace=1.0)
+    for memory in memories:
+        memory.close()
