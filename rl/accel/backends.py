@@ -28,6 +28,7 @@ def traced(function: Callable[..., Any], examples: list[Tensor]) -> tuple[fx.Gra
             "read a tensor's value (.item(), if, a boolean index). Move that out, or use compile=false."
         ) from error
     graph = module.graph
+    graph.set_codegen(fx.graph.CodeGen())  # Plain positional inputs, to which more can be added.
     inputs = [node for node in graph.nodes if node.op == "placeholder"]
     bases: dict[int, fx.Node] = {}
     state = []
@@ -49,6 +50,7 @@ def traced(function: Callable[..., Any], examples: list[Tensor]) -> tuple[fx.Gra
             state.append(tensor.as_strided((storage.nbytes() // tensor.itemsize,), (1,), 0))
             with graph.inserting_after(inputs[-1]):
                 inputs.append(graph.placeholder(f"state_{len(state)}"))
+            inputs[-1].meta["val"] = inputs[0].meta["val"].fake_mode.from_tensor(state[-1], static_shapes=True)
             bases[storage._cdata] = inputs[-1]
         with graph.inserting_before(node):
             node.replace_all_uses_with(_view(graph, bases[storage._cdata], tensor))

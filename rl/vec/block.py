@@ -3,7 +3,7 @@
 import os
 import traceback
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import gymnasium
@@ -66,10 +66,15 @@ class Block:
                 self._cursor[0], f"raised {type(error).__name__} in {method}: {error}\n{trace}"
             ) from error
 
+    def _each(self, items: Iterable[Any]) -> Iterator[tuple[int, Any]]:
+        for index, item in enumerate(items, self._indices.start):
+            self._cursor[0] = index
+            yield index, item
+
     def build(self) -> list[Description]:
         descriptions = []
-        for self._cursor[0], factory in zip(self._indices, self._factories, strict=True):
-            env = checked_env(factory(), self._cursor[0])
+        for index, factory in self._each(self._factories):
+            env = checked_env(factory(), index)
             self.envs.append(env)
             identity = (os.getpid(), id(env.unwrapped))
             spaces = (env.observation_space, env.action_space)
@@ -162,13 +167,13 @@ class Block:
 
     def call(self, name: str, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> list[Any]:
         results = []
-        for self._cursor[0], env in zip(self._indices, self.envs, strict=True):
+        for _, env in self._each(self.envs):
             member = env.get_wrapper_attr(name)
             results.append(member(*arguments, **keywords) if callable(member) else member)
         return results
 
     def set_attr(self, name: str, values: Sequence[Any]) -> None:
-        for self._cursor[0], env, value in zip(self._indices, self.envs, values, strict=True):
+        for _, (env, value) in self._each(zip(self.envs, values, strict=True)):
             env.set_wrapper_attr(name, value)
 
     def close(self) -> None:
