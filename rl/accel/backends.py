@@ -6,10 +6,30 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from rl.core.errors import ConfigError
 
 Runner = Callable[[list[Tensor]], list[Tensor]]
+
+
+class _Undone(TorchDispatchMode):
+    """Undoes writes to real tensors: a trace on fake ones still runs `count.add_(1)` for real."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._before: list[tuple[Tensor, Tensor]] = []
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func._schema.is_mutable and type(args[0]) in (Tensor, torch.nn.Parameter):
+            with _disable_current_modes():
+                self._before.append((args[0].detach(), args[0].detach().clone()))
+        return func(*args, **(kwargs or {}))
+
+    def __exit__(self, *exception: Any) -> None:
+        super().__exit__(*exception)
+        for tensor, before in reversed(self._before):
+            tensor.copy_(before)
 
 
 def traced(function: Callable[..., Any], examples: list[Tensor]) -> tuple[fx.GraphModule, list[Tensor]]:
@@ -19,9 +39,8 @@ def traced(function: Callable[..., Any], examples: list[Tensor]) -> tuple[fx.Gra
     that are views of an optimiser's vector stay views of it.
     """
     try:
-        module: fx.GraphModule = make_fx(function, tracing_mode="fake", _allow_non_fake_inputs=True)(
-            *examples
-        )
+        with _Undone():
+            module = make_fx(function, tracing_mode="fake", _allow_non_fake_inputs=True)(*examples)
     except RuntimeError as error:
         raise ConfigError(
             f"compile cannot trace this step: {str(error).splitlines()[0]}\nA compiled step may not "
@@ -50,7 +69,9 @@ def traced(function: Callable[..., Any], examples: list[Tensor]) -> tuple[fx.Gra
             state.append(tensor.as_strided((storage.nbytes() // tensor.itemsize,), (1,), 0))
             with graph.inserting_after(inputs[-1]):
                 inputs.append(graph.placeholder(f"state_{len(state)}"))
-            inputs[-1].meta["val"] = inputs[0].meta["val"].fake_mode.from_tensor(state[-1], static_shapes=True)
+            inputs[-1].meta["val"] = (
+                inputs[0].meta["val"].fake_mode.from_tensor(state[-1], static_shapes=True)
+            )
             bases[storage._cdata] = inputs[-1]
         with graph.inserting_before(node):
             node.replace_all_uses_with(_view(graph, bases[storage._cdata], tensor))

@@ -1,6 +1,7 @@
 """Starting a command, so that bad input ends in one message and not in a traceback."""
 
 import contextlib
+import functools
 import os
 import re
 import sys
@@ -71,6 +72,7 @@ def _as_meant(arguments: list[str]) -> list[str]:
     return meant
 
 
+@functools.cache
 def _forgive_editors() -> None:
     """Hydra overlooks `# @package` behind a byte order mark, and names no file that it cannot decode."""
     source: Any = FileConfigSource

@@ -40,6 +40,10 @@ class SubEnvAttributeError(SubEnvError, AttributeError):
     """A sub-env lacks the attribute that was asked for."""
 
 
+def missing_extra(what: str, extra: str) -> ConfigError:
+    return ConfigError(f"{what} needs the {extra} extra. In the Manyfold checkout: pip install '.[{extra}]'")
+
+
 def suggestion(name: str, known: Iterable[str], most: int = 40) -> str:
     """A sentence that offers the nearest known name, or else all, if there are at most `most`."""
     names = sorted(known)

@@ -15,6 +15,7 @@ class Role(IntEnum):
     ACTING = 3
     BUFFER = 4
     RESTART = 5
+    TEST_ENV = 6  # Apart from EVAL_ENV, on whose episodes the best policy is picked.
 
 
 def derived_seed(seed: int, role: Role, index: int = 0) -> int:

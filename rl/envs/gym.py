@@ -8,7 +8,7 @@ from typing import Any
 import gymnasium
 from gymnasium.envs import registration
 
-from rl.core.errors import ConfigError, suggestion
+from rl.core.errors import ConfigError, missing_extra, suggestion
 
 _EXTRAS = {"gymnasium.envs.box2d": "box2d", "gymnasium.envs.mujoco": "mujoco"}
 
@@ -26,9 +26,7 @@ def make_gym(id: str, kwargs: Mapping[str, Any] | None = None) -> gymnasium.Env[
         extra = _EXTRAS.get(".".join(str(spec.entry_point).split(".")[:3]))
         if extra is None:
             raise ConfigError(f"{id} needs a package that is not installed: {error}") from error
-        raise ConfigError(
-            f"{id} needs the {extra} extra. In the Manyfold checkout: pip install '.[{extra}]'"
-        ) from error
+        raise missing_extra(id, extra) from error
     except TypeError as error:
         if "keyword argument" not in str(error):
             raise

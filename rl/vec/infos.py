@@ -13,8 +13,14 @@ Table = tuple[tuple[str, ...], str, bytes]
 
 _SCALARS = (bool, int, float, np.bool_, np.number)
 _CODES = {
-    float: "d", np.float64: "d", np.float32: "f", bool: "?", np.bool_: "?",
-    int: "q", np.int64: "q", np.int32: "i",
+    float: "d",
+    np.float64: "d",
+    np.float32: "f",
+    bool: "?",
+    np.bool_: "?",
+    int: "q",
+    np.int64: "q",
+    np.int32: "i",
 }
 
 

@@ -1,0 +1,112 @@
+"""Score a run's saved policy on new episodes, and optionally record one."""
+
+import argparse
+import dataclasses
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+import rl
+from rl.cli.arguments import policy_parser, required
+from rl.cli.launch import plain_errors
+from rl.cli.past_run import PastRun
+from rl.core import checks
+from rl.core.errors import ConfigError
+from rl.core.recipe import Recipe
+from rl.core.seeding import Role, derived_seeds
+from rl.core.settings import Settings
+
+if TYPE_CHECKING:
+    from rl.runtime.saved_policy import SavedPolicy
+
+_RESAMPLES = 10_000
+
+
+def _interval(returns: list[float]) -> tuple[float, float]:
+    """The mean's 95% percentile bootstrap interval."""
+    random = np.random.default_rng(0)
+    means = [random.choice(returns, len(returns)).mean() for _ in range(_RESAMPLES)]
+    low, high = np.quantile(means, [0.025, 0.975])
+    return float(low), float(high)
+
+
+def _record(make: Recipe, policy: "SavedPolicy", seed: int, max_steps: int, path: Path) -> None:
+    from rl.cli.config import parameters
+    from rl.envs.gym import make_gym
+
+    imageio = required("imageio.v2", "video")
+    required("imageio_ffmpeg", "video")
+    if make.target is make_gym:
+        env = make(kwargs=(make.arguments.get("kwargs") or {}) | {"render_mode": "rgb_array"})
+    else:
+        env = make(render_mode="rgb_array") if "render_mode" in (parameters(make.target) or ()) else make()
+    if getattr(env, "render_mode", None) != "rgb_array" or "rgb_array" not in env.metadata["render_modes"]:
+        raise ConfigError("--video needs an env that takes render_mode='rgb_array', and this one does not.")
+    fps = env.metadata.get("render_fps", 30)
+    options = {"duration": 1000 / fps} if path.suffix == ".gif" else {"fps": fps, "macro_block_size": 2}
+    with env, imageio.get_writer(path, **options) as video:
+        observation, _ = env.reset(seed=seed)
+        video.append_data(env.render())
+        policy.reset()
+        for _ in range(max_steps):
+            observation, _, terminated, truncated, _ = env.step(policy(observation))
+            video.append_data(env.render())
+            if terminated or truncated:
+                break
+
+
+def _evaluate(options: argparse.Namespace) -> None:
+    past = PastRun(options.run_dir)
+    video = None if options.video is None else Path(options.video or past.path / "episode.mp4").resolve()
+    if video and (video.suffix not in (".mp4", ".gif") or not video.parent.is_dir()):
+        raise ConfigError(f"--video must be an .mp4 or .gif file in a folder that exists, not {video}.")
+    episodes = checks.whole("--episodes", options.episodes, least=2)
+    seeds = derived_seeds(checks.whole("--seed", options.seed, least=0), Role.TEST_ENV, range(episodes))
+
+    import torch
+
+    from rl.cli.parts import Envs
+    from rl.runtime.scoring import Scorer
+
+    torch.set_num_threads(1)
+    past.enter()
+    config, policy = past.config(), rl.load_policy(past.path, options.policy)
+    settings = Settings.of(config)
+    settings = dataclasses.replace(settings, eval=dataclasses.replace(settings.eval, episodes=episodes))
+    envs = Envs(config, settings)
+    scorer = Scorer(envs.for_evaluation(), policy.module, seeds, settings.eval.max_steps)
+    try:
+        returns, _ = scorer.episodes(policy.module.state_dict())
+    finally:
+        scorer.close()
+    mean, (low, high) = float(np.mean(returns)), _interval(returns)
+    if options.json:
+        result = {"env_steps": policy.env_steps, "mean": mean, "low": low, "high": high, "returns": returns}
+        print(json.dumps(result))
+    else:
+        print(
+            f"Mean return {mean:.2f}, 95% confidence interval {low:.2f} to {high:.2f} "
+            f"({episodes} episodes; the policy at env step {policy.env_steps:,})"
+        )
+    if video:
+        _record(envs.single, policy, seeds[0], settings.eval.max_steps, video)
+        if not options.json:
+            print(f"Video of the first episode: {video}")
+
+
+def main() -> None:
+    parser = policy_parser("rl.evaluate", __doc__)
+    parser.add_argument("--episodes", type=int, default=100, help="default: 100")
+    parser.add_argument("--seed", type=int, default=0, help="picks the episodes; default: 0")
+    parser.add_argument("--json", action="store_true", help="print one JSON object, with every return")
+    parser.add_argument(
+        "--video", nargs="?", const="", metavar="FILE", help=".mp4 or .gif; default: RUN_DIR/episode.mp4"
+    )
+    with plain_errors():
+        _evaluate(parser.parse_args())
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,29 @@
+"""Write a run's policy as one ONNX file that maps raw observations to env-scale actions."""
+
+from pathlib import Path
+
+import rl
+from rl.cli.arguments import policy_parser, required
+from rl.cli.launch import plain_errors
+
+
+def main() -> None:
+    parser = policy_parser("rl.export", __doc__)
+    parser.add_argument("--output", metavar="FILE", help="default: RUN_DIR/policy.onnx")
+    options = parser.parse_args()
+    with plain_errors():
+        policy = rl.load_policy(options.run_dir, options.policy)
+        for module in ("onnx", "onnxscript", "onnxruntime"):
+            required(module, "export")
+        from rl.runtime.files import atomic
+        from rl.runtime.onnx import exported
+
+        model, description = exported(policy)
+        path = Path(options.output or Path(options.run_dir).expanduser() / "policy.onnx")
+        with atomic(path) as file:
+            file.write(model)
+        print(f"Wrote {path}\n{description}")
+
+
+if __name__ == "__main__":
+    main()

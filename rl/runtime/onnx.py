@@ -1,0 +1,81 @@
+"""A saved policy as an ONNX model, checked against the policy itself."""
+
+import copy
+import logging
+import re
+import warnings
+from typing import Any
+
+import numpy as np
+import onnxruntime
+import torch
+from torch import Tensor, nn
+
+from rl.core.errors import ManyfoldError
+from rl.runtime.saved_policy import SavedPolicy
+
+_CHECKS = 256
+
+
+class _Flat(nn.Module):
+    """Takes the observation's leaves and then the carry, each [batch, ...], without an agent axis."""
+
+    def __init__(self, saved: SavedPolicy) -> None:
+        super().__init__()
+        self.policy = saved.module
+        self._dtypes = {name: _torch_dtype(kind) for name, kind in saved.spec.observation_dtypes.items()}
+        self._carry = list(saved.module.initial_carry((1, 1)))
+        self._action_dtype = _torch_dtype(saved.action_space.dtype)
+
+    def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
+        fields = (field.unsqueeze(1) for field in inputs)
+        step = {name: next(fields).to(dtype) for name, dtype in self._dtypes.items()}
+        actions, carry = self.policy.act(step, dict(zip(self._carry, fields, strict=True)), None)
+        outputs = self.policy.env_actions(actions).to(self._action_dtype), *carry.values()
+        return tuple(output.squeeze(1) for output in outputs)
+
+
+def _torch_dtype(dtype: Any) -> torch.dtype:
+    return torch.from_numpy(np.empty(0, dtype)).dtype
+
+
+def exported(saved: SavedPolicy) -> tuple[bytes, str]:
+    """The model, and a description of its inputs and outputs."""
+    space = copy.deepcopy(saved.observation_space)
+    space.seed(0)
+    observations = [space.sample() for _ in range(_CHECKS)]
+    columns = zip(*map(saved.spec.layout.split, observations), strict=True)
+    # observation['arm'][0] becomes observation.arm.0
+    names = [re.sub(r"\['?(.*?)'?\]", r".\1", name) for name in saved.spec.observation_fields]
+    feed = {name: np.stack(column) for name, column in zip(names, columns, strict=True)}
+    carry = {f"carry.{n}": c[:, 0].numpy() for n, c in saved.module.initial_carry((_CHECKS, 1)).items()}
+    feed |= carry
+
+    flat, examples = _Flat(saved).eval(), tuple(map(torch.from_numpy, feed.values()))
+    for name in ("torch.onnx", "onnxscript", "onnx_ir"):
+        logging.getLogger(name).setLevel(logging.ERROR)
+    with warnings.catch_warnings(action="ignore"):
+        batch = torch.export.Dim("batch")
+        program: Any = torch.onnx.export(
+            flat,
+            examples,
+            input_names=list(feed),
+            output_names=["action", *(f"next_{name}" for name in carry)],
+            dynamic_shapes=(tuple({0: batch} for _ in examples),),
+            verbose=False,
+        )
+    model: bytes = program.model_proto.SerializeToString()
+
+    session = onnxruntime.InferenceSession(model, providers=["CPUExecutionProvider"])
+    actions = session.run(["action"], feed)[0]
+    wrong = 0
+    for observation, action in zip(observations, actions, strict=True):
+        saved.reset()
+        wrong += not np.allclose(action, saved(observation), rtol=1e-4, atol=1e-4)
+    if wrong > (0 if actions.dtype.kind == "f" else _CHECKS // 100):  # Rounding can break a near tie.
+        raise ManyfoldError(
+            f"Nothing was written: the ONNX model differs from the policy on {wrong} of {_CHECKS} observations."
+        )
+    ends = (("input", session.get_inputs()), ("output", session.get_outputs()))
+    lines = [f"  {kind} {end.name}: {end.type} {end.shape}" for kind, group in ends for end in group]
+    return model, "\n".join([*lines, f"It matches the policy in onnxruntime on {_CHECKS} observations."])

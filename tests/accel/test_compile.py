@@ -1,0 +1,115 @@
+from functools import partial
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from rl.accel import backends
+from rl.accel.compile import Accelerator
+from rl.buffers.prioritized import PrioritizedBuffer
+from rl.buffers.uniform import UniformBuffer
+from rl.core.agent import Progress
+from rl.core.errors import ConfigError
+from rl.envs import classic
+from rl.runtime.collector import Collector
+from rl.vec.device import RuleEnvs
+from rl.vec.host import HostEnvs, _Upload
+from tests.commands import SMALL, train
+from tests.probes import Sampler
+from tests.rollouts import AGENTS, CPU, OFF_POLICY, SMALL_NET, Trial, action_space_for
+
+
+@pytest.fixture
+def trace_only(monkeypatch):
+    """The traced graph, run as it is. Generating its C++ takes half a minute for each agent."""
+    monkeypatch.setattr(backends, "compiled", lambda graph, examples, state: backends.plain(graph, state))
+
+
+def assert_same_training(name, wrap):
+    env = partial(Sampler, "tuple", action_space_for(name))
+    settings = {"learning_rate_schedule": "linear", "normalize_observations": True}
+    results = []
+    for accelerator in (None, wrap):
+        trial = Trial(AGENTS[name], env, wrap=accelerator, **settings)
+        before = [parameter.clone() for parameter in trial.agent.policy.parameters()]
+        results.append((trial.run(4), dict(trial.agent.named_parameters())))
+        assert not any(map(torch.equal, before, trial.agent.policy.parameters()))
+    assert wrap.seconds > 0
+    torch.testing.assert_close(*results, rtol=1e-3, atol=2e-5)
+
+
+@pytest.mark.parametrize("name", AGENTS)
+def test_one_traced_graph_trains_as_eager_does(name, trace_only):
+    assert_same_training(name, Accelerator(inductor=True))
+
+
+@pytest.mark.parametrize(
+    "name", ["ppo", *(pytest.param(n, marks=pytest.mark.slow) for n in AGENTS if n != "ppo")]
+)
+def test_compiled_code_trains_as_eager_does(name):
+    assert_same_training(name, Accelerator(inductor=True))
+
+
+@pytest.mark.parametrize(
+    "step", [lambda x: x * x.sum().item(), lambda x: x if x.sum() > 0 else -x, torch.rand_like]
+)
+def test_a_step_that_cannot_be_traced_is_refused(step, trace_only):
+    with pytest.raises(ConfigError, match="compile=false"):
+        Accelerator(inductor=True)(step)(torch.ones(2))
+
+
+def test_without_a_compiler_it_runs_eagerly_and_says_so(monkeypatch, capsys):
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    eager = train("eager", *SMALL["ppo"], "total_steps=64")
+    assert (
+        train("run", *SMALL["ppo"], "total_steps=64", "compile=true")["weights_sha256"]
+        == eager["weights_sha256"]
+    )
+    assert "No C++ compiler" in capsys.readouterr().err
+
+
+class OnlyOnMeta(TorchDispatchMode):
+    """A meta tensor has no values, so a host read raises. This also catches one made elsewhere."""
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **(kwargs or {}))
+        strays = [t for t in tree_leaves((args, result)) if torch.is_tensor(t) and not t.is_meta]
+        assert not strays, f"{function} used a tensor on {strays[0].device}"
+        return result
+
+
+@pytest.mark.parametrize(
+    ("name", "buffer"), [*((n, UniformBuffer) for n in AGENTS), *((n, PrioritizedBuffer) for n in OFF_POLICY)]
+)
+def test_rollouts_and_updates_stay_on_the_device(name, buffer, monkeypatch):
+    class MetaGenerator(torch.Generator):
+        device = meta = torch.device("meta")
+
+    meta = MetaGenerator.meta
+    monkeypatch.setattr(torch, "Generator", lambda device: MetaGenerator())
+    rules = classic.Acrobot() if "qn" in name or name == "a2c" else classic.Pendulum()
+    envs = RuleEnvs(rules, 4, meta, stagger=True)
+    envs.check = lambda rows: None  # Runs after the rollout, and reads one number.
+    with meta:
+        extra = {"n_step": 3} if buffer is PrioritizedBuffer else {}
+        agent = AGENTS[name](
+            envs.spec, SMALL_NET, normalize_observations=True, learning_rate_schedule="linear", **extra
+        )
+    replay, collector = buffer(envs.spec, agent.needs, meta, 0), Collector(envs, meta, 0)
+    with OnlyOnMeta():
+        collector.start(agent.policy, 8, Accelerator(), None)
+        for _ in range(2):
+            replay.add(collector.collect().rows, Progress(32, 0.1, 0.2))
+            metrics = agent.learn(replay, Progress(32, 0.1, 0.2))
+    assert any("loss" in key for key in metrics)
+
+
+def test_one_packed_upload_carries_a_whole_step():
+    steps = []
+    for upload in (None, _Upload(CPU)):
+        envs = HostEnvs(partial(Sampler, "dict"), CPU, "sync", 3)
+        envs._upload = upload
+        steps.append([envs.reset([1, 2, 3]), *(envs.step(torch.zeros(3, 1, 1)) for _ in range(5))])
+    torch.testing.assert_close(*steps, rtol=0, atol=0)
+    assert len({field.untyped_storage().data_ptr() for field in steps[1][-1].values()}) == 1

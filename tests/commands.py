@@ -1,0 +1,156 @@
+"""Running the real commands: in this process, which saves importing torch, or in a new one."""
+
+import contextlib
+import json
+import logging
+import os
+import runpy
+import subprocess
+import sys
+import time
+import uuid
+from pathlib import Path
+
+import psutil
+import pytest
+
+ROOT = Path(__file__).resolve().parents[1]
+QUICK = ("logger=none", "eval.episodes=2", "eval.num_envs=2", "compile=false")
+
+_REPLAY = ("net.hidden=[16]", "agent.batch_size=16", "agent.learning_starts=50", "agent.rollout_steps=8")
+_REPLAY += ("agent.replay_ratio=0.125", "buffer.capacity=200")
+DQN_FAMILY, CONTINUOUS = ("dqn", "double_dqn", "dueling_dqn", "d3qn"), ("ddpg", "td3", "sac")
+# A few rounds of every agent. A test checks that none is missing.
+SMALL = {
+    "ppo": (
+        "agent=ppo",
+        "agent.rollout_steps=16",
+        "agent.minibatch_size=16",
+        "agent.epochs=2",
+        "vec.num_envs=4",
+    ),
+    "a2c": ("agent=a2c", "env=cartpole", "agent.rollout_steps=8", "vec.num_envs=4"),
+    **{name: (f"agent={name}", "env=cartpole", "vec.num_envs=2", *_REPLAY) for name in DQN_FAMILY},
+    **{name: (f"agent={name}", "vec.num_envs=2", *_REPLAY) for name in CONTINUOUS},
+}
+
+
+def probe(name, **kwargs):
+    """Overrides for one of the envs in tests/probes.py."""
+    given = (f"+env.kwargs.{key}={value}" for key, value in kwargs.items())
+    return ("env=gym", f"env.id=tests.probes:{name}-v0", *given)
+
+
+def merged(*arguments):
+    """A later override replaces an earlier one of the same key, which Hydra refuses for groups."""
+    last = {str(argument).partition("=")[0]: str(argument) for argument in arguments}
+    return sorted(last.values(), key=lambda argument: not argument.startswith("--"))
+
+
+def run_here(target, *arguments):
+    before, logger = (sys.argv, sys.path[:]), logging.getLogger("rl")
+    sys.argv = [target, *map(str, arguments)]
+    try:
+        if target.endswith(".py"):
+            runpy.run_path(str(ROOT / target), run_name="__main__")
+        else:
+            runpy.run_module(target, run_name="__main__")
+    finally:
+        sys.argv, sys.path[:] = before
+        logger.handlers, logger.propagate = [], True
+
+
+def train(folder, *overrides):
+    run_here("train.py", *merged(*QUICK, *overrides, f"hydra.run.dir={folder}"))
+    return summary(folder)
+
+
+def resume(folder, *overrides):
+    run_here("train.py", f"resume={folder}", *overrides)
+    return summary(folder)
+
+
+def refusal(action, *arguments):
+    """The one message with which the action exits."""
+    with pytest.raises(SystemExit) as caught:
+        action(*arguments)
+    assert isinstance(caught.value.code, str)
+    return caught.value.code
+
+
+def summary(folder):
+    return json.loads(Path(folder, "summary.json").read_text())
+
+
+def rows(folder, having="env_steps"):
+    every = map(json.loads, Path(folder, "metrics.jsonl").read_text().splitlines())
+    return [row for row in every if having in row]
+
+
+def curve(folder):
+    """The rows without their timings, training's first: an evaluator's may come early or late."""
+    timeless = [{k: v for k, v in r.items() if "seconds" not in k and "time/" not in k} for r in rows(folder)]
+    return sorted(timeless, key=lambda row: "eval/return" in row)
+
+
+def until(condition, seconds=90):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "The condition never came true."
+        time.sleep(0.01)
+    return result
+
+
+class Started:
+    """A Python command in a process group of its own. All that it starts carries its mark."""
+
+    def __init__(self, *arguments, **environment):
+        self.mark = uuid.uuid4().hex
+        self._output = Path(f"output-{self.mark}.txt").resolve()
+        variables = {**os.environ, "PYTHONPATH": str(ROOT), "TEST_MARK": self.mark, **environment}
+        with self._output.open("w") as output:
+            self.process = subprocess.Popen(
+                [sys.executable, *map(str, arguments)],
+                env={name: value for name, value in variables.items() if value is not None},
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=subprocess.STDOUT,
+                process_group=0,
+            )
+
+    @classmethod
+    def training(cls, folder, *overrides, **environment):
+        return cls(ROOT / "train.py", *merged(*QUICK, *overrides, f"hydra.run.dir={folder}"), **environment)
+
+    @property
+    def output(self):
+        return self._output.read_text()
+
+    def wait(self):
+        return self.process.wait(120)
+
+    def family(self, role=""):
+        found = []
+        for process in psutil.process_iter():
+            with contextlib.suppress(psutil.Error):
+                if process.environ().get("TEST_MARK") == self.mark and role in process.cmdline()[-1]:
+                    found.append(process)
+        return found
+
+    def leaves_nothing(self):
+        return until(lambda: not self.family(), seconds=10)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        self.process.kill()
+        self.process.wait()
+        for process in self.family():
+            with contextlib.suppress(psutil.Error):
+                process.kill()
+
+
+def has_logged(folder, count=1):
+    path = Path(folder, "metrics.jsonl")
+    return lambda: path.exists() and path.read_text().count("\n") >= count

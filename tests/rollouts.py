@@ -1,0 +1,62 @@
+"""Agents and rounds without the command line."""
+
+from functools import partial
+
+import torch
+
+from rl.accel.compile import Accelerator
+from rl.agents.a2c import A2C
+from rl.agents.dqn import DQN
+from rl.agents.ppo import PPO
+from rl.agents.sac import SAC
+from rl.agents.td3 import TD3
+from rl.buffers.uniform import UniformBuffer
+from rl.core.agent import Progress
+from rl.core.rows import real_steps
+from rl.nets import MLP
+from rl.runtime.collector import Collector
+from rl.vec.host import HostEnvs
+
+CPU = torch.device("cpu")
+SMALL_NET = partial(MLP, hidden=[32])
+_REPLAY = {"rollout_steps": 8, "learning_starts": 0, "batch_size": 32}
+_DQN = partial(DQN, target_period=5, replay_ratio=0.25, **_REPLAY)
+_TD3 = partial(TD3, tau=0.2, replay_ratio=0.25, **_REPLAY)
+ON_POLICY = {
+    "ppo": partial(PPO, rollout_steps=8, minibatch_size=16, epochs=2),
+    "a2c": partial(A2C, rollout_steps=8),
+}
+OFF_POLICY = {
+    "dqn": _DQN,
+    "d3qn": partial(_DQN, double=True, dueling=True),
+    "td3": _TD3,
+    "ddpg": partial(_TD3, critics=1, policy_delay=1, target_noise=0.0),
+    "sac": partial(SAC, tau=0.2, replay_ratio=0.25, **_REPLAY),
+}
+AGENTS = ON_POLICY | OFF_POLICY
+
+
+def action_space_for(name):
+    return "discrete" if "qn" in name else "unit"
+
+
+class Trial:
+    def __init__(self, make_agent, make_env, buffer=UniformBuffer, wrap=None, net=SMALL_NET, **settings):
+        envs, wrap = HostEnvs(make_env, CPU, "sync", 4), wrap or Accelerator()
+        torch.manual_seed(0)
+        self.spec, self.agent = envs.spec, make_agent(envs.spec, net, **settings)
+        capacity = None if self.agent.needs.on_policy else 2000
+        self.buffer = buffer(envs.spec, self.agent.needs, CPU, 0, capacity)
+        self.collector = Collector(envs, CPU, 0)
+        self.agent.accelerate(wrap)
+        self.collector.start(self.agent.policy, self.agent.needs.rollout_steps, wrap, None)
+
+    def learn(self, rows, before=0.0, after=0.0):
+        progress = Progress(int(real_steps(rows).sum()), before, after)
+        self.buffer.add(rows, progress)
+        return self.agent.learn(self.buffer, progress)
+
+    def run(self, rounds):
+        for done in range(rounds):
+            metrics = self.learn(self.collector.collect().rows, done / rounds, (done + 1) / rounds)
+        return metrics
