@@ -6,6 +6,7 @@ agent:
   _target_: rl.agents.dqn.DQN
   double: false
   dueling: false
+  loss: huber                       # huber or mse
   target_period: 250                # Updates between moves of the target network,
   tau: 1.0                          # and the share of the way that it moves.
   final_epsilon: 0.05

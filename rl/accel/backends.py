@@ -105,7 +105,7 @@ def compiled(graph: fx.GraphModule, examples: list[Tensor], state: list[Tensor])
 
 def captured(run: Runner, examples: list[Tensor], state: list[Tensor]) -> Runner:
     saved = [tensor.clone() for tensor in state]
-    stream = torch.cuda.Stream()  # type: ignore[no-untyped-call]
+    stream = torch.cuda.Stream()
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):  # Libraries set themselves up on first use, which cannot be captured.
         for _ in range(2):

@@ -72,6 +72,7 @@ class DQN(Agent):
         net: Net,
         double: bool = False,
         dueling: bool = False,
+        loss: str = "huber",
         rollout_steps: int = 4,
         replay_ratio: float = 0.25,
         learning_starts: int = 1000,
@@ -91,6 +92,7 @@ class DQN(Agent):
         self.replay = Replay(rollout_steps, replay_ratio, learning_starts, batch_size, n_step, gamma)
         self.needs: Needs = self.replay.needs
         self.double_q = checks.flag("double", double)
+        self.huber = checks.one_of("loss", loss, ("huber", "mse")) == "huber"
         self.target_period = checks.whole("target_period", target_period)
         self.tau = checks.number("tau", checks.positive("tau", tau), 0, 1)
         self.final_epsilon = checks.number("final_epsilon", final_epsilon, 0, 1)
@@ -129,7 +131,7 @@ class DQN(Agent):
 
         values = q(encoder(batch.observations)).gather(-1, batch.actions).squeeze(-1)
         td_errors = targets - values
-        loss = (batch.weights * losses.huber(td_errors)).mean()
+        loss = (batch.weights * (losses.huber(td_errors) if self.huber else td_errors.square())).mean()
         grad_norm = self.optimizer.minimize(loss)
         metrics = {"critic_loss": loss.detach(), "q": values.detach().mean(), "grad_norm": grad_norm}
         return td_errors.detach(), metrics

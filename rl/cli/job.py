@@ -12,9 +12,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from hydra.core.hydra_config import HydraConfig
+from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
 from rl.cli.config import GROUPS, Config, recipe, refuse_unknown_keys
+from rl.cli.launch import plain_errors
 from rl.cli.past_run import PastRun, add_import_paths, resolved
 from rl.cli.secrets import scrubbed_config
 from rl.core.errors import ConfigError, ManyfoldError
@@ -112,6 +114,9 @@ def open_job(composed: DictConfig) -> Iterator[Job]:
     with contextlib.suppress(OSError):
         path.rmdir()  # Hydra made it; bad input and a resume should leave nothing behind.
     with contextlib.ExitStack() as cleanup:
+        # In a sweep an error must stay an exception, which Hydra holds until the other jobs have run.
+        if hydra.mode != RunMode.MULTIRUN:
+            cleanup.enter_context(plain_errors())
         cleanup.callback(os.chdir, Path.cwd())
         if composed.get("resume") and composed.get("repeat"):
             raise ConfigError("resume continues a run and repeat starts it anew. Give only one.")

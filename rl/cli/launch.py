@@ -13,6 +13,7 @@ import hydra
 import yaml
 from hydra._internal.core_plugins.file_config_source import FileConfigSource
 from hydra.errors import HydraException, MissingConfigException
+from hydra.plugins.config_source import ConfigSource
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
@@ -75,8 +76,9 @@ def _as_meant(arguments: list[str]) -> list[str]:
 @functools.cache
 def _forgive_editors() -> None:
     """Hydra overlooks `# @package` behind a byte order mark, and names no file that it cannot decode."""
-    source: Any = FileConfigSource
-    header, load = source._get_header_dict, source.load_config
+    source: Any = ConfigSource
+    files: Any = FileConfigSource
+    header, load = source._get_header_dict, files.load_config
 
     def load_config(self: Any, config_path: str) -> Any:
         try:
@@ -85,7 +87,7 @@ def _forgive_editors() -> None:
             raise ConfigError(f"{self.path}/{config_path} is not UTF-8 text. Save it as UTF-8.") from None
 
     source._get_header_dict = staticmethod(lambda text: header(text.removeprefix("\ufeff")))
-    source.load_config = load_config
+    files.load_config = load_config
 
 
 def _explained(error: HydraException, config_dir: Path) -> str:

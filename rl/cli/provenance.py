@@ -73,7 +73,7 @@ def _hardware() -> dict[str, Any]:
     with contextlib.suppress(OSError):
         model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
         processor = model[1] if model else processor
-    in_use = torch.cuda.is_initialized()  # type: ignore[no-untyped-call]
+    in_use = torch.cuda.is_initialized()
     return {
         "system": platform.platform(),
         "processor": processor,

@@ -12,7 +12,7 @@ from gymnasium.utils.env_checker import data_equivalence
 
 from rl.core.errors import ConfigError
 from rl.core.layout import Layout, MisfitError
-from rl.vec.block import checked_env
+from rl.envs.gym import checked_env
 
 _STEPS = 1000
 
@@ -36,13 +36,13 @@ def _played(make: Callable[[], gymnasium.Env[Any, Any]]) -> Iterator[Any]:
         actions.seed(0)
         ended = True
         for step in range(_STEPS):
-            result = env.reset(seed=None if step else 0) if ended else env.step(actions.sample())
-            if not isinstance(result, tuple) or len(result) != (2 if ended else 5):
+            result: Any = env.reset(seed=None if step else 0) if ended else env.step(actions.sample())
+            if type(result) is not tuple or len(result) != (2 if ended else 5):
                 wanted = "observation, info" if ended else "observation, reward, terminated, truncated, info"
                 raise _fault(step, f"{'reset' if ended else 'step'} must return ({wanted})")
             _check_observation(layout, result[0], step)
             if not ended:
-                _check_outcome(*result[1:4], step=step)
+                _check_outcome(result[1], result[2], result[3], step)
             ended = not ended and bool(result[2] or result[3])
             yield copy.deepcopy(result[:-1])
 

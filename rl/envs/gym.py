@@ -8,7 +8,7 @@ from typing import Any
 import gymnasium
 from gymnasium.envs import registration
 
-from rl.core.errors import ConfigError, missing_extra, suggestion
+from rl.core.errors import ConfigError, SubEnvContractError, missing_extra, suggestion
 
 _EXTRAS = {"gymnasium.envs.box2d": "box2d", "gymnasium.envs.mujoco": "mujoco"}
 
@@ -53,3 +53,18 @@ def find_spec(id: str) -> registration.EnvSpec:
         f"env.id {name} is not registered. {suggestion(name, gymnasium.registry, most=0)} "
         "For an id that a package registers when imported, write module:ID."
     )
+
+
+def checked_env(env: object, index: int) -> gymnasium.Env[Any, Any]:
+    """What a factory returned, if it is an env."""
+    if isinstance(env, gymnasium.Env):
+        for name in ("observation_space", "action_space"):
+            if not isinstance(getattr(env, name, None), gymnasium.Space):
+                raise SubEnvContractError(index, f"needs a gymnasium.Space as its {name}.")
+        return env
+    if any(kind.__module__.split(".")[0] == "gym" for kind in type(env).__mro__):
+        fix = "It is an env of the old gym package: port it to Gymnasium, or wrap it with shimmy."
+    else:
+        fix = "Make the factory return one new gymnasium.Env."
+    kind = type(env).__name__
+    raise SubEnvContractError(index, f"is no Gymnasium env: its factory returned {kind}. {fix}")

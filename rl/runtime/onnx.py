@@ -74,7 +74,7 @@ def exported(saved: SavedPolicy) -> tuple[bytes, str]:
         wrong += not np.allclose(action, saved(observation), rtol=1e-4, atol=1e-4)
     if wrong > (0 if actions.dtype.kind == "f" else _CHECKS // 100):  # Rounding can break a near tie.
         raise ManyfoldError(
-            f"Nothing was written: the ONNX model differs from the policy on {wrong} of {_CHECKS} observations."
+            f"Nothing was written: the ONNX model acts otherwise on {wrong} of {_CHECKS} observations."
         )
     ends = (("input", session.get_inputs()), ("output", session.get_outputs()))
     lines = [f"  {kind} {end.name}: {end.type} {end.shape}" for kind, group in ends for end in group]

@@ -70,7 +70,7 @@ class Training:
         self._scored, self._compiled_before = state["scored"], self.tally.times["compiling"]
         self.evaluator.waiting.extend(Score(*score) for score in state["unscored"])
         torch.set_rng_state(state["random"])
-        if state["cuda_random"] is not None and torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+        if state["cuda_random"] is not None and torch.cuda.is_initialized():
             torch.cuda.set_rng_state(state["cuda_random"])
         self._checkpoints.roll_back(self.tally.env_steps)
         self.folder.cut_metrics(state["metrics_size"])
@@ -118,7 +118,7 @@ class Training:
                 if not parameter.isfinite().all():
                     raise TrainingError(f"Training diverged: the weights {name} became non-finite.")
             with_buffer = self.settings.checkpoint.buffer or self.agent.needs.on_policy
-            on_gpu = torch.cuda.is_initialized()  # type: ignore[no-untyped-call]
+            on_gpu = torch.cuda.is_initialized()
             parts = {
                 "blueprint": self.blueprint | {"env_steps": self.tally.env_steps},
                 "policy": self.agent.policy.state_dict(),

@@ -13,6 +13,7 @@ from gymnasium.vector import AutoresetMode
 from rl.core.errors import ManyfoldError, SubEnvAttributeError, SubEnvContractError, SubEnvError
 from rl.core.layout import Layout, MisfitError
 from rl.core.shared import Arrays
+from rl.envs.gym import checked_env
 from rl.vec.infos import Infos, Table, detached, table
 
 Env = gymnasium.Env[Any, Any]
@@ -213,17 +214,3 @@ class _Replacement(gymnasium.Wrapper[Any, Any, Any, Any]):
         if self._lost is not None:
             return self._lost[0], 0.0, False, True, {"env_restarted": True}
         return self.env.step(action)
-
-
-def checked_env(env: object, index: int) -> Env:
-    if isinstance(env, gymnasium.Env):
-        for name in ("observation_space", "action_space"):
-            if not isinstance(getattr(env, name, None), gymnasium.Space):
-                raise SubEnvContractError(index, f"needs a gymnasium.Space as its {name}.")
-        return env
-    if any(kind.__module__.split(".")[0] == "gym" for kind in type(env).__mro__):
-        fix = "It is an env of the old gym package: port it to Gymnasium, or wrap it with shimmy."
-    else:
-        fix = "Make the factory return one new gymnasium.Env."
-    kind = type(env).__name__
-    raise SubEnvContractError(index, f"is no Gymnasium env: its factory returned {kind}. {fix}")

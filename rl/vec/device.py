@@ -9,6 +9,7 @@ from torch import Tensor
 
 from rl.core import checks
 from rl.core.agent import Accelerate
+from rl.core.envs import TensorEnvs
 from rl.core.errors import ConfigError
 from rl.core.rows import Tensors, refuse_non_finite
 from rl.core.spec import EnvSpec
@@ -17,7 +18,7 @@ from rl.envs.batched import TorchEnv, TorchSimulator
 
 def make_device_envs(
     env: Callable[..., Any], device: torch.device, num_envs: int, stagger: bool = False
-) -> "_DeviceEnvs":
+) -> TensorEnvs:
     """`env` makes a `TorchEnv` or a `TorchSimulator`."""
     num_envs, target = checks.whole("num_envs", num_envs), getattr(env, "target", env)
     if inspect.isclass(target) and issubclass(target, TorchSimulator):

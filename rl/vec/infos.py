@@ -36,7 +36,8 @@ def detached(value: Any) -> Any:
 
 def table(infos: Infos) -> Table | None:
     """These infos as a table, which is far cheaper to send and merge, if they fit one."""
-    keys, values = tuple(infos[0][1]), []
+    keys = tuple(infos[0][1])
+    values: list[Any] = []
     for _, info in infos:
         if tuple(info) != keys:
             return None

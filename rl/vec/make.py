@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
+from typing import cast
 
 from gymnasium.vector import AutoresetMode
 
@@ -64,7 +65,7 @@ def make_vec(
 def _factories(env: str | Factory | Sequence[Factory], num_envs: int | None) -> list[Factory]:
     count = None if num_envs is None else checks.whole("num_envs", num_envs)
     if isinstance(env, str):
-        env = partial(make_gym, env)
+        return [partial(make_gym, env)] * (count or 1)
     if callable(env):
         return [env] * (count or 1)
     if not isinstance(env, Sequence) or not all(map(callable, env)):
@@ -76,4 +77,4 @@ def _factories(env: str | Factory | Sequence[Factory], num_envs: int | None) -> 
         raise ArgumentError("env is an empty list. Give at least one factory.")
     if count not in (None, len(env)):
         raise ArgumentError(f"num_envs is {count}, but the list has {len(env)} factories. Omit it.")
-    return list(env)
+    return list(cast(Sequence[Factory], env))

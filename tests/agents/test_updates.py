@@ -84,6 +84,13 @@ def test_dqn_losses(double, td_error):
     assert metrics["critic_loss"].item() == near(0.5 * (td_error - 0.5))
 
 
+def test_dqn_with_squared_errors():
+    agent = DQN(TWO_ACTIONS, LINEAR, loss="mse")
+    fill(agent.policy.q, [1.0, 2])
+    fill(agent.target.net, [5.0, 3])
+    assert agent.update(transition(1))[1]["critic_loss"].item() == near(0.5 * 4**2)
+
+
 def test_the_dueling_head():
     q = DQN(TWO_ACTIONS, LINEAR, dueling=True).policy.q
     fill(q, [10.0, 1, 3])

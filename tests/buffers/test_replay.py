@@ -11,6 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import stats
 
+from benchmarks.cliffwalk import updates_to_learn
 from rl.buffers.prioritized import PrioritizedBuffer
 from rl.buffers.sum_trees import SumTrees
 from rl.buffers.uniform import UniformBuffer
@@ -212,3 +213,10 @@ def test_observations_are_stored_once_and_images_as_bytes():
     buffer.add(rows | {"observation": torch.zeros(2, 4, 1, 32, 32, dtype=torch.uint8)}, Progress(4, 0, 0))
     held = [*buffer.ring.fields.values(), buffer.ring.valid, buffer.trees.trees]
     assert sum(tensor.nbytes for tensor in held) < 1.15 * 1000 * 32 * 32
+
+
+def test_prioritized_replay_learns_the_blind_cliffwalk_in_far_fewer_updates():
+    uniform, prioritized = (
+        np.median([updates_to_learn(8, per, seed) for seed in range(3)]) for per in (False, True)
+    )
+    assert prioritized < uniform / 2

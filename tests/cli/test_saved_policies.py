@@ -58,7 +58,14 @@ def test_bad_arguments(finished_run, command, arguments, message):
 )
 def test_an_exported_policy_maps_raw_observations_to_env_actions(agent, observations, actions, inputs):
     env = probe("Sampler", observations=observations, actions=actions)
-    train("run", *SMALL[agent], *env, "total_steps=200", "agent.normalize_observations=true", "agent.learning_rate=0.02")
+    train(
+        "run",
+        *SMALL[agent],
+        *env,
+        "total_steps=200",
+        "agent.normalize_observations=true",
+        "agent.learning_rate=0.02",
+    )
     run_here("rl.export", "run")
     policy, session = rl.load_policy("run"), onnxruntime.InferenceSession("run/policy.onnx")
     assert [given.name for given in session.get_inputs()] == inputs
@@ -66,6 +73,8 @@ def test_an_exported_policy_maps_raw_observations_to_env_actions(agent, observat
     for _ in range(20):
         observation = policy.observation_space.sample()
         parts = observation if len(inputs) > 1 else [observation]
-        (action,) = session.run(None, {name: np.array([part]) for name, part in zip(inputs, parts, strict=True)})
+        (action,) = session.run(
+            None, {name: np.array([part]) for name, part in zip(inputs, parts, strict=True)}
+        )
         assert policy.action_space.contains(action[0])
         np.testing.assert_allclose(action[0], policy(observation), rtol=1e-4, atol=1e-5)

@@ -75,13 +75,19 @@ def test_the_run_folder(finished_run):
         (["agent=sac", "buffer.capacity=1e13"], "GiB of memory is free"),
         (["agent=sac", "buffer.capacity=10"], "too small for a batch"),
         (["agent=sac", "buffer.capacity=300", "agent.n_step=400"], "too small for a window"),
-        (["env=hopper", "vec=gpu"], "mountain_car_continuous. For a GPU learner with envs on the CPU, use vec=subproc device=cuda"),
+        (
+            ["env=hopper", "vec=gpu"],
+            "mountain_car_continuous. For a GPU learner with envs on the CPU, use vec=subproc device=cuda",
+        ),
         (["vec=gpu", "num_workers=1"], "num_workers=0"),
         (["device=cuda:99"], "Use device=cpu"),
         (["compile=cudagraphs"], "needs a GPU"),
         (["check_env=true", *probe("Faulty", fault="negative")], "outside its space"),
         (["check_env=true", *probe("Faulty", fault="float64")], "has dtype float64"),
-        (["check_env=true", *probe("Faulty", fault="nan_reward")], "step 2: the reward must be one finite number"),
+        (
+            ["check_env=true", *probe("Faulty", fault="nan_reward")],
+            "step 2: the reward must be one finite number",
+        ),
         (["check_env=true", *probe("Faulty", fault="nan_observation")], "holds NaN"),
         (["check_env=true", *probe("Faulty", fault="unseeded")], "same seed and actions differ"),
     ],
@@ -109,7 +115,9 @@ def test_ways_to_write_a_budget(steps):
 
 
 def test_every_preset_loads_and_names_real_keys():
-    presets = [path.relative_to(ROOT / "conf").with_suffix("").parts for path in ROOT.glob("conf/tuned*/**/*.yaml")]
+    presets = [
+        path.relative_to(ROOT / "conf").with_suffix("").parts for path in ROOT.glob("conf/tuned*/**/*.yaml")
+    ]
     assert len(presets) > 20
     with hydra.initialize_config_dir(str(ROOT / "conf"), version_base="1.3"):
         for _, *choices in presets:
@@ -132,7 +140,9 @@ def test_the_command_line_beats_the_preset(capsys):
 def test_an_env_and_an_agent_from_outside_the_repository(vec):
     outside = shutil.copytree(ROOT / "examples", Path("my things é").resolve())
     overrides = ("env=corridor", "agent=reinforce", "agent.rollout_steps=32", "vec.num_envs=8", f"vec={vec}")
-    result = train("runs é/it's (1)", f"--config-dir={outside}", *overrides, "total_steps=5000", "eval.episodes=9")
+    result = train(
+        "runs é/it's (1)", f"--config-dir={outside}", *overrides, "total_steps=5000", "eval.episodes=9"
+    )
     assert result["eval_return"] >= -10
     assert rl.load_policy("runs é/it's (1)")([3.0]) == 1
     assert resume("runs é/it's (1)", "total_steps=5300")["exact"]
@@ -175,13 +185,17 @@ def test_a_run_repeats_from_its_saved_config_after_its_preset_has_changed():
 def test_provenance_has_the_commit_and_diff_and_no_credential(monkeypatch):
     def git(*arguments):
         identity = ("-c", "user.name=Test", "-c", "user.email=test@example.invalid")
-        return subprocess.run(["git", *identity, *arguments], check=True, capture_output=True, text=True).stdout
+        return subprocess.run(
+            ["git", *identity, *arguments], check=True, capture_output=True, text=True
+        ).stdout
 
     Path("notes.py").write_text("")
     for command in (("init",), ("add", "."), ("commit", "-m", "Start")):
         git(*command)
     monkeypatch.setenv("SOME_API_KEY", "from-the-environment")
-    Path("notes.py").write_text("speed = 2\npassword = 'in-the-diff'\nurl = 'https://me:in-a-url@localhost'\n")
+    Path("notes.py").write_text(
+        "speed = 2\npassword = 'in-the-diff'\nurl = 'https://me:in-a-url@localhost'\n"
+    )
     train("run", *TINY, "+_login.user=${oc.env:SOME_API_KEY}", "+_login.token=on-the-command-line")
     repository = json.loads(Path("run/provenance.json").read_text())["starts"][0]["git"][0]
     assert repository["commit"] == git("rev-parse", "HEAD").strip()
@@ -193,7 +207,9 @@ def test_provenance_has_the_commit_and_diff_and_no_credential(monkeypatch):
 
 
 def test_a_multirun_gives_each_job_its_own_preset_and_folder():
-    run_here("train.py", "-m", *QUICK, "env=cartpole", "agent=ppo,a2c", "total_steps=1", "hydra.sweep.dir=sweep")
+    run_here(
+        "train.py", "-m", *QUICK, "env=cartpole", "agent=ppo,a2c", "total_steps=1", "hydra.sweep.dir=sweep"
+    )
     assert [config(f"sweep/{job}")["preset"] for job in "01"] == ["cartpole/ppo", "cartpole/a2c"]
 
 
@@ -205,8 +221,12 @@ def test_a_terminal_gets_a_bar_and_anything_else_plain_lines(capsys):
     assert "\r" not in plain.out + plain.err
     screen, terminal = pty.openpty()
     termios.tcsetwinsize(terminal, (24, 100))
-    subprocess.run([sys.executable, ROOT / "train.py", *QUICK, *settings], stdout=terminal, stderr=terminal, check=True)
-    assert re.search(r"\r100% .* 300/300, return [\d.]+, .* steps/s, [\d:]+ left", os.read(screen, 1 << 16).decode())
+    subprocess.run(
+        [sys.executable, ROOT / "train.py", *QUICK, *settings], stdout=terminal, stderr=terminal, check=True
+    )
+    assert re.search(
+        r"\r100% .* 300/300, return [\d.]+, .* steps/s, [\d:]+ left", os.read(screen, 1 << 16).decode()
+    )
     os.close(screen)
     os.close(terminal)
 

@@ -18,13 +18,8 @@ def records(path):
     lines = subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines()
     found = {}
     for line in map(json.loads, lines):
-        for kind, record in line.get("record", line).items():
-            found.setdefault(kind, []).append(record)
+        found.setdefault(line["type"], []).append(line[line["type"]])
     return found
-
-
-def values(items):
-    return {item.get("key") or ".".join(item["nested_key"]): json.loads(item["value_json"]) for item in items}
 
 
 def offline_files(folder):
@@ -46,12 +41,14 @@ def test_without_a_key_it_runs_offline_and_holds_every_row(no_key, capfd):
     train("run", *LOGGED)
     (file,) = offline_files("run")
     notes = [line for line in capfd.readouterr().err.splitlines() if "wandb" in line.lower()]
-    assert notes == [f"W&B is offline, as it has no API key. To upload the run: wandb sync {file.parent.resolve()}"]
+    assert notes == [
+        f"W&B is offline, as it has no API key. To upload the run: wandb sync {file.parent.resolve()}"
+    ]
     found = records(file)
-    history = [values(record["item"]) for record in found["history"]]
+    history = [record["item"] for record in found["history"]]
     assert [{key: row[key] for key in row if key[0] != "_"} for row in history] == rows("run")
     assert {"glob_name": "*", "step_metric": "env_steps"}.items() <= found["metric"][0].items()
-    assert values(found["run"][0]["config"]["update"])["agent"]["epochs"] == 2
+    assert found["run"][0]["config"]["update"]["agent"]["epochs"] == 2
     assert found["run"][0]["display_name"] == "pendulum-ppo-seed0"
 
     resume("run", "total_steps=300")

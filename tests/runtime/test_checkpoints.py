@@ -165,8 +165,14 @@ def test_a_checkpoint_runs_no_code(run):
 @pytest.mark.parametrize(
     ("overrides", "cause"),
     [
-        ((*SMALL["ppo"], *probe("Faulty", fault="nan_observation", at=21)), "Sub-env 0 gave a non-finite observation (nan) at its step 21"),
-        ((*SMALL["sac"], *probe("Faulty", fault="nan_reward", at=3)), "non-finite reward (nan) at its step 3"),
+        (
+            (*SMALL["ppo"], *probe("Faulty", fault="nan_observation", at=21)),
+            "Sub-env 0 gave a non-finite observation (nan) at its step 21",
+        ),
+        (
+            (*SMALL["sac"], *probe("Faulty", fault="nan_reward", at=3)),
+            "non-finite reward (nan) at its step 3",
+        ),
         ((*SMALL["sac"], *probe("Faulty", fault="huge_reward")), "critic_loss"),
         ((*SMALL["td3"], "buffer=per", "agent.learning_rate=1e30"), "TD error is not finite"),
     ],

@@ -58,7 +58,9 @@ def test_an_episode_lost_to_a_crash_is_played_again_and_an_endless_one_cut_off(c
 
 def test_the_evaluators_process_scores_the_weights_it_was_given_while_learning_goes_on():
     policy, env = Counting(), Guess()
-    evaluator = Evaluator(partial(HostEnvs, Guess, CPU, "sync", 2), policy, 0, Evaluation(1, 4, None, 9, True))
+    evaluator = Evaluator(
+        partial(HostEnvs, Guess, CPU, "sync", 2), policy, 0, Evaluation(1, 4, None, 9, True)
+    )
     sides = [env.reset(seed=seed)[0] for seed in derived_seeds(0, Role.EVAL_ENV, range(4))]
     wanted = []
     for step, push in ((100, -1.0), (200, 1.0)):

@@ -17,7 +17,20 @@ from rl.core.agent import Policy
 from rl.core.settings import Settings
 from rl.runtime.workers import Workers
 from rl.vec.host import HostEnvs
-from tests.commands import ROOT, SMALL, Started, curve, has_logged, probe, refusal, resume, rows, summary, train, until
+from tests.commands import (
+    ROOT,
+    SMALL,
+    Started,
+    curve,
+    has_logged,
+    probe,
+    refusal,
+    resume,
+    rows,
+    summary,
+    train,
+    until,
+)
 from tests.probes import Sampler
 from tests.rollouts import CPU
 
@@ -46,7 +59,10 @@ def test_workers_own_fixed_columns_and_lag_by_exactly_so_much(lag, stamps):
     from rl.runtime.collector import Collector
 
     settings = Settings(0, 1, "cpu", 1, "false", 2, lag, None, False, 1, None, None)
-    workers, policy = Workers(partial(HostEnvs, Sampler, backend="sync", num_envs=2), CPU, settings), Stamping()
+    workers, policy = (
+        Workers(partial(HostEnvs, Sampler, backend="sync", num_envs=2), CPU, settings),
+        Stamping(),
+    )
     alone = Collector(HostEnvs(Sampler, CPU, "sync", 4), CPU, seed=0)
     try:
         for source in (workers, alone):
@@ -73,7 +89,9 @@ def test_a_failing_worker_ends_the_run_with_its_index_and_cause(fault, extra, ca
 
     before = set(psutil.Process().children(recursive=True))
     env = probe("Faulty", fault=fault, at=30, once="failed")
-    assert re.search(cause, refusal(train, "run", *ENDLESS, *env, "num_workers=2", "eval.process=false", *extra))
+    assert re.search(
+        cause, refusal(train, "run", *ENDLESS, *env, "num_workers=2", "eval.process=false", *extra)
+    )
     assert summary("run")["status"] == "failed"
     assert not set(psutil.Process().children(recursive=True)) - before
 
@@ -95,7 +113,8 @@ def test_training_survives_a_crashed_env_without_a_false_transition(capsys):
 
 
 @pytest.mark.parametrize(
-    ("number", "whom"), [(signal.SIGINT, "group"), (signal.SIGTERM, "every process"), (signal.SIGUSR2, "parent")]
+    ("number", "whom"),
+    [(signal.SIGINT, "group"), (signal.SIGTERM, "every process"), (signal.SIGUSR2, "parent")],
 )
 def test_a_signal_saves_the_run_and_leaves_no_process(number, whom):
     workers = ("num_workers=1", "policy_lag=1") if whom == "every process" else ()
@@ -116,7 +135,9 @@ def test_a_signal_saves_the_run_and_leaves_no_process(number, whom):
 
 
 def test_a_second_ctrl_c_exits_at_once():
-    with Started.training("run", *ENDLESS, *probe("Faulty", fault="hang", once="stuck"), "vec=subproc") as run:
+    with Started.training(
+        "run", *ENDLESS, *probe("Faulty", fault="hang", once="stuck"), "vec=subproc"
+    ) as run:
         until(Path("stuck").exists)
         run.process.send_signal(signal.SIGINT)
         until(lambda: "Ctrl-C again" in run.output)
@@ -134,7 +155,11 @@ def assert_survives_kills(count, *overrides):
         folder, status = Path(f"run{attempt}"), None
         while status != "finished":
             logged = len(rows(folder)) if folder.exists() else 0
-            started = Started(ROOT / "train.py", f"resume={folder}") if logged else Started.training(folder, *settings)
+            started = (
+                Started(ROOT / "train.py", f"resume={folder}")
+                if logged
+                else Started.training(folder, *settings)
+            )
             with started as run:
                 if kills < count:
                     until(lambda: has_logged(folder, logged + 1)() or run.process.poll() is not None)  # noqa: B023
@@ -152,7 +177,9 @@ def assert_survives_kills(count, *overrides):
         if kills >= count:
             break
     assert kills >= count
-    assert not {name for name in set(os.listdir("/dev/shm")) - shared_before if os.path.exists(f"/dev/shm/{name}")}
+    assert not {
+        name for name in set(os.listdir("/dev/shm")) - shared_before if os.path.exists(f"/dev/shm/{name}")
+    }
     return during_saves
 
 

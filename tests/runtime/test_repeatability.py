@@ -69,7 +69,11 @@ def test_every_kind_of_env_and_collection_resumes_exactly(overrides):
 
 def test_a_signal_stops_the_run_and_it_goes_on_as_if_never_stopped():
     def settings(at):
-        return (*SMALL["ppo"], *BUDGET, *probe("Signalling", inner="Pendulum-v1", at=at, once="sent", pid=os.getpid()))
+        return (
+            *SMALL["ppo"],
+            *BUDGET,
+            *probe("Signalling", inner="Pendulum-v1", at=at, once="sent", pid=os.getpid()),
+        )
 
     whole = train("whole", *settings(-1))
     with pytest.raises(SystemExit, match="143"):

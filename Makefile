@@ -1,0 +1,32 @@
+# Each target first builds what it needs in .venv, at the versions in constraints.txt.
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: train test lint test-slow test-gpu bench-setup
+
+train: .venv/.has-core
+	$(BIN)/python train.py env=pendulum vec=subproc vec.num_envs=4 $(ARGS)
+
+test: .venv/.has-test
+	$(BIN)/python -m pytest -n auto --maxprocesses 4 $(ARGS)
+
+test-slow: .venv/.has-test
+	$(BIN)/python -m pytest -n auto --maxprocesses 4 -m slow $(ARGS)
+
+test-gpu: .venv/.has-test
+	$(BIN)/python -m pytest -m gpu $(ARGS)
+
+lint: .venv/.has-test .venv/.has-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench-setup: .venv/.has-bench
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/.has-%: pyproject.toml constraints.txt | $(BIN)/python
+	$(BIN)/python -m pip install --quiet -c constraints.txt -e '.$(if $(filter core,$*),,[$*])'
+	@touch $@

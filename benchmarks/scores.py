@@ -1,0 +1,53 @@
+"""The final returns of the shipped presets, on seeds that played no part in tuning them.
+
+Arguments pick the cases that contain them: python -m benchmarks.scores cartpole
+"""
+
+import statistics
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+from benchmarks.common import train
+from rl.core.resources import usable_cores
+
+DQNS, BUFFERS = ("dqn", "double_dqn", "dueling_dqn", "d3qn"), ("uniform", "per")
+# Overrides, the number of seeds, and the least median that passes.
+CASES: list[tuple[str, int, float | None]] = [
+    ("env=pendulum vec=subproc vec.num_envs=4", 5, -180),
+    ("env=cartpole agent=ppo", 3, 475),
+    ("env=cartpole agent=a2c", 3, 475),
+    ("env=pendulum agent=a2c", 3, -200),
+    *((f"env=pendulum agent={a} buffer={b}", 3, -170) for a in ("sac", "td3", "ddpg") for b in BUFFERS),
+    ("env=pendulum agent=sac buffer=per num_workers=2 vec=subproc vec.num_envs=4", 3, -170),
+    *((f"env=cartpole agent={a} buffer={b}", 3, 475) for a in DQNS for b in BUFFERS),
+    *((f"env={env} agent=dqn", 3, None) for env in ("acrobot", "mountain_car")),
+    ("env=acrobot agent=ppo", 3, None),
+    ("env=pendulum vec=gpu", 5, -200),
+    *(
+        (f"env={env} vec=gpu", 3, None)
+        for env in ("cartpole", "acrobot", "mountain_car", "mountain_car_continuous")
+    ),
+]
+
+
+def main(wanted: list[str]) -> None:
+    cases = [case for case in CASES if not wanted or any(text in case[0] for text in wanted)]
+    missed = False
+    with ThreadPoolExecutor(usable_cores()) as pool:
+        runs = [
+            [pool.submit(train, *overrides.split(), f"seed={seed}", "eval.every=0") for seed in range(seeds)]
+            for overrides, seeds, _ in cases
+        ]
+        for (overrides, _, target), futures in zip(cases, runs, strict=True):
+            summaries = [future.result()[0] for future in futures]
+            returns = [summary["eval_return"] for summary in summaries]
+            median, steps = statistics.median(returns), max(summary["env_steps"] for summary in summaries)
+            misses = target is not None and median < target
+            missed |= misses
+            by_seed = ", ".join(f"{value:.0f}" for value in returns)
+            print(f"| `{overrides}` | {steps:,} | {median:.0f} | {by_seed} |{' MISSED' * misses}", flush=True)
+    sys.exit(missed)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

@@ -1,0 +1,6 @@
+# @package _global_
+defaults:
+  - dqn
+  - _self_
+
+preset: acrobot/dueling_dqn

@@ -1,0 +1,6 @@
+# @package _global_
+defaults:
+  - dqn
+  - _self_
+
+preset: mountain_car/d3qn

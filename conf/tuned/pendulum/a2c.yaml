@@ -1,0 +1,18 @@
+# @package _global_
+# The start decides most of a Pendulum episode's return, so evaluation takes 100 episodes.
+preset: pendulum/a2c
+total_steps: 600_000
+vec:
+  num_envs: 64
+net:
+  activation: relu
+agent:
+  rollout_steps: 8
+  learning_rate: 2e-3
+  learning_rate_schedule: linear
+  gamma: 0.95
+  gae_lambda: 0.9
+eval:
+  episodes: 100
+  num_envs: 50
+  every: 100_000

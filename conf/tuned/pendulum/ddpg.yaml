@@ -1,0 +1,6 @@
+# @package _global_
+defaults:
+  - td3
+  - _self_
+
+preset: pendulum/ddpg

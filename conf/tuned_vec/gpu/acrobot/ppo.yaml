@@ -1,0 +1,15 @@
+# @package _global_
+preset: gpu/acrobot/ppo
+total_steps: 1_500_000
+vec:
+  num_envs: 1024
+net:
+  activation: relu
+agent:
+  minibatch_size: 2048
+  epochs: 4
+  learning_rate: 3e-3
+  learning_rate_schedule: linear
+  rollout_steps: 16
+eval:
+  num_envs: 20

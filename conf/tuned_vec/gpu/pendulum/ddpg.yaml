@@ -1,0 +1,6 @@
+# @package _global_
+defaults:
+  - sac
+  - _self_
+
+preset: gpu/pendulum/ddpg

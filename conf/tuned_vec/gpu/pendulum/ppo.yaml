@@ -1,0 +1,12 @@
+# @package _global_
+preset: gpu/pendulum/ppo
+total_steps: 300_000
+agent:
+  rollout_steps: 8
+  minibatch_size: 512
+  epochs: 3
+  learning_rate: 1e-2
+  clip_range: 0.4
+  gae_lambda: 0.9
+eval:
+  every: 100_000

@@ -1,0 +1,47 @@
+"""The installed package, away from the checkout. Its dependencies are this environment's."""
+
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.commands import ROOT, Started, summary
+
+HEADLINE = ("env=pendulum", "vec=subproc", "vec.num_envs=4")
+OFFLINE = ("--no-deps", "--no-index", "--no-build-isolation", "--quiet")
+
+
+def pip(*arguments):
+    subprocess.run([sys.executable, "-m", "pip", *arguments, *OFFLINE], check=True)
+
+
+@pytest.mark.parametrize("way", ["wheel", "git"])
+def test_the_headline_command_runs_when_installed(way):
+    source, site = Path("source").resolve(), Path("site").resolve()
+    for folder in ("rl", "conf"):
+        shutil.copytree(ROOT / folder, source / folder, ignore=shutil.ignore_patterns("__pycache__"))
+    for file in ("train.py", "pyproject.toml", "README.md", ".gitignore"):
+        shutil.copy(ROOT / file, source)
+    if way == "wheel":
+        pip("wheel", source, "--wheel-dir", "dist")
+        pip("install", *Path("dist").glob("*.whl"), "--target", site)
+    else:
+        identity = ("-c", "user.name=Test", "-c", "user.email=test@example.invalid")
+        for command in (("init", "--quiet"), ("add", "."), ("commit", "--quiet", "-m", "Start")):
+            subprocess.run(["git", "-C", source, *identity, *command], check=True)
+        pip("install", f"git+{source.as_uri()}", "--target", site)
+    shutil.rmtree(source)
+    assert (site / "rl/train.py").read_text() == (ROOT / "train.py").read_text()
+
+    budget = () if way == "wheel" else ("total_steps=1000",)
+    with Started("-m", "rl.train", *HEADLINE, *budget, PYTHONPATH=str(site)) as run:
+        assert run.wait() == 0, run.output
+    assert list((site / "rl/agents/__pycache__").glob("ppo*")), "The installed copy was not the one that ran."
+    assert "Preset: pendulum/ppo" in run.output
+    (folder,) = Path("runs").iterdir()
+    assert summary(folder)["status"] == "finished"
+    if way == "wheel":
+        assert summary(folder)["eval_return"] > -250
+        assert summary(folder)["env_steps"] <= 100_000
