@@ -1,6 +1,6 @@
 # @package _global_
 defaults:
-  - dqn
+  - acrobot/dqn
   - _self_
 
 preset: acrobot/d3qn

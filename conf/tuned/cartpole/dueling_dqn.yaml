@@ -1,6 +1,6 @@
 # @package _global_
 defaults:
-  - dqn
+  - cartpole/dqn
   - _self_
 
 preset: cartpole/dueling_dqn

@@ -1,6 +1,6 @@
 # @package _global_
 defaults:
-  - dqn
+  - mountain_car/dqn
   - _self_
 
 preset: mountain_car/double_dqn

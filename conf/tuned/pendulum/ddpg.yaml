@@ -1,6 +1,6 @@
 # @package _global_
 defaults:
-  - td3
+  - pendulum/td3
   - _self_
 
 preset: pendulum/ddpg

@@ -1,6 +1,6 @@
 # @package _global_
 defaults:
-  - dqn
+  - gpu/cartpole/dqn
   - _self_
 
 preset: gpu/cartpole/double_dqn

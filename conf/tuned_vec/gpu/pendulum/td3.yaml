@@ -1,6 +1,6 @@
 # @package _global_
 defaults:
-  - sac
+  - gpu/pendulum/sac
   - _self_
 
 preset: gpu/pendulum/td3
