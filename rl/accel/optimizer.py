@@ -11,13 +11,13 @@ from torch import Tensor, nn
 from rl.core import checks
 from rl.ops.schedules import Schedule
 
-_BETA1, _BETA2, _RMSPROP_DECAY = 0.9, 0.999, 0.99
+_ADAM_DECAYS, _RMSPROP_DECAY = (0.9, 0.999), 0.99
 
 
 class Optimizer(nn.Module):
     """Adam or RMSprop, as `torch.optim` defines them. The parameters become views of one vector."""
 
-    steps: Tensor
+    counts: Tensor
     means: Tensor
     squares: Tensor
 
@@ -40,7 +40,8 @@ class Optimizer(nn.Module):
         pieces = self._flat.split([parameter.numel() for parameter in self._trained])
         for parameter, piece in zip(self._trained, pieces, strict=True):
             parameter.data = piece.view_as(parameter)
-        self.register_buffer("steps", torch.zeros((), dtype=torch.float64))
+        self._decays = torch.tensor(_ADAM_DECAYS)
+        self.register_buffer("counts", torch.zeros(2))
         self.register_buffer("means", torch.zeros_like(self._flat))
         self.register_buffer("squares", torch.zeros_like(self._flat))
 
@@ -50,15 +51,15 @@ class Optimizer(nn.Module):
         gradient = torch.cat([part.flatten() for part in gradients])
         norm: Tensor = torch.linalg.vector_norm(gradient)
         if self._max_norm is not None:
-            gradient.mul_((self._max_norm / (norm + 1e-6)).clamp_max(1.0))
-        squares, rate = self.squares, self.learning_rate.value
+            gradient.div_(norm.div(self._max_norm).clamp_min_(1.0))
         if self._kind == "rmsprop":
-            squares.lerp_(gradient.square(), 1 - _RMSPROP_DECAY)
-            self._flat.sub_(gradient.div_(squares.sqrt().add_(self._epsilon)).mul_(rate))
-            return norm
-        steps = self.steps.add_(1)
-        means = self.means.lerp_(gradient, 1 - _BETA1)
-        squares.lerp_(gradient.square_(), 1 - _BETA2)
-        spread = (squares / (1 - _BETA2**steps)).sqrt_().add_(self._epsilon)
-        self._flat.addcdiv_(means * (rate / (1 - _BETA1**steps)), spread, value=-1)
+            direction, squares = gradient, self.squares.lerp_(gradient.square(), 1 - _RMSPROP_DECAY)
+        else:
+            # Adam's bias-corrected moments are weighted means, which can be kept as such: the newest
+            # gradient's share is one over the decayed count of gradients.
+            first, second = self.counts.mul_(self._decays).add_(1).reciprocal().unbind()
+            direction = self.means.lerp_(gradient, first)
+            squares = self.squares.lerp_(gradient.square_(), second)
+        spread = squares.sqrt().add_(self._epsilon)
+        self._flat.addcmul_(torch.div(direction, spread), self.learning_rate.value, value=-1)
         return norm

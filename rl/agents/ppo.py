@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 
 import torch
+from torch.nn.functional import mse_loss
 
 from rl.accel.optimizer import Optimizer
 from rl.agents.on_policy import Advantages, StochasticPolicy
@@ -103,12 +104,12 @@ class PPO(Agent):
         log_probs, entropies = self.policy.judged(batch["features"], batch["actions"])
         log_ratios = (log_probs - batch["log_probs"]) * valid
         ratios = log_ratios.exp()
-        policy_loss = -(losses.clipped_surrogate(ratios, advantages, clip_range) @ shares)
+        policy_loss = losses.clipped_surrogate(ratios, advantages, clip_range).dot(-shares)
         values = self.critic.forward(batch["features"]).squeeze(-1)
-        value_loss = (values - batch["returns"]).square() @ shares
-        entropy = entropies @ shares
+        value_loss = mse_loss(values, batch["returns"], reduction="none").dot(shares)
+        entropy = entropies.dot(shares)
 
-        loss = policy_loss + self.value_coef * value_loss
+        loss = policy_loss.add(value_loss, alpha=self.value_coef)
         if self.entropy_coef:
             loss = loss - self.entropy_coef * entropy
         grad_norm = self.optimizer.minimize(loss)
@@ -118,7 +119,7 @@ class PPO(Agent):
             "policy_loss": policy_loss.detach(),
             "value_loss": value_loss.detach(),
             "entropy": entropy.detach(),
-            "kl": (changes - log_ratios.detach()) @ shares,
-            "clip_fraction": (changes.abs() > clip_range).float() @ shares,
+            "kl": (changes - log_ratios.detach()).dot(shares),
+            "clip_fraction": (changes.abs() > clip_range).float().dot(shares),
             "grad_norm": grad_norm,
         }

@@ -13,8 +13,8 @@ _LOG_SQRT_2PI = 0.5 * math.log(2 * math.pi)
 
 
 def gaussian_log_probs(means: Tensor, log_stds: Tensor, actions: Tensor) -> Tensor:
-    noise = (actions - means) * torch.exp(-log_stds)
-    return -0.5 * noise.square().sum(-1) - (log_stds + _LOG_SQRT_2PI).sum(-1)
+    noise = (means - actions) * log_stds.neg().exp()
+    return -torch.addcmul(log_stds + _LOG_SQRT_2PI, noise, noise, value=0.5).sum(-1)
 
 
 def gaussian_entropies(log_stds: Tensor) -> Tensor:

@@ -11,16 +11,18 @@ def shares(weights: Tensor) -> Tensor:
 
 def standardized(values: Tensor, valid: Tensor) -> Tensor:
     """Shifted and scaled by the mean and sample deviation of the entries where `valid` is 1."""
-    count = valid.sum()
-    centred = values - values @ valid / count.clamp_min(1)
-    deviation = (centred.square() @ valid / (count - 1).clamp_min(1)).sqrt()
-    return centred / (deviation + 1e-8)
+    count = valid.sum().clamp_min_(1)
+    centred = values - values.dot(valid) / count
+    deviation = centred.square().dot(valid).div_(count.sub_(1).clamp_min_(1)).sqrt_()
+    return centred.div_(deviation.add_(1e-8))
 
 
 def clipped_surrogate(ratios: Tensor, advantages: Tensor, clip_range: Tensor) -> Tensor:
     """PPO's objective, to be maximised."""
-    clipped = ratios.clamp(1 - clip_range, 1 + clip_range)
-    return torch.minimum(ratios * advantages, clipped * advantages)
+    # min(r A, clip(r) A) is r A up to a ceiling; said so, its backward pass is a third as long.
+    ceilings = torch.addcmul(advantages, advantages.abs(), clip_range)
+    gains = ratios * advantages
+    return gains.where(gains <= ceilings, ceilings)
 
 
 def huber(errors: Tensor) -> Tensor:
