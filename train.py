@@ -37,10 +37,10 @@ def train(job: Job) -> None:
     buffer = recipe(config["buffer"], "buffer")(
         spec=source.spec, needs=agent.needs, device=device, seed=derived_seed(seed, Role.BUFFER)
     )
-    evaluator = job.closing(Evaluator(envs.for_evaluation(), agent.policy, seed, settings.eval))
+    evaluator = job.closing(Evaluator(envs.for_evaluation(device), agent.policy, seed, settings.eval))
     wrap = chosen_accelerator(settings, device, agent.needs, source.spec, saved)
     parts = source, agent, buffer, evaluator, wrap, job.folder, job.logger
-    job.run(Training(settings, *parts, job.blueprint(source.spec, device, wrap)), saved)
+    job.run(Training(settings, *parts, job.blueprint(source.spec, device, buffer.device, wrap)), saved)
 
 
 @hydra.main(config_path="conf", config_name="config", version_base="1.3")

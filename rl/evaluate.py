@@ -76,9 +76,14 @@ def _evaluate(options: argparse.Namespace) -> None:
     settings = Settings.of(config)
     settings = dataclasses.replace(settings, eval=dataclasses.replace(settings.eval, episodes=episodes))
     envs = Envs(config, settings)
-    scorer = Scorer(envs.for_evaluation(), policy.module, seeds, settings.eval.max_steps)
+    scorer = Scorer(
+        envs.for_evaluation(torch.device("cuda" if torch.cuda.is_available() else "cpu")),
+        policy.module,
+        seeds,
+        settings.eval.max_steps,
+    )
     try:
-        returns, _ = scorer.episodes(policy.module.state_dict())
+        returns, _ = scorer.episodes(policy.module.state_dict()) or ([], [])
     finally:
         scorer.close()
     mean, (low, high) = float(np.mean(returns)), _interval(returns)

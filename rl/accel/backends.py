@@ -1,10 +1,12 @@
 """Tracing a function into a graph, and the ways to run that graph."""
 
+import operator
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, fx
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
@@ -87,6 +89,33 @@ def _view(graph: fx.Graph, base: fx.Node, tensor: Tensor) -> fx.Node:
     return graph.call_function(aten.view.default, (piece, list(tensor.shape)))
 
 
+def refuse_rebinding(owner: object) -> None:
+    """`self.x = ...` happens once, in the trace, and leaves a fake tensor behind."""
+    for part in owner.modules() if isinstance(owner, torch.nn.Module) else (owner,):
+        members = getattr(part, "__dict__", {}) | getattr(part, "_buffers", {})
+        for name in (name for name, value in members.items() if isinstance(value, FakeTensor)):
+            raise ConfigError(
+                f"compile cannot trace an assignment to {type(part).__name__}.{name}. Change that tensor "
+                "in place, as with copy_, or use compile=false."
+            )
+
+
+def written(module: fx.GraphModule, state: list[Tensor]) -> list[Tensor]:
+    """The part of the state that the graph changes. The rest may be a whole replay buffer."""
+    names = set()
+    for node in module.graph.nodes:
+        if hasattr(node.target, "_schema") and node.target._schema.is_mutable:
+            for base in node.args[0] if isinstance(node.args[0], (list, tuple)) else node.args[:1]:
+                while base.op == "call_function" and _is_view(base):
+                    base = base.args[0]
+                names.add(base.target)
+    return [tensor for number, tensor in enumerate(state, 1) if f"state_{number}" in names]
+
+
+def _is_view(node: Any) -> bool:
+    return node.target is operator.getitem or node.target._schema.returns[0].alias_info is not None
+
+
 def plain(graph: fx.GraphModule, state: list[Tensor]) -> Runner:
     return lambda inputs: list(graph(*inputs, *state))
 
@@ -104,6 +133,7 @@ def compiled(graph: fx.GraphModule, examples: list[Tensor], state: list[Tensor])
 
 
 def captured(run: Runner, examples: list[Tensor], state: list[Tensor]) -> Runner:
+    """`state` is what a run changes; it is put back after the runs that capturing needs."""
     saved = [tensor.clone() for tensor in state]
     stream = torch.cuda.Stream()
     stream.wait_stream(torch.cuda.current_stream())

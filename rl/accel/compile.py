@@ -58,18 +58,23 @@ class Accelerator:
 
         examples = [tensor.clone() for tensor in tensors]
         graph, state = backends.traced(flat, examples)
+        backends.refuse_rebinding(getattr(function, "__self__", None))
         with torch.no_grad():
             run = backends.compiled(graph, examples, state) if self.inductor else backends.plain(graph, state)
-            return backends.captured(run, examples, state) if self.capture else run, template[0]
+            return backends.captured(
+                run, examples, backends.written(graph, state)
+            ) if self.capture else run, template[0]
 
 
 def _flatten(value: Any, tensors: list[Tensor], signature: list[Any]) -> None:
+    if type(value) is dict:
+        signature += value
     for item in (
         value.values() if type(value) is dict else value if isinstance(value, (tuple, list)) else (value,)
     ):
         if isinstance(item, Tensor):
             tensors.append(item.contiguous())
-            signature.append(item.shape)
+            signature += item.shape, item.dtype
         elif isinstance(item, (dict, tuple, list)):
             _flatten(item, tensors, signature)
         else:

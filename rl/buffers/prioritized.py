@@ -11,6 +11,7 @@ from rl.buffers.sum_trees import SumTrees
 from rl.core import checks
 from rl.core.agent import Accelerate, Needs, Progress
 from rl.core.errors import ConfigError, TrainingError
+from rl.core.generators import restore_generator
 from rl.core.rows import Tensors, Transitions
 from rl.core.spec import EnvSpec
 from rl.ops.schedules import ramp
@@ -44,6 +45,7 @@ class PrioritizedBuffer:
         self.rollout: Tensors = {}
         self.steps_added = 0
         self.ring = ring = Ring(spec, needs, device, capacity, storage)
+        self.device = ring.device
         self.trees = SumTrees(spec.num_envs, ring.length, ring.device)
         self._generator = torch.Generator(ring.device).manual_seed(seed)
         self._highest = torch.ones((), dtype=torch.float64, device=ring.device)
@@ -58,7 +60,7 @@ class PrioritizedBuffer:
 
     def sample(self) -> tuple[Transitions, Tensor]:
         uniforms = torch.rand(
-            self._batch_size, dtype=torch.float64, generator=self._generator, device=self.ring.device
+            self._batch_size, dtype=torch.float64, generator=self._generator, device=self.device
         )
         return self._draw(uniforms)
 
@@ -70,7 +72,7 @@ class PrioritizedBuffer:
 
     def update_priorities(self, slots: Tensor, td_errors: Tensor) -> None:
         """`td_errors` is [batch, agent]. Call this before the next `add`, while the slots hold."""
-        errors = td_errors.abs().amax(-1).to(self.ring.device, torch.float64)
+        errors = td_errors.abs().amax(-1).to(self.device, torch.float64)
         if errors.is_cpu and not math.isfinite(errors.max()):
             raise TrainingError(
                 "A TD error is not finite, so training has diverged. Try a lower agent.learning_rate."
@@ -87,7 +89,7 @@ class PrioritizedBuffer:
 
     def accelerate(self, wrap: Accelerate) -> None:
         """On a GPU the trees are hundreds of tiny kernels, which pay most for being captured."""
-        if self.ring.device.type == "cuda":
+        if self.device.type == "cuda":
             self._draw, self._prioritize = wrap(self._draw), wrap(self._prioritize)  # type: ignore[method-assign]
 
     def state_dict(self) -> dict[str, Any]:
@@ -103,6 +105,6 @@ class PrioritizedBuffer:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.steps_added = state["steps_added"]
         self.ring.load_state_dict(state["ring"])
-        self.trees.load_leaves(torch.as_tensor(state["priorities"]))
-        self._highest.copy_(torch.as_tensor(state["highest"]))
-        self._generator.set_state(torch.as_tensor(state["generator"]))
+        self.trees.load_leaves(state["priorities"])
+        self._highest.copy_(state["highest"])
+        restore_generator(self._generator, state["generator"])

@@ -107,8 +107,7 @@ class Ring:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._head = state["head"]
-        for name, saved in {**state["fields"], "valid": state["valid"]}.items():
-            values = torch.as_tensor(saved)
+        for name, values in {**state["fields"], "valid": state["valid"]}.items():
             if name != "valid":
                 self._allocate(name, values)
             self.fields.get(name, self.valid)[: len(values)] = values

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from rl.buffers.ring import Ring
 from rl.core.agent import Accelerate, Needs, Progress
+from rl.core.generators import restore_generator
 from rl.core.rows import Tensors, Transitions
 from rl.core.spec import EnvSpec
 
@@ -31,12 +32,13 @@ class UniformBuffer:
     ) -> None:
         self.rollout: Tensors = {}
         self.steps_added = 0
-        self._needs = needs
+        self._needs, self.device = needs, device
         if needs.on_policy:
             if capacity is not None:
                 log.warning("buffer.capacity has no effect: an on-policy agent keeps one rollout.")
             return
         self.ring = ring = Ring(spec, needs, device, capacity, storage)
+        self.device = ring.device
         self._generator = torch.Generator(ring.device).manual_seed(seed)
         # The entry past the end takes the writes of masked rows.
         self._queue = torch.zeros(ring.size + 1, dtype=torch.int64, device=ring.device)
@@ -56,9 +58,7 @@ class UniformBuffer:
         self._count.add_(holds.sum() - dropped)
 
     def sample(self) -> tuple[Transitions, Tensor]:
-        draws = torch.randint(
-            2**62, (self._needs.batch_size,), generator=self._generator, device=self.ring.device
-        )
+        draws = torch.randint(2**62, (self._needs.batch_size,), generator=self._generator, device=self.device)
         return self._draw(draws)
 
     def _draw(self, draws: Tensor) -> tuple[Transitions, Tensor]:
@@ -70,7 +70,7 @@ class UniformBuffer:
         """Uniform replay has none."""
 
     def accelerate(self, wrap: Accelerate) -> None:
-        if not self._needs.on_policy and self.ring.device.type == "cuda":
+        if not self._needs.on_policy and self.device.type == "cuda":
             self._draw = wrap(self._draw)  # type: ignore[method-assign]
 
     def state_dict(self) -> dict[str, Any]:
@@ -90,7 +90,7 @@ class UniformBuffer:
         self.steps_added = state["steps_added"]
         if not self._needs.on_policy:
             self.ring.load_state_dict(state["ring"])
-            self._queue[: len(state["queue"])] = torch.as_tensor(state["queue"])
-            self._oldest.copy_(torch.as_tensor(state["oldest"]))
-            self._count.copy_(torch.as_tensor(state["count"]))
-            self._generator.set_state(torch.as_tensor(state["generator"]))
+            self._queue[: len(state["queue"])] = state["queue"]
+            self._oldest.copy_(state["oldest"])
+            self._count.copy_(state["count"])
+            restore_generator(self._generator, state["generator"])

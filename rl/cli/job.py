@@ -62,14 +62,19 @@ class Job:
             return None
         return checkpoints.load()
 
-    def blueprint(self, spec: "EnvSpec", device: "torch.device", wrap: "Accelerator") -> dict[str, Any]:
+    def blueprint(
+        self, spec: "EnvSpec", device: "torch.device", storage: "torch.device", wrap: "Accelerator"
+    ) -> dict[str, Any]:
         """What each checkpoint says of itself: how to build its agent, and what its bits depend on."""
+        from rl.cli.provenance import arithmetic
+
+        numerics = {"device": device.type, "buffer.storage": storage.type, "threads": self.settings.threads}
         return {
             "agent": scrubbed_config(self.config["agent"]),
             "net": self.config["net"],
             "spec": spec.to_json(),
             "import_paths": self.record["import_paths"],
-            "numerics": {"device": device.type, "threads": self.settings.threads, "compiled": wrap.inductor},
+            "numerics": numerics | {"compiled": wrap.inductor} | arithmetic(),
         }
 
     def run(self, training: "Training", saved: dict[str, Any] | None) -> dict[str, Any]:
@@ -77,6 +82,7 @@ class Job:
         from rl.cli.provenance import provenance
         from rl.runtime import loop
 
+        training.prepare(saved)
         choices, public = self.record["choices"], scrubbed_config(self.config)
         log.info("Run folder: %s\nPreset: %s", self.folder.path, self.config["preset"] or "none")
         self.record["starts"].append(provenance(self.overrides, self.record["import_paths"]))

@@ -12,7 +12,7 @@ import torch
 from rl.cli.config import Config, parameters, recipe
 from rl.core import checks
 from rl.core.agent import Agent
-from rl.core.envs import TensorEnvs
+from rl.core.envs import PlayableEnvs, TensorEnvs
 from rl.core.errors import ConfigError
 from rl.core.recipe import Recipe
 from rl.core.resources import usable_cores
@@ -23,7 +23,7 @@ from rl.envs import classic
 from rl.envs.batched import TorchEnv, TorchSimulator
 from rl.envs.check import check_env
 from rl.envs.gym import find_spec, make_gym
-from rl.vec.device import make_device_envs
+from rl.vec.device import SeenFromHost, make_device_envs
 from rl.vec.host import HostEnvs
 
 log = logging.getLogger(__name__)
@@ -96,14 +96,14 @@ class Envs:
             vec = dataclasses.replace(vec, arguments=vec.arguments | {"num_processes": share})
         return partial(vec, self._env)
 
-    def for_evaluation(self) -> Callable[[], TensorEnvs]:
+    def for_evaluation(self, device: torch.device) -> Callable[[], PlayableEnvs]:
         """Always the real env, if there is one; on the same backend, since it may need that."""
         evaluation = self._settings.eval
         count = evaluation.num_envs or min(self._count, evaluation.episodes)
         if self._vec.arguments.get("backend") == "thread":
             count = evaluation.num_envs or self._count  # They may be the players of one game.
         if self.only_batched:
-            return partial(make_device_envs, self.single, _CPU, count)
+            return partial(SeenFromHost, self.single, device, count)
         if self.on_device:
             return partial(HostEnvs, self.single, _CPU, "sync", count)
         return partial(self._vec, self.single, _CPU, num_envs=count)

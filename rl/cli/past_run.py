@@ -15,10 +15,10 @@ from rl.core.errors import ConfigError
 # A resume may change these, since training's results do not depend on them.
 _FREE = (
     *("logger", "log", "checkpoint", "eval.every", "eval.process", "check_env", "worker_timeout"),
-    *("vec.num_processes", "vec.timeout", "vec.max_restarts", "buffer.storage"),
+    *("vec.num_processes", "vec.timeout", "vec.max_restarts"),
 )
 # And these, which change the rounding but not the experiment. The run says so.
-_NUMERICS = ("device", "threads", "compile")
+_NUMERICS = ("device", "threads", "compile", "buffer.storage")
 _ABSENT = object()
 
 

@@ -73,12 +73,19 @@ def _hardware() -> dict[str, Any]:
     with contextlib.suppress(OSError):
         model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
         processor = model[1] if model else processor
-    in_use = torch.cuda.is_initialized()
     return {
         "system": platform.platform(),
         "processor": processor,
-        "instructions": torch.backends.cpu.get_cpu_capability(),
         "cores": os.cpu_count(),
         "usable_cores": usable_cores(),
-        "gpu": torch.cuda.get_device_name() if in_use else None,
+        **arithmetic(),
+    }
+
+
+def arithmetic() -> dict[str, Any]:
+    """What decides how torch rounds."""
+    return {
+        "torch": str(torch.__version__),
+        "instructions": torch.backends.cpu.get_cpu_capability(),
+        "gpu": torch.cuda.get_device_name() if torch.cuda.is_initialized() else None,
     }

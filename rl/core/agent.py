@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
+import torch
 from torch import Generator, Tensor, nn
 
 from rl.core.rows import Tensors, Transitions
@@ -30,6 +31,7 @@ class Progress(NamedTuple):
 class Buffer(Protocol):
     rollout: Tensors  # The newest round's rows.
     steps_added: int
+    device: torch.device  # Where it keeps its rows.
 
     def add(self, rows: Tensors, progress: Progress) -> None: ...
 

@@ -1,5 +1,6 @@
 """What collectors and evaluators ask of their envs. The `vec` config group builds one."""
 
+from collections.abc import Callable
 from typing import Any, Protocol
 
 from torch import Tensor
@@ -9,16 +10,21 @@ from rl.core.rows import Tensors
 from rl.core.spec import EnvSpec
 
 
-class TensorEnvs(Protocol):
+class PlayableEnvs(Protocol):
     spec: EnvSpec
 
     @property
-    def restarts(self) -> int: ...
+    def close(self) -> Callable[[], None]: ...
 
     def reset(self, seeds: list[int]) -> Tensors:
         """A step, as `rl.core.rows` describes it. Later calls never change it."""
 
     def step(self, env_actions: Tensor) -> Tensors: ...
+
+
+class TensorEnvs(PlayableEnvs, Protocol):
+    @property
+    def restarts(self) -> int: ...
 
     def check(self, rows: Tensors) -> None:
         """Called on each round's rows, for the checks that are too dear at every step."""
@@ -29,5 +35,3 @@ class TensorEnvs(Protocol):
 
     def restore(self, state: dict[str, Any], seeds: list[int]) -> bool:
         """Whether all went on exactly. One that cannot starts anew from its seed at the next step."""
-
-    def close(self) -> None: ...

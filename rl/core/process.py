@@ -14,6 +14,7 @@ import subprocess
 import sys
 import threading
 import time
+import weakref
 from collections.abc import Callable, Iterable, Sequence
 from multiprocessing import connection
 from typing import Any
@@ -28,6 +29,17 @@ _BOOT = (
 )
 _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
 STOP_SIGNALS = [getattr(signal, n) for n in ("SIGINT", "SIGTERM", "SIGUSR2") if hasattr(signal, n)]
+_LIFELINES: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+def _disown_children() -> None:
+    """A fork of the parent must neither keep its children alive nor end them."""
+    for lifeline in _LIFELINES:
+        lifeline.close()
+
+
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_disown_children)
 
 
 class Child:
@@ -67,7 +79,7 @@ class Child:
             end.close()
         self.pid = self._process.pid
         self.channel = Channel(reader, writer)
-        self._parent = os.getpid()
+        _LIFELINES.add(self._lifeline)
         self.channel.send(main)
 
     @property
@@ -91,7 +103,7 @@ class Child:
 
     def end(self, grace: float = 0.0) -> None:
         """Give the child `grace` seconds to exit, then kill it and all that it started."""
-        if self._lifeline.closed or os.getpid() != self._parent:  # A forked copy does not own it.
+        if self._lifeline.closed:
             return
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(grace)
@@ -105,7 +117,7 @@ class Child:
 
     def hang_up(self) -> None:
         """The child's next `receive` raises `EOFError`, which asks it to clean up and exit."""
-        if not self._lifeline.closed and os.getpid() == self._parent:
+        if not self._lifeline.closed:
             self.channel.send(_HangUp())  # Closing is not enough: a fork of ours may hold the pipe.
             self.channel.close()
 

@@ -7,10 +7,21 @@ from typing import Any
 
 import gymnasium
 import numpy as np
+from gymnasium import wrappers
 
 from rl.core.layout import Layout
 
 _LONGEST_REPLAY = 100_000  # Steps. The record of an endless episode would otherwise grow for ever.
+
+_HARMLESS = (
+    *(
+        wrappers.TimeLimit,
+        wrappers.OrderEnforcing,
+        wrappers.PassiveEnvChecker,
+        wrappers.RecordEpisodeStatistics,
+    ),
+    *(wrappers.ClipAction, wrappers.RescaleAction, wrappers.FlattenObservation, wrappers.ClipReward),
+)
 
 Snapshot = dict[str, Any] | None
 
@@ -26,12 +37,12 @@ class Restorable(gymnasium.Wrapper[Any, Any, Any, Any]):
     """Uses the env's own `state_dict` and `load_state_dict` if it has them.
 
     Otherwise it notes the random state at each reset and the actions since, and restores by playing
-    them again. The result counts as exact if the observation and the random state come out the same.
+    them again. The result counts as exact if the last step and the random state come out the same.
     """
 
     def __init__(self, env: gymnasium.Env[Any, Any]) -> None:
         super().__init__(env)
-        self._native = env.has_wrapper_attr("state_dict") and env.has_wrapper_attr("load_state_dict")
+        self._native = _saves_itself(env)
         self._seed: int | None = None
         self._random_at_reset: Any = None
         self._actions: list[Any] | None = None
@@ -106,18 +117,29 @@ class Restorable(gymnasium.Wrapper[Any, Any, Any, Any]):
         for action in np.array(snapshot["actions"]):
             self.step(action)
         same_random = repr(self.np_random.bit_generator.state) == repr(snapshot["random"])
-        return same_random and bool(self._fingerprint() == snapshot["observation"])
+        # Running statistics outlive the episode, even where this step does not show it.
+        normalizes = self.has_wrapper_attr("return_rms") or self.has_wrapper_attr("obs_rms")
+        return same_random and not normalizes and bool(self._fingerprint() == snapshot["observation"])
 
     def _fingerprint(self) -> str:
-        parts = Layout(self.observation_space).split(self._last[0])
+        parts = [*Layout(self.observation_space).split(self._last[0]), *self._last[1:-1]]
         return hashlib.sha256(b"".join(np.asarray(part).tobytes() for part in parts)).hexdigest()
 
-    def _time_limits(self) -> Iterator[gymnasium.wrappers.TimeLimit[Any, Any]]:
+    def _time_limits(self) -> Iterator[wrappers.TimeLimit[Any, Any]]:
         env = self.env
         while isinstance(env, gymnasium.Wrapper):
-            if isinstance(env, gymnasium.wrappers.TimeLimit):
+            if isinstance(env, wrappers.TimeLimit):
                 yield env
             env = env.env
+
+
+def _saves_itself(env: gymnasium.Env[Any, Any]) -> bool:
+    """Whether it has a `state_dict`, and no wrapper around that which may hold state of its own."""
+    while not (hasattr(env, "state_dict") and hasattr(env, "load_state_dict")):
+        if not isinstance(env, _HARMLESS):
+            return False
+        env = env.env
+    return True
 
 
 def restorable(make: Any) -> Any:

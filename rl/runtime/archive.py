@@ -4,6 +4,7 @@
 stands for what JSON lacks, arrays above all. The ZIP's CRC-32 covers every member.
 """
 
+import errno
 import json
 import os
 import struct
@@ -90,9 +91,13 @@ def read(path: Path, parts: Collection[str] | None = None) -> dict[str, Any]:
                 )
             names = parts or [n.removesuffix(".json") for n in archive.namelist() if "/" not in n]
             return {n: _decoded(json.loads(archive.read(f"{n}.json")), archive, path) for n in names}
-    except (ManyfoldError, MemoryError, PermissionError):
+    except (ManyfoldError, MemoryError):
         raise
     except Exception as error:  # Damage shows as any of a dozen kinds, depending on the byte it hit.
+        if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):
+            raise ManyfoldError(
+                f"Cannot read {path}: {error.strerror}. Try again once that is fixed."
+            ) from error
         raise DamagedCheckpointError(f"{path} is damaged ({error}).") from error
 
 

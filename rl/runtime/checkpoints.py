@@ -35,10 +35,11 @@ class Checkpoints:
         archive.write(self._best, parts)
 
     def roll_back(self, env_steps: int) -> None:
-        """Clear away what a crash left: unfinished files, and damaged ones past this step."""
-        later = [self._path(step) for step in self.steps() if step > env_steps]
-        for path in (*later, *self._folder.glob(".*.partial")):
+        """Remove unfinished files, and set aside the damaged ones past this step."""
+        for path in self._folder.glob(".*.partial"):
             path.unlink()
+        for path in (self._path(step) for step in self.steps() if step > env_steps):
+            path.replace(path.with_suffix(".damaged"))
 
     def load(self, which: str | int = "final", parts: Collection[str] | None = None) -> dict[str, Any]:
         """ "final" is the newest checkpoint that is whole."""

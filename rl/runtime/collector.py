@@ -9,6 +9,7 @@ import torch
 from rl.accel.compile import Accelerator
 from rl.core.agent import Policy
 from rl.core.envs import TensorEnvs
+from rl.core.generators import restore_generator
 from rl.core.rows import Tensors, stacked
 from rl.core.seeding import Role, derived_seed, derived_seeds
 from rl.core.spec import EnvSpec
@@ -60,7 +61,7 @@ class Collector:
         self._step = {name: field.to(self._device) for name, field in state["step"].items()}
         self._carry = {name: field.to(self._device) for name, field in state["carry"].items()}
         self._rounds = state["rounds"]
-        self._generator.set_state(state["generator"])
+        restore_generator(self._generator, state["generator"])
         spare = derived_seed(self._seed, Role.RESTART, self._rounds)
         return self._envs.restore(state["envs"], derived_seeds(spare, Role.TRAIN_ENV, self._indices))
 

@@ -3,17 +3,17 @@
 import copy
 import statistics
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
 from rl.core.agent import Policy
-from rl.core.envs import TensorEnvs
+from rl.core.envs import PlayableEnvs
 from rl.core.process import end_children
 from rl.core.rows import Tensors
 from rl.core.seeding import Role, derived_seeds
 from rl.core.settings import Evaluation
-from rl.runtime.helpers import Helper, answers
+from rl.runtime.helpers import Helper
 from rl.runtime.scoring import Scorer
 
 _BACKLOG = 8  # Weights that may wait for the evaluator's process before the learner does.
@@ -28,7 +28,7 @@ class Evaluator:
     """Scores all weights that it is given, in order, always on the same episodes."""
 
     def __init__(
-        self, make_envs: Callable[[], TensorEnvs], policy: Policy, seed: int, settings: Evaluation
+        self, make_envs: Callable[[], PlayableEnvs], policy: Policy, seed: int, settings: Evaluation
     ) -> None:
         seeds = derived_seeds(seed, Role.EVAL_ENV, range(settings.episodes))
         make = partial(Scorer, make_envs, copy.deepcopy(policy).cpu(), seeds, settings.max_steps)
@@ -40,29 +40,31 @@ class Evaluator:
         weights = {name: value.to("cpu", copy=True) for name, value in policy.state_dict().items()}
         self.waiting.append(Score(row, weights))
 
-    def scores(self, wait: bool = False) -> list[Score]:
-        """Those that are ready; with `wait`, all."""
-        done = []
-        while self.waiting and (episodes := self._next(wait or len(self.waiting) > _BACKLOG)):
+    def scores(self, wait: bool = False, stopped: Callable[[], bool] = bool) -> Iterator[Score]:
+        """Those that are ready; with `wait`, all. It gives up as soon as `stopped()`."""
+        while self.waiting and not stopped():
+            episodes = self._next(wait or len(self.waiting) > _BACKLOG, stopped)
+            if episodes is None:
+                return
             (row, weights), (returns, lengths) = self.waiting.popleft(), episodes
             metrics = {
                 "eval/return": statistics.fmean(returns),
                 "eval/return_std": statistics.pstdev(returns),
                 "eval/length": statistics.fmean(lengths),
             }
-            done.append(Score(row | metrics, weights))
-        return done
+            yield Score(row | metrics, weights)
 
-    def _next(self, wait: bool) -> Any:
+    def _next(self, wait: bool, stopped: Callable[[], bool]) -> Any:
         if isinstance(self._scorer, Scorer):
-            return self._scorer.episodes(self.waiting[0].weights)
+            return self._scorer.episodes(self.waiting[0].weights, stopped)
         if not self._asked:
             self._scorer.ask("episodes", self.waiting[0].weights)
             self._asked = True
-        if not wait and not self._scorer.has_answered():
-            return None
+        while not self._scorer.has_answered(0.1 if wait else 0):
+            if not wait or stopped():
+                return None
         self._asked = False
-        return answers([self._scorer])[0]
+        return self._scorer.answer()
 
     def close(self) -> None:
         if isinstance(self._scorer, Scorer):

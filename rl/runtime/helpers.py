@@ -28,8 +28,10 @@ class Helper:
         """Each request gets one answer; take it before the next request."""
         self.process.channel.send((method, arguments))
 
-    def has_answered(self) -> bool:
-        return bool(self.process.channel.reader.poll())
+    def has_answered(self, within: float) -> bool:
+        if not self.process.is_alive():
+            raise self.death()
+        return bool(self.process.channel.reader.poll(within))
 
     def answer(self) -> Any:
         try:
@@ -44,9 +46,7 @@ class Helper:
         return TrainingError(f"{self.name} {self.process.cause_of_death()}.")
 
 
-def answers(
-    helpers: Sequence[Helper], timeout: float | None = None, heartbeats: Sequence[Any] = ()
-) -> list[Any]:
+def answers(helpers: Sequence[Helper], timeout: float | None, heartbeats: Sequence[Any]) -> list[Any]:
     """Every helper's answer, in order. One whose heartbeat stands still for `timeout` has hung."""
     results: dict[int, Any] = {}
     seen: dict[int, tuple[int, float]] = {}
@@ -57,7 +57,7 @@ def answers(
         for place in () if ready else sorted(set(range(len(helpers))) - set(results)):
             if not helpers[place].process.is_alive():
                 raise helpers[place].death()
-            beat, now = int(heartbeats[place][0]) if heartbeats else 0, time.monotonic()
+            beat, now = int(heartbeats[place][0]), time.monotonic()
             if place not in seen or seen[place][0] != beat:
                 seen[place] = (beat, now)
             if timeout is not None and now - seen[place][1] >= timeout:

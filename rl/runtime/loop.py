@@ -10,34 +10,35 @@ from rl.runtime.training import Training
 def run(training: Training, stop: StopRequest) -> str:
     """Train until `total_steps` or a stop signal. Returns the run's status."""
     settings, tally, wrap = training.settings, training.tally, training.wrap
-    while tally.env_steps < settings.total_steps and stop.signal is None:
+    while tally.env_steps < settings.total_steps:
+        training.take_scores(stop)
+        if stop.requested():
+            break
+
         before = tally.env_steps
         collected = training.source.collect()
         new_steps = tally.add_round(collected)
+        after = tally.env_steps
 
         began = perf_counter() - wrap.seconds
-        progress = Progress(new_steps, before / settings.total_steps, tally.env_steps / settings.total_steps)
+        progress = Progress(new_steps, before / settings.total_steps, after / settings.total_steps)
         training.buffer.add(collected.rows, progress)
         tally.add_metrics(training.agent.learn(training.buffer, progress))
         tally.times["learning"] += perf_counter() - wrap.seconds - began
 
-        last = tally.env_steps >= settings.total_steps
-        if last or _crossed(settings.log_every, before, tally.env_steps):
+        last = after >= settings.total_steps
+        if last or _crossed(settings.log_every, before, after):
             training.log()
-        if last or _crossed(settings.eval.every, before, tally.env_steps):
+        if last or _crossed(settings.eval.every, before, after):
             training.evaluator.submit(training.agent.policy, tally.stamp())
-        if stop.signal is None:
-            training.take_scores()
-        if not last and _crossed(settings.checkpoint.every, before, tally.env_steps):
+        if not last and _crossed(settings.checkpoint.every, before, after):
             training.save()
-        training.terminal.advance(tally.env_steps)
+        training.terminal.advance(after)
 
-    # Under a stop signal the checkpoint comes first: a scheduler may kill the job at any moment.
-    finished = stop.signal is None
-    if finished:
-        training.take_scores(wait=True)
+    training.take_scores(stop, wait=True)
     training.save()
-    return "finished" if finished else "interrupted"
+    done = tally.env_steps >= settings.total_steps and not training.evaluator.waiting
+    return "finished" if done else "interrupted"
 
 
 def _crossed(every: int, before: int, after: int) -> bool:

@@ -7,10 +7,13 @@ import numpy as np
 import torch
 
 from rl.core.agent import Policy
-from rl.core.envs import TensorEnvs
+from rl.core.envs import PlayableEnvs
+from rl.core.generators import global_streams_kept
 from rl.core.rows import Tensors
 
 log = logging.getLogger(__name__)
+
+Episodes = tuple[list[float], list[int]]  # Returns and lengths, in the order of their seeds.
 
 
 class Scorer:
@@ -20,26 +23,31 @@ class Scorer:
     """
 
     def __init__(
-        self, make_envs: Callable[[], TensorEnvs], policy: Policy, seeds: list[int], max_steps: int
+        self, make_envs: Callable[[], PlayableEnvs], policy: Policy, seeds: list[int], max_steps: int
     ) -> None:
         self._make_envs, self._policy, self._seeds, self._max_steps = make_envs, policy, seeds, max_steps
-        self._envs: TensorEnvs | None = None
+        self._envs: PlayableEnvs | None = None
         self._warned = False
 
     @torch.no_grad()
-    def episodes(self, weights: Tensors) -> tuple[list[float], list[int]]:
-        """The episodes' returns and lengths, in the order of their seeds."""
+    @global_streams_kept()
+    def episodes(self, weights: Tensors, stopped: Callable[[], bool] = bool) -> Episodes | None:
+        """None if `stopped()` came first."""
         self._policy.load_state_dict(weights)
         self._envs = envs = self._envs or self._make_envs()
         results: dict[int, tuple[float, int]] = {}
         while waiting := [i for i in range(len(self._seeds)) if i not in results][: envs.spec.num_envs]:
             seeds = [self._seeds[waiting[i % len(waiting)]] for i in range(envs.spec.num_envs)]
-            played = zip(waiting, self._play(envs, seeds), strict=False)
+            played = zip(waiting, self._play(envs, seeds, stopped), strict=False)
+            if stopped():
+                return None
             results |= {episode: result for episode, result in played if result is not None}
         ordered = [results[episode] for episode in range(len(self._seeds))]
         return [total for total, _ in ordered], [length for _, length in ordered]
 
-    def _play(self, envs: TensorEnvs, seeds: list[int]) -> list[tuple[float, int] | None]:
+    def _play(
+        self, envs: PlayableEnvs, seeds: list[int], stopped: Callable[[], bool]
+    ) -> list[tuple[float, int] | None]:
         """Each sub-env's first episode; None where a restart of its process lost it."""
         step = envs.reset(seeds)
         carry = self._policy.initial_carry(tuple(step["first"].shape))
@@ -53,11 +61,12 @@ class Scorer:
             lengths += playing
             lost |= playing & step["first"].numpy()[:, 0] & ~ended
             playing &= ~ended & ~lost
-            if not playing.any():
+            if not playing.any() or stopped():
                 break
-        if playing.any() and not self._warned:
+        else:
+            if not self._warned:
+                log.warning("An evaluation episode was cut off at eval.max_steps=%d.", self._max_steps)
             self._warned = True
-            log.warning("An evaluation episode was cut off at eval.max_steps=%d.", self._max_steps)
         results = zip(totals.tolist(), lengths.tolist(), strict=True)
         return [None if gone else result for gone, result in zip(lost, results, strict=True)]
 

@@ -15,6 +15,9 @@ class StopRequest:
         if threading.current_thread() is threading.main_thread():
             self._before = {number: signal.signal(number, self._handle) for number in STOP_SIGNALS}
 
+    def requested(self) -> bool:
+        return self.signal is not None
+
     def _handle(self, number: int, frame: object) -> None:
         if self.signal is None:
             self.signal = number

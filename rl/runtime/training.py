@@ -12,7 +12,7 @@ import torch
 
 from rl.accel.compile import Accelerator
 from rl.core.agent import Agent, Buffer
-from rl.core.errors import TrainingError
+from rl.core.errors import ManyfoldError, TrainingError
 from rl.core.rows import Tensors
 from rl.core.settings import Settings
 from rl.loggers import Logger
@@ -21,6 +21,7 @@ from rl.runtime.checkpoints import Checkpoints
 from rl.runtime.collector import Source
 from rl.runtime.evaluator import Evaluator, Score
 from rl.runtime.run_folder import RunFolder
+from rl.runtime.signals import StopRequest
 from rl.runtime.tally import Tally
 
 log = logging.getLogger(__name__)
@@ -46,8 +47,8 @@ class Training:
         self._exact = True
         self._compiled_before = 0.0
 
-    def begin(self, saved: dict[str, Any] | None) -> None:
-        """Start the envs, from a checkpoint's parts if given."""
+    def prepare(self, saved: dict[str, Any] | None) -> None:
+        """Start the envs, from a checkpoint's parts if given. This changes no file."""
         if saved is not None:
             self.agent.load_state_dict(saved["agent"])
             if saved["buffer"] is not None:
@@ -55,16 +56,18 @@ class Training:
         self.agent.accelerate(self.wrap)
         self.buffer.accelerate(self.wrap)
         policy, steps = self.agent.policy, self.agent.needs.rollout_steps
-        envs_exact = self.source.start(policy, steps, self.wrap, saved and saved["source"])
+        self._envs_exact = self.source.start(policy, steps, self.wrap, saved and saved["source"])
+
+    def begin(self, saved: dict[str, Any] | None) -> None:
         self.tally = Tally()
         if saved is None:
             self.save()  # So that even a run which fails at once can be opened and resumed.
         else:
-            self._restore(saved, envs_exact)
+            self._restore(saved)
         self.write_summary("running")
         self.terminal.begin(self.tally.env_steps)
 
-    def _restore(self, saved: dict[str, Any], envs_exact: bool) -> None:
+    def _restore(self, saved: dict[str, Any]) -> None:
         state = saved["run"]
         self.tally.load_state_dict(state["tally"])
         self._scored, self._compiled_before = state["scored"], self.tally.times["compiling"]
@@ -76,13 +79,12 @@ class Training:
         self.folder.cut_metrics(state["metrics_size"])
         if saved["best"] is not None:
             self._save_best(saved["best"])
-        lost = [] if envs_exact else ["some envs could not be restored and start new episodes"]
+        lost = [] if self._envs_exact else ["some envs could not be restored and start new episodes"]
         if saved["buffer"] is None:
             lost.append("the buffer was not saved and starts empty")
-        if saved["blueprint"]["numerics"] != self.blueprint["numerics"]:
-            lost.append(
-                f"it ran with {saved['blueprint']['numerics']} and now has {self.blueprint['numerics']}"
-            )
+        for name, before in saved["blueprint"]["numerics"].items():
+            if before != (now := self.blueprint["numerics"][name]):
+                lost.append(f"{name} was {before} and is now {now}")
         self._exact = state["exact"] and not lost
         log.info("Resuming at env step %d.", self.tally.env_steps)
         if lost:
@@ -95,16 +97,22 @@ class Training:
         self.terminal.log(row)
         self.logger.log(row)
 
-    def take_scores(self, wait: bool = False) -> None:
+    def take_scores(self, stop: StopRequest, wait: bool = False) -> None:
+        """A stop signal ends the wait; the weights that are not scored yet go into the checkpoint."""
         if not self.evaluator.waiting:
             return
-        with self._timed("evaluating"):
-            for row, weights in self.evaluator.scores(wait):
-                self.log(row)
-                best, self._scored["last"] = self._scored["best"], row
-                if best is None or row["eval/return"] > best["eval/return"]:
-                    self._scored["best"] = row
-                    self._save_best(weights)
+        try:
+            with self._timed("evaluating"):
+                for row, weights in self.evaluator.scores(wait, stop.requested):
+                    self.log(row)
+                    best, self._scored["last"] = self._scored["best"], row
+                    if best is None or row["eval/return"] > best["eval/return"]:
+                        self._scored["best"] = row
+                        self._save_best(weights)
+        except ManyfoldError:
+            with contextlib.suppress(ManyfoldError):  # A failed evaluation must not cost the training.
+                self.save()
+            raise
 
     def _save_best(self, weights: Tensors) -> None:
         assert self._scored["best"] is not None

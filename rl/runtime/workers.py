@@ -61,6 +61,9 @@ class Workers:
     def _all(self, method: str, arguments: list[tuple[Any, ...]], starting: bool = False) -> list[Any]:
         for helper, own in zip(self._helpers, arguments, strict=True):
             helper.ask(method, *own)
+        return self._answers(starting)
+
+    def _answers(self, starting: bool) -> list[Any]:
         # Starting imports torch, builds simulators and may compile, all without a heartbeat.
         timeout = self._timeout and (max(self._timeout, 300) if starting else self._timeout)
         return answers(self._helpers, timeout, self._heartbeats)
@@ -73,6 +76,7 @@ class Workers:
         states = state["workers"] if state else [None] * len(self._helpers)
         if state and state["in_flight"] is not None:
             self._ready = Round(state["in_flight"], {}, 0)
+        self._compiles = wrap.inductor
         acting = copy.deepcopy(policy).cpu()
         arguments = [(acting, rollout_steps, wrap.inductor, own) for own in states]
         return all(self._all("start", arguments, starting=True))
@@ -97,7 +101,7 @@ class Workers:
 
     def _finished(self) -> Round:
         if self._ready is None:
-            results = answers(self._helpers, self._timeout, self._heartbeats)
+            results = self._answers(starting=self._compiles and not self._rows)
             self._collecting = False
             shapes, times, restarts = zip(*results, strict=True)
             self._rows = self._rows or [_mapped(memory, shapes[0]) for memory, _ in self._memories]

@@ -11,6 +11,7 @@ from rl.core import checks
 from rl.core.agent import Accelerate
 from rl.core.envs import TensorEnvs
 from rl.core.errors import ConfigError
+from rl.core.generators import restore_generator
 from rl.core.rows import Tensors, refuse_non_finite
 from rl.core.spec import EnvSpec
 from rl.envs.batched import TorchEnv, TorchSimulator
@@ -132,7 +133,7 @@ class RuleEnvs(_DeviceEnvs):
         self._steps = state["steps"]
         self._state = {name: field.to(self._device) for name, field in state["state"].items()}
         self._clocks, self._finished = state["clocks"].to(self._device), state["finished"].to(self._device)
-        self._generator.set_state(state["generator"])
+        restore_generator(self._generator, state["generator"])
         return True
 
     def close(self) -> None:
@@ -177,6 +178,20 @@ class SimulatorEnvs(_DeviceEnvs):
 
     def close(self) -> None:
         self._simulator.close()
+
+
+class SeenFromHost:
+    """Batched envs for the evaluator, which acts on the CPU. A simulator may need its device."""
+
+    def __init__(self, env: Callable[..., Any], device: torch.device, num_envs: int) -> None:
+        self._envs, self._device = make_device_envs(env, device, num_envs), device
+        self.spec, self.close = self._envs.spec, self._envs.close
+
+    def reset(self, seeds: list[int]) -> Tensors:
+        return {name: field.cpu() for name, field in self._envs.reset(seeds).items()}
+
+    def step(self, env_actions: Tensor) -> Tensors:
+        return {name: field.cpu() for name, field in self._envs.step(env_actions.to(self._device)).items()}
 
 
 def _copied(step: Tensors) -> Tensors:

@@ -59,6 +59,32 @@ def test_a_step_that_cannot_be_traced_is_refused(step, trace_only):
         Accelerator(inductor=True)(step)(torch.ones(2))
 
 
+def test_a_trace_follows_dict_keys_and_refuses_an_assignment(trace_only):
+    difference = Accelerator(inductor=True)(lambda pair: pair["a"] - pair["b"])
+    one, two = torch.ones(1), torch.full((1,), 2.0)
+    assert difference({"a": one, "b": two}) == difference({"b": two, "a": one}) == -1
+
+    class Averaging(torch.nn.Module):
+        def forward(self, x):
+            self.mean = 0.5 * x
+            return self.mean
+
+    with pytest.raises(ConfigError, match=r"assignment to Averaging\.mean"):
+        Accelerator(inductor=True)(Averaging().forward)(one)
+
+
+def test_capture_would_put_back_only_what_a_step_changes():
+    table, counts, steps = torch.ones(100), torch.zeros(2, 2), torch.zeros(())
+
+    def step(x):
+        counts.view(-1).unbind()[1].add_(x.mul(table).add_(1).sum())
+        return [steps.add_(1)]
+
+    changed = backends.written(*backends.traced(step, [torch.ones(1)]))
+    assert {tensor.data_ptr() for tensor in changed} == {counts.data_ptr(), steps.data_ptr()}
+    assert steps == counts.sum() == 0
+
+
 def test_without_a_compiler_it_runs_eagerly_and_says_so(monkeypatch, capsys):
     monkeypatch.setenv("CXX", "no-such-compiler")
     eager = train("eager", *SMALL["ppo"], "total_steps=64")

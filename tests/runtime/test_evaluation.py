@@ -1,3 +1,4 @@
+import os
 from functools import partial
 
 import pytest
@@ -13,7 +14,7 @@ from rl.runtime.evaluator import Evaluator
 from rl.runtime.scoring import Scorer
 from rl.runtime.tally import Tally
 from rl.vec.host import HostEnvs
-from tests.commands import rows, summary
+from tests.commands import SMALL, probe, refusal, resume, rows, summary, train
 from tests.probes import Clock, Faulty, Guess, LongOrShort, Sampler
 from tests.rollouts import CPU
 
@@ -66,7 +67,7 @@ def test_the_evaluators_process_scores_the_weights_it_was_given_while_learning_g
     for step, push in ((100, -1.0), (200, 1.0)):
         policy.push.fill_(push)
         evaluator.submit(policy, {"env_steps": step})
-        assert evaluator.scores() == []  # Its process is still starting.
+        assert not list(evaluator.scores())  # Its process is still starting.
         wanted += [step, -sum(env.miss(side, push) for side in sides) / 4]
     got = [row[key] for row, _ in evaluator.scores(wait=True) for key in ("env_steps", "eval/return")]
     evaluator.close()
@@ -118,3 +119,31 @@ def test_a_saved_policy_earns_the_summarys_return_on_a_plain_env(finished_run):
     assert rl.load_policy(finished_run, "best").env_steps == best["env_steps"]
     with pytest.raises(ValueError, match=r"one observation.*shape \(3,\)"):
         policy([observation, observation])
+
+
+def test_a_failed_evaluation_does_not_cost_the_training():
+    # Training takes 16 steps of each env, so only an evaluation reaches the 50th.
+    assert "simulator broke" in refusal(
+        train, "run", *SMALL["ppo"], *probe("Faulty", at=50, once="x"), "total_steps=64"
+    )
+    assert rl.load_policy("run").env_steps == 64
+    assert resume("run")["eval_return"] == 100
+
+
+def test_a_signal_does_not_wait_for_an_evaluation():
+    env = probe("Signalling", inner="Pendulum-v1", at=50, once="sent", pid=os.getpid())
+    with pytest.raises(SystemExit, match="143"):
+        train("run", *SMALL["ppo"], *env, "total_steps=64")
+    assert (summary("run")["status"], rows("run", "eval/return")) == ("interrupted", [])
+    assert resume("run")["eval_return"] == rows("run")[-1]["eval/return"]
+
+
+def test_evaluation_leaves_the_global_streams_alone():
+    class Seeding(Clock):
+        def reset(self, *, seed=None, options=None):
+            torch.manual_seed(0)
+            return super().reset(seed=seed)
+
+    policy, before = Counting(), torch.manual_seed(1).get_state()
+    Scorer(partial(HostEnvs, Seeding, CPU, "sync", 1), policy, [0], 9).episodes(policy.state_dict())
+    assert torch.equal(torch.get_rng_state(), before)

@@ -134,24 +134,26 @@ def test_a_child_killed_while_idle_is_replaced_until_restarts_run_out():
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGINT])
 def test_nothing_outlives_the_parent_even_with_an_env_stuck(number):
     code = (
-        "import subprocess, numpy\n"
+        "import os, subprocess, time, numpy\n"
         "from rl.vec import make_vec\n"
         "from tests.probes import Faulty\n"
         "def make():\n"
         "    subprocess.Popen(['sleep', '100'])\n"
         "    return Faulty('hang_with_gil', 1, once='stuck')\n"
         "envs = make_vec(make, 2, 'subproc', num_processes=2)\n"
-        "envs.reset()\n"
+        "if not os.fork():\n"  # A fork that lives on, as a data loader's may, must not hold them.
+        "    open('fork', 'w').write(str(os.getpid())); time.sleep(100)\n"
+        "time.sleep(0.2); envs.reset()\n"
         "envs.step(numpy.zeros((2, 1)))\n"
     )
     with Started("-c", code) as script:
         until(Path("stuck").exists)
         family = script.family()
-        assert len(family) == 5
+        assert len(family) == 6
         assert not [m.path for p in family for m in p.memory_maps() if m.path.startswith("/dev/shm")]
         os.kill(script.process.pid, number)
         assert script.wait() != 0
-        assert script.leaves_nothing()
+        until(lambda: [process.pid for process in script.family()] == [int(Path("fork").read_text())], 10)
 
 
 def test_children_outlive_the_thread_that_made_them_but_not_the_object():

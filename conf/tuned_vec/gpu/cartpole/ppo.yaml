@@ -1,6 +1,6 @@
 # @package _global_
 preset: gpu/cartpole/ppo
-total_steps: 2_000_000
+total_steps: 1_200_000
 vec:
   num_envs: 1024
 agent:

@@ -1,6 +1,6 @@
 # @package _global_
 preset: gpu/mountain_car_continuous/ppo
-total_steps: 3_000_000
+total_steps: 2_000_000
 vec:
   num_envs: 1024
 net:
