@@ -5,13 +5,13 @@ import functools
 import os
 import re
 import sys
+import traceback
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import hydra
 import yaml
-from hydra._internal.core_plugins.file_config_source import FileConfigSource
 from hydra.errors import HydraException, MissingConfigException
 from hydra.plugins.config_source import ConfigSource
 from omegaconf import OmegaConf
@@ -47,12 +47,17 @@ def launch(main: Callable[[], None], config_dir: Path) -> None:
     """Run a `hydra.main` function."""
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Or Hydra prints the errors that are put better here.
     sys.argv[1:] = _as_meant(sys.argv[1:])
-    _forgive_editors()
+    _skip_byte_order_marks()
     with plain_errors():
         try:
             main()
         except HydraException as error:
             raise ConfigError(_explained(error, config_dir)) from None
+        except UnicodeDecodeError as error:
+            for frame, _ in traceback.walk_tb(error.__traceback__):  # Only Hydra's frame names the file.
+                if frame.f_code.co_name == "load_config" and (path := frame.f_locals.get("full_path")):
+                    raise ConfigError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+            raise
 
 
 def _as_meant(arguments: list[str]) -> list[str]:
@@ -74,20 +79,11 @@ def _as_meant(arguments: list[str]) -> list[str]:
 
 
 @functools.cache
-def _forgive_editors() -> None:
-    """Hydra overlooks `# @package` behind a byte order mark, and names no file that it cannot decode."""
+def _skip_byte_order_marks() -> None:
+    """Hydra overlooks `# @package` behind a byte order mark."""
     source: Any = ConfigSource
-    files: Any = FileConfigSource
-    header, load = source._get_header_dict, files.load_config
-
-    def load_config(self: Any, config_path: str) -> Any:
-        try:
-            return load(self, config_path)
-        except UnicodeDecodeError:
-            raise ConfigError(f"{self.path}/{config_path} is not UTF-8 text. Save it as UTF-8.") from None
-
+    header = source._get_header_dict
     source._get_header_dict = staticmethod(lambda text: header(text.removeprefix("\ufeff")))
-    files.load_config = load_config
 
 
 def _explained(error: HydraException, config_dir: Path) -> str:
