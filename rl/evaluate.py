@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import json
+import os
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -37,7 +38,7 @@ def _record(make: Recipe, policy: "SavedPolicy", seed: int, max_steps: int, path
     from rl.envs.gym import make_gym
 
     imageio = required("imageio.v2", "video")
-    required("imageio_ffmpeg", "video")
+    os.environ.setdefault("SDL_VIDEODRIVER", "dummy")  # Frames are drawn off screen.
     if make.target is make_gym:
         env = make(kwargs=(make.arguments.get("kwargs") or {}) | {"render_mode": "rgb_array"})
     else:
@@ -62,6 +63,8 @@ def _evaluate(options: argparse.Namespace) -> None:
     video = None if options.video is None else Path(options.video or past.path / "episode.mp4").resolve()
     if video and (video.suffix not in (".mp4", ".gif") or not video.parent.is_dir()):
         raise ConfigError(f"--video must be an .mp4 or .gif file in a folder that exists, not {video}.")
+    if video:
+        required("imageio_ffmpeg", "video")
     episodes = checks.whole("--episodes", options.episodes, least=2)
     seeds = derived_seeds(checks.whole("--seed", options.seed, least=0), Role.TEST_ENV, range(episodes))
 

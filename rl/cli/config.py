@@ -4,6 +4,7 @@ import dataclasses
 import difflib
 import functools
 import inspect
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -17,6 +18,8 @@ from rl.core.settings import Checkpointing, Evaluation, Settings
 Config = dict[str, Any]
 
 GROUPS = ("env", "vec", "agent", "buffer", "net", "logger")
+_LAYERS = ("tuned", "tuned_vec", "experiment")
+_FACTS = {"spec", "needs", "device", "seed", "inputs", "outputs"}  # Arguments that a run supplies.
 _HYDRA_KEYS = ("_target_", "_partial_", "_args_", "_convert_", "_recursive_")
 
 
@@ -29,7 +32,7 @@ def recipe(node: Any, key: str) -> Recipe:
     known = parameters(target)
     for name in arguments:
         if known is not None and name not in known:
-            raise ConfigError(f"{key}.{name} is no argument of {node['_target_']}. {suggestion(name, known)}")
+            raise ConfigError(unknown_key(f"{key}.{name}", {key: dict.fromkeys(sorted({*known} - _FACTS))}))
     if node.get("_recursive_", True):
         arguments = _nested(arguments, key)
     return Recipe(target, arguments, tuple(_nested(node.get("_args_", []), key)), key)
@@ -61,11 +64,14 @@ def _located(name: str, key: str) -> Callable[..., Any]:
         cause: BaseException = error
         while cause.__cause__ is not None:
             cause = cause.__cause__
-        if isinstance(cause, ModuleNotFoundError):
-            fix = "Install it, or put its file in the working directory or the --config-dir folder."
+        owner, _, member = name.rpartition(".")
+        if owner in sys.modules and not hasattr(sys.modules[owner], member) and name in str(cause):
+            why = f"{owner} has no {member}. {suggestion(member, dir(sys.modules[owner]), most=0)}"
+        elif isinstance(cause, ModuleNotFoundError):
+            why = f"{cause}. Install it, or put its file in the working directory or the --config-dir folder."
         else:
-            fix = "Check the name."
-        raise ConfigError(f"{key}._target_ is {name}, which cannot be loaded: {cause}. {fix}") from None
+            why = f"{type(cause).__name__}: {cause}"
+        raise ConfigError(f"{key}._target_ is {name}, which cannot be loaded: {why}") from None
     return found.func
 
 
@@ -75,6 +81,11 @@ def refuse_unknown_keys(config: Config) -> None:
     del known["log_every"]
     known |= {"log": {"every": None}, "eval": _names(Evaluation), "checkpoint": _names(Checkpointing)}
     for key, value in config.items():
+        if key in _LAYERS:
+            raise ConfigError(
+                f"The chosen file in {key}/ does not start with the line `# @package _global_`. "
+                "Add it as the first line, so that its keys apply to the whole config."
+            )
         if key not in known and not str(key).startswith("_"):
             raise ConfigError(unknown_key(str(key), known | {group: config[group] for group in GROUPS}))
         if known.get(key) is not None:
@@ -93,6 +104,8 @@ def unknown_key(key: str, config: Config) -> str:
     section, _, name = key.rpartition(".")
     if section == "env.kwargs":
         return f"{key} is a new key, so it needs a plus: +{key}=VALUE."
+    if section == "buffer" and name in ("alpha", "beta", "final_beta", "epsilon"):
+        return f"{key} belongs to prioritized replay. Add buffer=per."
     keys = [known for known in _keys(config, "") if not known.rpartition(".")[2].startswith("_")]
     siblings = [known for known in keys if known.rpartition(".")[0] == section]
     names = [known.rpartition(".")[2] for known in siblings]

@@ -4,6 +4,7 @@ import contextlib
 import json
 import logging
 import os
+import shlex
 import sys
 import uuid
 from collections.abc import Iterator
@@ -89,6 +90,8 @@ class Job:
         self.folder.write("provenance.json", json.dumps(self.record, indent=2) + "\n")
         self.folder.write("config.yaml", OmegaConf.to_yaml(public))
         self.logger.begin(self.folder.path, self.record["id"], f"{choices['env']}-{choices['agent']}", public)
+        if saved and saved["blueprint"]["env_steps"] >= self.settings.total_steps:
+            log.info("This run has reached its total_steps. Give a larger one to train on.")
         try:
             with contextlib.closing(training.terminal):
                 training.begin(saved)
@@ -101,7 +104,9 @@ class Job:
         self.logger.finish(summary)
         if self.stop.signal is not None and status == "interrupted":
             log.info(
-                "Interrupted at env step %d. To go on: resume=%s", summary["env_steps"], self.folder.path
+                "Interrupted at env step %d. To go on: resume=%s",
+                summary["env_steps"],
+                shlex.quote(str(self.folder.path)),
             )
             sys.exit(128 + self.stop.signal)
         log.info(

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import os
 import re
 import sys
@@ -22,6 +23,10 @@ from rl.core.errors import ConfigError, ManyfoldError, suggestion
 from rl.core.terminal import show_messages
 
 _OVERRIDE = re.compile(r"([+~]*)([\w.@/]+)=(.*)", re.DOTALL)
+_FLAGS = (
+    *("--help", "--hydra-help", "--version", "--cfg", "--resolve", "--package", "--run", "--multirun"),
+    *("--shell-completion", "--config-", "--experimental-rerun", "--info"),
+)
 _PATH_KEYS = ("resume", "repeat", "hydra.run.dir", "hydra.sweep.dir")
 
 
@@ -46,9 +51,9 @@ def plain_errors() -> Iterator[None]:
 def launch(main: Callable[[], None], config_dir: Path) -> None:
     """Run a `hydra.main` function."""
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Or Hydra prints the errors that are put better here.
-    sys.argv[1:] = _as_meant(sys.argv[1:])
-    _skip_byte_order_marks()
+    _find_package_lines()
     with plain_errors():
+        sys.argv[1:] = _as_meant(sys.argv[1:])
         try:
             main()
         except HydraException as error:
@@ -66,6 +71,12 @@ def _as_meant(arguments: list[str]) -> list[str]:
     sweep = "-m" in arguments or "--multirun" in arguments
     meant = []
     for argument in arguments:
+        if re.fullmatch(r"--[a-z][\w.-]*", flag := argument.partition("=")[0]) and not flag.startswith(
+            _FLAGS
+        ):
+            raise ConfigError(
+                f"There is no option {flag}. Write a setting as {flag[2:].replace('-', '_')}=VALUE."
+            )
         if match := _OVERRIDE.fullmatch(argument):
             prefix, key, value = match.groups()
             is_text = (key in _PATH_KEYS and value != "null") or not value.isascii()
@@ -79,19 +90,29 @@ def _as_meant(arguments: list[str]) -> list[str]:
 
 
 @functools.cache
-def _skip_byte_order_marks() -> None:
-    """Hydra overlooks `# @package` behind a byte order mark."""
+def _find_package_lines() -> None:
+    """Hydra overlooks `# @package` behind a byte order mark, a `---` or another comment."""
     source: Any = ConfigSource
     header = source._get_header_dict
-    source._get_header_dict = staticmethod(lambda text: header(text.removeprefix("\ufeff")))
+
+    def found(text: str) -> Any:
+        lines = (line.strip() for line in text.removeprefix("\ufeff").splitlines())
+        opening = itertools.takewhile(lambda line: line[:1] in "#" or line == "---", lines)
+        return header("\n".join(line for line in opening if re.match(r"#\s*@package", line)))
+
+    source._get_header_dict = staticmethod(found)
 
 
 def _explained(error: HydraException, config_dir: Path) -> str:
     text = str(error).strip()
-    if isinstance(error, MissingConfigException) and error.options and error.missing_cfg_file:
+    if isinstance(error, MissingConfigException) and error.missing_cfg_file:
         group, _, name = error.missing_cfg_file.rpartition("/")
+        if (inner := group.rpartition("/")[2]) != group and inner in GROUPS:
+            return f"{text.splitlines()[0]}. In its defaults, write `- override /{inner}: {name}`."
+        near = f"{suggestion(name, error.options)} " if error.options else ""
+        own = f"A file of your own must be FOLDER/{group}/{name}.yaml, with --config-dir FOLDER."
         other = " For any Gymnasium id, use env=gym env.id=ID." if group == "env" else ""
-        return f"There is no {group}={name}. {suggestion(name, error.options)}{other}"
+        return f"There is no {group}={name}. {near}{own}{other}"
     if match := re.match(r"Could not override '([^']+)'", text):
         with contextlib.suppress(HydraException):
             return unknown_key(match[1], _composed_groups(config_dir))

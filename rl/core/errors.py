@@ -41,7 +41,9 @@ class SubEnvAttributeError(SubEnvError, AttributeError):
 
 
 def missing_extra(what: str, extra: str) -> ConfigError:
-    return ConfigError(f"{what} needs the {extra} extra. In the Manyfold checkout: pip install '.[{extra}]'")
+    return ConfigError(
+        f"{what} needs the {extra} extra. In the Manyfold checkout: pip install -e '.[{extra}]'"
+    )
 
 
 def suggestion(name: str, known: Iterable[str], most: int = 40) -> str:

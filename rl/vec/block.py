@@ -61,6 +61,15 @@ class Block:
         except Exception as error:
             if method == "build" and isinstance(error, (ManyfoldError, ImportError, gymnasium.error.Error)):
                 raise SubEnvError(self._cursor[0], f"could not be made. {error}") from error
+            if (
+                "to unpack" in str(error)
+                and traceback.extract_tb(error.__traceback__)[-1].filename == __file__
+            ):
+                raise SubEnvContractError(
+                    self._cursor[0],
+                    "follows the old gym API. reset must return (observation, info), and step "
+                    "(observation, reward, terminated, truncated, info).",
+                ) from None
             missing = method == "call" and isinstance(error, AttributeError)
             trace = "".join(traceback.format_exception(error)).rstrip()
             raise (SubEnvAttributeError if missing else SubEnvError)(
@@ -79,7 +88,7 @@ class Block:
             self.envs.append(env)
             identity = (os.getpid(), id(env.unwrapped))
             spaces = (env.observation_space, env.action_space)
-            spec = env.unwrapped.spec
+            spec = env.spec
             descriptions.append(Description(*spaces, env.metadata, env.render_mode, spec, identity))
         return descriptions
 

@@ -42,6 +42,8 @@ def make_vec(
         max_restarts: For "subproc": how many crashed or hung children to replace, in all.
     """
     factories = _factories(env, num_envs)
+    if backend == "async":
+        raise ArgumentError('backend cannot be "async". The one with child processes is "subproc".')
     backend = checks.one_of("backend", backend, ("sync", "thread", "subproc"))
     timeout = checks.optional_positive("timeout", timeout)
     max_restarts = checks.whole("max_restarts", max_restarts, least=0)

@@ -48,7 +48,10 @@ def test_the_run_folder(finished_run):
         (["agent.lr=0.1"], "Did you mean agent.learning_rate?"),
         (["agent=sac", "agent.temperatur=1"], "Did you mean agent.temperature?"),
         (["gamma=0.9"], "Did you mean agent.gamma?"),
-        (["+agent.gama=0.9"], "agent.gama is no argument of rl.agents.ppo.PPO. Did you mean gamma?"),
+        (["+agent.gama=0.9"], "no config key agent.gama. Did you mean agent.gamma?"),
+        (["agent=sac", "buffer.alpha=1"], "Add buffer=per"),
+        (["env._target_=tests.probes.Clok"], "tests.probes has no Clok. Did you mean Clock?"),
+        (["--seed", "1"], "seed=VALUE"),
         (["+total_step=5"], "Did you mean total_steps?"),
         (["+eval.episode=5"], "Did you mean eval.episodes?"),
         (["env.kwargs.g=5"], "+env.kwargs.g=VALUE"),
@@ -106,7 +109,7 @@ def test_a_missing_extra_names_its_install_command(tmp_path):
         assert run.wait() == 1
         assert not run.family()
     assert run.output.count("\n") == 1
-    assert "pip install '.[mujoco]'" in run.output
+    assert "pip install -e '.[mujoco]'" in run.output
 
 
 @pytest.mark.parametrize("steps", ["1e2", "1_00"])
@@ -162,9 +165,14 @@ def test_yaml_as_editors_save_it():
     Path("mine/experiment/windows.yaml").write_text(text, encoding="utf-8-sig", newline="\r\n")
     Path("mine/experiment/wide.yaml").write_text(text, encoding="utf-16")
     Path("mine/experiment/broken.yaml").write_text(text + "   gamma: [\n")
-    for name in ("clean", "windows"):
+    Path("mine/experiment/marked.yaml").write_text("---\n# Über\n" + text)
+    Path("mine/experiment/bare.yaml").write_text("total_steps: 5\n")
+    Path("mine/experiment/short.yml").write_text(text)
+    assert "@package _global_" in refusal(train, "c", "--config-dir=mine", "experiment=bare")
+    assert ".yaml" in refusal(train, "d", "--config-dir=mine", "experiment=short")
+    for name in ("clean", "windows", "marked"):
         train(name, "--config-dir=mine", *TINY, f"experiment={name}")
-    assert config("clean") == config("windows")
+    assert config("clean") == config("windows") == config("marked")
     assert config("clean")["agent"]["learning_rate"] == 0.0003
     assert re.search(r"broken.yaml, line 4", refusal(train, "a", "--config-dir=mine", "experiment=broken"))
     assert re.search(r"wide.* is not UTF-8", refusal(train, "b", "--config-dir=mine", "experiment=wide"))

@@ -115,6 +115,7 @@ def test_it_replaces_gymnasiums_sync_under_its_wrappers(backend, name):
     results = []
     for envs in (make_vec(name, 3, backend), gymnasium.make_vec(name, 3, "sync")):
         assert isinstance(envs, gymnasium.vector.VectorEnv)
+        assert envs.spec.max_episode_steps == gymnasium.spec(name).max_episode_steps
         envs = wrappers.RecordEpisodeStatistics(wrappers.NormalizeReward(wrappers.NormalizeObservation(envs)))
         envs.action_space.seed(0)
         steps = [envs.reset(seed=5), *(envs.step(envs.action_space.sample()) for _ in range(80))]
@@ -177,6 +178,17 @@ def test_misuse_is_refused_and_leaves_it_usable(backend):
     for call in (partial(envs.step, ZEROS), envs.reset, envs.render):
         with pytest.raises(error.ClosedEnvironmentError):
             call()
+
+
+def test_an_env_with_the_old_step_is_told_so(backend):
+    class Old(Clock):
+        def step(self, action):
+            return super().step(action)[:4]
+
+    with make_vec(Old, 3, backend) as envs:
+        envs.reset()
+        with pytest.raises(SubEnvError, match="old gym API"):
+            envs.step(ZEROS)
 
 
 def test_fractions_are_not_rounded_into_discrete_actions():
