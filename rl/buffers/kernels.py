@@ -6,18 +6,21 @@ They take the whole batch down one level at a time, so that its cache misses ove
 import numba
 import numpy as np
 
+_ONE = np.uint64(1)  # Unsigned indices spare Numba a check for negative ones at every access.
+
 
 @numba.njit(cache=True)
 def _descend(trees: np.ndarray, chosen: np.ndarray, masses: np.ndarray) -> np.ndarray:
-    leaves = trees.shape[1] // 2
-    nodes = np.ones(len(masses), np.int64)
+    flat, bases = trees.ravel(), (chosen * trees.shape[1]).astype(np.uint64)
+    nodes, leaves = np.ones(len(masses), np.uint64), trees.shape[1] // 2
     while nodes[0] < leaves:
         for i in range(len(masses)):
-            left, right = trees[chosen[i], 2 * nodes[i]], trees[chosen[i], 2 * nodes[i] + 1]
-            turns = (masses[i] >= left) & (right > 0)
-            masses[i] -= left * turns
-            nodes[i] = 2 * nodes[i] + turns
-    return nodes - leaves
+            child = nodes[i] << _ONE
+            left, right = flat[bases[i] + child], flat[bases[i] + child + _ONE]
+            turns = np.uint64(masses[i] >= left) & np.uint64(right > 0)
+            masses[i] -= left * np.int64(turns)
+            nodes[i] = child + turns
+    return nodes.astype(np.int64) - leaves
 
 
 @numba.njit(cache=True)
@@ -32,16 +35,17 @@ def find(trees: np.ndarray, top: np.ndarray, uniforms: np.ndarray) -> tuple[np.n
 
 @numba.njit(cache=True)
 def _assign(trees: np.ndarray, chosen: np.ndarray, leaves: np.ndarray, values: np.ndarray) -> None:
-    nodes = leaves + trees.shape[1] // 2
+    flat, bases = trees.ravel(), (chosen * trees.shape[1]).astype(np.uint64)
+    nodes = (leaves + trees.shape[1] // 2).astype(np.uint64)
     for i in range(len(nodes)):
-        trees[chosen[i], nodes[i]] = 0.0
+        flat[bases[i] + nodes[i]] = 0.0
     for i in range(len(nodes)):
-        trees[chosen[i], nodes[i]] = max(trees[chosen[i], nodes[i]], values[i])
+        flat[bases[i] + nodes[i]] = max(flat[bases[i] + nodes[i]], values[i])
     while nodes[0] > 1:
         for i in range(len(nodes)):
-            nodes[i] >>= 1
-            left, right = trees[chosen[i], 2 * nodes[i]], trees[chosen[i], 2 * nodes[i] + 1]
-            trees[chosen[i], nodes[i]] = left + right
+            base, parent = bases[i], nodes[i] >> _ONE
+            flat[base + parent] = flat[base + (parent << _ONE)] + flat[base + (parent << _ONE) + _ONE]
+            nodes[i] = parent
 
 
 @numba.njit(cache=True)

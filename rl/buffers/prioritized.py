@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -67,22 +68,30 @@ class PrioritizedBuffer:
     def _draw(self, uniforms: Tensor) -> tuple[Transitions, Tensor]:
         slots, priorities = self.trees.find(uniforms)
         # (N * P)^-beta over its largest value in the batch; N and the total cancel.
-        weights = (priorities.min() / priorities) ** self._beta
-        return self.ring.gather(slots, weights.float().unsqueeze(-1)), slots
+        if priorities.is_cpu:  # For a few hundred numbers, NumPy takes a third of torch's time.
+            values = priorities.numpy()[:, None]
+            weights = torch.from_numpy(((values.min() / values) ** self._beta.item()).astype(np.float32))
+        else:
+            weights = ((priorities.min() / priorities) ** self._beta).float().unsqueeze(-1)
+        return self.ring.gather(slots, weights), slots
 
     def update_priorities(self, slots: Tensor, td_errors: Tensor) -> None:
         """`td_errors` is [batch, agent]. Call this before the next `add`, while the slots hold."""
-        errors = td_errors.abs().amax(-1).to(self.device, torch.float64)
-        if errors.is_cpu and not math.isfinite(errors.max()):
+        if self.device.type != "cpu":
+            self._prioritize_on_device(slots, td_errors)
+            return
+        errors = np.abs(td_errors.numpy(force=True), dtype=np.float64).max(-1)
+        if not math.isfinite(largest := errors.max()):
             raise TrainingError(
                 "A TD error is not finite, so training has diverged. Try a lower agent.learning_rate."
             )
-        self._prioritize(slots, errors)
+        if (highest := (largest + self._epsilon) ** self._alpha) > self._highest.item():
+            self._highest.fill_(highest)
+        self.trees.assign(slots, torch.from_numpy((errors + self._epsilon) ** self._alpha))
 
-    def _prioritize(self, slots: Tensor, errors: Tensor) -> None:
-        if not errors.is_cpu:
-            # Reading them would stall the device. The loss is not finite either, and stops the run.
-            errors = errors.nan_to_num(0.0, 0.0)
+    def _prioritize_on_device(self, slots: Tensor, td_errors: Tensor) -> None:
+        # A check would stall the device. The loss is not finite either, and that stops the run.
+        errors = td_errors.abs().amax(-1).double().nan_to_num(0.0, 0.0)
         priorities = (errors + self._epsilon) ** self._alpha
         self._highest.clamp_min_(priorities.max())
         self.trees.assign(slots, priorities)
@@ -90,14 +99,15 @@ class PrioritizedBuffer:
     def accelerate(self, wrap: Accelerate) -> None:
         """On a GPU the trees are hundreds of tiny kernels, which pay most for being captured."""
         if self.device.type == "cuda":
-            self._draw, self._prioritize = wrap(self._draw), wrap(self._prioritize)  # type: ignore[method-assign]
+            self._draw = wrap(self._draw)  # type: ignore[method-assign]
+            self._prioritize_on_device = wrap(self._prioritize_on_device)  # type: ignore[method-assign]
 
     def state_dict(self) -> dict[str, Any]:
         ring = self.ring.state_dict()
         return {
             "steps_added": self.steps_added,
             "ring": ring,
-            "priorities": self.trees.leaves()[:, : len(ring["valid"]) // self.ring.num_envs],
+            "priorities": self.trees.leaves()[:, : len(ring["fields"]["valid"]) // self.ring.num_envs],
             "highest": self._highest,
             "generator": self._generator.get_state(),
         }

@@ -4,25 +4,22 @@ Slot `row * num_envs + env` holds one row of one sub-env, so the slot `num_envs`
 that sub-env's next row.
 """
 
-import logging
 import math
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from rl.buffers.memory import home, large_zeros, slot_bytes
 from rl.core import checks
 from rl.core.agent import Needs
 from rl.core.errors import ArgumentError
-from rl.core.resources import usable_memory
 from rl.core.rows import Tensors, Transitions, valid_transitions
 from rl.core.spec import EnvSpec
 from rl.ops.returns import n_step_returns
 
-log = logging.getLogger(__name__)
-
 _DEFAULT_CAPACITY = 1_000_000
-_SMALL_FIELDS = 48  # Bytes a slot needs for its reward, flags and sampling, at most.
 
 
 class Ring:
@@ -40,17 +37,23 @@ class Ring:
         ):
             if capacity < least:
                 raise ArgumentError(f"capacity is {capacity}, too small for {what}. Use at least {least}.")
-        self.device = _home(self.size * _slot_bytes(spec), capacity, learner, storage)
+        self.device = home(self.size * slot_bytes(spec), capacity, learner, storage)
         self._observations = list(spec.observation_fields)
         self.fields: Tensors = {}  # Allocated on first use, when the actions' shape is known.
-        self.valid = torch.zeros(self.size, spec.num_agents, dtype=torch.bool, device=self.device)
+        self._arrays: dict[str, np.ndarray] = {}  # The same memory, when it is the host's.
+        self._allocate("valid", torch.empty(0, spec.num_agents, dtype=torch.bool, device=self.device))
         self._ones = torch.ones(needs.batch_size, 1, device=self.device)
         self._offsets = torch.arange(needs.n_step, device=self.device).unsqueeze(-1) * spec.num_envs
+        # As tensors, since torch converts a Python number anew in every operation.
+        self._stride, self._gamma, self._zero = (
+            torch.tensor(number, device=self.device) for number in (self.num_envs, needs.gamma, 0.0)
+        )
         self._head = 0  # Counts on for ever; the newest row is `_head % length`.
 
     def _allocate(self, name: str, like: Tensor) -> None:
-        # Not zeroed, so that the system hands out pages only as they are filled.
-        self.fields[name] = torch.empty(self.size, *like.shape[1:], dtype=like.dtype, device=self.device)
+        self.fields[name] = large_zeros((self.size, *like.shape[1:]), like.dtype, self.device)
+        if self.device.type == "cpu":
+            self._arrays[name] = self.fields[name].numpy()
 
     def add(self, rows: Tensors) -> tuple[Tensor, Tensor, Tensor]:
         """Store a round, whose row 0 repeats the newest row and gives it its action.
@@ -59,7 +62,7 @@ class Ring:
         """
         start, count = self._head * self.num_envs, len(rows["first"]) * self.num_envs
         slots = torch.arange(start, start + count, device=self.device) % self.size
-        held = self.valid[slots].any(-1)
+        held = self.fields["valid"][slots].any(-1)
         kept = {name: rows[name] for name in (*self._observations, "actions")}
         # What a transition earns is stored with its start; the newest row has none yet.
         for name, values in (
@@ -70,47 +73,51 @@ class Ring:
             kept[name] = torch.cat([values, torch.zeros_like(values[:1])])
         for name, values in kept.items():
             values = values.flatten(0, 1).to(self.device)
-            if name != "valid" and name not in self.fields:
+            if name not in self.fields:
                 self._allocate(name, values)
-            self.fields.get(name, self.valid).index_copy_(0, slots, values)
+            self.fields[name].index_copy_(0, slots, values)
         self._head += len(rows["first"]) - 1
         return slots, held, kept["valid"].flatten(0, 1).any(-1).to(self.device)
 
     def gather(self, slots: Tensor, weights: Tensor | None = None) -> Transitions:
         """The n-step transitions that start at these slots, on the learner's device."""
-        fields, gamma = self.fields, self._needs.gamma
         if self._needs.n_step == 1:
-            rewards = fields["rewards"].index_select(0, slots)
-            discounts = fields["continues"].index_select(0, slots) * gamma
-            ends = (slots + self.num_envs) % self.size
+            rewards, continues = self._read(slots, "rewards", "continues")
+            discounts, ends = torch.where(continues, self._gamma, self._zero), slots + self._stride
         else:
-            window = (slots + self._offsets) % self.size
-            rewards, discounts, lengths = n_step_returns(
-                fields["rewards"][window], self.valid[window], fields["continues"][window], gamma
-            )
-            ends = (slots + lengths[:, 0] * self.num_envs) % self.size
+            window = self._read(slots + self._offsets, "rewards", "valid", "continues")
+            rewards, discounts, lengths = n_step_returns(window[0], window[1], window[2], self._needs.gamma)
+            ends = slots.addcmul(lengths[:, 0], self._stride)
+        actions, *observations = self._read(slots, "actions", *self._observations)
         batch = Transitions(
-            {name: fields[name].index_select(0, slots) for name in self._observations},
-            fields["actions"].index_select(0, slots),
+            dict(zip(self._observations, observations, strict=True)),
+            actions,
             rewards,
             discounts,
-            {name: fields[name].index_select(0, ends) for name in self._observations},
+            dict(zip(self._observations, self._read(ends, *self._observations), strict=True)),
             self._ones if weights is None else weights,
         )
         return batch if self.device == self._learner else _moved(batch, self._learner)
 
+    def _read(self, slots: Tensor, *names: str) -> list[Tensor]:
+        """Slots past the end wrap around. On a CPU, NumPy does this in half of torch's time."""
+        if self._arrays:
+            places = slots.numpy()
+            return [torch.from_numpy(self._arrays[name].take(places, 0, mode="wrap")) for name in names]
+        slots = slots % self.size
+        return [self.fields[name][slots] for name in names]
+
     def state_dict(self) -> dict[str, Any]:
         """Views of the filled part, not copies."""
         filled = min(self._head + 1, self.length) * self.num_envs
-        fields = {name: values[:filled] for name, values in self.fields.items()}
-        return {"head": self._head, "valid": self.valid[:filled], "fields": fields}
+        return {"head": self._head, "fields": {name: values[:filled] for name, values in self.fields.items()}}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._head = state["head"]
-        for name, values in {**state["fields"], "valid": state["valid"]}.items():
-            if name != "valid":
+        for name, values in state["fields"].items():
+            if name not in self.fields:
                 self._allocate(name, values)
-            self.fields.get(name, self.valid)[: len(values)] = values
+            self.fields[name][: len(values)] = values
 
 
 def _moved(batch: Transitions, device: torch.device) -> Transitions:
@@ -118,32 +125,3 @@ def _moved(batch: Transitions, device: torch.device) -> Transitions:
         {name: leaf.to(device) for name, leaf in part.items()} if isinstance(part, dict) else part.to(device)
         for part in batch
     )
-
-
-def _slot_bytes(spec: EnvSpec) -> int:
-    observation = sum(
-        math.prod(leaf.space.shape or ()) * spec.observation_dtypes[name].itemsize
-        for name, leaf in spec.observation_fields.items()
-    )
-    return spec.num_agents * (observation + 4 * math.prod(spec.action_space.shape or (2,)) + _SMALL_FIELDS)
-
-
-def _home(size: int, capacity: int, learner: torch.device, storage: str) -> torch.device:
-    """The learner's device if the ring fits there, and otherwise the host."""
-    checks.one_of("storage", storage, ("auto", "device", "host"))
-    needs = f"capacity is {capacity:,}, which takes {size / 2**30:,.1f} GiB"
-    if learner.type == "cuda" and storage != "host":
-        free = torch.cuda.mem_get_info(learner)[0]
-        if size <= 0.8 * free:  # The rest is for the networks and their activations.
-            return learner
-        if storage == "device":
-            raise ArgumentError(f"{needs}; the GPU has {free / 2**30:.1f} GiB free. Use buffer.storage=host.")
-        log.info("buffer.%s, so the buffer stays in host memory.", needs)
-    elif storage != "host" and learner.type != "cpu":
-        return learner
-    if size > (free := usable_memory()):
-        raise ArgumentError(
-            f"{needs}, but only {free / 2**30:.1f} GiB of memory is free. "
-            f"Lower it to under {int(capacity * free / size):,}."
-        )
-    return torch.device("cpu")

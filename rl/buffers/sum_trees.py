@@ -11,6 +11,8 @@ import logging
 import torch
 from torch import Tensor
 
+from rl.buffers.memory import large_zeros
+
 log = logging.getLogger(__name__)
 
 
@@ -22,7 +24,7 @@ class SumTrees:
 
     def __init__(self, num_envs: int, length: int, device: torch.device, kernels: bool = True) -> None:
         self._num_envs = num_envs
-        self.trees = torch.zeros(num_envs, 2 * _power_of_two(length), dtype=torch.float64, device=device)
+        self.trees = large_zeros((num_envs, 2 * _power_of_two(length)), torch.float64, device)
         self.top = torch.zeros(1, 2 * _power_of_two(num_envs), dtype=torch.float64, device=device)
         self.kernels = None
         if kernels and device.type == "cpu":

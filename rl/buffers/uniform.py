@@ -80,7 +80,7 @@ class UniformBuffer:
         return {
             "steps_added": self.steps_added,
             "ring": ring,
-            "queue": self._queue[: len(ring["valid"])],
+            "queue": self._queue[: len(ring["fields"]["valid"])],
             "oldest": self._oldest,
             "count": self._count,
             "generator": self._generator.get_state(),

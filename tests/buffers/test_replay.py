@@ -12,6 +12,8 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from benchmarks.cliffwalk import updates_to_learn
+from rl.accel import backends
+from rl.accel.compile import Accelerator
 from rl.buffers.prioritized import PrioritizedBuffer
 from rl.buffers.sum_trees import SumTrees
 from rl.buffers.uniform import UniformBuffer
@@ -182,6 +184,27 @@ def test_a_non_finite_td_error_never_reaches_a_tree(bad):
     assert torch.equal(reference.buffer.trees.trees, before)
 
 
+def test_the_code_for_a_gpu_traces_and_gives_what_the_cpus_does(monkeypatch):
+    monkeypatch.setattr(backends, "compiled", lambda graph, examples, state: backends.plain(graph, state))
+    host, device = (Reference(PrioritizedBuffer, 3, 9, n_step=2, batch=8) for _ in range(2))
+    wrap, errors = Accelerator(inductor=True), torch.randn(8, 1, generator=torch.Generator().manual_seed(0))
+    device.buffer.trees.kernels = None
+    host.add(7)
+    device.add(7)
+    device.buffer.ring._arrays.clear()
+    draw, prioritize = wrap(device.buffer._draw), wrap(device.buffer._prioritize_on_device)
+    for scale in (1, 5, 0.1):
+        uniforms = torch.rand(8, dtype=torch.float64, generator=host.buffer._generator)
+        batch, slots = host.buffer._draw(uniforms)
+        with monkeypatch.context() as patch:
+            patch.setattr(torch.Tensor, "is_cpu", False)
+            torch.testing.assert_close(draw(uniforms), (batch, slots))
+        host.buffer.update_priorities(slots, scale * errors)
+        prioritize(slots, scale * errors)
+        torch.testing.assert_close(host.buffer.trees.trees, device.buffer.trees.trees)
+        torch.testing.assert_close(host.buffer._highest, device.buffer._highest)
+
+
 def test_no_drift_after_a_million_updates_and_both_implementations_agree():
     random = torch.Generator().manual_seed(0)
     both = [SumTrees(5, 300, CPU, kernels) for kernels in (True, False)]
@@ -211,7 +234,7 @@ def test_observations_are_stored_once_and_images_as_bytes():
     rows = dict.fromkeys(("first", "terminated"), torch.zeros(2, 4, 1, dtype=torch.bool))
     rows |= {"rewards": torch.zeros(2, 4, 1), "actions": torch.zeros(2, 4, 1, 1)}
     buffer.add(rows | {"observation": torch.zeros(2, 4, 1, 32, 32, dtype=torch.uint8)}, Progress(4, 0, 0))
-    held = [*buffer.ring.fields.values(), buffer.ring.valid, buffer.trees.trees]
+    held = [*buffer.ring.fields.values(), buffer.trees.trees]
     assert sum(tensor.nbytes for tensor in held) < 1.15 * 1000 * 32 * 32
 
 

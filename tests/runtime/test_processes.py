@@ -106,7 +106,7 @@ def test_training_survives_a_crashed_env_without_a_false_transition(capsys):
     from rl.runtime.checkpoints import Checkpoints
 
     ring = Checkpoints(Path("run")).load()["buffer"]["ring"]
-    times, starts = ring["fields"]["observation"].flatten(), ring["valid"].flatten().nonzero()[:, 0]
+    times, starts = ring["fields"]["observation"].flatten(), ring["fields"]["valid"].flatten().nonzero()[:, 0]
     assert len(starts) == summary("run")["env_steps"]
     assert torch.equal(times[starts + 2], times[starts] + 1)
     assert (ring["fields"]["rewards"][starts] == 1).all()

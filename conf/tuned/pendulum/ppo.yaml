@@ -1,16 +1,16 @@
 # @package _global_
 # The start decides most of a Pendulum episode's return, so evaluation takes 100 episodes.
 preset: pendulum/ppo
-total_steps: 60_000
+total_steps: 96_000
 net:
   activation: relu
 agent:
   rollout_steps: 200
   minibatch_size: 200
   epochs: 8
-  learning_rate: 6e-3
+  learning_rate: 4e-3
   learning_rate_schedule: linear
-  clip_range: 0.3
+  entropy_coef: 0.01
   gamma: 0.97
   gae_lambda: 0.8
 eval:

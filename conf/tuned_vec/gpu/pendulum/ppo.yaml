@@ -8,5 +8,6 @@ agent:
   learning_rate: 1e-2
   clip_range: 0.4
   gae_lambda: 0.9
+  entropy_coef: 0.0
 eval:
   every: 100_000
