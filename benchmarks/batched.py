@@ -1,4 +1,4 @@
-"""The batched torch CartPole beside Gymnasium's NumPy one, at 4,096 envs on one thread."""
+"""The batched torch CartPole beside Gymnasium's NumPy one, which has one thread, at 4,096 envs."""
 
 import itertools
 from collections.abc import Callable
@@ -15,14 +15,20 @@ from rl.vec.device import RuleEnvs
 COUNT = 4096
 
 
-def ours(actions: torch.Tensor, compiled: bool) -> Callable[[], float]:
+def ours(actions: torch.Tensor, compiled: bool, threads: int) -> Callable[[], float]:
     envs, batches = (
         RuleEnvs(CartPole(), COUNT, torch.device("cpu"), False),
         itertools.cycle(actions.unsqueeze(-1)),
     )
     envs.accelerate(Accelerator(compiled))
     envs.reset([0])
-    return partial(rate, torch.no_grad()(lambda: envs.step(next(batches))), COUNT)
+
+    @torch.no_grad()
+    def measure() -> float:
+        torch.set_num_threads(threads)
+        return rate(lambda: envs.step(next(batches)), COUNT)
+
+    return measure
 
 
 def theirs(actions: torch.Tensor) -> Callable[[], float]:
@@ -35,14 +41,12 @@ def theirs(actions: torch.Tensor) -> Callable[[], float]:
 
 
 if __name__ == "__main__":
-    torch.set_num_threads(1)
     actions = torch.randint(2, (101, COUNT))
     contenders = {
-        "Gymnasium": theirs(actions),
-        "eager": ours(actions, False),
-        "compiled": ours(actions, True),
+        "eager, threads=1": ours(actions, False, 1),
+        **{f"compiled, threads={threads}": ours(actions, True, threads) for threads in (1, 2)},
     }
-    samples = in_turns(contenders, 15)
+    samples = in_turns({"Gymnasium": theirs(actions)} | contenders, 15)
     show("CartPole x4,096", samples, "steps a second")
-    for name in ("eager", "compiled"):
+    for name in contenders:
         compare(f"{name} over Gymnasium", samples[name], samples["Gymnasium"], 1)

@@ -9,12 +9,13 @@ shapes and plain values is traced again.
 
 import time
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
-Runner = Callable[[list[Tensor]], list[Tensor]]
+if TYPE_CHECKING:
+    from rl.accel.backends import Runner
 
 
 class Accelerator:
@@ -45,7 +46,7 @@ class Accelerator:
 
     def _built(
         self, function: Callable[..., Any], arguments: Any, tensors: list[Tensor]
-    ) -> tuple[Runner, Any]:
+    ) -> "tuple[Runner, Any]":
         from rl.accel import backends  # Slow to import.
 
         template = []
@@ -53,7 +54,7 @@ class Accelerator:
         def flat(*inputs: Tensor) -> list[Tensor]:
             template.append(function(*_rebuilt(arguments, iter(inputs))))
             outputs: list[Tensor] = []
-            _flatten(template[0], outputs, [])
+            _flatten(template, outputs, [])
             return outputs
 
         examples = [tensor.clone() for tensor in tensors]
@@ -67,11 +68,10 @@ class Accelerator:
 
 
 def _flatten(value: Any, tensors: list[Tensor], signature: list[Any]) -> None:
-    if type(value) is dict:
+    if isinstance(value, dict):
         signature += value
-    for item in (
-        value.values() if type(value) is dict else value if isinstance(value, (tuple, list)) else (value,)
-    ):
+        value = value.values()
+    for item in value:
         if isinstance(item, Tensor):
             tensors.append(item.contiguous())
             signature += item.shape, item.dtype

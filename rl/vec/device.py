@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -81,17 +82,22 @@ class RuleEnvs(_DeviceEnvs):
     def __init__(self, rules: TorchEnv, num_envs: int, device: torch.device, stagger: bool) -> None:
         super().__init__(rules, num_envs, device)
         self._rules, self._stagger = rules, stagger
-        self._generator = torch.Generator(device)
+        self._generator, self._host_generator = torch.Generator(device), np.random.default_rng(0)
         self._limit = rules.max_episode_steps or 2**31 - 1
 
     def _uniforms(self, count: int) -> Tensor:
-        return torch.rand(self.spec.num_envs, count, generator=self._generator, device=self._device)
+        """[count, env], so that each of an env's draws is one dense column once transposed."""
+        shape = (count, self.spec.num_envs)
+        if self._device.type == "cpu":  # Torch's generator would take a third of a step.
+            return torch.from_numpy(self._host_generator.random(shape, np.float32))
+        return torch.rand(shape, generator=self._generator, device=self._device)
 
     def reset(self, seeds: list[int]) -> Tensors:
         self._generator.manual_seed(seeds[0])
-        self._state = self._rules.start(self._uniforms(self._rules.num_uniforms))
+        self._host_generator = np.random.default_rng(seeds[0])
+        self._state = self._rules.start(self._uniforms(self._rules.num_uniforms).T)
         spread = (self._rules.max_episode_steps or 0) * self._stagger
-        self._clocks, self._finished = (self._uniforms(1)[:, 0] * spread).int(), self._no
+        self._clocks, self._finished = (self._uniforms(1)[0] * spread).int(), self._no
         return self._opening(self._rules.observe(self._state))
 
     def step(self, env_actions: Tensor) -> Tensors:
@@ -105,8 +111,8 @@ class RuleEnvs(_DeviceEnvs):
         self, state: Tensors, clocks: Tensor, finished: Tensor, actions: Tensor, uniforms: Tensor
     ) -> tuple[Tensors, Tensor, Tensor, Tensors]:
         # A sub-env either starts or advances, so the two can share the draws.
-        fresh = self._rules.start(uniforms)
-        moved, rewards, terminated = self._rules.advance(state, actions[:, 0], uniforms)
+        fresh = self._rules.start(uniforms.T)
+        moved, rewards, terminated = self._rules.advance(state, actions[:, 0], uniforms.T)
         state = {
             name: torch.where(finished.view(-1, *[1] * (field.ndim - 1)), field, moved[name])
             for name, field in fresh.items()
@@ -127,6 +133,7 @@ class RuleEnvs(_DeviceEnvs):
             "clocks": self._clocks,
             "finished": self._finished,
             "generator": self._generator.get_state(),
+            "host_generator": self._host_generator.bit_generator.state,
         }
 
     def restore(self, state: dict[str, Any], seeds: list[int]) -> bool:
@@ -134,6 +141,7 @@ class RuleEnvs(_DeviceEnvs):
         self._state = {name: field.to(self._device) for name, field in state["state"].items()}
         self._clocks, self._finished = state["clocks"].to(self._device), state["finished"].to(self._device)
         restore_generator(self._generator, state["generator"])
+        self._host_generator.bit_generator.state = state["host_generator"]
         return True
 
     def close(self) -> None:

@@ -1,6 +1,7 @@
 import os
 from functools import partial
 
+import gymnasium
 import pytest
 import torch
 
@@ -105,8 +106,6 @@ def test_the_tally_counts_real_steps_and_whole_episodes():
 
 
 def test_a_saved_policy_earns_the_summarys_return_on_a_plain_env(finished_run):
-    import gymnasium
-
     policy, env, total = rl.load_policy(finished_run), gymnasium.make("Pendulum-v1"), 0.0
     for seed in derived_seeds(0, Role.EVAL_ENV, range(2)):
         observation, _ = env.reset(seed=seed)

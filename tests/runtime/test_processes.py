@@ -2,6 +2,7 @@
 
 import os
 import random
+import re
 import signal
 import time
 from functools import partial
@@ -15,6 +16,8 @@ import rl
 from rl.accel.compile import Accelerator
 from rl.core.agent import Policy
 from rl.core.settings import Settings
+from rl.runtime.checkpoints import Checkpoints
+from rl.runtime.collector import Collector
 from rl.runtime.workers import Workers
 from rl.vec.host import HostEnvs
 from tests.commands import (
@@ -56,8 +59,6 @@ class Stamping(Policy):
 
 @pytest.mark.parametrize(("lag", "stamps"), [(0, [1, 2, 3]), (1, [1, 1, 2])])
 def test_workers_own_fixed_columns_and_lag_by_exactly_so_much(lag, stamps):
-    from rl.runtime.collector import Collector
-
     settings = Settings(0, 1, "cpu", 1, "false", 2, lag, None, False, 1, None, None)
     workers, policy = (
         Workers(partial(HostEnvs, Sampler, backend="sync", num_envs=2), CPU, settings),
@@ -85,8 +86,6 @@ def test_workers_own_fixed_columns_and_lag_by_exactly_so_much(lag, stamps):
     ],
 )
 def test_a_failing_worker_ends_the_run_with_its_index_and_cause(fault, extra, cause):
-    import re
-
     before = set(psutil.Process().children(recursive=True))
     env = probe("Faulty", fault=fault, at=30, once="failed")
     assert re.search(
@@ -103,7 +102,6 @@ def test_training_survives_a_crashed_env_without_a_false_transition(capsys):
     assert "Restart 1 of 1" in capsys.readouterr().err
     assert rows("run", "train/length")[-1]["train/env_restarts"] == 1
     assert rows("run", "train/length")[-1]["train/length"] == 6
-    from rl.runtime.checkpoints import Checkpoints
 
     ring = Checkpoints(Path("run")).load()["buffer"]["ring"]
     times, starts = ring["fields"]["observation"].flatten(), ring["fields"]["valid"].flatten().nonzero()[:, 0]
