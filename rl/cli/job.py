@@ -95,6 +95,8 @@ class Job:
         try:
             with contextlib.closing(training.terminal):
                 training.begin(saved)
+                if saved:
+                    saved.clear()  # It maps the checkpoint's file, which would stay in memory and on disk.
                 status = loop.run(training, self.stop)
         except Exception as error:
             with contextlib.suppress(ManyfoldError):  # The disk may be full.
@@ -122,9 +124,8 @@ def open_job(composed: DictConfig) -> Iterator[Job]:
     show_messages()
     hydra = HydraConfig.get()
     path, overrides = Path(hydra.runtime.output_dir), list(hydra.overrides.task)
-    with contextlib.suppress(OSError):
-        path.rmdir()  # Hydra made it; bad input and a resume should leave nothing behind.
     with contextlib.ExitStack() as cleanup:
+        cleanup.callback(_remove_if_empty, path)  # Hydra has made it, and bad input should leave nothing.
         # In a sweep an error must stay an exception, which Hydra holds until the other jobs have run.
         if hydra.mode != RunMode.MULTIRUN:
             cleanup.enter_context(plain_errors())
@@ -135,7 +136,9 @@ def open_job(composed: DictConfig) -> Iterator[Job]:
         if origin := composed.get("resume") or composed.get("repeat"):
             past = PastRun(str(origin))
             config, record = past.overridden(composed, overrides, resuming), past.record
-            path = past.path if resuming else path
+            if resuming:
+                _remove_if_empty(path)
+                path = past.path
             past.enter()
         else:
             config, record = resolved(composed), _new_record(hydra)
@@ -148,6 +151,12 @@ def open_job(composed: DictConfig) -> Iterator[Job]:
         folder = cleanup.enter_context(contextlib.closing(RunFolder(path, resuming)))
         logger = cleanup.enter_context(contextlib.closing(recipe(config["logger"], "logger")()))
         yield Job(config, settings, folder, logger, stop, record, overrides, resuming, cleanup)
+
+
+def _remove_if_empty(folder: Path) -> None:
+    with contextlib.suppress(OSError):
+        if not folder.samefile(Path.cwd()):
+            folder.rmdir()
 
 
 def _new_record(hydra: Any) -> dict[str, Any]:

@@ -60,9 +60,8 @@ class RunFolder:
             os.truncate(self._metrics, size)
 
     def close(self) -> None:
-        """A folder in which no run ever began is removed."""
+        """If no run ever began, the folder is left as it was found."""
         self._lock.release()
         if not (self.path / "config.yaml").exists():
             with contextlib.suppress(OSError):
                 (self.path / ".lock").unlink(missing_ok=True)
-                self.path.rmdir()
