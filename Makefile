@@ -8,10 +8,10 @@ train: .venv/.has-core
 	$(BIN)/python train.py env=pendulum vec=subproc vec.num_envs=4 $(ARGS)
 
 test: .venv/.has-test
-	$(BIN)/python -m pytest -n auto --maxprocesses 4 $(ARGS)
+	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal $(ARGS)
 
 test-slow: .venv/.has-test
-	$(BIN)/python -m pytest -n auto --maxprocesses 4 -m slow $(ARGS)
+	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal -m slow $(ARGS)
 
 test-gpu: .venv/.has-test
 	$(BIN)/python -m pytest -m gpu $(ARGS)

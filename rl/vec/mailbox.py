@@ -10,6 +10,7 @@ import os
 import pickle
 import platform
 import sys
+import threading
 from collections.abc import Mapping
 from time import perf_counter
 from typing import Any
@@ -22,7 +23,7 @@ from rl.core.shared import Arrays, Shapes
 # Python has no memory fences, and only x86 shows one core's writes to another in their order.
 # Elsewhere every message takes the pipe.
 COUNTED = sys.platform != "win32" and platform.machine() in ("x86_64", "amd64")
-_WATCH_SECONDS = 1e-3
+_WATCH_SECONDS, _MOST_SLEEPS = 1e-3, 500
 _COUNT, _HAS_CONTENT, _ASLEEP = range(3)
 
 
@@ -63,24 +64,36 @@ class Mailbox:
 
 
 class Watch:
-    """Waits on several mailboxes: awake while waits are short, otherwise asleep."""
+    """Waits on several mailboxes: awake while that pays, otherwise asleep.
+
+    Staying awake fails when the other side is slow, and when another program wants the core: each
+    yield then costs a whole time slice. After each failure it sleeps through ever more waits.
+    """
 
     def __init__(self, mailboxes: Mapping[int, Mailbox]) -> None:
         self._mailboxes = dict(mailboxes)
         self._items = list(mailboxes.items())
         self._waiter = Waiter({place: box.channel for place, box in self._items})
-        self._long_waits = 0
+        self._sleeps, self._back_off = 0, 0.0
+        self._fence = threading.Lock()
+
+    def _failed(self) -> None:
+        self._back_off = min(2 * self._back_off + 1, _MOST_SLEEPS)
+        self._sleeps = int(self._back_off)
 
     def all_empty(self) -> bool:
         """The short way through a step: whether all soon send an empty message. If so, takes them."""
-        if self._long_waits or not COUNTED:
+        if self._sleeps or not COUNTED:
             return False
         limit = perf_counter() + _WATCH_SECONDS
         for _, box in self._items:
             while box.other[_COUNT] == box.taken:
-                os.sched_yield()
+                os.sched_yield()  # The process that we wait for may need this core.
                 if perf_counter() > limit:
+                    self._failed()
                     return False
+        self._back_off *= 0.99
+        for _, box in self._items:
             if box.other[_HAS_CONTENT]:
                 return False
         for _, box in self._items:
@@ -91,24 +104,19 @@ class Watch:
         """The key of a mailbox that holds a message or has closed; None if `seconds` pass first."""
         if not COUNTED:
             return next(iter(self._waiter.ready(seconds)), None)
-        limit = perf_counter() + _WATCH_SECONDS
-        while self._long_waits < 3:
-            for place, box in self._items:
-                if box.other[_COUNT] != box.taken:
-                    self._long_waits = 0
-                    return place
-            if perf_counter() > limit:
-                break
-            os.sched_yield()  # With more processes than cores, the one we wait for needs this core.
+        for place, box in self._items:
+            if box.other[_COUNT] != box.taken:
+                return place
+        self._sleeps = max(self._sleeps - 1, 0)
         for _, box in self._items:
             box.own[_ASLEEP] = 1
         try:
-            os.sched_yield()  # Publishes the flags before the counts are read one last time.
+            with self._fence:  # Publishes the flags before the counts are read one last time.
+                pass
             return self._asleep(seconds)
         finally:
             for _, box in self._items:
                 box.own[_ASLEEP] = 0
-            self._long_waits = self._long_waits + 1 if perf_counter() > limit else 0
 
     def _asleep(self, seconds: float | None) -> int | None:
         while True:

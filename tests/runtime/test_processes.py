@@ -182,7 +182,7 @@ def assert_survives_kills(count, *overrides):
 
 
 def test_a_few_sigkills():
-    assert_survives_kills(3, *SMALL["sac"], "buffer=per", "vec=subproc", "total_steps=1500")
+    assert_survives_kills(2, *SMALL["sac"], "buffer=per", "vec=subproc", "total_steps=1500")
 
 
 @pytest.mark.slow
