@@ -1,6 +1,0 @@
-# @package _global_
-defaults:
-  - gpu/cartpole/dqn
-  - _self_
-
-preset: gpu/cartpole/dueling_dqn
