@@ -133,7 +133,7 @@ class Started:
         found = []
         for process in psutil.process_iter():
             with contextlib.suppress(psutil.Error):
-                if process.environ().get("TEST_MARK") == self.mark and role in process.cmdline()[-1]:
+                if process.environ().get("TEST_MARK") == self.mark and role in " ".join(process.cmdline()):
                     found.append(process)
         return found
 
