@@ -1,6 +1,8 @@
 defaults:
   - _self_
-  - net: mlp
+  # An agent's file may suggest a network. An env's file, which knows of its images, may override that.
+  - optional suggested_net: mlp
+  - net: ${suggested_net}
   - env: pendulum
   - vec: sync
   - buffer: uniform
@@ -17,6 +19,7 @@ seed: 0
 total_steps: 100_000  # Real env steps over all sub-envs. The round that reaches it is finished.
 device: auto          # auto (a GPU only for vec=gpu), cpu, cuda or cuda:N
 threads: 1            # Torch's threads in the learner. More pay off for wide networks.
+clip_rewards: false   # Learn from each reward's sign. Logged returns are never clipped.
 compile: auto         # auto, false, true or cudagraphs
 
 num_workers: 0        # Rollout processes, each with its own vec. 0: the learner collects.

@@ -3,9 +3,7 @@
 import argparse
 import dataclasses
 import json
-import os
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -15,12 +13,8 @@ from rl.cli.launch import plain_errors
 from rl.cli.past_run import PastRun
 from rl.core import checks
 from rl.core.errors import ConfigError
-from rl.core.recipe import Recipe
 from rl.core.seeding import Role, derived_seeds
 from rl.core.settings import Settings
-
-if TYPE_CHECKING:
-    from rl.runtime.saved_policy import SavedPolicy
 
 _RESAMPLES = 10_000
 
@@ -31,31 +25,6 @@ def _interval(returns: list[float]) -> tuple[float, float]:
     means = [random.choice(returns, len(returns)).mean() for _ in range(_RESAMPLES)]
     low, high = np.quantile(means, [0.025, 0.975])
     return float(low), float(high)
-
-
-def _record(make: Recipe, policy: "SavedPolicy", seed: int, max_steps: int, path: Path) -> None:
-    from rl.cli.config import parameters
-    from rl.envs.gym import make_gym
-
-    imageio = required("imageio.v2", "video")
-    os.environ.setdefault("SDL_VIDEODRIVER", "dummy")  # Frames are drawn off screen.
-    if make.target is make_gym:
-        env = make(kwargs=(make.arguments.get("kwargs") or {}) | {"render_mode": "rgb_array"})
-    else:
-        env = make(render_mode="rgb_array") if "render_mode" in (parameters(make.target) or ()) else make()
-    if getattr(env, "render_mode", None) != "rgb_array" or "rgb_array" not in env.metadata["render_modes"]:
-        raise ConfigError("--video needs an env that takes render_mode='rgb_array', and this one does not.")
-    fps = env.metadata.get("render_fps", 30)
-    options = {"duration": 1000 / fps} if path.suffix == ".gif" else {"fps": fps, "macro_block_size": 2}
-    with env, imageio.get_writer(path, **options) as video:
-        observation, _ = env.reset(seed=seed)
-        video.append_data(env.render())
-        policy.reset()
-        for _ in range(max_steps):
-            observation, _, terminated, truncated, _ = env.step(policy(observation))
-            video.append_data(env.render())
-            if terminated or truncated:
-                break
 
 
 def _evaluate(options: argparse.Namespace) -> None:
@@ -71,6 +40,7 @@ def _evaluate(options: argparse.Namespace) -> None:
     import torch
 
     from rl.cli.parts import Envs
+    from rl.cli.video import record
     from rl.runtime.scoring import Scorer
 
     torch.set_num_threads(1)
@@ -86,20 +56,22 @@ def _evaluate(options: argparse.Namespace) -> None:
         settings.eval.max_steps,
     )
     try:
-        returns, _ = scorer.episodes(policy.module.state_dict()) or ([], [])
+        returns, _, team = scorer.episodes(policy.module.state_dict()) or ([], [], {})
     finally:
         scorer.close()
     mean, (low, high) = float(np.mean(returns)), _interval(returns)
     if options.json:
         result = {"env_steps": policy.env_steps, "mean": mean, "low": low, "high": high, "returns": returns}
-        print(json.dumps(result))
+        print(json.dumps(result | team))
     else:
         print(
             f"Mean return {mean:.2f}, 95% confidence interval {low:.2f} to {high:.2f} "
             f"({episodes} episodes; the policy at env step {policy.env_steps:,})"
         )
+        for name, value in team.items():
+            print(f"  {name}: {value:.2f}")
     if video:
-        _record(envs.single, policy, seeds[0], settings.eval.max_steps, video)
+        record(envs.single, policy, seeds[0], settings.eval.max_steps, video)
         if not options.json:
             print(f"Video of the first episode: {video}")
 

@@ -17,6 +17,26 @@ import pytest
 ROOT = Path(__file__).resolve().parents[1]
 QUICK = ("logger=none", "eval.episodes=2", "eval.num_envs=2", "compile=false")
 
+
+def probe(name, **kwargs):
+    """Overrides for one of the envs in tests/probes.py."""
+    given = (f"+env.kwargs.{key}={value}" for key, value in kwargs.items())
+    return ("env=gym", f"env.id=tests.probes:{name}-v0", *given)
+
+
+def team_probe(name, **kwargs):
+    """Overrides for one of the teams in tests/team_probes.py."""
+    given = (f"+env.kwargs.{key}={value}" for key, value in {"name": name, **kwargs}.items())
+    return ("env=pettingzoo", "env.id=tests.team_probes", *given)
+
+
+_TEAM = (
+    *team_probe("Shifts"),
+    "agent.rollout_steps=16",
+    "agent.minibatch_size=32",
+    "agent.epochs=1",
+    "vec.num_envs=2",
+)
 _REPLAY = ("net.hidden=[16]", "agent.batch_size=16", "agent.learning_starts=50", "agent.rollout_steps=8")
 _REPLAY += ("agent.replay_ratio=0.125", "buffer.capacity=200")
 DQN_FAMILY, CONTINUOUS = ("dqn", "double_dqn", "dueling_dqn", "d3qn"), ("ddpg", "td3", "sac")
@@ -32,13 +52,8 @@ SMALL = {
     "a2c": ("agent=a2c", "env=cartpole", "agent.rollout_steps=8", "vec.num_envs=4"),
     **{name: (f"agent={name}", "env=cartpole", "vec.num_envs=2", *_REPLAY) for name in DQN_FAMILY},
     **{name: (f"agent={name}", "vec.num_envs=2", *_REPLAY) for name in CONTINUOUS},
+    **{name: (f"agent={name}", *_TEAM) for name in ("ippo", "mappo")},
 }
-
-
-def probe(name, **kwargs):
-    """Overrides for one of the envs in tests/probes.py."""
-    given = (f"+env.kwargs.{key}={value}" for key, value in kwargs.items())
-    return ("env=gym", f"env.id=tests.probes:{name}-v0", *given)
 
 
 def merged(*arguments):

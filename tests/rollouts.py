@@ -34,6 +34,14 @@ OFF_POLICY = {
     "sac": partial(SAC, tau=0.2, replay_ratio=0.25, **_REPLAY),
 }
 AGENTS = ON_POLICY | OFF_POLICY
+_GRU = {"memory": 8, "sequence_length": 4}
+_MAPPO = partial(ON_POLICY["ppo"], agent_id=True, central_critic=True, normalize_values=True)
+RECURRENT = partial(ON_POLICY["ppo"], **_GRU)
+TEAMS = {
+    "ippo": partial(ON_POLICY["ppo"], agent_id=True),
+    "mappo": _MAPPO,
+    "mappo-gru": partial(_MAPPO, **_GRU),
+}
 
 
 def action_space_for(name):

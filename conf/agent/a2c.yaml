@@ -12,3 +12,4 @@ log_std_init: 0.0                 # For Box actions, in units where the bounds a
 normalize_advantages: false
 normalize_observations: true
 normalize_rewards: true           # By the deviation of their discounted running sum.
+action_masks: true                # Obey observation["action_mask"], if the env has one.

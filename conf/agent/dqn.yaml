@@ -1,6 +1,6 @@
 # @package _global_
 defaults:
-  - override /net@_global_.net: mlp_wide
+  - override /suggested_net@_global_.suggested_net: mlp_wide
 
 agent:
   _target_: rl.agents.dqn.DQN
@@ -21,3 +21,4 @@ agent:
   learning_rate_schedule: constant  # constant, or down to 0 at total_steps: linear or cosine.
   max_grad_norm: 10.0
   normalize_observations: false
+  action_masks: true                # Obey observation["action_mask"], if the env has one.

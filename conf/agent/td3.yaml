@@ -1,6 +1,6 @@
 # @package _global_
 defaults:
-  - override /net@_global_.net: mlp_wide
+  - override /suggested_net@_global_.suggested_net: mlp_wide
 
 agent:
   _target_: rl.agents.td3.TD3

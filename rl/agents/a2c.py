@@ -1,6 +1,7 @@
 """Advantage actor-critic, the synchronous form of A3C (Mnih et al., 2016)."""
 
 from rl.accel.optimizer import Optimizer
+from rl.agents.critic import Critic, features
 from rl.agents.on_policy import Advantages, StochasticPolicy
 from rl.core import checks
 from rl.core.agent import Agent, Buffer, Needs, Progress
@@ -14,6 +15,7 @@ class A2C(Agent):
     """conf/agent/a2c.yaml explains the arguments."""
 
     policy: StochasticPolicy
+    trains_teams = True
 
     def __init__(
         self,
@@ -32,6 +34,7 @@ class A2C(Agent):
         normalize_advantages: bool = False,
         normalize_observations: bool = True,
         normalize_rewards: bool = True,
+        action_masks: bool = False,
     ) -> None:
         super().__init__()
         rollout_steps = checks.whole("rollout_steps", rollout_steps)
@@ -40,8 +43,8 @@ class A2C(Agent):
         self.value_coef = checks.number("value_coef", value_coef, 0)
         self.entropy_coef = checks.number("entropy_coef", entropy_coef, 0)
 
-        self.policy = StochasticPolicy("a2c", spec, net, normalize_observations, log_std_init)
-        self.critic = net(self.policy.encoder.size, 1, output_gain=1.0)
+        self.policy = StochasticPolicy("a2c", spec, net, normalize_observations, log_std_init, action_masks)
+        self.critic = Critic(spec, net, self.policy.encoder)
         self.advantages = Advantages(spec, gamma, gae_lambda, normalize_rewards)
         self.optimizer = Optimizer(
             self.parameters(), learning_rate, learning_rate_schedule, max_grad_norm, optimizer, 1e-5
@@ -49,7 +52,7 @@ class A2C(Agent):
 
     def learn(self, buffer: Buffer, progress: Progress) -> Tensors:
         self.optimizer.learning_rate.set(progress.before)
-        batch, metrics = self.advantages(buffer.rollout, self.policy.encoder, self.critic)
+        batch, metrics = self.advantages(buffer.rollout, self.policy, self.critic)
         return {**self.update(batch), **metrics, "learning_rate": self.optimizer.learning_rate.value}
 
     def update(self, batch: Tensors) -> Tensors:
@@ -57,12 +60,11 @@ class A2C(Agent):
         if self.normalize_advantages:
             advantages = losses.standardized(advantages, batch["valid"])
 
-        log_probs, entropies = self.policy.judged(batch["features"], batch["actions"])
+        log_probs, entropies = self.policy.judged(features(batch), batch["actions"], batch)
         # 1 unless the policy has changed since it acted; then a truncated importance weight.
         corrections = (log_probs.detach() - batch["log_probs"]).clamp_max(0).exp()
         policy_loss = -((corrections * advantages * log_probs) @ shares)
-        values = self.critic.forward(batch["features"]).squeeze(-1)
-        value_loss = (values - batch["returns"]).square() @ shares
+        value_loss = (self.critic.forward(batch) - batch["returns"]).square() @ shares
         entropy = entropies @ shares
 
         loss = policy_loss + self.value_coef * value_loss - self.entropy_coef * entropy

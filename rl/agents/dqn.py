@@ -10,7 +10,7 @@ from rl.core import checks
 from rl.core.agent import Agent, Buffer, Needs, Policy, Progress
 from rl.core.rows import Tensors, Transitions, mean_metrics
 from rl.core.spec import EnvSpec
-from rl.nets.actions import ChoiceScaler, refuse_actions
+from rl.nets.actions import NEVER, ChoiceScaler, action_mask, refuse_actions
 from rl.nets.encoder import Encoder
 from rl.nets.mlp import Net
 from rl.nets.target import Target
@@ -34,7 +34,9 @@ class Dueling(nn.Module):
 class EpsilonGreedy(Policy):
     epsilon: Tensor
 
-    def __init__(self, spec: EnvSpec, net: Net, dueling: bool, normalize_observations: bool) -> None:
+    def __init__(
+        self, spec: EnvSpec, net: Net, dueling: bool, normalize_observations: bool, action_masks: bool
+    ) -> None:
         super().__init__()
         space = spec.action_space
         if not isinstance(space, spaces.Discrete):
@@ -42,7 +44,7 @@ class EpsilonGreedy(Policy):
             raise refuse_actions("dqn", space, "Discrete actions", f"Try {others}.")
         self._choices = int(space.n)
         self.encoder = Encoder(spec, checks.flag("normalize_observations", normalize_observations))
-        self.scaler = ChoiceScaler(space)
+        self.scaler, self.mask = ChoiceScaler(space), action_mask(spec, action_masks)
         sizes = self.encoder.size, self._choices
         self.q = Dueling(net, *sizes) if checks.flag("dueling", dueling) else net(*sizes)
         self.register_buffer("epsilon", torch.tensor(1.0))
@@ -50,12 +52,23 @@ class EpsilonGreedy(Policy):
     def noise(self, shape: tuple[int, ...], generator: Generator) -> Tensor:
         return torch.rand(*shape, 2, generator=generator, device=generator.device)
 
+    def best(self, values: Tensor, observations: Tensors) -> Tensor:
+        """The allowed action with the highest value."""
+        if self.mask is not None:
+            values = values.where(self.mask.forward(observations), NEVER)
+        return values.argmax(-1, keepdim=True)
+
     def act(self, step: Tensors, carry: Tensors, noise: Tensor | None) -> tuple[Tensor, Tensors]:
-        actions = self.q.forward(self.encoder.forward(step)).argmax(-1, keepdim=True)
-        if noise is not None:
-            coin, pick = noise.split(1, -1)
-            actions = torch.where(coin < self.epsilon, (pick * self._choices).long(), actions)
-        return actions, carry
+        actions = self.best(self.q.forward(self.encoder.forward(step)), step)
+        if noise is None:
+            return actions, carry
+        coin, pick = noise.split(1, -1)
+        if self.mask is None:
+            uniform = (pick * self._choices).long()
+        else:
+            ranks = self.mask.forward(step).cumsum(-1)
+            uniform = (ranks <= (pick * ranks[..., -1:]).long()).sum(-1, keepdim=True)
+        return torch.where(coin < self.epsilon, uniform, actions), carry
 
     def env_actions(self, actions: Tensor) -> Tensor:
         return self.scaler.forward(actions)
@@ -87,6 +100,7 @@ class DQN(Agent):
         final_epsilon: float = 0.05,
         exploration_fraction: float = 0.1,
         normalize_observations: bool = False,
+        action_masks: bool = False,
     ) -> None:
         super().__init__()
         self.replay = Replay(rollout_steps, replay_ratio, learning_starts, batch_size, n_step, gamma)
@@ -98,7 +112,7 @@ class DQN(Agent):
         self.final_epsilon = checks.number("final_epsilon", final_epsilon, 0, 1)
         self.exploration_fraction = checks.number("exploration_fraction", exploration_fraction, 0, 1)
 
-        self.policy = EpsilonGreedy(spec, net, dueling, normalize_observations)
+        self.policy = EpsilonGreedy(spec, net, dueling, normalize_observations, action_masks)
         self.target = Target(self.policy.q)
         self.optimizer = Optimizer(
             self.policy.parameters(), learning_rate, learning_rate_schedule, max_grad_norm
@@ -126,7 +140,9 @@ class DQN(Agent):
             next_features = encoder(batch.next_observations)
             next_values = self.target(next_features)
             # Double Q-learning (van Hasselt et al., 2016): one network chooses, the other judges.
-            choices = (q(next_features) if self.double_q else next_values).argmax(-1, keepdim=True)
+            choices = self.policy.best(
+                q(next_features) if self.double_q else next_values, batch.next_observations
+            )
             targets = batch.rewards + batch.discounts * next_values.gather(-1, choices).squeeze(-1)
 
         values = q(encoder(batch.observations)).gather(-1, batch.actions).squeeze(-1)

@@ -11,7 +11,8 @@ from torch import Generator, Tensor, nn
 from rl.core import checks
 from rl.core.agent import Buffer, Needs, Policy, Progress
 from rl.core.spec import EnvSpec
-from rl.nets.actions import BoxScaler, is_bounded, refuse_actions
+from rl.core.team import is_bounded
+from rl.nets.actions import BoxScaler, refuse_actions
 from rl.nets.encoder import Encoder
 
 

@@ -3,75 +3,130 @@
 import torch
 from torch import Generator, Tensor, nn
 
+from rl.agents.critic import Critic, as_fields
 from rl.core import checks
 from rl.core.agent import Policy
-from rl.core.rows import Tensors, valid_transitions
+from rl.core.rows import Tensors, fresh_starts, valid_transitions
 from rl.core.spec import EnvSpec
-from rl.nets.actions import stochastic_head
-from rl.nets.encoder import Encoder
+from rl.nets.actions import NEVER, action_mask, stochastic_head
+from rl.nets.encoder import Encoder, through
+from rl.nets.memory import Memory
 from rl.nets.mlp import Net
 from rl.nets.normalizers import RewardNormalizer
 from rl.ops import losses, returns
 
 
 class StochasticPolicy(Policy):
+    """With `memory`, a GRU of that size and a linear layer follow the network."""
+
     def __init__(
-        self, agent: str, spec: EnvSpec, net: Net, normalize_observations: bool, log_std_init: float
+        self,
+        agent: str,
+        spec: EnvSpec,
+        net: Net,
+        normalize_observations: bool,
+        log_std_init: float,
+        action_masks: bool = False,
+        memory: int = 0,
+        agent_id: bool = False,
     ) -> None:
         super().__init__()
-        self.encoder = Encoder(spec, checks.flag("normalize_observations", normalize_observations))
+        normalize = checks.flag("normalize_observations", normalize_observations)
+        self.encoder = Encoder(spec, normalize, checks.flag("agent_id", agent_id))
         self.head = stochastic_head(agent, spec.action_space, checks.number("log_std_init", log_std_init))
-        self.actor = net(self.encoder.size, self.head.size, output_gain=0.01)
+        self.mask = action_mask(spec, action_masks)
+        self.actor = net(self.encoder.size, memory or self.head.size, output_gain=1.0 if memory else 0.01)
+        self.memory = Memory(memory, self.head.size, output_gain=0.01) if memory else None
 
     def noise(self, shape: tuple[int, ...], generator: Generator) -> Tensor:
         return self.head.noise(shape, generator)
 
+    def initial_carry(self, shape: tuple[int, ...]) -> Tensors:
+        return {} if self.memory is None else {"actor": self.memory.empty(shape)}
+
     def act(self, step: Tensors, carry: Tensors, noise: Tensor | None) -> tuple[Tensor, Tensors]:
-        return self.head.actions(self.actor.forward(self.encoder.forward(step)), noise), carry
+        outputs = self.actor.forward(self.encoder.forward(step))
+        if self.memory is not None:
+            outputs, hidden = self.memory.step(outputs, carry["actor"])
+            carry = {"actor": hidden}
+        return self.head.actions(self._allowed(outputs, step), noise), carry
+
+    def _allowed(self, outputs: Tensor, fields: Tensors) -> Tensor:
+        return outputs if self.mask is None else outputs.where(self.mask.forward(fields), NEVER)
 
     def env_actions(self, actions: Tensor) -> Tensor:
         return self.head.scaler.forward(actions)
 
-    def judged(self, features: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
-        """The actions' log-probabilities, and the entropies."""
-        return self.head.judged(self.actor.forward(features), actions)
+    def judged(
+        self, features: Tensor, actions: Tensor, batch: Tensors | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """The actions' log-probabilities, and the entropies. Masks and memory need the `batch`."""
+        outputs, batch = self.actor.forward(features), batch or {}
+        if self.memory is not None:
+            outputs, _ = self.memory.forward(outputs, batch["carry.actor"][:, 0], batch["starts"], axis=1)
+        return self.head.judged(self._allowed(outputs, batch), actions)
 
     def annotations(self, rows: Tensors) -> Tensors:
         # The learner could not work these out: under policy lag its weights have moved on.
-        return {"log_probs": self.judged(self.encoder(rows), rows["actions"])[0]}
+        outputs = through(self.actor, self.encoder.segments(rows))
+        if self.memory is not None:
+            outputs, _ = self.memory.step(
+                outputs, rows["carry.actor"].where(~rows["first"].unsqueeze(-1), 0.0)
+            )
+        return {"log_probs": self.head.judged(self._allowed(outputs, rows), rows["actions"])[0]}
 
 
 class Advantages(nn.Module):
-    """Turns a round's rows into a flat batch, and updates the normalisers on the way."""
+    """Turns a round's rows into a batch, and updates the normalisers on the way."""
 
-    def __init__(self, spec: EnvSpec, gamma: float, gae_lambda: float, normalize_rewards: bool) -> None:
+    def __init__(
+        self,
+        spec: EnvSpec,
+        gamma: float,
+        gae_lambda: float,
+        normalize_rewards: bool,
+        sequence_length: int | None = None,
+    ) -> None:
         super().__init__()
         self._gamma = checks.number("gamma", gamma, 0, 1)
         self._lambda = checks.number("gae_lambda", gae_lambda, 0, 1)
+        self._length = sequence_length
         self.normalizer = None
         if checks.flag("normalize_rewards", normalize_rewards):
             self.normalizer = RewardNormalizer((spec.num_envs, spec.num_agents), self._gamma)
 
     @torch.no_grad()
-    def forward(self, rows: Tensors, encoder: Encoder, critic: nn.Module) -> tuple[Tensors, Tensors]:
-        """The batch, [sample, ...], and metrics. Masked samples hold zeros, and `valid` is 0 there."""
-        encoder.observe(rows)
-        features = encoder(rows)
-        values = critic(features).squeeze(-1)
+    def forward(self, rows: Tensors, policy: StochasticPolicy, critic: Critic) -> tuple[Tensors, Tensors]:
+        """The batch and metrics. Masked samples hold zeros, and `valid` is 0 there.
+
+        The batch is [sample, ...], or with a `sequence_length` [sequence, time, ...].
+        """
+        policy.encoder.observe(rows)
+        inputs = as_fields("features", policy.encoder.segments(rows))
+        inputs |= {name: rows[name] for name in ("actions", "log_probs")}
+        if policy.mask is not None:
+            inputs[policy.mask.field] = rows[policy.mask.field]
+        if policy.memory is not None:
+            inputs |= {"carry.actor": rows["carry.actor"], "starts": fresh_starts(rows)}
+        values, inputs = critic.over_round(rows, inputs)
+
         valid = valid_transitions(rows)
         rewards = rows["rewards"][1:] if self.normalizer is None else self.normalizer(rows)
         advantages = returns.advantages(
             rewards, values, valid, ~rows["terminated"][1:], self._gamma, self._lambda
         )
         values = values[:-1].where(valid, 0.0)
-        batch = {
-            "features": features[:-1].where(valid.unsqueeze(-1), 0.0),
-            "actions": rows["actions"][:-1].where(valid.unsqueeze(-1), 0),
-            "log_probs": rows["log_probs"][:-1].where(valid, 0.0),
-            "advantages": advantages,
-            "returns": advantages + values,
-            "valid": valid.float(),
-        }
-        batch = {name: field.flatten(0, 2) for name, field in batch.items()}
-        fit = losses.explained_variance(values.flatten(), batch["returns"], losses.shares(batch["valid"]))
-        return batch, {"explained_variance": fit}
+        targets = advantages + values
+        batch = {name: _zeroed(field[:-1], valid) for name, field in inputs.items()}
+        batch |= {"advantages": advantages, "returns": critic.targets(targets, valid), "valid": valid.float()}
+        fit = losses.explained_variance(values.flatten(), targets.flatten(), batch["valid"].flatten())
+        return {name: self._samples(field) for name, field in batch.items()}, {"explained_variance": fit}
+
+    def _samples(self, field: Tensor) -> Tensor:
+        if self._length is None:
+            return field.flatten(0, 2)
+        return field.unflatten(0, (-1, self._length)).movedim(1, 3).flatten(0, 2)
+
+
+def _zeroed(field: Tensor, valid: Tensor) -> Tensor:
+    return field.masked_fill(~valid.view(*valid.shape, *[1] * (field.ndim - 3)), 0)

@@ -1,4 +1,7 @@
-"""Proximal policy optimisation (Schulman et al., 2017)."""
+"""Proximal policy optimisation (Schulman et al., 2017).
+
+On a team it is IPPO (de Witt et al., 2020), and with a central critic MAPPO (Yu et al., 2022).
+"""
 
 import math
 from collections.abc import Iterator
@@ -7,12 +10,14 @@ import torch
 from torch.nn.functional import mse_loss
 
 from rl.accel.optimizer import Optimizer
+from rl.agents.critic import Critic, features
 from rl.agents.on_policy import Advantages, StochasticPolicy
 from rl.core import checks
 from rl.core.agent import Agent, Buffer, Needs, Progress
 from rl.core.errors import ArgumentError
 from rl.core.rows import Tensors, mean_metrics
 from rl.core.spec import EnvSpec
+from rl.nets.encoder import Encoder
 from rl.nets.mlp import Net
 from rl.ops import losses
 from rl.ops.schedules import Schedule
@@ -22,6 +27,7 @@ class PPO(Agent):
     """conf/agent/ppo.yaml explains the arguments."""
 
     policy: StochasticPolicy
+    trains_teams = True
 
     def __init__(
         self,
@@ -44,6 +50,12 @@ class PPO(Agent):
         normalize_advantages: bool = True,
         normalize_observations: bool = True,
         normalize_rewards: bool = True,
+        normalize_values: bool = False,
+        action_masks: bool = False,
+        memory: int = 0,
+        sequence_length: int = 16,
+        agent_id: bool = False,
+        central_critic: bool = False,
     ) -> None:
         super().__init__()
         rollout_steps = checks.whole("rollout_steps", rollout_steps)
@@ -56,16 +68,27 @@ class PPO(Agent):
                 f"minibatch_size is {size}, but a rollout has only {samples} samples ({rollout_steps} "
                 f"steps x {spec.num_envs} envs). Lower it, or raise agent.rollout_steps or vec.num_envs."
             )
+        memory = checks.whole("memory", memory, least=0)
+        length = checks.whole("sequence_length", sequence_length) if memory else None
+        if length and (rollout_steps % length or length > size):
+            raise ArgumentError(
+                f"sequence_length is {length}. It must divide agent.rollout_steps ({rollout_steps}) and "
+                f"be at most agent.minibatch_size ({size})."
+            )
         self.minibatches = math.ceil(samples / size)
-        self.needs = Needs(True, rollout_steps, self.epochs * self.minibatches / samples)
+        self.needs = Needs(True, rollout_steps, self.epochs * self.minibatches / (samples / spec.num_agents))
         self.target_kl = checks.optional_positive("target_kl", target_kl)
         self.value_coef = checks.number("value_coef", value_coef, 0)
         self.entropy_coef = checks.number("entropy_coef", entropy_coef, 0)
         self.clip_range = Schedule("clip_range", clip_range, clip_range_schedule)
 
-        self.policy = StochasticPolicy("ppo", spec, net, normalize_observations, log_std_init)
-        self.critic = net(self.policy.encoder.size, 1, output_gain=1.0)
-        self.advantages = Advantages(spec, gamma, gae_lambda, normalize_rewards)
+        self.policy = StochasticPolicy(
+            "ppo", spec, net, normalize_observations, log_std_init, action_masks, memory, agent_id
+        )
+        central = checks.flag("central_critic", central_critic)
+        state = Encoder(spec, normalize_observations, state=True) if central else None
+        self.critic = Critic(spec, net, self.policy.encoder, state, memory, normalize_values)
+        self.advantages = Advantages(spec, gamma, gae_lambda, normalize_rewards, length)
         self.optimizer = Optimizer(
             self.parameters(), learning_rate, learning_rate_schedule, max_grad_norm, epsilon=1e-5
         )
@@ -73,7 +96,7 @@ class PPO(Agent):
     def learn(self, buffer: Buffer, progress: Progress) -> Tensors:
         self.optimizer.learning_rate.set(progress.before)
         self.clip_range.set(progress.before)
-        batch, metrics = self.advantages(buffer.rollout, self.policy.encoder, self.critic)
+        batch, metrics = self.advantages(buffer.rollout, self.policy, self.critic)
         updates = []
         for minibatch in self._minibatches(batch):
             updates.append(self.update(minibatch))
@@ -88,7 +111,7 @@ class PPO(Agent):
         }
 
     def _minibatches(self, batch: Tensors) -> Iterator[Tensors]:
-        """Every sample once an epoch, in minibatches whose sizes differ by at most one."""
+        """Every sample, or sequence, once an epoch, in minibatches whose sizes differ by at most one."""
         for _ in range(self.epochs):
             order = torch.randperm(len(batch["valid"]), device=batch["valid"].device)
             parts = [field.index_select(0, order).tensor_split(self.minibatches) for field in batch.values()]
@@ -96,18 +119,19 @@ class PPO(Agent):
                 yield dict(zip(batch, fields, strict=True))
 
     def update(self, batch: Tensors) -> Tensors:
-        valid, advantages, clip_range = batch["valid"], batch["advantages"], self.clip_range.value
-        shares = losses.shares(valid)
+        valid, advantages = batch["valid"].flatten(), batch["advantages"].flatten()
+        shares, clip_range = losses.shares(valid), self.clip_range.value
         if self.normalize_advantages:
             advantages = losses.standardized(advantages, valid)
 
-        log_probs, entropies = self.policy.judged(batch["features"], batch["actions"])
-        log_ratios = (log_probs - batch["log_probs"]) * valid
+        log_probs, entropies = self.policy.judged(features(batch), batch["actions"], batch)
+        log_ratios = (log_probs - batch["log_probs"]).flatten() * valid
         ratios = log_ratios.exp()
         policy_loss = losses.clipped_surrogate(ratios, advantages, clip_range).dot(-shares)
-        values = self.critic.forward(batch["features"]).squeeze(-1)
-        value_loss = mse_loss(values, batch["returns"], reduction="none").dot(shares)
-        entropy = entropies.dot(shares)
+        value_loss = (
+            mse_loss(self.critic.forward(batch), batch["returns"], reduction="none").flatten().dot(shares)
+        )
+        entropy = entropies.flatten().dot(shares)
 
         loss = policy_loss.add(value_loss, alpha=self.value_coef)
         if self.entropy_coef:

@@ -25,10 +25,10 @@ def large_zeros(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device
 
 
 def slot_bytes(spec: EnvSpec) -> int:
-    observation = sum(
-        math.prod(leaf.space.shape or ()) * spec.observation_dtypes[name].itemsize
-        for name, leaf in spec.observation_fields.items()
-    )
+    observation, stack = 0, spec.frame_stack
+    for name, leaf in spec.observation_fields.items():
+        frames = stack.size if stack and name.startswith(stack.field) else 1
+        observation += math.prod(leaf.space.shape or ()) * spec.observation_dtypes[name].itemsize // frames
     return spec.num_agents * (observation + 4 * math.prod(spec.action_space.shape or (2,)) + _SMALL_FIELDS)
 
 

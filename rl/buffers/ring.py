@@ -1,7 +1,7 @@
 """The ring: the newest rows of every sub-env, each observation stored once.
 
 Slot `row * num_envs + env` holds one row of one sub-env, so the slot `num_envs` further on holds
-that sub-env's next row.
+that sub-env's next row. Of a frame stack it holds the newest frame.
 """
 
 import math
@@ -11,12 +11,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rl.buffers.frames import earlier_frames, frame_ages, newest_frames
 from rl.buffers.memory import home, large_zeros, slot_bytes
 from rl.core import checks
 from rl.core.agent import Needs
 from rl.core.errors import ArgumentError
 from rl.core.rows import Tensors, Transitions, valid_transitions
-from rl.core.spec import EnvSpec
+from rl.core.spec import EnvSpec, FrameStack
 from rl.ops.returns import n_step_returns
 
 _DEFAULT_CAPACITY = 1_000_000
@@ -28,8 +29,8 @@ class Ring:
     ) -> None:
         capacity = checks.whole("capacity", _DEFAULT_CAPACITY if capacity is None else capacity)
         self.num_envs, self._needs, self._learner = spec.num_envs, needs, learner
-        self.length = math.ceil(capacity / spec.num_envs) + 1  # The newest row starts no transition.
-        self.size = self.length * spec.num_envs
+        self._capacity, self._observations = capacity, list(spec.observation_fields)
+        self._use_stack(spec.frame_stack)
         for least, what in (
             (needs.batch_size, f"a batch (agent.batch_size={needs.batch_size})"),
             ((needs.n_step + 1) * spec.num_envs, f"a window of agent.n_step={needs.n_step} in every sub-env"),
@@ -38,7 +39,6 @@ class Ring:
             if capacity < least:
                 raise ArgumentError(f"capacity is {capacity}, too small for {what}. Use at least {least}.")
         self.device = home(self.size * slot_bytes(spec), capacity, learner, storage)
-        self._observations = list(spec.observation_fields)
         self.fields: Tensors = {}  # Allocated on first use, when the actions' shape is known.
         self._arrays: dict[str, np.ndarray] = {}  # The same memory, when it is the host's.
         self._allocate("valid", torch.empty(0, spec.num_agents, dtype=torch.bool, device=self.device))
@@ -50,6 +50,13 @@ class Ring:
         )
         self._head = 0  # Counts on for ever; the newest row is `_head % length`.
 
+    def _use_stack(self, stack: FrameStack | None) -> None:
+        self._stack, self._history = stack, stack.size - 1 if stack else 0
+        self._stacked = [name for name in self._observations if stack and name.startswith(stack.field)]
+        # The newest row starts no transition, and the oldest only lend their frames.
+        self.length = math.ceil(self._capacity / self.num_envs) + 1 + self._history
+        self.size = self.length * self.num_envs
+
     def _allocate(self, name: str, like: Tensor) -> None:
         self.fields[name] = large_zeros((self.size, *like.shape[1:]), like.dtype, self.device)
         if self.device.type == "cpu":
@@ -60,24 +67,35 @@ class Ring:
 
         Returns the slots written, and whether each held and now holds the start of a transition.
         """
-        start, count = self._head * self.num_envs, len(rows["first"]) * self.num_envs
-        slots = torch.arange(start, start + count, device=self.device) % self.size
-        held = self.fields["valid"][slots].any(-1)
+        if self._stack and not self._head:
+            self._write(
+                self._slots(0, self._history), {name: earlier_frames(rows[name]) for name in self._stacked}
+            )
+            self._head = self._history
         kept = {name: rows[name] for name in (*self._observations, "actions")}
+        if self._stack:
+            kept |= {name: newest_frames(rows[name]) for name in self._stacked} | {"first": rows["first"]}
         # What a transition earns is stored with its start; the newest row has none yet.
-        for name, values in (
-            ("valid", valid_transitions(rows)),
-            ("rewards", rows["rewards"][1:]),
-            ("continues", ~rows["terminated"][1:]),
-        ):
+        for name, values in (("rewards", rows["rewards"][1:]), ("continues", ~rows["terminated"][1:])):
             kept[name] = torch.cat([values, torch.zeros_like(values[:1])])
-        for name, values in kept.items():
+        # The rows just past the newest are the oldest, whose earlier frames are now overwritten.
+        valid = valid_transitions(rows)
+        valid = torch.cat([valid, valid.new_zeros(1 + self._history, *valid.shape[1:])])
+        slots = self._slots(self._head, len(valid))
+        held = self.fields["valid"][slots].any(-1)
+        self._write(slots, kept | {"valid": valid})
+        self._head += len(rows["first"]) - 1
+        return slots, held, valid.flatten(0, 1).any(-1).to(self.device)
+
+    def _slots(self, row: int, rows: int) -> Tensor:
+        return torch.arange(row * self.num_envs, (row + rows) * self.num_envs, device=self.device) % self.size
+
+    def _write(self, slots: Tensor, rows: Tensors) -> None:
+        for name, values in rows.items():
             values = values.flatten(0, 1).to(self.device)
             if name not in self.fields:
                 self._allocate(name, values)
-            self.fields[name].index_copy_(0, slots, values)
-        self._head += len(rows["first"]) - 1
-        return slots, held, kept["valid"].flatten(0, 1).any(-1).to(self.device)
+            self.fields[name].index_copy_(0, slots[: len(values)], values)
 
     def gather(self, slots: Tensor, weights: Tensor | None = None) -> Transitions:
         """The n-step transitions that start at these slots, on the learner's device."""
@@ -88,16 +106,26 @@ class Ring:
             window = self._read(slots + self._offsets, "rewards", "valid", "continues")
             rewards, discounts, lengths = n_step_returns(window[0], window[1], window[2], self._needs.gamma)
             ends = slots.addcmul(lengths[:, 0], self._stride)
-        actions, *observations = self._read(slots, "actions", *self._observations)
-        batch = Transitions(
-            dict(zip(self._observations, observations, strict=True)),
-            actions,
-            rewards,
-            discounts,
-            dict(zip(self._observations, self._read(ends, *self._observations), strict=True)),
-            self._ones if weights is None else weights,
-        )
+        (actions,), weights = self._read(slots, "actions"), self._ones if weights is None else weights
+        batch = Transitions(self._observed(slots), actions, rewards, discounts, self._observed(ends), weights)
         return batch if self.device == self._learner else _moved(batch, self._learner)
+
+    def _observed(self, slots: Tensor) -> Tensors:
+        whole = [name for name in self._observations if name not in self._stacked]
+        fields = dict(zip(whole, self._read(slots, *whole), strict=True))
+        if self._stack:
+            slots = slots.unsqueeze(-1)
+            (firsts,) = self._read(
+                slots - torch.arange(self._history, device=self.device) * self._stride, "first"
+            )
+            ages, shown = frame_ages(self._stack, firsts[..., 0])
+            for name, frames in zip(
+                self._stacked, self._read(slots - ages * self._stride, *self._stacked), strict=True
+            ):
+                if self._stack.zero_padded:
+                    frames = frames * shown.view(*shown.shape, *[1] * (frames.ndim - 2))
+                fields[name] = frames.transpose(1, 2)
+        return fields
 
     def _read(self, slots: Tensor, *names: str) -> list[Tensor]:
         """Slots past the end wrap around. On a CPU, NumPy does this in half of torch's time."""
@@ -114,6 +142,9 @@ class Ring:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._head = state["head"]
+        if self._stack and self._head and "first" not in state["fields"]:
+            self._use_stack(None)  # The first checkpoints hold whole stacks, and such a run goes on so.
+            self._allocate("valid", self.fields["valid"])
         for name, values in state["fields"].items():
             if name not in self.fields:
                 self._allocate(name, values)

@@ -90,6 +90,7 @@ class UniformBuffer:
         self.steps_added = state["steps_added"]
         if not self._needs.on_policy:
             self.ring.load_state_dict(state["ring"])
+            self._queue = self._queue[: self.ring.size + 1]  # Loading may shrink the ring.
             self._queue[: len(state["queue"])] = state["queue"]
             self._oldest.copy_(state["oldest"])
             self._count.copy_(state["count"])

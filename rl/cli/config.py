@@ -11,7 +11,7 @@ from typing import Any
 import hydra
 from hydra.errors import InstantiationException
 
-from rl.core.errors import ConfigError, suggestion
+from rl.core.errors import ConfigError, ManyfoldError, suggestion
 from rl.core.recipe import Recipe
 from rl.core.settings import Checkpointing, Evaluation, Settings
 
@@ -19,7 +19,7 @@ Config = dict[str, Any]
 
 GROUPS = ("env", "vec", "agent", "buffer", "net", "logger")
 _LAYERS = ("tuned", "tuned_vec", "experiment")
-_FACTS = {"spec", "needs", "device", "seed", "inputs", "outputs"}  # Arguments that a run supplies.
+_FACTS = {"spec", "needs", "device", "seed", "inputs", "outputs", "images"}  # Arguments that a run supplies.
 _HYDRA_KEYS = ("_target_", "_partial_", "_args_", "_convert_", "_recursive_")
 
 
@@ -64,6 +64,8 @@ def _located(name: str, key: str) -> Callable[..., Any]:
         cause: BaseException = error
         while cause.__cause__ is not None:
             cause = cause.__cause__
+        if isinstance(cause, ManyfoldError):
+            raise cause from None
         owner, _, member = name.rpartition(".")
         if owner in sys.modules and not hasattr(sys.modules[owner], member) and name in str(cause):
             why = f"{owner} has no {member}. {suggestion(member, dir(sys.modules[owner]), most=0)}"

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from rl.agents.separate import SeparateAgents
 from rl.cli.config import Config, parameters, recipe
 from rl.core import checks
 from rl.core.agent import Agent
@@ -23,6 +24,7 @@ from rl.envs import classic
 from rl.envs.batched import TorchEnv, TorchSimulator
 from rl.envs.check import check_env
 from rl.envs.gym import find_spec, make_gym
+from rl.nets.encoder import Encoder, Image
 from rl.vec.device import SeenFromHost, make_device_envs
 from rl.vec.host import HostEnvs
 
@@ -33,18 +35,42 @@ _CPU = torch.device("cpu")
 
 def make_agent(config: Config, spec: EnvSpec, device: torch.device, seed: int) -> Agent:
     """Seeds torch's global streams, from which the agent draws from then on."""
-    make = recipe(config["agent"], "agent")
-    facts: dict[str, Any] = {"spec": spec}
-    if "net" in (parameters(make.target) or ()) and "net" not in make.arguments:
-        facts["net"] = recipe(config["net"], "net")
+    node = dict(config["agent"])
+    kind: Any = recipe({k: v for k, v in node.items() if k == "_target_"}, "agent").target
+    known = parameters(kind) or ()
+    shared = "share_parameters" in known or checks.flag(
+        "agent.share_parameters", node.pop("share_parameters", True)
+    )
+    if spec.team and not getattr(kind, "trains_teams", True):
+        raise ConfigError(
+            f"The env has a team of {spec.num_agents}, and {kind.__name__} cannot train teams: its updates "
+            "take no account of agents that leave or join. Use agent=ippo or agent=mappo."
+        )
+    if spec.team and spec.team.mixed and shared:
+        kinds = ", ".join(dict.fromkeys(map(str, spec.team.action_spaces)))
+        raise ConfigError(
+            f"Shared parameters cannot serve the team's mixed kinds of action ({kinds}). "
+            "Use agent=ippo or agent=mappo with agent.share_parameters=false."
+        )
+    make: Callable[..., Any] = recipe(node, "agent")
+    if "net" in known and "net" not in node:
+        make = partial(make, net=partial(_net, recipe(config["net"], "net"), Encoder(spec, False).images))
     torch.manual_seed(derived_seed(seed, Role.LEARNER))
     with contextlib.nullcontext() if device == _CPU else device:
-        agent = make(**facts)
+        agent = make(spec=spec) if shared or not spec.team else SeparateAgents(make, spec)
     if not isinstance(agent, Agent):
         raise ConfigError(
             f"agent._target_ must name a subclass of rl.core.agent.Agent, not {type(agent).__name__}."
         )
     return agent
+
+
+def _net(make: Recipe, observed: list[Image], *sizes: int, **options: Any) -> Any:
+    """A network that asks for it is told where the observation's images lie among its inputs."""
+    images = options.pop("images", observed)
+    return make(
+        *sizes, **options, **({"images": images} if "images" in (parameters(make.target) or ()) else {})
+    )
 
 
 class Envs:
@@ -75,8 +101,11 @@ class Envs:
         if name not in classic.BY_ID:
             raise ConfigError(
                 f"vec=gpu needs a batched version of the env, and {name} has none. These have one: "
-                f"env=pendulum, cartpole, acrobot, mountain_car and mountain_car_continuous. {instead}"
+                "env=pendulum, cartpole, acrobot, mountain_car, mountain_car_continuous, mpe, harvest and "
+                f"cleanup. {instead}"
             )
+        if node.get("frame_stack", 1) != 1 or node.get("action_mask"):
+            raise ConfigError(f"vec=gpu has neither env.frame_stack nor env.action_mask. {instead}")
         arguments = {k: v for k, v in (node.get("kwargs") or {}).items() if k != "render_mode"}
         for unknown in arguments.keys() - set(parameters(classic.BY_ID[name]) or ()):
             raise ConfigError(f"The batched {name} of vec=gpu has no env.kwargs.{unknown}. {instead}")

@@ -73,13 +73,18 @@ class Policy(nn.Module):
     def advance(self, step: Tensors, carry: Tensors, noise: Tensor | None) -> tuple[Tensor, Tensor, Tensors]:
         """One whole acting step: actions, env actions and the next carry."""
         if carry:
-            first, initial = step["first"], self.initial_carry(tuple(step["first"].shape))
-            carry = {
-                name: initial[name].where(first.view(*first.shape, *[1] * (kept.ndim - 2)), kept)
-                for name, kept in carry.items()
-            }
+            carry = self._forgotten(carry, step["first"])
         actions, carry = self.act(step, carry, noise)
+        if carry and "alive" in step:
+            carry = self._forgotten(carry, ~step["alive"])
         return actions, self.env_actions(actions), carry
+
+    def _forgotten(self, carry: Tensors, where: Tensor) -> Tensors:
+        initial = self.initial_carry(tuple(where.shape))
+        return {
+            name: initial[name].where(where.view(*where.shape, *[1] * (kept.ndim - 2)), kept)
+            for name, kept in carry.items()
+        }
 
 
 class Agent(nn.Module):
@@ -92,6 +97,7 @@ class Agent(nn.Module):
     policy: Policy
     needs: Needs
     update: Callable[..., Any]
+    trains_teams = False  # Whether `learn` respects several agents, and their leaving and joining.
 
     def learn(self, buffer: Buffer, progress: Progress) -> Tensors:
         """Learn from the round that was just added. Returns metrics, each a 0-d tensor."""

@@ -1,7 +1,8 @@
 """Errors whose message is the whole story: commands print them without a traceback."""
 
+import contextlib
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 
 class ManyfoldError(Exception):
@@ -44,6 +45,28 @@ def missing_extra(what: str, extra: str) -> ConfigError:
     return ConfigError(
         f"{what} needs the {extra} extra. In the Manyfold checkout: pip install -e '.[{extra}]'"
     )
+
+
+@contextlib.contextmanager
+def needs_extra(what: str, extra: str) -> Iterator[None]:
+    """Around the imports of what an extra installs."""
+    try:
+        yield
+    except ModuleNotFoundError:
+        raise missing_extra(what, extra) from None
+
+
+@contextlib.contextmanager
+def unsuited_kwargs(name: str) -> Iterator[None]:
+    """Around the call that `env.kwargs` goes to."""
+    try:
+        yield
+    except TypeError as error:
+        if "keyword argument" not in str(error):
+            raise
+        raise ConfigError(
+            f"env.kwargs does not suit {name}: {str(error).partition(' was raised')[0]}."
+        ) from error
 
 
 def suggestion(name: str, known: Iterable[str], most: int = 40) -> str:

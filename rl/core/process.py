@@ -158,15 +158,21 @@ def _run_child(settings: dict[str, Any]) -> None:
         channel.receive()(channel)
 
 
+def kill_when_closed(reader: int, target: int) -> None:
+    """On Linux: when a pipe's other end closes, the kernel kills this process, or if negative, group.
+
+    So it works even on an env that is stuck holding the GIL.
+    """
+    import fcntl
+
+    fcntl.fcntl(reader, fcntl.F_SETOWN, target)
+    fcntl.fcntl(reader, fcntl.F_SETSIG, signal.SIGKILL)
+    fcntl.fcntl(reader, fcntl.F_SETFL, os.O_ASYNC)
+
+
 def _die_with_parent(lifeline: Any) -> None:
     if sys.platform == "linux":
-        import fcntl
-
-        # The kernel sends the signal itself, so it works even on an env stuck holding the GIL.
-        descriptor = os.dup(lifeline.fileno())
-        fcntl.fcntl(descriptor, fcntl.F_SETOWN, -os.getpgrp())
-        fcntl.fcntl(descriptor, fcntl.F_SETSIG, signal.SIGKILL)
-        fcntl.fcntl(descriptor, fcntl.F_SETFL, os.O_ASYNC)
+        kill_when_closed(os.dup(lifeline.fileno()), -os.getpgrp())
         if lifeline.poll():  # The parent was already gone.
             os._exit(1)
         return

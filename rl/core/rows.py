@@ -9,6 +9,12 @@ A step is a dict of tensors shaped [env, agent, ...]; rows stack steps to [time,
     first            an episode starts with this observation
     actions          taken from this observation, in the policy's units (rows only)
 
+A team's steps have two more. Its `first` is the same for all agents, and one that is absent counts as
+terminated, so an episode ends where every agent is terminated or truncated.
+
+    alive            this agent acts from this observation
+    state...         one field for each leaf of the global state, with an agent axis of size 1
+
 A transition is rows t and t+1. An episode's last observation has a row of its own, whose action
 is ignored, so a time-out can bootstrap from it.
 """
@@ -41,12 +47,21 @@ def valid_transitions(rows: Tensors) -> Tensor:
     A simulator that resets within the step sets `first` together with `terminated`. That
     transition counts, as it needs no last observation.
     """
+    if "alive" in rows:
+        return ~rows["first"][1:] & rows["alive"][:-1]
     return ~rows["first"][1:] | rows["terminated"][1:]
 
 
 def real_steps(rows: Tensors) -> Tensor:
     """[time - 1, env, agent]: true where an env took a step, rather than only a reset."""
-    return valid_transitions(rows) | rows["truncated"][1:]
+    return ~rows["first"][1:] if "alive" in rows else valid_transitions(rows) | rows["truncated"][1:]
+
+
+def fresh_starts(rows: Tensors) -> Tensor:
+    """[time, env, agent]: where memory starts anew, as an episode begins or an agent joins."""
+    if "alive" not in rows:
+        return rows["first"]
+    return torch.cat([rows["first"][:1], rows["first"][1:] | ~rows["alive"][:-1]])
 
 
 def stacked(steps: Sequence[Tensors]) -> Tensors:

@@ -34,6 +34,7 @@ class Settings:
     policy_lag: int
     worker_timeout: float | None
     check_env: bool
+    clip_rewards: bool
     log_every: int
     eval: Evaluation
     checkpoint: Checkpointing
@@ -57,6 +58,7 @@ class Settings:
             policy_lag=lag,
             worker_timeout=checks.optional_positive("worker_timeout", config["worker_timeout"]),
             check_env=checks.flag("check_env", config["check_env"]),
+            clip_rewards=checks.flag("clip_rewards", config.get("clip_rewards", False)),
             log_every=checks.whole("log.every", config["log"]["every"]),
             eval=Evaluation(
                 every=_interval("eval.every", evaluation["every"]),

@@ -2,13 +2,23 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium import Space, spaces
+from gymnasium.vector.utils import batch_space
 
 from rl.core.errors import ConfigError
 from rl.core.layout import Layout, Leaf
+from rl.core.team import MASK, Team, mask_size
+
+
+class FrameStack(NamedTuple):
+    """The fields whose names start with `field` hold the last `size` frames, oldest first."""
+
+    field: str
+    size: int
+    zero_padded: bool  # Before an episode's start. Otherwise its first frame is repeated.
 
 
 @dataclass(frozen=True)
@@ -17,6 +27,16 @@ class EnvSpec:
     action_space: Space[Any]
     num_envs: int = 1  # Over all workers.
     num_agents: int = 1
+    team: Team | None = None
+    state_space: Space[Any] | None = None  # A team's global state.
+    frame_stack: FrameStack | None = None
+
+    @classmethod
+    def of_team(cls, team: Team, num_envs: int, state_space: Space[Any] | None) -> "EnvSpec":
+        """Without a state of its own, a team has its joined observations."""
+        count = len(team.agents)
+        state_space = batch_space(team.layout.space, count) if state_space is None else state_space
+        return cls(team.layout.space, team.action_space, num_envs, count, team, state_space)
 
     @cached_property
     def layout(self) -> Layout:
@@ -25,30 +45,72 @@ class EnvSpec:
     @cached_property
     def observation_fields(self) -> dict[str, Leaf]:
         """The observation's leaves by the names they have in steps, rows and batches."""
-        for leaf in self.layout.leaves:
-            if not leaf.fixed:
-                raise ConfigError(
-                    f"env has observation{leaf.path} in {leaf.space}, which has no fixed size. Wrap "
-                    "the env so that it gives Box, Discrete, MultiDiscrete or MultiBinary values."
-                )
-        return {f"observation{leaf.path}": leaf for leaf in self.layout.leaves}
+        return _fields("observation", self.layout)
 
     @cached_property
     def observation_dtypes(self) -> dict[str, np.dtype[Any]]:
         return {name: _stored_dtype(leaf.space) for name, leaf in self.observation_fields.items()}
 
+    @cached_property
+    def state_layout(self) -> Layout:
+        return Layout(spaces.Dict() if self.state_space is None else self.state_space)
+
+    @cached_property
+    def state_fields(self) -> dict[str, Leaf]:
+        return _fields("state", self.state_layout)
+
+    @cached_property
+    def state_dtypes(self) -> dict[str, np.dtype[Any]]:
+        return {name: _stored_dtype(leaf.space) for name, leaf in self.state_fields.items()}
+
+    @property
+    def mask_field(self) -> str | None:
+        """The field that says which actions are allowed."""
+        name = f"observation[{MASK!r}]"
+        return name if name in self.observation_fields and mask_size(self.action_space) else None
+
+    @property
+    def agents(self) -> list[str]:
+        """The names under which a team's returns are logged."""
+        return [str(agent) for agent in self.team.agents] if self.team else []
+
     def to_json(self) -> dict[str, Any]:
-        return {
+        data = {
             "observation_space": _to_json(self.observation_space),
             "action_space": _to_json(self.action_space),
             "num_envs": self.num_envs,
             "num_agents": self.num_agents,
         }
+        if self.team is None or self.state_space is None:
+            return data
+        own = (
+            [_to_json(s) for s in each] for each in (self.team.observation_spaces, self.team.action_spaces)
+        )
+        return data | {
+            "team": [self.team.agents, *own, self.team.masks_in_infos],
+            "state_space": _to_json(self.state_space),
+        }
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "EnvSpec":
+        if "team" in data:
+            agents, observations, actions, in_infos = data["team"]
+            team = Team(
+                agents, tuple(map(_from_json, observations)), tuple(map(_from_json, actions)), in_infos
+            )
+            return cls.of_team(team, data["num_envs"], _from_json(data["state_space"]))
         both = (_from_json(data["observation_space"]), _from_json(data["action_space"]))
         return cls(*both, data["num_envs"], data["num_agents"])
+
+
+def _fields(name: str, layout: Layout) -> dict[str, Leaf]:
+    for leaf in layout.leaves:
+        if not leaf.fixed:
+            raise ConfigError(
+                f"env has {name}{leaf.path} in {leaf.space}, which has no fixed size. Wrap "
+                "the env so that it gives Box, Discrete, MultiDiscrete or MultiBinary values."
+            )
+    return {f"{name}{leaf.path}": leaf for leaf in layout.leaves}
 
 
 def _stored_dtype(space: Space[Any]) -> np.dtype[Any]:

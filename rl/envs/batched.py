@@ -13,12 +13,17 @@ class TorchEnv:
 
     The methods may be compiled or captured, so they read no tensor's value. Their only source of
     chance is `uniforms`, [env, num_uniforms], drawn afresh from [0, 1) at each step.
+
+    With `agents` it is a team, all of whom stay for the whole episode. Observations, actions and
+    rewards are then [env, agent, ...], and the spaces are one agent's.
     """
 
     observation_space: Space[Any]  # One sub-env's.
     action_space: Space[Any]
     max_episode_steps: int | None = None
     num_uniforms: int = 0
+    agents: tuple[str, ...] = ()
+    state_space: Space[Any] | None = None  # Of a team's `global_state`. None: the joined observations.
 
     def start(self, uniforms: Tensor) -> Tensors:
         """The state at an episode's start."""
@@ -31,6 +36,10 @@ class TorchEnv:
     def observe(self, state: Tensors) -> Any:
         """A tensor, or a dict or tuple of them that nests as the observation space does."""
         raise NotImplementedError
+
+    def global_state(self, state: Tensors, observations: Any) -> Any:
+        """What a central critic sees of a team, [env, ...]."""
+        return observations
 
 
 class TorchSimulator:

@@ -8,11 +8,14 @@ from typing import Any
 
 import gymnasium
 import numpy as np
+from gymnasium import spaces
 from gymnasium.utils.env_checker import data_equivalence
 
 from rl.core.errors import ConfigError
 from rl.core.layout import Layout, MisfitError
+from rl.core.team import MASK, mask_size
 from rl.envs.gym import checked_env
+from rl.envs.teams import TeamEnv
 
 _STEPS = 1000
 
@@ -34,17 +37,33 @@ def _played(make: Callable[[], gymnasium.Env[Any, Any]]) -> Iterator[Any]:
     with checked_env(make(), 0) as env:
         layout, actions = Layout(env.observation_space), copy.deepcopy(env.action_space)
         actions.seed(0)
+        result: Any = None
         ended = True
         for step in range(_STEPS):
-            result: Any = env.reset(seed=None if step else 0) if ended else env.step(actions.sample())
+            result = env.reset(seed=None if step else 0) if ended else env.step(_allowed(actions, result[0]))
             if type(result) is not tuple or len(result) != (2 if ended else 5):
                 wanted = "observation, info" if ended else "observation, reward, terminated, truncated, info"
                 raise _fault(step, f"{'reset' if ended else 'step'} must return ({wanted})")
-            _check_observation(layout, result[0], step)
+            if isinstance(env, TeamEnv):  # Its slots' padding may lie outside the agents' own bounds.
+                for agent, observation in env.shown.items():
+                    _check_observation(Layout(env.parallel_env.observation_space(agent)), observation, step)
+            else:
+                _check_observation(layout, result[0], step)
             if not ended:
                 _check_outcome(result[1], result[2], result[3], step)
             ended = not ended and bool(result[2] or result[3])
             yield copy.deepcopy(result[:-1])
+
+
+def _allowed(actions: gymnasium.Space[Any], observation: Any) -> Any:
+    """A random action that the observation's mask allows, or for a team, each agent's."""
+    seen = observation.get("agents", observation) if isinstance(observation, dict) else None
+    mask = np.ravel(seen[MASK]).astype(np.int8) if isinstance(seen, dict) and MASK in seen else None
+    if mask is None or mask.size != mask_size(actions) or isinstance(actions, spaces.MultiBinary):
+        return actions.sample()
+    if isinstance(actions, spaces.MultiDiscrete) and actions.nvec.ndim == 1:
+        return actions.sample(tuple(np.split(mask, actions.nvec.cumsum()[:-1])))
+    return actions.sample(mask if isinstance(actions, spaces.Discrete) else None)
 
 
 def _check_observation(layout: Layout, observation: Any, step: int) -> None:

@@ -8,12 +8,17 @@ from typing import Any
 import gymnasium
 from gymnasium.envs import registration
 
-from rl.core.errors import ConfigError, SubEnvContractError, missing_extra, suggestion
+from rl.core import checks
+from rl.core.errors import ConfigError, SubEnvContractError, missing_extra, suggestion, unsuited_kwargs
+from rl.envs.teams import as_gymnasium
+from rl.envs.wrappers import WithActionMask
 
 _EXTRAS = {"gymnasium.envs.box2d": "box2d", "gymnasium.envs.mujoco": "mujoco"}
 
 
-def make_gym(id: str, kwargs: Mapping[str, Any] | None = None) -> gymnasium.Env[Any, Any]:
+def make_gym(
+    id: str, kwargs: Mapping[str, Any] | None = None, frame_stack: int = 1, action_mask: bool = False
+) -> gymnasium.Env[Any, Any]:
     """`gymnasium.make(id, **kwargs)`, with errors that name the fix.
 
     It leaves out the two wrappers that only check the call order and the first step. The vector env
@@ -21,17 +26,16 @@ def make_gym(id: str, kwargs: Mapping[str, Any] | None = None) -> gymnasium.Env[
     """
     spec = dataclasses.replace(find_spec(id), order_enforce=False, disable_env_checker=True)
     try:
-        return gymnasium.make(spec, **(kwargs or {}))
+        with unsuited_kwargs(id):
+            env = gymnasium.make(spec, **(kwargs or {}))
     except (gymnasium.error.DependencyNotInstalled, ImportError) as error:
         extra = _EXTRAS.get(".".join(str(spec.entry_point).split(".")[:3]))
         if extra is None:
             raise ConfigError(f"{id} needs a package that is not installed: {error}") from error
         raise missing_extra(id, extra) from error
-    except TypeError as error:
-        if "keyword argument" not in str(error):
-            raise
-        cause = str(error).partition(" was raised")[0]
-        raise ConfigError(f"env.kwargs does not suit {id}: {cause}.") from error
+    if checks.whole("frame_stack", frame_stack) > 1:
+        env = gymnasium.wrappers.FrameStackObservation(env, int(frame_stack))
+    return WithActionMask(env) if checks.flag("action_mask", action_mask) else env
 
 
 def find_spec(id: str) -> registration.EnvSpec:
@@ -57,6 +61,7 @@ def find_spec(id: str) -> registration.EnvSpec:
 
 def checked_env(env: object, index: int) -> gymnasium.Env[Any, Any]:
     """What a factory returned, if it is an env."""
+    env = as_gymnasium(env)
     if isinstance(env, gymnasium.Env):
         for name in ("observation_space", "action_space"):
             if not isinstance(getattr(env, name, None), gymnasium.Space):
@@ -65,6 +70,6 @@ def checked_env(env: object, index: int) -> gymnasium.Env[Any, Any]:
     if any(kind.__module__.split(".")[0] == "gym" for kind in type(env).__mro__):
         fix = "It is an env of the old gym package: port it to Gymnasium, or wrap it with shimmy."
     else:
-        fix = "Make the factory return one new gymnasium.Env."
+        fix = "Make the factory return one new gymnasium.Env or pettingzoo.ParallelEnv."
     kind = type(env).__name__
     raise SubEnvContractError(index, f"is no Gymnasium env: its factory returned {kind}. {fix}")

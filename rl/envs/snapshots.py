@@ -10,6 +10,8 @@ import numpy as np
 from gymnasium import wrappers
 
 from rl.core.layout import Layout
+from rl.envs.teams import as_gymnasium
+from rl.envs.wrappers import WithActionMask, frame_stack
 
 _LONGEST_REPLAY = 100_000  # Steps. The record of an endless episode would otherwise grow for ever.
 
@@ -21,6 +23,7 @@ _HARMLESS = (
         wrappers.RecordEpisodeStatistics,
     ),
     *(wrappers.ClipAction, wrappers.RescaleAction, wrappers.FlattenObservation, wrappers.ClipReward),
+    WithActionMask,
 )
 
 Snapshot = dict[str, Any] | None
@@ -143,6 +146,10 @@ def _saves_itself(env: gymnasium.Env[Any, Any]) -> bool:
 
 
 def restorable(make: Any) -> Any:
-    """`make()`, wrapped. What is no env is passed on, for the vector env to refuse."""
-    env = make()
-    return Restorable(env) if isinstance(env, gymnasium.Env) else env
+    """`make()`, wrapped for training. What is no env is passed on, for the vector env to refuse."""
+    env = as_gymnasium(make())
+    if not isinstance(env, gymnasium.Env):
+        return env
+    wrapped = Restorable(env)
+    wrapped.metadata = env.metadata | {"frame_stack": frame_stack(env)}
+    return wrapped

@@ -1,5 +1,6 @@
 """Networks, and the ways in and out of them."""
 
+from rl.nets.cnn import CNN
 from rl.nets.mlp import MLP
 
-__all__ = ["MLP"]
+__all__ = ["CNN", "MLP"]

@@ -11,13 +11,14 @@ import torch
 from gymnasium import Space, spaces
 from torch import Generator, Tensor, nn
 
+from rl.core import checks
 from rl.core.errors import ConfigError
+from rl.core.rows import Tensors
+from rl.core.spec import EnvSpec
+from rl.core.team import is_bounded
 from rl.ops import distributions
 
-
-def is_bounded(space: spaces.Box) -> np.ndarray:
-    """For each part. Many envs write "unbounded" as the largest float."""
-    return np.asarray(np.maximum(np.abs(space.low * 1.0), np.abs(space.high * 1.0)) < np.float64(1e30))
+NEVER = -1e30  # A choice's logit or value. Finite, so that it adds 0 and not NaN to an entropy.
 
 
 def refuse_actions(agent: str, space: Space[Any], handles: str, instead: str) -> ConfigError:
@@ -108,8 +109,7 @@ class CategoricalHead(nn.Module):
 
     def _logits(self, outputs: Tensor) -> Tensor:
         logits = outputs.unflatten(-1, self._table)
-        # Finite, so that an absent choice adds 0 and not NaN to the entropy.
-        return logits.masked_fill(self.absent, -1e30) if self._ragged else logits
+        return logits.masked_fill(self.absent, NEVER) if self._ragged else logits
 
     def noise(self, shape: tuple[int, ...], generator: Generator) -> Tensor:
         uniforms = torch.rand(*shape, *self._table, generator=generator, device=generator.device)
@@ -124,14 +124,52 @@ class CategoricalHead(nn.Module):
         return distributions.categorical(self._logits(outputs), actions)
 
 
+class ActionMask(nn.Module):
+    """Which choices an observation allows. Where it allows none of a part's, it allows all of them."""
+
+    places: Tensor
+    exists: Tensor
+
+    def __init__(self, spec: EnvSpec, field: str) -> None:
+        super().__init__()
+        self.field, counts = field, torch.tensor(_counts(spec.action_space))
+        shape, wanted = spec.observation_fields[field].space.shape, (int(counts.sum()),)
+        if shape != wanted and spec.team is None:  # A team's masks are padded.
+            raise ConfigError(
+                f"The env's action_mask has shape {shape}, and {spec.action_space} needs {wanted}: one entry "
+                "for each choice. If it is no mask, use agent.action_masks=false."
+            )
+        choices = torch.arange(int(counts.max()))
+        self.register_buffer("exists", choices < counts.unsqueeze(-1), persistent=False)
+        places = ((counts.cumsum(0) - counts).unsqueeze(-1) + choices) * self.exists
+        self.register_buffer("places", places.flatten(), persistent=False)
+
+    def forward(self, fields: Tensors) -> Tensor:
+        """Laid out as a head's outputs are."""
+        allowed = (fields[self.field].index_select(-1, self.places) != 0).unflatten(-1, self.exists.shape)
+        allowed = allowed & self.exists
+        return (allowed | ~allowed.any(-1, keepdim=True)).flatten(-2)
+
+
+def action_mask(spec: EnvSpec, wanted: bool) -> ActionMask | None:
+    """A team's masks always count, since they also hide the padding of its smaller action spaces."""
+    field = spec.mask_field
+    return ActionMask(spec, field) if field and (checks.flag("action_masks", wanted) or spec.team) else None
+
+
+def _counts(space: Space[Any]) -> list[int]:
+    """The number of choices in each part; empty for actions that are no choices."""
+    if isinstance(space, spaces.Discrete):
+        return [int(space.n)]
+    if isinstance(space, spaces.MultiDiscrete):
+        return list(space.nvec.ravel().tolist())
+    return [2] * int(np.prod(space.shape)) if isinstance(space, spaces.MultiBinary) else []
+
+
 def stochastic_head(agent: str, space: Space[Any], log_std_init: float) -> GaussianHead | CategoricalHead:
     if isinstance(space, spaces.Box):
         return GaussianHead(space, log_std_init)
-    if isinstance(space, spaces.Discrete):
-        return CategoricalHead(space, [int(space.n)])
-    if isinstance(space, spaces.MultiDiscrete):
-        return CategoricalHead(space, space.nvec.ravel().tolist())
-    if isinstance(space, spaces.MultiBinary):
-        return CategoricalHead(space, [2] * int(np.prod(space.shape)))
+    if counts := _counts(space):
+        return CategoricalHead(space, counts)
     handles = "Box, Discrete, MultiDiscrete or MultiBinary actions"
     raise refuse_actions(agent, space, handles, "Wrap the env so that it takes one of these.")

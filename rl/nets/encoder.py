@@ -1,7 +1,8 @@
 """From an observation's fields to one vector of features."""
 
 import math
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -12,30 +13,72 @@ from rl.core.rows import Tensors, valid_transitions
 from rl.core.spec import EnvSpec
 from rl.nets.normalizers import CLIP, Moments
 
+_PIECE = 2**24  # Features that `through` makes at a time.
+
+
+class Image(NamedTuple):
+    """Where an image lies among the features, so that a convolutional network can find it."""
+
+    start: int
+    shape: tuple[int, ...]
+
 
 class Encoder(nn.Module):
     """Flattens and joins the fields: discrete ones as one-hot, `uint8` images divided by 255.
 
-    With `normalize`, the other Box fields are standardised and clipped. It has no parameters.
+    With `normalize`, the other Box fields are standardised and clipped. `agent_id` adds each slot's
+    one-hot number, and `state` reads a team's global state instead. It has no parameters.
     """
 
-    def __init__(self, spec: EnvSpec, normalize: bool) -> None:
+    ids: Tensor
+
+    def __init__(self, spec: EnvSpec, normalize: bool, agent_id: bool = False, state: bool = False) -> None:
         super().__init__()
-        fields = spec.observation_fields
+        fields = spec.state_fields if state else spec.observation_fields
         self.parts = nn.ModuleList(_part(leaf.space, normalize) for leaf in fields.values())
         self._named: list[tuple[str, Any]] = list(zip(fields, self.parts, strict=True))
-        self.size: int = sum(part.size for _, part in self._named)
+        self._with_ids = agent_id and spec.num_agents > 1
+        self.register_buffer("ids", torch.eye(spec.num_agents), persistent=False)
+        self.size, self.images = 0, []
+        for name, part in self._named:
+            shape = fields[name].space.shape or ()
+            if isinstance(part, _Pixels) or (len(shape) >= 3 and not isinstance(part, _OneHot)):
+                self.images.append(Image(self.size, shape))
+            self.size += part.size
+        self.size += spec.num_agents * self._with_ids
 
     def forward(self, fields: Tensors) -> Tensor:
         """[..., size], for fields with any leading axes."""
-        features = [part.forward(fields[name]) for name, part in self._named]
-        return features[0] if len(features) == 1 else torch.cat(features, -1)
+        return joined(self.segments(fields))
+
+    def segments(self, fields: Tensors) -> list[Tensor]:
+        """What `joined` turns into the features. Images are still `uint8` here, a quarter of the size."""
+        segments = [part.forward(fields[name]) for name, part in self._named]
+        if self._with_ids:
+            segments.append(self.ids.expand(*segments[0].shape[:-1], -1))
+        return segments if self.images or len(segments) == 1 else [torch.cat(segments, -1)]
 
     def observe(self, rows: Tensors) -> None:
         """Add the observations that were acted on to the statistics."""
         for name, part in self._named:
             if isinstance(part, _Standardized):
-                part.observe(rows[name][:-1], valid_transitions(rows))
+                values, valid = rows[name][:-1], valid_transitions(rows)
+                part.observe(values, valid if values.shape[2] == valid.shape[2] else valid.any(2))
+
+
+def joined(segments: Sequence[Tensor]) -> Tensor:
+    features = [segment / 255 if segment.dtype == torch.uint8 else segment for segment in segments]
+    return features[0] if len(features) == 1 else torch.cat(features, -1)
+
+
+def through(net: nn.Module, segments: Sequence[Tensor]) -> Tensor:
+    """The network's outputs for a whole round. Images go a few rows at a time, to bound the memory."""
+    if all(segment.is_floating_point() for segment in segments):
+        return net.forward(joined(segments))
+    rows = max(_PIECE // sum(segment[0].numel() for segment in segments), 1)
+    return torch.cat(
+        [net.forward(joined(piece)) for piece in zip(*(s.split(rows) for s in segments), strict=True)]
+    )
 
 
 def _part(space: Space[Any], normalize: bool) -> nn.Module:
@@ -66,7 +109,7 @@ class _Numbers(nn.Module):
 
 class _Pixels(_Numbers):
     def forward(self, values: Tensor) -> Tensor:
-        return self.flat(values).float() / 255
+        return self.flat(values)
 
 
 class _Standardized(_Numbers):

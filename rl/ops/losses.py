@@ -29,8 +29,8 @@ def huber(errors: Tensor) -> Tensor:
     return torch.nn.functional.smooth_l1_loss(errors, torch.zeros_like(errors), reduction="none")
 
 
-def explained_variance(values: Tensor, returns: Tensor, weights: Tensor) -> Tensor:
-    """1 for a perfect critic, 0 for one no better than a constant. `weights` sum to 1."""
-    errors = returns - values
+def explained_variance(values: Tensor, returns: Tensor, valid: Tensor) -> Tensor:
+    """1 for a perfect critic, 0 for one no better than a constant."""
+    errors, weights = returns - values, valid / valid.sum().clamp_min(1e-8)
     residual = (errors - errors @ weights).square() @ weights
     return 1 - residual / ((returns - returns @ weights).square() @ weights).clamp_min(1e-8)

@@ -1,5 +1,7 @@
 """Returns and advantages. Time is the first axis; entry t describes rows t and t+1."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -43,3 +45,17 @@ def n_step_returns(
     total = (rewards.where(inside, 0.0) * powers.view(-1, *[1] * lengths.ndim)).sum(0)
     terminated = (inside & ~continues).any(0)
     return total, gamma ** lengths.to(rewards.dtype) * ~terminated, lengths
+
+
+def team_metrics(agents: Sequence[str], returns: Tensor) -> dict[str, float]:
+    """Means over episodes, from their `returns` [episode, agent]. Empty without a team.
+
+    Equality is one less the Gini index (Perolat et al., 2017). It divides by the returns' sizes and
+    not their sum, so that it stays between 0 and 1 when some are negative.
+    """
+    if not agents:
+        return {}
+    gaps = (returns.unsqueeze(1) - returns.unsqueeze(2)).abs().sum((1, 2))
+    equality = 1 - gaps / (2 * len(agents) * returns.abs().sum(1)).clamp_min(1e-12)
+    metrics = dict(zip((f"return/{agent}" for agent in agents), returns.mean(0).tolist(), strict=True))
+    return metrics | {"collective_return": returns.sum(1).mean().item(), "equality": equality.mean().item()}

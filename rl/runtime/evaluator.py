@@ -46,13 +46,13 @@ class Evaluator:
             episodes = self._next(wait or len(self.waiting) > _BACKLOG, stopped)
             if episodes is None:
                 return
-            (row, weights), (returns, lengths) = self.waiting.popleft(), episodes
+            (row, weights), (returns, lengths, team) = self.waiting.popleft(), episodes
             metrics = {
                 "eval/return": statistics.fmean(returns),
                 "eval/return_std": statistics.pstdev(returns),
                 "eval/length": statistics.fmean(lengths),
             }
-            yield Score(row | metrics, weights)
+            yield Score(row | metrics | {f"eval/{name}": mean for name, mean in team.items()}, weights)
 
     def _next(self, wait: bool, stopped: Callable[[], bool]) -> Any:
         if isinstance(self._scorer, Scorer):

@@ -22,7 +22,10 @@ def run(training: Training, stop: StopRequest) -> str:
 
         began = perf_counter() - wrap.seconds
         progress = Progress(new_steps, before / settings.total_steps, after / settings.total_steps)
-        training.buffer.add(collected.rows, progress)
+        rows = collected.rows
+        training.buffer.add(
+            rows | {"rewards": rows["rewards"].sign()} if settings.clip_rewards else rows, progress
+        )
         tally.add_metrics(training.agent.learn(training.buffer, progress))
         tally.times["learning"] += perf_counter() - wrap.seconds - began
 

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import onnxruntime
 import torch
+from gymnasium.vector.utils import batch_space
 from torch import Tensor, nn
 
 from rl.core.errors import ManyfoldError
@@ -18,21 +19,22 @@ _CHECKS = 256
 
 
 class _Flat(nn.Module):
-    """Takes the observation's leaves and then the carry, each [batch, ...], without an agent axis."""
+    """Takes the observation's leaves and then the carry, each [batch, ...]. Only a team has an agent axis."""
 
     def __init__(self, saved: SavedPolicy) -> None:
         super().__init__()
         self.policy = saved.module
         self._dtypes = {name: _torch_dtype(kind) for name, kind in saved.spec.observation_dtypes.items()}
-        self._carry = list(saved.module.initial_carry((1, 1)))
-        self._action_dtype = _torch_dtype(saved.action_space.dtype)
+        self._carry = list(saved.module.initial_carry((1, saved.spec.num_agents)))
+        self._team = saved.spec.team is not None
+        self._action_dtype = _torch_dtype(saved.spec.action_space.dtype)
 
     def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
-        fields = (field.unsqueeze(1) for field in inputs)
+        fields = (field if self._team else field.unsqueeze(1) for field in inputs)
         step = {name: next(fields).to(dtype) for name, dtype in self._dtypes.items()}
         actions, carry = self.policy.act(step, dict(zip(self._carry, fields, strict=True)), None)
         outputs = self.policy.env_actions(actions).to(self._action_dtype), *carry.values()
-        return tuple(output.squeeze(1) for output in outputs)
+        return outputs if self._team else tuple(output.squeeze(1) for output in outputs)
 
 
 def _torch_dtype(dtype: Any) -> torch.dtype:
@@ -41,14 +43,20 @@ def _torch_dtype(dtype: Any) -> torch.dtype:
 
 def exported(saved: SavedPolicy) -> tuple[bytes, str]:
     """The model, and a description of its inputs and outputs."""
-    space = copy.deepcopy(saved.observation_space)
+    spec = saved.spec
+    space = (
+        batch_space(spec.observation_space, spec.num_agents)
+        if spec.team
+        else copy.deepcopy(spec.observation_space)
+    )
     space.seed(0)
     observations = [space.sample() for _ in range(_CHECKS)]
-    columns = zip(*map(saved.spec.layout.split, observations), strict=True)
+    columns = zip(*map(spec.layout.split, observations), strict=True)
     # observation['arm'][0] becomes observation.arm.0
-    names = [re.sub(r"\['?(.*?)'?\]", r".\1", name) for name in saved.spec.observation_fields]
+    names = [re.sub(r"\['?(.*?)'?\]", r".\1", name) for name in spec.observation_fields]
     feed = {name: np.stack(column) for name, column in zip(names, columns, strict=True)}
-    carry = {f"carry.{n}": c[:, 0].numpy() for n, c in saved.module.initial_carry((_CHECKS, 1)).items()}
+    initial = saved.module.initial_carry((_CHECKS, spec.num_agents))
+    carry = {f"carry.{name}": (kept if spec.team else kept[:, 0]).numpy() for name, kept in initial.items()}
     feed |= carry
 
     flat, examples = _Flat(saved).eval(), tuple(map(torch.from_numpy, feed.values()))
@@ -69,10 +77,12 @@ def exported(saved: SavedPolicy) -> tuple[bytes, str]:
     session = onnxruntime.InferenceSession(model, providers=["CPUExecutionProvider"])
     actions = session.run(["action"], feed)[0]
     wrong = 0
-    for observation, action in zip(observations, actions, strict=True):
+    for observation, action, in_slots in zip(observations, actions, flat(*examples)[0], strict=True):
         saved.reset()
-        wrong += not np.allclose(action, saved(observation), rtol=1e-4, atol=1e-4)
-    if wrong > (0 if actions.dtype.kind == "f" else _CHECKS // 100):  # Rounding can break a near tie.
+        wrong += not np.allclose(action, in_slots if spec.team else saved(observation), rtol=1e-4, atol=1e-4)
+    if wrong > (
+        0 if actions.dtype.kind == "f" and not spec.team else _CHECKS // 100
+    ):  # Rounding can break a near tie.
         raise ManyfoldError(
             f"Nothing was written: the ONNX model acts otherwise on {wrong} of {_CHECKS} observations."
         )

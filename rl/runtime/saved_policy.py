@@ -1,5 +1,6 @@
 """A trained policy for one env at a time."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -9,32 +10,62 @@ from gymnasium import spaces
 from rl.core.agent import Policy
 from rl.core.layout import MisfitError
 from rl.core.spec import EnvSpec
+from rl.core.team import Team
 
 
 class SavedPolicy:
-    """Maps one raw observation to one deterministic action. Its normalisers are frozen."""
+    """Maps one raw observation to one deterministic action. Its normalisers are frozen.
+
+    For a team it maps a dict with the observations of the agents that act to a dict of their actions.
+    """
 
     def __init__(self, module: Policy, spec: EnvSpec, env_steps: int) -> None:
         self.module = module.requires_grad_(False)
         self.spec = spec
         self.observation_space, self.action_space = spec.observation_space, spec.action_space
+        if team := spec.team:
+            self.observation_space = spaces.Dict(list(zip(team.agents, team.observation_spaces, strict=True)))
+            self.action_space = spaces.Dict(list(zip(team.agents, team.action_spaces, strict=True)))
         self.env_steps = env_steps  # How long it had been trained.
         self.reset()
 
     def reset(self) -> None:
         """Call at the start of each episode; it clears the policy's memory, if it has one."""
-        self._carry = self.module.initial_carry((1, 1))
+        self._carry = self.module.initial_carry((1, self.spec.num_agents))
 
-    def __call__(self, observation: Any) -> Any:
+    def __call__(self, observation: Any, infos: Mapping[Any, Any] | None = None) -> Any:
+        """`infos` is for a team whose action masks come in them."""
         spec = self.spec
+        if spec.team:
+            return self._for_team(spec.team, observation, infos)
         try:
             parts = spec.layout.split(spec.layout.checked(observation))
         except MisfitError as misfit:
             raise ValueError(f"The policy takes one observation, and observation{misfit}.") from None
-        step = {
-            name: torch.from_numpy(np.asarray(part, dtype)[None, None])
-            for (name, dtype), part in zip(spec.observation_dtypes.items(), parts, strict=True)
-        }
-        actions, self._carry = self.module.act(step, self._carry, None)
-        action = self.module.env_actions(actions).numpy()[0, 0].astype(self.action_space.dtype)
+        action = self._actions([np.asarray(part)[None] for part in parts], [True])[0].astype(
+            spec.action_space.dtype
+        )
         return action if isinstance(self.action_space, spaces.Discrete) else np.asarray(action)
+
+    def _for_team(self, team: Team, observations: Any, infos: Mapping[Any, Any] | None) -> dict[Any, Any]:
+        if not isinstance(observations, Mapping) or observations.keys() - set(team.agents):
+            raise ValueError(f"The policy takes a dict of observations by agent: {list(team.agents)}.")
+        if team.masks_in_infos and infos is None:
+            raise ValueError("This env's action masks are in its infos. Call policy(observations, infos).")
+        try:
+            parts = team.packed(observations, infos or {})
+        except MisfitError as misfit:
+            raise ValueError(f"The policy takes one env's observations, and observations{misfit}.") from None
+        return team.unpacked(
+            self._actions(parts, [agent in observations for agent in team.agents]), observations
+        )
+
+    def _actions(self, parts: list[np.ndarray], alive: list[bool]) -> np.ndarray:
+        """Each is [agent, ...]."""
+        step = {
+            name: torch.from_numpy(np.asarray(part, dtype)[None])
+            for (name, dtype), part in zip(self.spec.observation_dtypes.items(), parts, strict=True)
+        }
+        step |= {"alive": torch.tensor([alive]), "first": torch.zeros(1, len(alive), dtype=torch.bool)}
+        _, actions, self._carry = self.module.advance(step, self._carry, None)
+        return actions.numpy()[0]

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -10,10 +11,17 @@ from rl.core.agent import Policy
 from rl.core.envs import PlayableEnvs
 from rl.core.generators import global_streams_kept
 from rl.core.rows import Tensors
+from rl.ops.returns import team_metrics
 
 log = logging.getLogger(__name__)
 
-Episodes = tuple[list[float], list[int]]  # Returns and lengths, in the order of their seeds.
+
+class Episodes(NamedTuple):
+    """In the order of their seeds."""
+
+    returns: list[float]
+    lengths: list[int]
+    team: dict[str, float]  # A team's further means.
 
 
 class Scorer:
@@ -35,29 +43,30 @@ class Scorer:
         """None if `stopped()` came first."""
         self._policy.load_state_dict(weights)
         self._envs = envs = self._envs or self._make_envs()
-        results: dict[int, tuple[float, int]] = {}
+        results: dict[int, tuple[list[float], int]] = {}
         while waiting := [i for i in range(len(self._seeds)) if i not in results][: envs.spec.num_envs]:
             seeds = [self._seeds[waiting[i % len(waiting)]] for i in range(envs.spec.num_envs)]
             played = zip(waiting, self._play(envs, seeds, stopped), strict=False)
             if stopped():
                 return None
             results |= {episode: result for episode, result in played if result is not None}
-        ordered = [results[episode] for episode in range(len(self._seeds))]
-        return [total for total, _ in ordered], [length for _, length in ordered]
+        totals, lengths = zip(*(results[episode] for episode in range(len(self._seeds))), strict=True)
+        by_agent = torch.tensor(totals, dtype=torch.float64)
+        return Episodes(by_agent.mean(1).tolist(), list(lengths), team_metrics(envs.spec.agents, by_agent))
 
     def _play(
         self, envs: PlayableEnvs, seeds: list[int], stopped: Callable[[], bool]
-    ) -> list[tuple[float, int] | None]:
+    ) -> list[tuple[list[float], int] | None]:
         """Each sub-env's first episode; None where a restart of its process lost it."""
         step = envs.reset(seeds)
         carry = self._policy.initial_carry(tuple(step["first"].shape))
-        totals, lengths = np.zeros(len(seeds)), np.zeros(len(seeds), int)
+        totals, lengths = np.zeros(step["rewards"].shape), np.zeros(len(seeds), int)
         playing, lost = np.ones(len(seeds), bool), np.zeros(len(seeds), bool)
         for _ in range(self._max_steps):
             _, env_actions, carry = self._policy.advance(step, carry, None)
             step = envs.step(env_actions)
             ended = (step["terminated"].numpy() | step["truncated"].numpy()).all(-1)
-            totals += step["rewards"].numpy().mean(-1) * playing
+            totals += step["rewards"].numpy() * playing[:, None]
             lengths += playing
             lost |= playing & step["first"].numpy()[:, 0] & ~ended
             playing &= ~ended & ~lost

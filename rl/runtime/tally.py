@@ -1,6 +1,7 @@
 """Counting steps, episodes and seconds, and averaging metrics between two logged rows."""
 
 import math
+from collections.abc import Sequence
 from time import perf_counter
 from typing import Any
 
@@ -9,17 +10,19 @@ from torch import Tensor
 
 from rl.core.errors import TrainingError
 from rl.core.rows import Tensors, real_steps
+from rl.ops.returns import team_metrics
 from rl.runtime.collector import Round
 
 _PHASES = ("env", "acting", "learning", "waiting", "evaluating", "saving", "compiling")
 
 
 class Tally:
-    def __init__(self) -> None:
+    def __init__(self, agents: Sequence[str] = ()) -> None:
+        self._agents = agents
         self.env_steps = self._episodes = self._restarts = 0
         self.times = dict.fromkeys(_PHASES, 0.0)
         self._sums: dict[str, tuple[float, float]] = {}  # Total and count.
-        self._running: Tensor | None = None  # [env, 2]: each open episode's return and length.
+        self._running: Tensor | None = None  # Each open episode's return, length and returns by agent.
         self._last_row = (0, 0.0)
         self._began = perf_counter()
 
@@ -37,6 +40,8 @@ class Tally:
         real = real_steps(rows)[..., 0]
         ended = (rows["terminated"][1:] | rows["truncated"][1:]).all(-1)
         gains = torch.stack([rows["rewards"][1:].mean(-1) * real, real], -1).double()
+        if self._agents:
+            gains = torch.cat([gains, rows["rewards"][1:] * real.unsqueeze(-1)], -1)
         running = torch.zeros_like(gains[0]) if self._running is None else self._running.to(gains.device)
         # An episode's sum is the running sum at its end less that at the boundary before it.
         sums = torch.cat([torch.zeros_like(gains[:1]), running + gains.cumsum(0)])
@@ -44,12 +49,15 @@ class Tally:
         boundaries = ((ended | rows["first"][1:, :, 0]) * times).cummax(0).values
         bases = torch.cat([sums[:1], sums.gather(0, boundaries.unsqueeze(-1).expand_as(gains))])
         self._running = sums[-1] - bases[-1]
-        finished = ((sums[1:] - bases[:-1]) * ended.unsqueeze(-1)).sum((0, 1))
+        totals = sums[1:] - bases[:-1]
+        finished = (totals[..., :2] * ended.unsqueeze(-1)).sum((0, 1))
         counts = torch.stack([real.sum(), ended.sum()])
         total, length, steps, episodes = torch.cat([finished, counts]).tolist()
         if episodes:
             self._add("train/return", total, episodes)
             self._add("train/length", length, episodes)
+            for name, mean in team_metrics(self._agents, totals[ended][:, 2:]).items():
+                self._add(f"train/{name}", mean * episodes, episodes)
         self.env_steps += int(steps)
         self._episodes += int(episodes)
         self._restarts += collected.restarts

@@ -40,7 +40,7 @@ class Training:
     blueprint: dict[str, Any]  # How to build the agent again; goes into every checkpoint.
 
     def __post_init__(self) -> None:
-        self.tally = Tally()
+        self.tally = Tally(self.source.spec.agents)
         self.terminal = Terminal(self.settings.total_steps)
         self._checkpoints = Checkpoints(self.folder.path)
         self._scored: dict[str, dict[str, float] | None] = {"last": None, "best": None}
@@ -59,7 +59,7 @@ class Training:
         self._envs_exact = self.source.start(policy, steps, self.wrap, saved and saved["source"])
 
     def begin(self, saved: dict[str, Any] | None) -> None:
-        self.tally = Tally()
+        self.tally = Tally(self.source.spec.agents)
         if saved is None:
             self.save()  # So that even a run which fails at once can be opened and resumed.
         else:

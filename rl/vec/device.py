@@ -15,6 +15,7 @@ from rl.core.errors import ConfigError
 from rl.core.generators import restore_generator
 from rl.core.rows import Tensors, refuse_non_finite
 from rl.core.spec import EnvSpec
+from rl.core.team import Team
 from rl.envs.batched import TorchEnv, TorchSimulator
 
 
@@ -37,10 +38,12 @@ class _DeviceEnvs:
 
     def __init__(self, env: TorchEnv | TorchSimulator, num_envs: int, device: torch.device) -> None:
         self.spec = EnvSpec(env.observation_space, env.action_space, num_envs)
+        if isinstance(env, TorchEnv) and (count := len(env.agents)):
+            team = Team(env.agents, (env.observation_space,) * count, (env.action_space,) * count)
+            self.spec = EnvSpec.of_team(team, num_envs, env.state_space)
         self._device = device
-        self._dtypes = {
-            name: getattr(torch, kind.name) for name, kind in self.spec.observation_dtypes.items()
-        }
+        dtypes = self.spec.observation_dtypes | self.spec.state_dtypes
+        self._dtypes = {name: getattr(torch, kind.name) for name, kind in dtypes.items()}
         self._no = torch.zeros(num_envs, dtype=torch.bool, device=device)
         self._steps = 0
 
@@ -54,14 +57,13 @@ class _DeviceEnvs:
             step[name] = part.to(dtype)
         return {name: field.unsqueeze(1) for name, field in step.items()}
 
-    def _opening(self, observations: Any) -> Tensors:
-        return self._checked(self._tensors(observations, self._no, self._no, self._no, ~self._no))
-
     def _checked(self, step: Tensors) -> Tensors:
         """Broadcasting would let a wrong shape through in silence."""
         for name, field in step.items():
-            leaf = self.spec.observation_fields.get(name)
-            wanted, found = (self.spec.num_envs, *((leaf and leaf.space.shape) or ())), field[:, 0].shape
+            leaf = self.spec.observation_fields.get(name) or self.spec.state_fields.get(name)
+            by_agent = self.spec.team is not None and name not in self.spec.state_fields
+            agents, found = ((self.spec.num_agents,), field.shape) if by_agent else ((), field[:, 0].shape)
+            wanted = (self.spec.num_envs, *agents, *((leaf and leaf.space.shape) or ()))
             if found != wanted:
                 raise ConfigError(f"The batched env's {name} must have shape {wanted}, not {tuple(found)}.")
         return step
@@ -98,7 +100,24 @@ class RuleEnvs(_DeviceEnvs):
         self._state = self._rules.start(self._uniforms(self._rules.num_uniforms).T)
         spread = (self._rules.max_episode_steps or 0) * self._stagger
         self._clocks, self._finished = (self._uniforms(1)[0] * spread).int(), self._no
-        return self._opening(self._rules.observe(self._state))
+        rewards = self._no.unsqueeze(1).expand(-1, self.spec.num_agents) if self.spec.team else self._no
+        return self._checked(self._observed(self._state, rewards, self._no, self._no, ~self._no))
+
+    def _observed(
+        self, state: Tensors, rewards: Tensor, terminated: Tensor, truncated: Tensor, first: Tensor
+    ) -> Tensors:
+        spec, observations = self.spec, self._rules.observe(state)
+        if spec.team is None:
+            return self._tensors(observations, rewards, terminated, truncated, first)
+        flags = {"terminated": terminated, "truncated": truncated, "first": first}
+        flags["alive"] = ~(terminated | truncated)
+        step = {name: flag.unsqueeze(1).repeat(1, spec.num_agents) for name, flag in flags.items()}
+        states = spec.state_layout.split(self._rules.global_state(state, observations))
+        parts = *spec.layout.split(observations), *(part.unsqueeze(1) for part in states)
+        step |= {
+            name: part.to(dtype) for (name, dtype), part in zip(self._dtypes.items(), parts, strict=True)
+        }
+        return step | {"rewards": rewards.float()}
 
     def step(self, env_actions: Tensor) -> Tensors:
         self._steps += 1
@@ -111,16 +130,16 @@ class RuleEnvs(_DeviceEnvs):
         self, state: Tensors, clocks: Tensor, finished: Tensor, actions: Tensor, uniforms: Tensor
     ) -> tuple[Tensors, Tensor, Tensor, Tensors]:
         # A sub-env either starts or advances, so the two can share the draws.
-        fresh = self._rules.start(uniforms.T)
-        moved, rewards, terminated = self._rules.advance(state, actions[:, 0], uniforms.T)
+        fresh, actions = self._rules.start(uniforms.T), actions if self.spec.team else actions[:, 0]
+        moved, rewards, terminated = self._rules.advance(state, actions, uniforms.T)
         state = {
             name: torch.where(finished.view(-1, *[1] * (field.ndim - 1)), field, moved[name])
             for name, field in fresh.items()
         }
         clocks = (clocks + 1).masked_fill(finished, 0)
         terminated, truncated = terminated & ~finished, clocks >= self._limit
-        observations, rewards = self._rules.observe(state), rewards.masked_fill(finished, 0)
-        step = self._tensors(observations, rewards, terminated, truncated, finished)
+        rewards = rewards.masked_fill(finished.unsqueeze(1) if self.spec.team else finished, 0)
+        step = self._observed(state, rewards, terminated, truncated, finished)
         return state, clocks, terminated | truncated, step
 
     def accelerate(self, wrap: Accelerate) -> None:
@@ -158,7 +177,8 @@ class SimulatorEnvs(_DeviceEnvs):
 
     def reset(self, seeds: list[int]) -> Tensors:
         self._spare_seeds = None
-        return _copied(self._opening(self._simulator.reset(seeds[0])))
+        no, observations = self._no, self._simulator.reset(seeds[0])
+        return _copied(self._checked(self._tensors(observations, no, no, no, ~no)))
 
     def step(self, env_actions: Tensor) -> Tensors:
         self._steps += 1

@@ -1,6 +1,7 @@
 """A Gymnasium vector env as training sees it: tensors on the run's device."""
 
-from functools import partial
+import logging
+from functools import cache, partial
 from math import isfinite
 from typing import Any
 
@@ -13,9 +14,15 @@ from rl.core.agent import Accelerate
 from rl.core.rows import Tensors, refuse_non_finite
 from rl.core.shared import packed_arrays, packed_size
 from rl.core.spec import EnvSpec
+from rl.core.team import MASK
 from rl.envs.snapshots import Restore, restorable
+from rl.envs.teams import FLAGS
 from rl.vec.block import Factory
 from rl.vec.make import make_vec
+
+log = logging.getLogger(__name__)
+
+_FLOAT = np.dtype(np.float32)
 
 
 class HostEnvs:
@@ -38,7 +45,12 @@ class HostEnvs:
             timeout=timeout,
             max_restarts=max_restarts,
         )
-        self.spec = EnvSpec(vec.single_observation_space, vec.single_action_space, vec.num_envs)
+        seen: Any = vec.single_observation_space
+        if team := vec.metadata.get("team"):
+            self.spec = EnvSpec.of_team(team, vec.num_envs, seen.spaces.get("state"))
+        else:
+            stack = vec.metadata["frame_stack"]
+            self.spec = EnvSpec(seen, vec.single_action_space, vec.num_envs, frame_stack=stack)
         self._upload = None if device.type == "cpu" else _Upload(device)
         self._finished = np.zeros(vec.num_envs, np.bool_)
         self._steps = 0
@@ -48,38 +60,63 @@ class HostEnvs:
         return self._vec.restarts
 
     def reset(self, seeds: list[int]) -> Tensors:
-        observations, _ = self._vec.reset(seed=seeds)
+        observations, infos = self._vec.reset(seed=seeds)
+        if MASK in infos and self.spec.mask_field is None:
+            _note_unused_mask()
         self._finished, self._steps = np.zeros_like(self._finished), 0
         no = self._finished
         return self._tensors(observations, np.zeros(len(no)), no, no, ~no)
 
     def step(self, env_actions: Tensor) -> Tensors:
-        actions = (env_actions if self._upload is None else env_actions.cpu()).numpy()[:, 0]
-        observations, rewards, terminated, truncated, infos = self._vec.step(actions)
+        actions = (env_actions if self._upload is None else env_actions.cpu()).numpy()
+        observations, rewards, terminated, truncated, infos = self._vec.step(
+            actions if self.spec.team else actions[:, 0]
+        )
         first, self._finished = self._finished, terminated | truncated
         if "env_restarted" in infos:
             # The step never happened, so no transition may lead to this row.
             lost = infos["_env_restarted"]
             first, truncated = first | lost, truncated & ~lost
+            for name in (*FLAGS, "rewards") if self.spec.team else ():
+                observations[name][lost] = 0
         self._steps += 1
         return self._tensors(observations, rewards, terminated, truncated, first)
 
     def _tensors(
         self, observations: Any, rewards: np.ndarray, terminated: Any, truncated: Any, first: Any
     ) -> Tensors:
-        rewards = rewards.astype(np.float32)
-        arrays = {"rewards": rewards, "terminated": terminated, "truncated": truncated, "first": first}
-        finite = isfinite(rewards.dot(rewards))
-        parts = self.spec.layout.split(observations)
-        for (name, dtype), part in zip(self.spec.observation_dtypes.items(), parts, strict=True):
-            arrays[name] = part = part.astype(dtype, copy=False)
-            finite = finite and (dtype.kind != "f" or isfinite(np.vdot(part, part)))
-        if not finite:  # Checked at once, before an action made from it can upset the env.
-            rows = {name: torch.from_numpy(array[None]) for name, array in arrays.items()}
-            refuse_non_finite(rows, self._steps)
+        if self.spec.team:
+            arrays = self._team_arrays(observations, first)
+        else:
+            arrays = {
+                "rewards": rewards.astype(np.float32)[:, None],
+                "terminated": terminated[:, None],
+                "truncated": truncated[:, None],
+                "first": first[:, None],
+            }
+            parts = self.spec.layout.split(observations)
+            for (name, dtype), part in zip(self.spec.observation_dtypes.items(), parts, strict=True):
+                arrays[name] = part.astype(dtype, copy=False)[:, None]
+        for array in arrays.values():  # Checked at once, before an action made from it can upset the env.
+            if array.dtype is _FLOAT and not isfinite(np.vdot(array, array)):
+                refuse_non_finite({n: torch.from_numpy(a[None]) for n, a in arrays.items()}, self._steps)
         if self._upload is not None:
             return self._upload(arrays)
-        return {name: torch.from_numpy(array[:, None]) for name, array in arrays.items()}
+        return {name: torch.from_numpy(array) for name, array in arrays.items()}
+
+    def _team_arrays(self, step: dict[str, Any], first: np.ndarray) -> dict[str, np.ndarray]:
+        """From the observation of a `TeamEnv`."""
+        spec = self.spec
+        arrays = {name: step[name].astype(np.bool_) for name in FLAGS}
+        arrays |= {"rewards": step["rewards"], "first": first[:, None].repeat(spec.num_agents, 1)}
+        states = [part[:, None] for part in spec.state_layout.split(step.get("state", step["agents"]))]
+        dtypes, parts = (
+            spec.observation_dtypes | spec.state_dtypes,
+            spec.layout.split(step["agents"]) + states,
+        )
+        return arrays | {
+            n: part.astype(t, copy=False) for (n, t), part in zip(dtypes.items(), parts, strict=True)
+        }
 
     def check(self, rows: Tensors) -> None:
         """Each step was checked as it came."""
@@ -102,6 +139,13 @@ class HostEnvs:
         self._vec.close()
 
 
+@cache
+def _note_unused_mask() -> None:
+    log.warning(
+        "The env gives info[%r], which is not used. With env=gym, env.action_mask=true uses it.", MASK
+    )
+
+
 class _Upload:
     """Packs a step's arrays into one pinned buffer and sends it to the device in one copy.
 
@@ -114,7 +158,7 @@ class _Upload:
 
     def __call__(self, arrays: dict[str, np.ndarray]) -> Tensors:
         if not self._staged:
-            shapes = {name: (array[:, None].shape, array.dtype) for name, array in arrays.items()}
+            shapes = {name: (array.shape, array.dtype) for name, array in arrays.items()}
             pinned = self._device.type == "cuda"
             self._host = torch.zeros(packed_size(shapes), dtype=torch.uint8, pin_memory=pinned)
             self._staged = packed_arrays(shapes, self._host.numpy())
@@ -123,7 +167,7 @@ class _Upload:
                 for name, array in self._staged.items()
             }
         for name, array in arrays.items():
-            self._staged[name][:, 0] = array
+            self._staged[name][...] = array
         sent = self._host.to(self._device, non_blocking=True, copy=True)
         return {
             name: sent[start : start + like.nbytes].view(like.dtype).view(like.shape)

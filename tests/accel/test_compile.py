@@ -1,3 +1,4 @@
+import contextlib
 from functools import partial
 
 import pytest
@@ -12,18 +13,33 @@ from rl.buffers.uniform import UniformBuffer
 from rl.core.agent import Progress
 from rl.core.errors import ConfigError
 from rl.envs import classic
+from rl.envs.dilemmas import Cleanup, Harvest
+from rl.envs.spread import SimpleSpread
+from rl.nets import CNN
+from rl.nets.encoder import Encoder
 from rl.runtime.collector import Collector
 from rl.vec.device import RuleEnvs
 from rl.vec.host import HostEnvs, _Upload
 from tests.commands import SMALL, train
 from tests.probes import Sampler
-from tests.rollouts import AGENTS, CPU, OFF_POLICY, SMALL_NET, Trial, action_space_for
+from tests.rollouts import AGENTS, CPU, OFF_POLICY, SMALL_NET, TEAMS, Trial, action_space_for
 
 
 @pytest.fixture
 def trace_only(monkeypatch):
     """The traced graph, run as it is. Generating its C++ takes half a minute for each agent."""
     monkeypatch.setattr(backends, "compiled", lambda graph, examples, state: backends.plain(graph, state))
+
+
+@pytest.fixture
+def meta(monkeypatch):
+    """A device whose tensors have no values."""
+
+    class MetaGenerator(torch.Generator):
+        device = torch.device("meta")
+
+    monkeypatch.setattr(torch, "Generator", lambda device: MetaGenerator())
+    return MetaGenerator.device
 
 
 def assert_same_training(name, wrap):
@@ -49,6 +65,42 @@ def test_one_traced_graph_trains_as_eager_does(name, trace_only):
 )
 def test_compiled_code_trains_as_eager_does(name):
     assert_same_training(name, Accelerator(inductor=True))
+
+
+def team_training(rules, make, wrap, device=CPU):
+    """Two rounds with batched envs, images if they have any, and memory."""
+    torch.manual_seed(0)
+    with device:
+        envs = RuleEnvs(rules(), 2, device, stagger=True)
+        images = Encoder(envs.spec, False).images
+        net = partial(CNN, images=images, convolutions=[[2, 3, 3]], hidden=[]) if images else SMALL_NET
+        agent = make(envs.spec, net, rollout_steps=4, epochs=1)
+    envs.check = lambda rows: None  # Runs after the rollout, and reads one number.
+    buffer, collector = UniformBuffer(envs.spec, agent.needs, device, 0), Collector(envs, device, 0)
+    agent.accelerate(wrap)
+    with OnlyOnMeta() if device.type == "meta" else contextlib.nullcontext():
+        collector.start(agent.policy, 4, wrap, None)
+        for _ in range(2):
+            buffer.add(collector.collect().rows, Progress(8, 0, 0))
+            metrics = agent.learn(buffer, Progress(8, 0, 0))
+    return metrics
+
+
+BATCHED_TEAMS = [(SimpleSpread, "mappo"), (partial(Cleanup, 2), "mappo-gru"), (partial(Harvest, 2), "ippo")]
+
+
+@pytest.mark.parametrize(("rules", "name"), BATCHED_TEAMS)
+@pytest.mark.parametrize("generated", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_teams_train_the_same_traced_and_compiled(rules, name, generated, request):
+    if not generated:
+        request.getfixturevalue("trace_only")
+    both = [team_training(rules, TEAMS[name], Accelerator(inductor)) for inductor in (False, True)]
+    torch.testing.assert_close(*both, rtol=1e-3, atol=2e-5)
+
+
+@pytest.mark.parametrize(("rules", "name"), BATCHED_TEAMS)
+def test_teams_stay_on_the_device(rules, name, meta):
+    assert team_training(rules, TEAMS[name], Accelerator(), meta)["policy_loss"].is_meta
 
 
 @pytest.mark.parametrize(
@@ -108,12 +160,7 @@ class OnlyOnMeta(TorchDispatchMode):
 @pytest.mark.parametrize(
     ("name", "buffer"), [*((n, UniformBuffer) for n in AGENTS), *((n, PrioritizedBuffer) for n in OFF_POLICY)]
 )
-def test_rollouts_and_updates_stay_on_the_device(name, buffer, monkeypatch):
-    class MetaGenerator(torch.Generator):
-        device = meta = torch.device("meta")
-
-    meta = MetaGenerator.meta
-    monkeypatch.setattr(torch, "Generator", lambda device: MetaGenerator())
+def test_rollouts_and_updates_stay_on_the_device(name, buffer, meta):
     rules = classic.Acrobot() if "qn" in name or name == "a2c" else classic.Pendulum()
     envs = RuleEnvs(rules, 4, meta, stagger=True)
     envs.check = lambda rows: None  # Runs after the rollout, and reads one number.

@@ -26,7 +26,7 @@ def learned_values(name, env, times, **settings):
     agent, step = trial.agent, {"observation": torch.tensor(times, dtype=torch.float32).view(-1, 1)}
     features = agent.policy.encoder(step)
     if name in ON_POLICY:
-        return agent.critic(features)[:, 0].tolist()
+        return agent.critic.net(features)[:, 0].tolist()
     if "qn" in name:
         return agent.policy.q(features).amax(-1).tolist()
     return action_values(agent.critics, features, agent.policy.act(step, {}, None)[0])[0].tolist()

@@ -160,9 +160,7 @@ def test_a_time_out_bootstraps_from_the_true_last_observation():
     settings = {"gamma": 0.5, "gae_lambda": 1.0, "normalize_observations": False, "normalize_rewards": False}
     trial = Trial(AGENTS["ppo"], partial(Clock, 2, "truncated"), net=LINEAR, **settings)
     fill(trial.agent.critic, [100.0])  # V = 100 * time, so 200 at the end and 0 after the reset.
-    batch, _ = trial.agent.advantages(
-        trial.collector.collect().rows, trial.agent.policy.encoder, trial.agent.critic
-    )
+    batch, _ = trial.agent.advantages(trial.collector.collect().rows, trial.agent.policy, trial.agent.critic)
     assert batch["returns"].view(8, 4)[:5, 0].tolist() == [51.5, 101, 0, 51.5, 101]
 
 

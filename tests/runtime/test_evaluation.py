@@ -47,7 +47,7 @@ def test_short_episodes_are_not_favoured(num_envs):
         env.reset(seed=seed)
         wanted.append(env.length)
     scorer = Scorer(partial(HostEnvs, LongOrShort, CPU, "sync", num_envs), policy, list(range(21)), 100)
-    assert scorer.episodes(policy.state_dict()) == (wanted, wanted)
+    assert scorer.episodes(policy.state_dict()) == (wanted, wanted, {})
 
 
 def test_an_episode_lost_to_a_crash_is_played_again_and_an_endless_one_cut_off(caplog):

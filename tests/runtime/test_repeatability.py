@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 import rl
-from tests.commands import ROOT, SMALL, curve, probe, resume, rows, summary, train
+from tests.commands import ROOT, SMALL, curve, probe, resume, rows, summary, team_probe, train
 
 BUDGET = ("total_steps=700", "log.every=100", "eval.every=250", "eval.max_steps=50")
 
@@ -44,9 +44,13 @@ def assert_resumes_exactly(*overrides):
 
 @pytest.mark.parametrize("agent", SMALL)
 def test_every_agent_resumes_exactly(agent):
-    replay = () if agent in ("ppo", "a2c") else ("buffer=per", "agent.n_step=2") if len(agent) % 2 else ()
+    if agent in ("ippo", "mappo"):
+        own = (*team_probe("Motley"), "agent.memory=4", f"agent.share_parameters={agent == 'mappo'}")
+    else:
+        own = ("buffer=per", "agent.n_step=2") if agent not in ("ppo", "a2c") and len(agent) % 2 else ()
+        own += ("+env.kwargs.max_episode_steps=23",)
     changing = ("agent.learning_rate_schedule=linear", "agent.normalize_observations=true")
-    assert_resumes_exactly(*SMALL[agent], *replay, *changing, "+env.kwargs.max_episode_steps=23")
+    assert_resumes_exactly(*SMALL[agent], *own, *changing)
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,6 @@
+# CartPole with both velocities hidden, which takes memory.
+_target_: rl.envs.wrappers.Hidden
+shown: [0, 2]
+env:
+  _target_: rl.envs.gym.make_gym
+  id: CartPole-v1

@@ -1,0 +1,13 @@
+# @package _global_
+# Needs agent=ippo or agent=mappo.
+defaults:
+  - override /net@_global_.net: cnn_small
+
+env:
+  _target_: rl.envs.dilemmas.harvest
+  num_agents: 5
+  max_episode_steps: 1000
+  batched:
+    _target_: rl.envs.dilemmas.Harvest
+    num_agents: ${..num_agents}
+    max_episode_steps: ${..max_episode_steps}

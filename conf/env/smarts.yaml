@@ -1,0 +1,5 @@
+# Needs the smarts extra (1 GB), and agent=ippo or agent=mappo.
+_target_: rl.envs.smarts.Smarts
+scenario: lane_drop     # Or the folder of a built scenario.
+num_agents: 3
+max_episode_steps: 200  # Of 0.1 s each.

@@ -1,0 +1,12 @@
+# @package _global_
+# The agent's defaults, not tuned here.
+preset: half_cheetah/td3
+total_steps: 1_000_000
+agent:
+  rollout_steps: 4
+  learning_starts: 5_000
+log:
+  every: 5_000
+eval:
+  every: 10_000
+  episodes: 4

@@ -1,0 +1,6 @@
+# @package _global_
+defaults:
+  - harvest/ippo
+  - _self_
+
+preset: harvest/mappo

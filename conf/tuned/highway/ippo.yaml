@@ -1,0 +1,6 @@
+# @package _global_
+defaults:
+  - highway/ppo
+  - _self_
+
+preset: highway/ippo

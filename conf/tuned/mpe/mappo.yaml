@@ -1,0 +1,6 @@
+# @package _global_
+defaults:
+  - mpe/ippo
+  - _self_
+
+preset: mpe/mappo

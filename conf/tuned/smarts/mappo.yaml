@@ -1,0 +1,6 @@
+# @package _global_
+defaults:
+  - smarts/ippo
+  - _self_
+
+preset: smarts/mappo

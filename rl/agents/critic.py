@@ -1,0 +1,99 @@
+"""The on-policy agents' value function, and how their batches hold features."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from rl.core import checks
+from rl.core.errors import ConfigError
+from rl.core.rows import Tensors
+from rl.core.spec import EnvSpec
+from rl.nets.encoder import Encoder, Image, joined, through
+from rl.nets.memory import Memory
+from rl.nets.mlp import Net
+from rl.nets.normalizers import Moments
+
+
+def as_fields(name: str, segments: Sequence[Tensor]) -> Tensors:
+    """An encoder's segments as fields of a batch."""
+    return {f"{name}.{place}" if place else name: segment for place, segment in enumerate(segments)}
+
+
+def features(batch: Tensors, names: str | tuple[str, ...] = "features") -> Tensor:
+    return joined(_segments(batch, names))
+
+
+def _segments(batch: Tensors, names: str | tuple[str, ...]) -> list[Tensor]:
+    return [field for name, field in batch.items() if name.startswith(names)]
+
+
+class Critic(nn.Module):
+    """Reads the policy's features, and with a `state` encoder the team's global state after them.
+
+    With `normalize`, the network learns returns that are standardised by their running moments.
+    """
+
+    carry: Tensor
+
+    def __init__(
+        self,
+        spec: EnvSpec,
+        net: Net,
+        encoder: Encoder,
+        state: Encoder | None = None,
+        memory: int = 0,
+        normalize: bool = False,
+    ) -> None:
+        super().__init__()
+        if state is not None and spec.team is None:
+            raise ConfigError("A central critic needs a team's global state. For one agent, use agent=ppo.")
+        inputs, options = encoder.size + (state.size if state else 0), {}
+        if state and state.images:
+            options["images"] = encoder.images + [
+                Image(encoder.size + at, shape) for at, shape in state.images
+            ]
+        self.state = state
+        self.net = net(inputs, memory or 1, output_gain=1.0, **options)
+        self.memory = Memory(memory, 1, output_gain=1.0) if memory else None
+        if self.memory is not None:  # Acting needs no values, so this memory stays with the learner.
+            self.register_buffer("carry", self.memory.empty((spec.num_envs, spec.num_agents)))
+        self.moments = Moments(()) if checks.flag("normalize_values", normalize) else None
+
+    def forward(self, batch: Tensors) -> Tensor:
+        """Values in the units of `targets`."""
+        outputs = self.net.forward(features(batch, ("features", "state")))
+        if self.memory is not None:
+            outputs, _ = self.memory.forward(outputs, batch["carry.critic"][:, 0], batch["starts"], axis=1)
+        return outputs.squeeze(-1)
+
+    def over_round(self, rows: Tensors, inputs: Tensors) -> tuple[Tensor, Tensors]:
+        """Each row's value, and `inputs` with the fields that `forward` will need. Once for each round."""
+        if self.state is not None:
+            self.state.observe(rows)
+            states = [segment.expand(*rows["first"].shape, -1) for segment in self.state.segments(rows)]
+            inputs = inputs | as_fields("state", states)
+        outputs = through(self.net, _segments(inputs, ("features", "state")))
+        if self.memory is not None:
+            outputs, entering = self.memory.forward(outputs, self.carry, inputs["starts"], axis=0)
+            inputs = inputs | {"carry.critic": torch.stack(entering)}
+            self.carry.copy_(entering[-1])  # The next round begins with this round's last row.
+        values = outputs.squeeze(-1)
+        return (
+            values if self.moments is None else values / self.moments.scale() + self.moments.mean.float(),
+            inputs,
+        )
+
+    def targets(self, returns: Tensor, valid: Tensor) -> Tensor:
+        if self.moments is None:
+            return returns
+        self.moments.add(returns.flatten(), valid.flatten())
+        return (returns - self.moments.mean.float()) * self.moments.scale() * valid
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+        # The first checkpoints have the network's weights directly under the critic's name.
+        if not any(key.startswith(f"{prefix}net.") for key in state):
+            for key in [key for key in state if key.startswith(prefix)]:
+                state[f"{prefix}net.{key.removeprefix(prefix)}"] = state.pop(key)
+        super()._load_from_state_dict(state, prefix, *rest)

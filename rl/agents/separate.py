@@ -1,0 +1,106 @@
+"""`share_parameters=false`: a whole learner for each agent of a team.
+
+Nothing is pooled, neither weights nor normalisers nor gradient clipping, so agents may oppose one
+another, earn on different scales and act in different kinds of space.
+"""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Generator, Tensor, nn
+from torch.nn.functional import pad
+
+from rl.core.agent import Accelerate, Agent, Buffer, Policy, Progress
+from rl.core.rows import Tensors, mean_metrics
+from rl.core.spec import EnvSpec
+
+
+class SeparatePolicies(Policy):
+    """Mixed kinds of action travel together as float64 numbers, padded to one width."""
+
+    def __init__(self, policies: list[Policy], specs: list[EnvSpec], mixed: bool) -> None:
+        super().__init__()
+        self.members, self._policies, self._mixed = nn.ModuleList(policies), policies, mixed
+        generator = torch.Generator(torch.get_default_device())
+        self._noises = [tuple(policy.noise((), generator).shape) for policy in policies]
+        self._widths = [math.prod(spec.action_space.shape or ()) for spec in specs]
+        self._choices = [not hasattr(spec.action_space, "low") for spec in specs]
+
+    def share(self, fields: Tensors, slot: int, axis: int) -> Tensors:
+        """One agent's part of steps or rows, as its own learner expects them."""
+        own = {n: f if n.startswith("state") else f.narrow(axis, slot, 1) for n, f in fields.items()}
+        if self._mixed and "actions" in own:
+            actions = own["actions"][..., : self._widths[slot]]
+            own["actions"] = actions.long() if self._choices[slot] else actions.float()
+        return own
+
+    def _together(self, actions: list[Tensor]) -> Tensor:
+        if self._mixed:
+            flat = [own.reshape(*own.shape[:2], -1).double() for own in actions]
+            actions = [pad(own, (0, max(self._widths) - own.shape[-1])) for own in flat]
+        return torch.cat(actions, 1)
+
+    def noise(self, shape: tuple[int, ...], generator: Generator) -> Tensor:
+        noises = [policy.noise(shape[:-1], generator) for policy in self._policies]
+        return torch.cat([noise.flatten(len(shape) - 1) for noise in noises], -1)
+
+    def initial_carry(self, shape: tuple[int, ...]) -> Tensors:
+        return _joined([policy.initial_carry((*shape[:-1], 1)) for policy in self._policies], len(shape) - 1)
+
+    def act(self, step: Tensors, carry: Tensors, noise: Tensor | None) -> tuple[Tensor, Tensors]:
+        noises = None if noise is None else noise.split([math.prod(shape) for shape in self._noises], -1)
+        actions, carries = [], []
+        for slot, policy in enumerate(self._policies):
+            own = noises[slot].reshape(-1, 1, *self._noises[slot]) if noises else None
+            chosen, kept = policy.act(self.share(step, slot, 1), self.share(carry, slot, 1), own)
+            actions.append(chosen)
+            carries.append(kept)
+        return self._together(actions), _joined(carries, 1)
+
+    def env_actions(self, actions: Tensor) -> Tensor:
+        shares = (self.share({"actions": actions}, slot, 1)["actions"] for slot in range(len(self._policies)))
+        return self._together(
+            [policy.env_actions(own) for policy, own in zip(self._policies, shares, strict=True)]
+        )
+
+    def annotations(self, rows: Tensors) -> Tensors:
+        return _joined([p.annotations(self.share(rows, slot, 2)) for slot, p in enumerate(self._policies)], 2)
+
+
+def _joined(parts: list[Tensors], axis: int) -> Tensors:
+    return {name: torch.cat([part[name] for part in parts], axis) for name in parts[0]}
+
+
+class SeparateAgents(Agent):
+    """`make(spec=...)` builds one on-policy learner."""
+
+    policy: SeparatePolicies
+    trains_teams = True
+
+    def __init__(self, make: Callable[..., Agent], spec: EnvSpec) -> None:
+        super().__init__()
+        assert spec.team is not None
+        own = spec.team.action_spaces if spec.team.mixed else [spec.action_space] * spec.num_agents
+        specs = [dataclasses.replace(spec, action_space=space, num_agents=1) for space in own]
+        self._names, self._agents = spec.agents, [make(spec=each) for each in specs]
+        self.members = nn.ModuleList(self._agents)
+        self.policy = SeparatePolicies([agent.policy for agent in self._agents], specs, spec.team.mixed)
+        self.needs = self._agents[0].needs
+
+    def learn(self, buffer: Buffer, progress: Progress) -> Tensors:
+        each = []
+        for slot, agent in enumerate(self._agents):
+            own: Any = SimpleNamespace(rollout=self.policy.share(buffer.rollout, slot, 2))
+            each.append(agent.learn(own, progress))
+        named = {
+            f"{key}/{name}": v for name, own in zip(self._names, each, strict=True) for key, v in own.items()
+        }
+        return mean_metrics(each) | named
+
+    def accelerate(self, wrap: Accelerate) -> None:
+        for agent in self._agents:
+            agent.accelerate(wrap)

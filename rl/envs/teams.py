@@ -1,0 +1,119 @@
+"""PettingZoo's parallel envs as Gymnasium envs, so that every vector backend can step a team."""
+
+import importlib
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+import gymnasium
+import numpy as np
+from gymnasium import Space, spaces
+from gymnasium.vector.utils import batch_space
+
+from rl.core.errors import ConfigError, unsuited_kwargs
+from rl.core.team import MASK, Team
+
+FLAGS = ("terminated", "truncated", "alive")
+_TURN_BASED = (
+    "is turn-based (a PettingZoo AECEnv), and training needs agents that act at the same time. "
+    "Use its parallel_env, if it has one."
+)
+
+
+class TeamEnv(gymnasium.Env[Any, Any]):
+    """One step of all agents. The reward is their mean, and the episode ends when none is left.
+
+    All that differs by agent travels in the observation, as arrays [agent, ...]: `agents` (what they
+    see), `rewards`, `terminated`, `truncated` and `alive`, which marks those who act next. An absent
+    agent counts as terminated. `state` is there if the env has one.
+    """
+
+    def __init__(self, env: Any) -> None:
+        self.parallel_env = env
+        self.render_mode = getattr(env, "render_mode", None)
+        agents = tuple(getattr(env, "possible_agents", ()))
+        if not agents:
+            raise ConfigError("The env needs `possible_agents`, which gives each agent its slot.")
+        _, infos = env.reset(seed=0)  # Only a reset shows masks in the infos, and some envs' state.
+        own_spaces = (tuple(map(space, agents)) for space in (env.observation_space, env.action_space))
+        in_infos = any(isinstance(info, Mapping) and MASK in info for info in infos.values())
+        self.team = team = Team(agents, next(own_spaces), next(own_spaces), in_infos)
+        self.metadata = {"render_modes": [], **getattr(env, "metadata", {}), "team": team}
+        parts: dict[str, Space[Any]] = {name: spaces.MultiBinary(len(agents)) for name in FLAGS}
+        parts["agents"] = batch_space(team.layout.space, len(agents))
+        parts["rewards"] = spaces.Box(-np.inf, np.inf, (len(agents),))
+        if (state := _state_space(env)) is not None:
+            parts["state"] = state
+        self._has_state = state is not None
+        self.observation_space = spaces.Dict(parts)
+        self.action_space = batch_space(team.action_space, len(agents))
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
+        super().reset(seed=seed)
+        # Each episode has a seed from our own stream, which is how a resume can play it again.
+        seed = int(self.np_random.integers(2**31)) if seed is None else seed
+        observations, infos = self.parallel_env.reset(seed=seed, options=options)
+        self._acting: list[Any] = []
+        return self._observed(observations, {}, {}, {}, infos), {}
+
+    def step(self, action: Any) -> Any:
+        step = self._observed(*self.parallel_env.step(self.team.unpacked(action, self._acting)))
+        ended, cut = not self._acting, bool(step["truncated"].any())
+        return step, float(step["rewards"].mean()), ended and not cut, ended and cut, {}
+
+    def _observed(self, observations: Any, rewards: Any, terminated: Any, truncated: Any, infos: Any) -> Any:
+        agents, acted = self.team.agents, self._acting
+        present = set(self.parallel_env.agents)
+        self._acting = [a for a in agents if a in present and not (terminated.get(a) or truncated.get(a))]
+        cut = [a for a in acted if truncated.get(a) and not terminated.get(a)]
+        for agent in (*self._acting, *cut):
+            if agent not in observations:
+                raise ValueError(f"The env gave no observation for {agent}, which acts or was truncated.")
+        alive, cut_off = (np.array([a in group for a in agents], np.int8) for group in (self._acting, cut))
+        self.shown = {agent: observations[agent] for agent in (*self._acting, *cut)}
+        step = {
+            "agents": self.team.layout.join(self.team.packed(self.shown, infos)),
+            "rewards": np.array([rewards.get(agent, 0) for agent in agents], np.float32),
+            "terminated": 1 - alive - cut_off,
+            "truncated": cut_off,
+            "alive": alive,
+        }
+        return step | {"state": self.parallel_env.state()} if self._has_state else step
+
+    def render(self) -> Any:
+        return self.parallel_env.render()
+
+    def close(self) -> None:
+        self.parallel_env.close()
+
+
+def _state_space(env: Any) -> Space[Any] | None:
+    try:
+        state = env.state()
+    except NotImplementedError:
+        return None
+    if isinstance(space := getattr(env, "state_space", None), Space):
+        return space
+    return None if state is None else spaces.Box(-np.inf, np.inf, np.shape(state))
+
+
+def as_gymnasium(env: Any) -> Any:
+    """A parallel env in its adapter; anything else as it is."""
+    pettingzoo = sys.modules.get("pettingzoo")  # If it is not imported, this is none of its envs.
+    if pettingzoo and isinstance(env, pettingzoo.AECEnv):
+        raise ConfigError(f"{env} {_TURN_BASED}")
+    return TeamEnv(env) if pettingzoo and isinstance(env, pettingzoo.ParallelEnv) else env
+
+
+def make_pettingzoo(id: str, kwargs: Mapping[str, Any] | None = None) -> Any:
+    """The `parallel_env` of a module such as pettingzoo.sisl.pursuit_v4."""
+    try:
+        module = importlib.import_module(id)
+    except ImportError as error:
+        raise ConfigError(
+            f"env.id is {id}, which cannot be imported: {error}. Install what it lacks."
+        ) from None
+    if not hasattr(module, "parallel_env"):
+        raise ConfigError(f"{id} {_TURN_BASED if hasattr(module, 'env') else 'has no parallel_env.'}")
+    with unsuited_kwargs(id):
+        return module.parallel_env(**(kwargs or {}))

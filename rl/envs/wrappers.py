@@ -1,0 +1,75 @@
+"""Wrappers for single-agent envs, and what training reads from Gymnasium's."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import gymnasium
+import numpy as np
+from gymnasium import spaces, wrappers
+
+from rl.core.errors import ConfigError
+from rl.core.spec import FrameStack
+from rl.core.team import MASK, mask_size
+
+
+class WithActionMask(gymnasium.Wrapper[Any, Any, Any, Any]):
+    """Observes {"action_mask": ..., "observation": ...}, from `info["action_mask"]` or `action_masks()`."""
+
+    def __init__(self, env: gymnasium.Env[Any, Any]) -> None:
+        super().__init__(env)
+        if not (size := mask_size(env.action_space)):
+            raise ConfigError(f"An action mask needs choices, and the env's actions are {env.action_space}.")
+        self.observation_space = spaces.Dict(
+            {MASK: spaces.MultiBinary(size), "observation": env.observation_space}
+        )
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
+        observation, info = self.env.reset(seed=seed, options=options)
+        return self._masked(observation, info), info
+
+    def step(self, action: Any) -> Any:
+        observation, *outcome, info = self.env.step(action)
+        return self._masked(observation, info), *outcome, info
+
+    def _masked(self, observation: Any, info: dict[str, Any]) -> dict[str, Any]:
+        if MASK not in info and not self.has_wrapper_attr("action_masks"):
+            raise ConfigError(f"The env has neither info[{MASK!r}] nor an action_masks method.")
+        mask = info[MASK] if MASK in info else self.get_wrapper_attr("action_masks")()
+        flat = np.concatenate([np.ravel(part) for part in mask]) if isinstance(mask, tuple) else mask
+        return {MASK: (np.ravel(flat) != 0).astype(np.int8), "observation": observation}
+
+
+class Hidden(gymnasium.ObservationWrapper[Any, Any, Any]):
+    """Shows only the `shown` entries of a vector."""
+
+    def __init__(self, env: gymnasium.Env[Any, Any], shown: Sequence[int]) -> None:
+        super().__init__(env)
+        whole: Any = env.observation_space
+        self._shown = list(shown)
+        self.observation_space = spaces.Box(
+            whole.low[self._shown], whole.high[self._shown], dtype=whole.dtype
+        )
+
+    def observation(self, observation: Any) -> Any:
+        return observation[self._shown]
+
+
+# These pass each step's observation on, and take one step of the env for each of their own.
+_TRANSPARENT = (
+    *(wrappers.TimeLimit, wrappers.OrderEnforcing, wrappers.PassiveEnvChecker, gymnasium.RewardWrapper),
+    *(wrappers.RecordEpisodeStatistics, gymnasium.ActionWrapper),
+)
+
+
+def frame_stack(env: gymnasium.Env[Any, Any]) -> FrameStack | None:
+    """The stack that the env's observation is, if a buffer can build it again from single frames."""
+    field = "observation"
+    while isinstance(env, (*_TRANSPARENT, WithActionMask)):
+        field += "['observation']" * isinstance(env, WithActionMask)
+        env = env.env
+    if type(env) is not wrappers.FrameStackObservation or env.stack_size < 2 or env.padding_type == "_custom":
+        return None
+    zeros = env.padding_type == "zero"
+    if zeros and not (isinstance(env.padding_value, np.ndarray) and not env.padding_value.any()):
+        return None
+    return FrameStack(field, env.stack_size, zeros)

@@ -1,0 +1,97 @@
+"""Convolutions over the images among the features, and an MLP over all that they and the rest give."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from rl.core import checks
+from rl.core.errors import ArgumentError, ConfigError
+from rl.nets.encoder import Image
+from rl.nets.mlp import MLP
+
+
+class CNN(nn.Module):
+    """Maps like `MLP`, whose arguments it shares. Each image has convolutions of its own.
+
+    A convolution is [channels, kernel, stride], followed by a ReLU. The defaults are those of Mnih et
+    al. (2015).
+    """
+
+    def __init__(
+        self,
+        inputs: int,
+        outputs: int,
+        copies: int | None = None,
+        output_gain: float | None = None,
+        images: Sequence[Image] = (),
+        convolutions: Sequence[Sequence[int]] = ((32, 8, 4), (64, 4, 2), (64, 3, 1)),
+        hidden: Sequence[int] = (512,),
+        activation: str = "relu",
+    ) -> None:
+        super().__init__()
+        if not images:
+            raise ConfigError("A convolutional network needs images, and the env shows none. Use net=mlp.")
+        if not isinstance(convolutions, (list, tuple)) or any(
+            not isinstance(layer, (list, tuple)) or len(layer) != 3 for layer in convolutions
+        ):
+            raise ArgumentError(
+                f"convolutions must be a list of [channels,kernel,stride], not {convolutions!r}."
+            )
+        self._copies = copies
+        self._sizes: list[int] = []  # They alternate: other features, an image, ...
+        for start, shape in images:
+            self._sizes += [start - sum(self._sizes), math.prod(shape)]
+        self._sizes.append(inputs - sum(self._sizes))
+        self.towers, self.mlps = nn.ModuleList(), nn.ModuleList()
+        for _ in range(copies or 1):
+            towers = [_Tower(shape, convolutions, orthogonal=output_gain is not None) for _, shape in images]
+            size = sum(self._sizes[::2]) + sum(tower.size for tower in towers)
+            self.towers.append(nn.ModuleList(towers))
+            self.mlps.append(MLP(size, outputs, None, output_gain, hidden, activation))
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        parts = inputs.split(self._sizes, -1)
+        others, outputs = [part for part in parts[::2] if part.shape[-1]], []
+        for towers, mlp in zip(self.towers, self.mlps, strict=True):
+            seen = [tower(image) for tower, image in zip(towers.children(), parts[1::2], strict=True)]
+            outputs.append(mlp(torch.cat(seen + others, -1)))
+        return torch.stack(outputs) if self._copies else outputs[0]
+
+
+class _Tower(nn.Module):
+    """For [height, width], [..., height, width] or [..., height, width, colour].
+
+    Axes in front, such as a stack's frames, count as further channels.
+    """
+
+    def __init__(
+        self, shape: tuple[int, ...], convolutions: Sequence[Sequence[int]], orthogonal: bool
+    ) -> None:
+        super().__init__()
+        colour_last = len(shape) > 2 and (
+            shape[-1] <= min(shape[-3:-1]) or shape[-3] == shape[-2] != shape[-1]
+        )
+        *stack, height, width, colours = shape if colour_last else (*shape, 1)
+        self._shape = (math.prod(stack), height, width, colours)
+        channels, self.layers = math.prod(stack) * colours, nn.Sequential()
+        for layer in convolutions:
+            filters, kernel, stride = (checks.whole("convolutions", number) for number in layer)
+            if kernel > min(height, width):
+                raise ArgumentError(
+                    f"convolutions has a kernel of {kernel} where an image of shape {shape} has shrunk to "
+                    f"{height}x{width}. Use net=cnn_small, or smaller kernels and strides."
+                )
+            convolution = nn.Conv2d(channels, filters, kernel, stride)
+            if orthogonal and convolution.bias is not None:
+                nn.init.orthogonal_(convolution.weight, math.sqrt(2))
+                nn.init.zeros_(convolution.bias)
+            self.layers.extend(nn.Sequential(convolution, nn.ReLU()))
+            channels, height, width = filters, (height - kernel) // stride + 1, (width - kernel) // stride + 1
+        self.size = channels * height * width
+
+    def forward(self, flat: Tensor) -> Tensor:
+        # Channels stay last in memory, which is where convolutions are fastest.
+        images = flat.reshape(-1, *self._shape).movedim(1, 3).flatten(3).contiguous().movedim(3, 1)
+        return self.layers(images).movedim(1, 3).reshape(*flat.shape[:-1], self.size)
