@@ -6,8 +6,10 @@ import hydra
 from omegaconf import DictConfig
 
 from rl.cli.config import recipe
-from rl.cli.job import Job, open_job
+from rl.cli.job import Job
 from rl.cli.launch import launch
+from rl.cli.opening import open_job
+from rl.core import ranks
 
 
 def train(job: Job) -> None:
@@ -31,11 +33,11 @@ def train(job: Job) -> None:
     source = job.closing(
         Workers(envs.for_training(), device, settings)
         if settings.num_workers
-        else Collector(envs.for_training()(device), device, seed)
+        else Collector(envs.for_training()(device), device, seed, ranks.rank())
     )
     agent = make_agent(config, source.spec, device, seed)
     buffer = recipe(config["buffer"], "buffer")(
-        spec=source.spec, needs=agent.needs, device=device, seed=derived_seed(seed, Role.BUFFER)
+        spec=source.spec, needs=agent.needs, device=device, seed=derived_seed(seed, Role.BUFFER, ranks.rank())
     )
     evaluator = job.closing(Evaluator(envs.for_evaluation(device), agent.policy, seed, settings.eval))
     wrap = chosen_accelerator(settings, device, agent.needs, source.spec, saved)

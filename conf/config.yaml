@@ -12,6 +12,8 @@ defaults:
   - optional tuned: ${env}/${agent}
   - optional tuned_vec: ${vec}/${env}/${agent}
   - experiment: null
+  - sweep: null
+  - override hydra/sweeper: grid
   - override hydra/job_logging: none
   - override hydra/hydra_logging: none
 
@@ -25,6 +27,7 @@ compile: auto         # auto, false, true or cudagraphs
 num_workers: 0        # Rollout processes, each with its own vec. 0: the learner collects.
 policy_lag: 0         # 1: workers collect the next round while the learner learns.
 worker_timeout: 600   # Seconds without a step before a worker counts as hung.
+rank_timeout: 600     # Under torchrun: seconds that a rank waits for the others.
 
 resume: null          # A run folder to continue.
 repeat: null          # A run folder whose config to train again, in a new folder.

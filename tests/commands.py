@@ -85,6 +85,10 @@ def resume(folder, *overrides):
     return summary(folder)
 
 
+def sweep(folder, *overrides):
+    run_here("train.py", "-m", *merged(*QUICK, *overrides, f"hydra.sweep.dir={folder}"))
+
+
 def refusal(action, *arguments):
     """The one message with which the action exits."""
     with pytest.raises(SystemExit) as caught:
@@ -136,6 +140,10 @@ class Started:
     @classmethod
     def training(cls, folder, *overrides, **environment):
         return cls(ROOT / "train.py", *merged(*QUICK, *overrides, f"hydra.run.dir={folder}"), **environment)
+
+    @classmethod
+    def sweep(cls, folder, *overrides):
+        return cls(ROOT / "train.py", "-m", *merged(*QUICK, *overrides, f"hydra.sweep.dir={folder}"))
 
     @property
     def output(self):

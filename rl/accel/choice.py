@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from rl.accel.compile import Accelerator
+from rl.core import ranks
 from rl.core.agent import Needs
 from rl.core.errors import ConfigError
 from rl.core.settings import Settings
@@ -34,10 +35,12 @@ def chosen_device(name: str, batched_envs: bool) -> torch.device:
         return torch.device(name)
     if kind != "cuda" or not (number or "0").isdigit():
         raise ConfigError(f"device cannot be {name!r}. Choose from: auto, cpu, cuda, cuda:N.")
-    if int(number or 0) >= (count := torch.cuda.device_count()):
-        raise ConfigError(f"device is {name}, but torch finds {count} CUDA GPUs here. Use device=cpu.")
-    torch.cuda.set_device(int(number or 0))
-    return torch.device("cuda", int(number or 0))
+    index = int(number) if number else ranks.local_rank()
+    if index >= (count := torch.cuda.device_count()):
+        fix = "Start one rank for each." if count and not number else "Use device=cpu."
+        raise ConfigError(f"device is {name}, but torch finds {count} CUDA GPUs here. {fix}")
+    torch.cuda.set_device(index)
+    return torch.device("cuda", index)
 
 
 def chosen_accelerator(

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor, nn
 
-from rl.core import checks
+from rl.core import checks, group
 from rl.ops.schedules import Schedule
 
 _ADAM_DECAYS, _RMSPROP_DECAY = (0.9, 0.999), 0.99
@@ -46,9 +46,9 @@ class Optimizer(nn.Module):
         self.register_buffer("squares", torch.zeros_like(self._flat))
 
     def minimize(self, loss: Tensor) -> Tensor:
-        """Take one step. Returns the gradient's norm before clipping."""
+        """Take one step, on the mean gradient of all ranks. Returns its norm before clipping."""
         gradients = torch.autograd.grad(loss, self._trained, materialize_grads=True)
-        gradient = torch.cat([part.flatten() for part in gradients])
+        gradient = group.averaged(torch.cat([part.flatten() for part in gradients]))
         norm: Tensor = torch.linalg.vector_norm(gradient)
         if self._max_norm is not None:
             gradient.div_(norm.div(self._max_norm).clamp_min_(1.0))

@@ -29,10 +29,12 @@ class StochasticPolicy(Policy):
         action_masks: bool = False,
         memory: int = 0,
         agent_id: bool = False,
+        center_images: bool = False,
     ) -> None:
         super().__init__()
         normalize = checks.flag("normalize_observations", normalize_observations)
-        self.encoder = Encoder(spec, normalize, checks.flag("agent_id", agent_id))
+        centered = checks.flag("center_images", center_images)
+        self.encoder = Encoder(spec, normalize, checks.flag("agent_id", agent_id), center_images=centered)
         self.head = stochastic_head(agent, spec.action_space, checks.number("log_std_init", log_std_init))
         self.mask = action_mask(spec, action_masks)
         self.actor = net(self.encoder.size, memory or self.head.size, output_gain=1.0 if memory else 0.01)

@@ -12,7 +12,7 @@ from torch.nn.functional import mse_loss
 from rl.accel.optimizer import Optimizer
 from rl.agents.critic import Critic, features
 from rl.agents.on_policy import Advantages, StochasticPolicy
-from rl.core import checks
+from rl.core import checks, group
 from rl.core.agent import Agent, Buffer, Needs, Progress
 from rl.core.errors import ArgumentError
 from rl.core.rows import Tensors, mean_metrics
@@ -51,6 +51,7 @@ class PPO(Agent):
         normalize_observations: bool = True,
         normalize_rewards: bool = True,
         normalize_values: bool = False,
+        center_images: bool = False,
         action_masks: bool = False,
         memory: int = 0,
         sequence_length: int = 16,
@@ -83,10 +84,22 @@ class PPO(Agent):
         self.clip_range = Schedule("clip_range", clip_range, clip_range_schedule)
 
         self.policy = StochasticPolicy(
-            "ppo", spec, net, normalize_observations, log_std_init, action_masks, memory, agent_id
+            "ppo",
+            spec,
+            net,
+            normalize_observations,
+            log_std_init,
+            action_masks,
+            memory,
+            agent_id,
+            center_images,
         )
         central = checks.flag("central_critic", central_critic)
-        state = Encoder(spec, normalize_observations, state=True) if central else None
+        state = (
+            Encoder(spec, normalize_observations, state=True, center_images=center_images)
+            if central
+            else None
+        )
         self.critic = Critic(spec, net, self.policy.encoder, state, memory, normalize_values)
         self.advantages = Advantages(spec, gamma, gae_lambda, normalize_rewards, length)
         self.optimizer = Optimizer(
@@ -100,7 +113,7 @@ class PPO(Agent):
         updates = []
         for minibatch in self._minibatches(batch):
             updates.append(self.update(minibatch))
-            if self.target_kl is not None and updates[-1]["kl"].item() > 1.5 * self.target_kl:
+            if self.target_kl is not None and group.averaged(updates[-1]["kl"]).item() > 1.5 * self.target_kl:
                 break
         return {
             **mean_metrics(updates),

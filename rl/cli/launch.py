@@ -1,7 +1,6 @@
 """Starting a command, so that bad input ends in one message and not in a traceback."""
 
 import contextlib
-import functools
 import itertools
 import os
 import re
@@ -19,7 +18,7 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from rl.cli.config import GROUPS, unknown_key
-from rl.core.errors import ConfigError, ManyfoldError, suggestion
+from rl.core.errors import ConfigError, ManyfoldError, missing_extra, suggestion
 from rl.core.terminal import show_messages
 
 _OVERRIDE = re.compile(r"([+~]*)([\w.@/]+)=(.*)", re.DOTALL)
@@ -51,7 +50,6 @@ def plain_errors() -> Iterator[None]:
 def launch(main: Callable[[], None], config_dir: Path) -> None:
     """Run a `hydra.main` function."""
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Or Hydra prints the errors that are put better here.
-    _find_package_lines()
     with plain_errors():
         sys.argv[1:] = _as_meant(sys.argv[1:])
         try:
@@ -81,7 +79,7 @@ def _as_meant(arguments: list[str]) -> list[str]:
             prefix, key, value = match.groups()
             is_text = (key in _PATH_KEYS and value != "null") or not value.isascii()
             if is_text and value[:1] not in "'\"[{" and not (sweep and "," in value):
-                value = "'" + re.sub(r"(\\*)('|$)", lambda m: m[1] * 2 + "\\'" * len(m[2]), value) + "'"
+                value = quoted(value)
             if saved_run and prefix != "~" and key not in (*GROUPS, "experiment"):
                 prefix = "++"
             argument = f"{prefix}{key}={value}"
@@ -89,7 +87,11 @@ def _as_meant(arguments: list[str]) -> list[str]:
     return meant
 
 
-@functools.cache
+def quoted(text: str) -> str:
+    """As a value in Hydra's override grammar."""
+    return "'" + re.sub(r"(\\*)('|$)", lambda m: m[1] * 2 + "\\'" * len(m[2]), text) + "'"
+
+
 def _find_package_lines() -> None:
     """Hydra overlooks `# @package` behind a byte order mark, a `---` or another comment."""
     source: Any = ConfigSource
@@ -103,12 +105,17 @@ def _find_package_lines() -> None:
     source._get_header_dict = staticmethod(found)
 
 
+_find_package_lines()  # On import, so that it also holds in the processes that a launcher starts.
+
+
 def _explained(error: HydraException, config_dir: Path) -> str:
     text = str(error).strip()
     if isinstance(error, MissingConfigException) and error.missing_cfg_file:
         group, _, name = error.missing_cfg_file.rpartition("/")
         if (inner := group.rpartition("/")[2]) != group and inner in GROUPS:
             return f"{text.splitlines()[0]}. In its defaults, write `- override /{inner}: {name}`."
+        if group == "hydra/launcher" and name.startswith(("joblib", "submitit")):
+            return str(missing_extra(f"{group}={name}", "sweep"))
         near = f"{suggestion(name, error.options)} " if error.options else ""
         own = f"A file of your own must be FOLDER/{group}/{name}.yaml, with --config-dir FOLDER."
         other = " For any Gymnasium id, use env=gym env.id=ID." if group == "env" else ""

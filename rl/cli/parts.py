@@ -16,7 +16,7 @@ from rl.core.agent import Agent
 from rl.core.envs import PlayableEnvs, TensorEnvs
 from rl.core.errors import ConfigError
 from rl.core.recipe import Recipe
-from rl.core.resources import usable_cores
+from rl.core.resources import own_cores
 from rl.core.seeding import Role, derived_seed
 from rl.core.settings import Settings
 from rl.core.spec import EnvSpec
@@ -121,7 +121,7 @@ class Envs:
         """Makes one collector's envs. Workers share the cores."""
         vec = self._vec
         if vec.arguments.get("num_processes", 0) is None and self._settings.num_workers:
-            share = max(usable_cores() // self._settings.num_workers, 1)
+            share = max(own_cores() // self._settings.num_workers, 1)
             vec = dataclasses.replace(vec, arguments=vec.arguments | {"num_processes": share})
         return partial(vec, self._env)
 

@@ -10,16 +10,38 @@ from typing import Any
 from omegaconf import DictConfig, OmegaConf
 
 from rl.cli.config import GROUPS, Config, unknown_key
+from rl.cli.secrets import scrubbed_config
 from rl.core.errors import ConfigError
 
 # A resume may change these, since training's results do not depend on them.
 _FREE = (
-    *("logger", "log", "checkpoint", "eval.every", "eval.process", "check_env", "worker_timeout"),
+    *("logger", "log", "checkpoint", "eval.every", "eval.process", "check_env"),
+    *("worker_timeout", "rank_timeout"),
     *("vec.num_processes", "vec.timeout", "vec.max_restarts"),
 )
 # And these, which change the rounding but not the experiment. The run says so.
 _NUMERICS = ("device", "threads", "compile", "buffer.storage")
 _ABSENT = object()
+
+
+def is_free(key_or_override: str) -> bool:
+    """Whether a setting changes no result."""
+    return f"{key_or_override.lstrip('+~').partition('=')[0]}.".startswith(tuple(f"{key}." for key in _FREE))
+
+
+def essentials(config: Config, prefix: str = "") -> dict[str, Any]:
+    """The values that decide a run's results, by their dotted keys."""
+    found = {}
+    for name, value in config.items():
+        if isinstance(value, dict):
+            found |= essentials(value, f"{prefix}{name}.")
+        elif not is_free(key := f"{prefix}{name}") and key not in ("preset", "resume", "repeat"):
+            found[key] = value
+    return found
+
+
+def differing_keys(one: dict[str, Any], other: dict[str, Any]) -> list[str]:
+    return [key for key in one | other if one.get(key, _ABSENT) != other.get(key, _ABSENT)]
 
 
 class PastRun:
@@ -43,6 +65,40 @@ class PastRun:
     def config(self) -> Config:
         return resolved(self._config)
 
+    def saved(self) -> Config:
+        """As it stands in the file, where a credential is only a reference."""
+        return dict(OmegaConf.to_container(self._config))  # type: ignore[arg-type]
+
+    def overrides(self) -> list[str]:
+        """What the command lines of all its starts, and of a run that it repeats, come to."""
+        given = [
+            *self.record.get("inherited", []),
+            *(o for start in self.record["starts"] for o in start["overrides"]),
+        ]
+        last: dict[str, tuple[str, str]] = {}
+        for override in given:  # A resume needs no plus for a key, and has two for any.
+            key, _, value = override.lstrip("+~").partition("=")
+            prefix = last[key][0] if key in last else override[: -len(override.lstrip("+~"))]
+            last[key] = (prefix, value)
+        return [
+            f"{prefix}{key}={value}"
+            for key, (prefix, value) in last.items()
+            if key not in ("resume", "repeat")
+        ]
+
+    def differences(self, config: Config) -> list[str]:
+        """The keys in which `config` describes another experiment.
+
+        One that the run lacks was added by a later release, unless it is as deep as env.kwargs.NAME.
+        """
+        saved = essentials(self.saved())
+        keys = differing_keys(saved, essentials(scrubbed_config(config)))
+        return [key for key in keys if key in saved or key.count(".") > 1]
+
+    def may_change(self, override: str) -> bool:
+        """Whether it is free, or gives a credential that was not saved."""
+        return is_free(override) or _saved(self._config, override.lstrip("+").partition("=")[0]) == "???"
+
     def overridden(self, composed: DictConfig, overrides: list[str], resuming: bool) -> Config:
         """The saved config with the command line's values, which are read from `composed`."""
         # Keys that a later release added take their defaults.
@@ -65,11 +121,7 @@ class PastRun:
                     raise ConfigError(
                         f"total_steps={value:.0f} is below the saved run's {saved:.0f}. It can only grow."
                     )
-            elif (
-                resuming
-                and saved != "???"
-                and not f"{key}.".startswith(tuple(f"{k}." for k in _FREE + _NUMERICS))
-            ):
+            elif resuming and saved != "???" and not is_free(key) and key not in _NUMERICS:
                 self._refuse_change(key, None if saved is _ABSENT else saved, value)
             OmegaConf.update(config, key, value, merge=False)
         return resolved(config) | {"resume": None, "repeat": None}

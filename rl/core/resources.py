@@ -5,6 +5,10 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
+from rl.core import ranks
+
+PARALLEL_JOBS = "MANYFOLD_PARALLEL_JOBS"  # The variable through which a sweep tells its jobs.
+
 
 def _cgroup_folders(root: Path, controller: str) -> Iterator[Path]:
     """The process's control groups and their ancestors, any of which may set a limit."""
@@ -33,6 +37,16 @@ def usable_cores(root: Path = Path("/")) -> int:
         if quota.isdigit() and period.isdigit():
             cores = min(cores, math.ceil(int(quota) / int(period)))
     return max(cores, 1)
+
+
+def parallel_jobs() -> int:
+    """How many jobs of a sweep are running on this machine."""
+    return int(os.environ.get(PARALLEL_JOBS, 1))
+
+
+def own_cores() -> int:
+    """This process's share of the usable cores, beside the other jobs and ranks."""
+    return max(usable_cores() // (parallel_jobs() * ranks.local_count()), 1)
 
 
 def usable_memory(root: Path = Path("/")) -> int:

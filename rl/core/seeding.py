@@ -16,6 +16,7 @@ class Role(IntEnum):
     BUFFER = 4
     RESTART = 5
     TEST_ENV = 6  # Apart from EVAL_ENV, on whose episodes the best policy is picked.
+    SEARCH = 7
 
 
 def derived_seed(seed: int, role: Role, index: int = 0) -> int:

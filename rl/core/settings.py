@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from rl.core import checks
+from rl.core import checks, ranks
 from rl.core.errors import ArgumentError
 
 
@@ -33,6 +33,7 @@ class Settings:
     num_workers: int
     policy_lag: int
     worker_timeout: float | None
+    rank_timeout: float
     check_env: bool
     clip_rewards: bool
     log_every: int
@@ -47,6 +48,7 @@ class Settings:
         if lag > min(workers, 1):
             raise ArgumentError(f"policy_lag is {lag}. It may be 0, or 1 with num_workers of at least 1.")
         eval_envs, process = evaluation["num_envs"], evaluation["process"]
+        apart = workers > 0 if process is None else checks.flag("eval.process", process)
         modes = ("auto", "false", "true", "cudagraphs")
         return cls(
             seed=checks.whole("seed", config["seed"], least=0),
@@ -57,6 +59,7 @@ class Settings:
             num_workers=workers,
             policy_lag=lag,
             worker_timeout=checks.optional_positive("worker_timeout", config["worker_timeout"]),
+            rank_timeout=checks.positive("rank_timeout", config.get("rank_timeout", 600)),
             check_env=checks.flag("check_env", config["check_env"]),
             clip_rewards=checks.flag("clip_rewards", config.get("clip_rewards", False)),
             log_every=checks.whole("log.every", config["log"]["every"]),
@@ -65,7 +68,7 @@ class Settings:
                 episodes=checks.whole("eval.episodes", evaluation["episodes"]),
                 num_envs=None if eval_envs is None else checks.whole("eval.num_envs", eval_envs),
                 max_steps=checks.whole("eval.max_steps", evaluation["max_steps"]),
-                process=workers > 0 if process is None else checks.flag("eval.process", process),
+                process=apart and not ranks.rank(),  # Only rank 0 evaluates.
             ),
             checkpoint=Checkpointing(
                 every=_interval("checkpoint.every", saving["every"]),

@@ -3,6 +3,8 @@
 import logging
 import sys
 
+from rl.core import ranks
+
 
 class _Handler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
@@ -15,4 +17,4 @@ def show_messages() -> None:
     """Print what the package logs. Commands call this; as a library it leaves logging alone."""
     logger = logging.getLogger("rl")
     logger.handlers, logger.propagate = [_Handler()], False
-    logger.setLevel(logging.INFO)
+    logger.setLevel(logging.WARNING if ranks.rank() else logging.INFO)

@@ -11,15 +11,16 @@ _LINE_SECONDS = 5.0
 
 
 class Terminal:
-    def __init__(self, total_steps: int) -> None:
-        self._total = total_steps
+    def __init__(self, total_steps: int, name: str | None = None) -> None:
+        """A run that shares the terminal with others prints lines, and its `name` before each."""
+        self._total, self._prefix = total_steps, f"[{name}] " if name else ""
         self._bar: tqdm[Any] | None = None
         self._returns: dict[str, str] = {}
         self._printed = -math.inf
 
     def begin(self, env_steps: int) -> None:
         self._start = (env_steps, time.monotonic())
-        if sys.stderr.isatty():
+        if sys.stderr.isatty() and not self._prefix:
             layout = (
                 "{percentage:3.0f}% {bar} {n_fmt}/{total_fmt}{postfix}, {rate_noinv_fmt}, {remaining} left"
             )
@@ -39,13 +40,16 @@ class Terminal:
         if self._bar is not None:
             self._bar.set_postfix_str(returns, refresh=False)
         elif "eval/return" in row:
-            print(f"step {steps:,}: eval return {row['eval/return']:.1f}", flush=True)
+            print(f"{self._prefix}step {steps:,}: eval return {row['eval/return']:.1f}", flush=True)
         elif now - self._printed >= _LINE_SECONDS:
             self._printed = now
             rate = max(steps - self._start[0], 1) / (now - self._start[1])
             left = tqdm.format_interval(max(self._total - steps, 0) / rate)
             shown = self._returns.get("return", "no episode has ended")
-            print(f"step {steps:,} of {self._total:,}: {shown}, {rate:,.0f} steps/s, {left} left", flush=True)
+            print(
+                f"{self._prefix}step {steps:,} of {self._total:,}: {shown}, {rate:,.0f} steps/s, {left} left",
+                flush=True,
+            )
 
     def close(self) -> None:
         if self._bar is not None:

@@ -54,12 +54,16 @@ class WandbLogger(Logger):
 
     def begin(self, run_dir: Path, run_id: str, label: str, config: dict[str, Any]) -> None:
         shared = {key: value for key, value in config.items() if key not in ("seed", "logger")}
-        digest = hashlib.sha256(json.dumps(shared, default=str).encode()).hexdigest()[:6]
+        digest = hashlib.sha256(json.dumps(sorted(shared.items()), default=str).encode()).hexdigest()[:6]
         defaults = {
             "project": os.environ.get("WANDB_PROJECT", "manyfold"),
             "group": os.environ.get("WANDB_RUN_GROUP", f"{label}-{digest}"),
             "name": os.environ.get("WANDB_NAME", f"{label}-seed{config['seed']}"),
         }
+        if (
+            "WANDB_SWEEP_ID" in os.environ
+        ):  # A W&B sweep's agent has chosen the id, and looks for the result there.
+            run_id = os.environ.get("WANDB_RUN_ID", run_id)
         self._messages.put(defaults | self._options | {"id": run_id, "dir": str(run_dir), "config": config})
         self._began = True
 

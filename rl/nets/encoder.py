@@ -32,17 +32,26 @@ class Encoder(nn.Module):
 
     ids: Tensor
 
-    def __init__(self, spec: EnvSpec, normalize: bool, agent_id: bool = False, state: bool = False) -> None:
+    def __init__(
+        self,
+        spec: EnvSpec,
+        normalize: bool,
+        agent_id: bool = False,
+        state: bool = False,
+        center_images: bool = False,
+    ) -> None:
         super().__init__()
         fields = spec.state_fields if state else spec.observation_fields
-        self.parts = nn.ModuleList(_part(leaf.space, normalize) for leaf in fields.values())
+        self.parts = nn.ModuleList(_part(leaf.space, normalize, center_images) for leaf in fields.values())
         self._named: list[tuple[str, Any]] = list(zip(fields, self.parts, strict=True))
         self._with_ids = agent_id and spec.num_agents > 1
         self.register_buffer("ids", torch.eye(spec.num_agents), persistent=False)
         self.size, self.images = 0, []
         for name, part in self._named:
             shape = fields[name].space.shape or ()
-            if isinstance(part, _Pixels) or (len(shape) >= 3 and not isinstance(part, _OneHot)):
+            if isinstance(part, (_Pixels, _CenteredPixels)) or (
+                len(shape) >= 3 and not isinstance(part, _OneHot)
+            ):
                 self.images.append(Image(self.size, shape))
             self.size += part.size
         self.size += spec.num_agents * self._with_ids
@@ -81,14 +90,14 @@ def through(net: nn.Module, segments: Sequence[Tensor]) -> Tensor:
     )
 
 
-def _part(space: Space[Any], normalize: bool) -> nn.Module:
+def _part(space: Space[Any], normalize: bool, center_images: bool) -> nn.Module:
     shape = space.shape or ()
     if isinstance(space, spaces.Discrete):
         return _OneHot(shape, np.array([space.n]), np.array([space.start]))
     if isinstance(space, spaces.MultiDiscrete):
         return _OneHot(shape, space.nvec.ravel(), space.start.ravel())
     if space.dtype == np.uint8 and len(shape) >= 2:
-        return _Pixels(shape)
+        return _CenteredPixels(shape) if center_images else _Pixels(shape)
     return _Standardized(shape) if normalize and isinstance(space, spaces.Box) else _Numbers(shape)
 
 
@@ -129,6 +138,18 @@ class _Standardized(_Numbers):
         self.moments.add(values.reshape(-1, self.size), valid.flatten())
         self.shift.copy_(self.moments.mean)
         self.scale.copy_(self.moments.scale())
+
+
+class _CenteredPixels(_Standardized):
+    """Less the mean image, which leaves what moves. One scale serves all pixels, as most hardly vary."""
+
+    def __init__(self, shape: tuple[int, ...]) -> None:
+        super().__init__(shape)
+        self.scale.fill_(1 / 255)
+
+    def observe(self, values: Tensor, valid: Tensor) -> None:
+        super().observe(values, valid)
+        self.scale.copy_((self.moments.variance.mean() + 1).rsqrt())
 
 
 class _OneHot(_Numbers):

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor, nn
 
+from rl.core.group import summed
 from rl.core.rows import Tensors, valid_transitions
 from rl.ops.returns import running_returns
 
@@ -10,7 +11,7 @@ CLIP = 10.0
 
 
 class Moments(nn.Module):
-    """The mean and variance of everything seen so far, in float64."""
+    """The mean and variance of everything that any rank has seen so far, in float64."""
 
     count: Tensor
     mean: Tensor
@@ -25,10 +26,10 @@ class Moments(nn.Module):
     def add(self, values: Tensor, valid: Tensor) -> None:
         """`values` is [sample, *shape]. Samples where `valid` is false may hold anything."""
         valid = valid.view(-1, *[1] * self.mean.ndim)
-        count = valid.sum()
+        count = summed(valid.sum())
         values = values.double().where(valid, 0.0)
-        mean = values.sum(0) / count.clamp_min(1)
-        variance = (values - mean).where(valid, 0.0).square().sum(0) / count.clamp_min(1)
+        mean = summed(values.sum(0)) / count.clamp_min(1)
+        variance = summed((values - mean).where(valid, 0.0).square().sum(0)) / count.clamp_min(1)
         self.count.add_(count)
         share, shift = count / self.count.clamp_min(1), mean - self.mean
         self.variance.lerp_(variance, share).add_(shift.square() * share * (1 - share))

@@ -1,19 +1,25 @@
-"""Losses for each sample, and the weighted statistics that reduce them."""
+"""Losses for each sample, and the weighted statistics that reduce them.
+
+With several ranks the statistics cover all their samples, so that the mean of the ranks' gradients is the
+gradient of the joined batch.
+"""
 
 import torch
 from torch import Tensor
 
+from rl.core.group import averaged, summed
+
 
 def shares(weights: Tensor) -> Tensor:
     """Weights that sum to 1, so that `x @ shares` is a weighted mean. All 0 if the weights are."""
-    return weights / weights.sum().clamp_min(1e-8)
+    return weights / averaged(weights.sum()).clamp_min(1e-8)
 
 
 def standardized(values: Tensor, valid: Tensor) -> Tensor:
     """Shifted and scaled by the mean and sample deviation of the entries where `valid` is 1."""
-    count = valid.sum().clamp_min_(1)
-    centred = values - values.dot(valid) / count
-    deviation = centred.square().dot(valid).div_(count.sub_(1).clamp_min_(1)).sqrt_()
+    count = summed(valid.sum()).clamp_min_(1)
+    centred = values - summed(values.dot(valid)) / count
+    deviation = summed(centred.square().dot(valid)).div_(count.sub_(1).clamp_min_(1)).sqrt_()
     return centred.div_(deviation.add_(1e-8))
 
 

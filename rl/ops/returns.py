@@ -47,15 +47,15 @@ def n_step_returns(
     return total, gamma ** lengths.to(rewards.dtype) * ~terminated, lengths
 
 
-def team_metrics(agents: Sequence[str], returns: Tensor) -> dict[str, float]:
-    """Means over episodes, from their `returns` [episode, agent]. Empty without a team.
+def team_metrics(agents: Sequence[str], returns: Tensor) -> dict[str, Tensor]:
+    """For each episode, from its `returns` [..., agent]. Empty without a team.
 
-    Equality is one less the Gini index (Perolat et al., 2017). It divides by the returns' sizes and
-    not their sum, so that it stays between 0 and 1 when some are negative.
+    Equality is one less the Gini index (Perolat et al., 2017). It divides by the sum of the returns'
+    sizes, so that it stays between 0 and 1 when some are negative.
     """
     if not agents:
         return {}
-    gaps = (returns.unsqueeze(1) - returns.unsqueeze(2)).abs().sum((1, 2))
-    equality = 1 - gaps / (2 * len(agents) * returns.abs().sum(1)).clamp_min(1e-12)
-    metrics = dict(zip((f"return/{agent}" for agent in agents), returns.mean(0).tolist(), strict=True))
-    return metrics | {"collective_return": returns.sum(1).mean().item(), "equality": equality.mean().item()}
+    gaps = (returns.unsqueeze(-1) - returns.unsqueeze(-2)).abs().sum((-2, -1))
+    equality = 1 - gaps / (2 * len(agents) * returns.abs().sum(-1)).clamp_min(1e-12)
+    metrics = dict(zip((f"return/{agent}" for agent in agents), returns.unbind(-1), strict=True))
+    return metrics | {"collective_return": returns.sum(-1), "equality": equality}

@@ -5,6 +5,7 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
+from rl.core import group, ranks
 from rl.core.errors import ConfigError
 from rl.runtime import archive
 
@@ -27,6 +28,7 @@ class Checkpoints:
     def save(self, env_steps: int, parts: dict[str, Any], keep: int) -> None:
         self._folder.mkdir(exist_ok=True)
         archive.write(self._path(env_steps), parts)
+        group.highest(0)  # No rank drops an old checkpoint before all have the new one.
         for old in self.steps()[keep:]:
             self._path(old).unlink()
 
@@ -35,11 +37,27 @@ class Checkpoints:
         archive.write(self._best, parts)
 
     def roll_back(self, env_steps: int) -> None:
-        """Remove unfinished files, and set aside the damaged ones past this step."""
+        """Remove unfinished files, and set aside those past this step, which are damaged on some rank."""
         for path in self._folder.glob(".*.partial"):
             path.unlink()
         for path in (self._path(step) for step in self.steps() if step > env_steps):
             path.replace(path.with_suffix(".damaged"))
+
+    def load_together(self) -> dict[str, Any]:
+        """The newest checkpoint of which every rank has a whole one."""
+        if ranks.count() == 1:
+            return self.load()
+        steps = self.steps()
+        while (step := group.lowest(steps[0] if steps else -1)) >= 0:
+            saved = None
+            try:
+                saved = archive.read(self._path(step)) if step in steps else None
+            except archive.DamagedCheckpointError as error:
+                log.warning("%s Falling back to the checkpoint before it.", error)
+            if group.lowest(saved is not None) and saved:
+                return saved
+            steps = [earlier for earlier in steps if earlier < step]
+        raise ConfigError(f"The ranks have no whole checkpoint in common; this one looked in {self._folder}.")
 
     def load(self, which: str | int = "final", parts: Collection[str] | None = None) -> dict[str, Any]:
         """ "final" is the newest checkpoint that is whole."""

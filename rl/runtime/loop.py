@@ -2,6 +2,7 @@
 
 from time import perf_counter
 
+from rl.core import group
 from rl.core.agent import Progress
 from rl.runtime.signals import StopRequest
 from rl.runtime.training import Training
@@ -12,7 +13,7 @@ def run(training: Training, stop: StopRequest) -> str:
     settings, tally, wrap = training.settings, training.tally, training.wrap
     while tally.env_steps < settings.total_steps:
         training.take_scores(stop)
-        if stop.requested():
+        if _any_rank_stops(stop):
             break
 
         before = tally.env_steps
@@ -33,15 +34,22 @@ def run(training: Training, stop: StopRequest) -> str:
         if last or _crossed(settings.log_every, before, after):
             training.log()
         if last or _crossed(settings.eval.every, before, after):
-            training.evaluator.submit(training.agent.policy, tally.stamp())
+            training.evaluate()
         if not last and _crossed(settings.checkpoint.every, before, after):
             training.save()
         training.terminal.advance(after)
 
     training.take_scores(stop, wait=True)
     training.save()
-    done = tally.env_steps >= settings.total_steps and not training.evaluator.waiting
+    _any_rank_stops(stop)
+    done = tally.env_steps >= settings.total_steps and not group.highest(len(training.evaluator.waiting))
     return "finished" if done else "interrupted"
+
+
+def _any_rank_stops(stop: StopRequest) -> bool:
+    if number := group.highest(stop.signal or 0):
+        stop.signal = stop.signal or number
+    return bool(number)
 
 
 def _crossed(every: int, before: int, after: int) -> bool:

@@ -12,6 +12,14 @@ from rl.core.errors import ConfigError
 from rl.runtime.files import write_error, write_text
 
 
+def read_summary(run_dir: Path) -> dict[str, Any]:
+    """Empty for a run that has none yet, or a damaged one."""
+    try:
+        return dict(json.loads((run_dir / "summary.json").read_bytes()))
+    except (OSError, ValueError, TypeError):
+        return {}
+
+
 class RunFolder:
     """Locked while open. The lock is the operating system's, so a dead run's does not count."""
 
@@ -20,6 +28,7 @@ class RunFolder:
         self._metrics = path / "metrics.jsonl"
         self._lock = filelock.FileLock(path / ".lock")
         try:
+            path.mkdir(parents=True, exist_ok=True)
             self._lock.acquire(timeout=0)
         except filelock.Timeout:
             raise ConfigError(
@@ -62,6 +71,6 @@ class RunFolder:
     def close(self) -> None:
         """If no run ever began, the folder is left as it was found."""
         self._lock.release()
-        if not (self.path / "config.yaml").exists():
+        if not (self.path / "config.yaml").exists() and not self._metrics.exists():
             with contextlib.suppress(OSError):
                 (self.path / ".lock").unlink(missing_ok=True)

@@ -52,7 +52,8 @@ class Scorer:
             results |= {episode: result for episode, result in played if result is not None}
         totals, lengths = zip(*(results[episode] for episode in range(len(self._seeds))), strict=True)
         by_agent = torch.tensor(totals, dtype=torch.float64)
-        return Episodes(by_agent.mean(1).tolist(), list(lengths), team_metrics(envs.spec.agents, by_agent))
+        team = {name: each.mean().item() for name, each in team_metrics(envs.spec.agents, by_agent).items()}
+        return Episodes(by_agent.mean(1).tolist(), list(lengths), team)
 
     def _play(
         self, envs: PlayableEnvs, seeds: list[int], stopped: Callable[[], bool]

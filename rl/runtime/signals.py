@@ -11,6 +11,7 @@ from rl.core.process import STOP_SIGNALS
 class StopRequest:
     def __init__(self) -> None:
         self.signal: int | None = None
+        self._requeue = False
         self._before: dict[int, Any] = {}
         if threading.current_thread() is threading.main_thread():
             self._before = {number: signal.signal(number, self._handle) for number in STOP_SIGNALS}
@@ -19,12 +20,18 @@ class StopRequest:
         return self.signal is not None
 
     def _handle(self, number: int, frame: object) -> None:
+        self._requeue |= number == getattr(signal, "SIGUSR2", None) and callable(self._before[number])
         if self.signal is None:
             self.signal = number
             if number == signal.SIGINT:
                 os.write(2, b"\nStopping after this round. Ctrl-C again exits without a checkpoint.\n")
         elif number == signal.SIGINT:
             os._exit(128 + number)  # The children's lifelines end them.
+
+    def pass_on(self) -> None:
+        """submitit requeues its job at SIGUSR2. Its handler gets the signal once the run is closed."""
+        if self._requeue:
+            signal.raise_signal(signal.SIGUSR2)
 
     def close(self) -> None:
         for number, handler in self._before.items():

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rl.core import group
 from rl.core.errors import TrainingError
 from rl.core.rows import Tensors, real_steps
 from rl.ops.returns import team_metrics
@@ -35,7 +36,7 @@ class Tally:
         return self.seconds - self.times["evaluating"] - self.times["saving"]
 
     def add_round(self, collected: Round) -> int:
-        """Returns the round's real env steps."""
+        """Returns the round's real env steps, over all ranks."""
         rows = collected.rows
         real = real_steps(rows)[..., 0]
         ended = (rows["terminated"][1:] | rows["truncated"][1:]).all(-1)
@@ -50,24 +51,24 @@ class Tally:
         bases = torch.cat([sums[:1], sums.gather(0, boundaries.unsqueeze(-1).expand_as(gains))])
         self._running = sums[-1] - bases[-1]
         totals = sums[1:] - bases[:-1]
-        finished = (totals[..., :2] * ended.unsqueeze(-1)).sum((0, 1))
-        counts = torch.stack([real.sum(), ended.sum()])
-        total, length, steps, episodes = torch.cat([finished, counts]).tolist()
-        if episodes:
-            self._add("train/return", total, episodes)
-            self._add("train/length", length, episodes)
-            for name, mean in team_metrics(self._agents, totals[ended][:, 2:]).items():
-                self._add(f"train/{name}", mean * episodes, episodes)
+        by_name = {"return": totals[..., 0], "length": totals[..., 1]} | team_metrics(
+            self._agents, totals[..., 2:]
+        )
+        finished = (torch.stack(list(by_name.values()), -1) * ended.unsqueeze(-1)).sum((0, 1))
+        counts = torch.stack([real.sum(), ended.sum(), finished.new_full((), collected.restarts)])
+        *episode_sums, steps, episodes, restarts = group.summed(torch.cat([finished, counts])).tolist()
+        for name, total in zip(by_name, episode_sums, strict=True) if episodes else ():
+            self._add(f"train/{name}", total, episodes)
         self.env_steps += int(steps)
         self._episodes += int(episodes)
-        self._restarts += collected.restarts
+        self._restarts += int(restarts)
         for phase, seconds in collected.seconds.items():
             self.times[phase] += seconds
         return int(steps)
 
     def add_metrics(self, metrics: Tensors) -> None:
         """Stops the run at a non-finite one, before a checkpoint could save its cause."""
-        values = torch.stack(list(metrics.values())).tolist() if metrics else []
+        values = group.averaged(torch.stack(list(metrics.values()))).tolist() if metrics else []
         if bad := [name for name, value in zip(metrics, values, strict=True) if not math.isfinite(value)]:
             raise TrainingError(
                 f"Training diverged at env step {self.env_steps}: {', '.join(bad)} became non-finite. "

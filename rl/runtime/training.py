@@ -11,9 +11,12 @@ from typing import Any
 import torch
 
 from rl.accel.compile import Accelerator
+from rl.core import group, ranks
 from rl.core.agent import Agent, Buffer
 from rl.core.errors import ManyfoldError, TrainingError
+from rl.core.resources import parallel_jobs
 from rl.core.rows import Tensors
+from rl.core.seeding import Role, derived_seed
 from rl.core.settings import Settings
 from rl.loggers import Logger
 from rl.loggers.terminal import Terminal
@@ -41,7 +44,9 @@ class Training:
 
     def __post_init__(self) -> None:
         self.tally = Tally(self.source.spec.agents)
-        self.terminal = Terminal(self.settings.total_steps)
+        self.terminal = Terminal(
+            self.settings.total_steps, self.folder.path.name if parallel_jobs() > 1 else None
+        )
         self._checkpoints = Checkpoints(self.folder.path)
         self._scored: dict[str, dict[str, float] | None] = {"last": None, "best": None}
         self._exact = True
@@ -53,6 +58,11 @@ class Training:
             self.agent.load_state_dict(saved["agent"])
             if saved["buffer"] is not None:
                 self.buffer.load_state_dict(saved["buffer"])
+        elif ranks.count() > 1:  # The same first weights, and from then on draws of its own.
+            for parameter in self.agent.parameters():
+                parameter.data.copy_(group.first_ranks(parameter.data))
+            if ranks.rank():
+                torch.manual_seed(derived_seed(self.settings.seed, Role.LEARNER, ranks.rank()))
         self.agent.accelerate(self.wrap)
         self.buffer.accelerate(self.wrap)
         policy, steps = self.agent.policy, self.agent.needs.rollout_steps
@@ -65,7 +75,8 @@ class Training:
         else:
             self._restore(saved)
         self.write_summary("running")
-        self.terminal.begin(self.tally.env_steps)
+        if not ranks.rank():
+            self.terminal.begin(self.tally.env_steps)
 
     def _restore(self, saved: dict[str, Any]) -> None:
         state = saved["run"]
@@ -93,9 +104,14 @@ class Training:
     def log(self, row: dict[str, float] | None = None) -> None:
         self.tally.times["compiling"] = self._compiled_before + self.wrap.seconds
         row = row or self.tally.row()
-        self.folder.log(row)
-        self.terminal.log(row)
-        self.logger.log(row)
+        if not ranks.rank():
+            self.folder.log(row)
+            self.terminal.log(row)
+            self.logger.log(row)
+
+    def evaluate(self) -> None:
+        if not ranks.rank():
+            self.evaluator.submit(self.agent.policy, self.tally.stamp())
 
     def take_scores(self, stop: StopRequest, wait: bool = False) -> None:
         """A stop signal ends the wait; the weights that are not scored yet go into the checkpoint."""
@@ -111,7 +127,8 @@ class Training:
                         self._save_best(weights)
         except ManyfoldError:
             with contextlib.suppress(ManyfoldError):  # A failed evaluation must not cost the training.
-                self.save()
+                if ranks.count() == 1:  # The other ranks are not saving now.
+                    self.save()
             raise
 
     def _save_best(self, weights: Tensors) -> None:
@@ -125,6 +142,8 @@ class Training:
             for name, parameter in self.agent.named_parameters():
                 if not parameter.isfinite().all():
                     raise TrainingError(f"Training diverged: the weights {name} became non-finite.")
+            if ranks.count() > 1:
+                self._check_ranks_agree()
             with_buffer = self.settings.checkpoint.buffer or self.agent.needs.on_policy
             on_gpu = torch.cuda.is_initialized()
             parts = {
@@ -145,6 +164,14 @@ class Training:
                 },
             }
             self._checkpoints.save(self.tally.env_steps, parts, self.settings.checkpoint.keep)
+
+    def _check_ranks_agree(self) -> None:
+        own = weights_sha256(self.agent.policy.state_dict())
+        if group.highest(own != group.first_ranks(own)):
+            raise TrainingError(
+                "The ranks' policies have drifted apart. An agent must take its steps with "
+                "rl.accel.optimizer.Optimizer, and all ranks need the same kind of processor."
+            )
 
     @contextlib.contextmanager
     def _timed(self, phase: str) -> Iterator[None]:

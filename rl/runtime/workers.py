@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from rl.accel.compile import Accelerator
+from rl.core import ranks
 from rl.core.agent import Policy
 from rl.core.envs import TensorEnvs
 from rl.core.process import end_children
@@ -50,7 +51,7 @@ class Workers:
         try:
             for index, own in enumerate(self._memories):
                 memories = (self._weight_memory, *own)
-                make = partial(_Worker, make_envs, settings.seed, index, *memories)
+                make = partial(_Worker, make_envs, settings.seed, ranks.rank() * count + index, *memories)
                 self._helpers.append(Helper(f"Worker {index}", make, memories))
             spec: EnvSpec = self._all("spec", [()] * count, starting=True)[0]
         except BaseException:

@@ -8,7 +8,7 @@ from gymnasium.vector import AutoresetMode
 
 from rl.core import checks
 from rl.core.errors import ArgumentError
-from rl.core.resources import usable_cores
+from rl.core.resources import own_cores
 from rl.envs.gym import make_gym
 from rl.vec.base import BlockVectorEnv
 from rl.vec.block import Factory
@@ -51,7 +51,7 @@ def make_vec(
         modes = [mode.value for mode in AutoresetMode]
         autoreset_mode = AutoresetMode(checks.one_of("autoreset_mode", autoreset_mode, modes))
     if backend == "subproc":
-        wanted = usable_cores() if num_processes is None else num_processes
+        wanted = own_cores() if num_processes is None else num_processes
         processes = min(checks.whole("num_processes", wanted), len(factories))
         return SubprocVectorEnv(factories, autoreset_mode, join_spaces, processes, timeout, max_restarts)
     if num_processes is not None or max_restarts:

@@ -17,11 +17,13 @@ def pip(*arguments):
     subprocess.run([sys.executable, "-m", "pip", *arguments, *OFFLINE], check=True)
 
 
-@pytest.mark.parametrize("way", ["wheel", "git"])
+@pytest.mark.parametrize("way", ["wheel", pytest.param("git", marks=pytest.mark.slow)])
 def test_the_headline_command_runs_when_installed(way):
     source, site = Path("source").resolve(), Path("site").resolve()
-    for folder in ("rl", "conf"):
-        shutil.copytree(ROOT / folder, source / folder, ignore=shutil.ignore_patterns("__pycache__"))
+    for folder in ("rl", "conf", "sweep", "hydra_plugins"):
+        shutil.copytree(
+            ROOT / folder, source / folder, symlinks=True, ignore=shutil.ignore_patterns("__pycache__")
+        )
     for file in ("train.py", "pyproject.toml", "README.md", ".gitignore"):
         shutil.copy(ROOT / file, source)
     if way == "wheel":
@@ -34,6 +36,8 @@ def test_the_headline_command_runs_when_installed(way):
         pip("install", f"git+{source.as_uri()}", "--target", site)
     shutil.rmtree(source)
     assert (site / "rl/train.py").read_text() == (ROOT / "train.py").read_text()
+    assert (site / "rl/conf/sweep/seeds.yaml").exists()
+    assert (site / "hydra_plugins/manyfold.py").exists()
 
     budget = () if way == "wheel" else ("total_steps=1000",)
     with Started("-m", "rl.train", *HEADLINE, *budget, PYTHONPATH=str(site)) as run:

@@ -124,7 +124,8 @@ def test_returns_are_logged_for_each_agent_and_the_team(capsys):
 
 def test_equality():
     equalities = [
-        team_metrics("ab", torch.tensor([r]))["equality"] for r in ([0.0, 0], [3.0, 3], [0.0, 8], [-1.0, -3])
+        team_metrics("ab", torch.tensor([r]))["equality"].item()
+        for r in ([0.0, 0], [3.0, 3], [0.0, 8], [-1.0, -3])
     ]
     assert equalities == [1, 1, 0.5, 0.75]
 

@@ -1,19 +1,23 @@
 # @package _global_
 preset: vizdoom/ppo
 total_steps: 40_000
+env:
+  gray: false
+  downscale: 4
 net:
-  convolutions: [[16, 8, 4], [32, 4, 2]]
+  convolutions: [[16, 4, 2], [16, 3, 2]]
   hidden: [128]
 vec:
-  num_envs: 4
+  num_envs: 8
 agent:
-  rollout_steps: 128
+  rollout_steps: 64
   minibatch_size: 128
   epochs: 4
-  learning_rate: 5e-4
+  learning_rate: 1e-3
   learning_rate_schedule: linear
   entropy_coef: 0.01
-  gamma: 0.95
+  gamma: 0.98
   gae_lambda: 0.9
+  center_images: true
 eval:
   episodes: 50

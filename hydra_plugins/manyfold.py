@@ -1,0 +1,44 @@
+"""Manyfold's sweepers. Hydra accepts a plugin only from this package, which it imports at every start."""
+
+from typing import Any
+
+from hydra.plugins.sweeper import Sweeper
+
+
+class _Sweeper(Sweeper):
+    def __init__(self, params: dict[str, Any] | None = None, **options: Any) -> None:
+        self._params, self._options = [f"{key}={value}" for key, value in (params or {}).items()], options
+
+    def setup(self, *, hydra_context: Any, task_function: Any, config: Any) -> None:
+        self._setup = hydra_context, task_function, config
+
+    def _opened(self, arguments: list[str]) -> tuple[Any, list[Any]]:
+        """The sweep's folder, and the parsed overrides. The command line's beat the config's."""
+        from hydra.core.override_parser.overrides_parser import OverridesParser
+
+        from rl.study.sweep import Sweep
+
+        parsed = OverridesParser.create(self._setup[0].config_loader).parse_overrides(
+            self._params + arguments
+        )
+        return Sweep(*self._setup), list(
+            {override.get_key_element(): override for override in parsed}.values()
+        )
+
+
+class Grid(_Sweeper):
+    """Every combination of the values."""
+
+    def sweep(self, arguments: list[str]) -> None:
+        from rl.study.grid import run_grid
+
+        run_grid(*self._opened(arguments), **self._options)
+
+
+class Search(_Sweeper):
+    """The values that Optuna picks."""
+
+    def sweep(self, arguments: list[str]) -> None:
+        from rl.study.search import Settings, run_search
+
+        run_search(*self._opened(arguments), Settings(**self._options))

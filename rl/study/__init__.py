@@ -1,0 +1,1 @@
+"""Many runs together: sweeps, searches and their reports."""

@@ -1,0 +1,183 @@
+"""`hydra/sweeper=optuna`: a search whose trials are scored over several seeds."""
+
+import logging
+import statistics
+from dataclasses import dataclass
+from typing import Any
+
+from hydra.core.override_parser.types import Transformer
+from omegaconf import OmegaConf
+
+from rl.cli.config import GROUPS
+from rl.cli.past_run import PastRun, is_free
+from rl.cli.secrets import scrubbed_text
+from rl.core import checks
+from rl.core.errors import ArgumentError, ConfigError, TrainingError, needs_extra
+from rl.core.seeding import Role, derived_seed
+from rl.runtime.files import write_text
+from rl.study.grid import show
+from rl.study.sweep import Outcome, Sweep
+
+with needs_extra("hydra/sweeper=optuna", "sweep"):
+    import optuna
+    import sqlalchemy
+    from optuna import distributions
+    from optuna.trial import TrialState
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Settings:
+    """conf/hydra/sweeper/optuna.yaml explains them."""
+
+    n_trials: int
+    n_jobs: int
+    seeds: list[int]
+    fresh_seeds: list[int]
+    sampler: str
+    sampler_seed: int
+    startup_trials: int
+    prune: bool
+
+    def __post_init__(self) -> None:
+        for name, least in (("n_trials", 1), ("n_jobs", 1), ("sampler_seed", 0), ("startup_trials", 0)):
+            setattr(self, name, checks.whole(f"hydra.sweeper.{name}", getattr(self, name), least))
+        for name in ("seeds", "fresh_seeds"):
+            if not OmegaConf.is_list(seeds := getattr(self, name)) or not seeds:
+                raise ArgumentError(f"hydra.sweeper.{name} must be a list such as [0,1,2], not {seeds!r}.")
+            setattr(self, name, [checks.whole(f"hydra.sweeper.{name}", seed, least=0) for seed in seeds])
+        if len({*self.seeds, *self.fresh_seeds}) < len(self.seeds + self.fresh_seeds):
+            raise ArgumentError(
+                "hydra.sweeper.seeds and fresh_seeds must all differ, or the winner's score is unfair."
+            )
+        checks.one_of("hydra.sweeper.sampler", self.sampler, ("tpe", "random"))
+        checks.flag("hydra.sweeper.prune", self.prune)
+
+
+def run_search(sweep: Sweep, overrides: list[Any], settings: Settings) -> None:
+    if any(override.key_or_group == "seed" for override in overrides):
+        raise ConfigError("A search sets the seed itself. Use hydra.sweeper.seeds=[...] instead of seed=.")
+    space = {o.get_key_element(): _distribution(o) for o in overrides if o.is_sweep_override()}
+    fixed = [
+        f"{o.get_key_element()}={o.get_value_element_as_str()}"
+        for o in overrides
+        if not o.is_sweep_override()
+    ]
+    if not space:
+        raise ConfigError("There is nothing to search. Add a range, such as agent.gamma='interval(0.9,1)'.")
+    sweep.composed([*fixed, *(f"{key}={getattr(d, 'choices', [1])[0]}" for key, d in space.items())])
+
+    def job(trial: Any, seed: int) -> list[str]:
+        return [*fixed, *(f"{key}={value}" for key, value in trial.params.items()), f"seed={seed}"]
+
+    with sweep.opened():
+        study = _study(sweep, space, fixed, settings)
+        while trials := _next_trials(study, space, settings):
+            scores: dict[int, list[float]] = {trial.number: [] for trial in trials}
+            for seed in settings.seeds:
+                names = [f"trials/{trial.number}/seed{seed}" for trial in trials]
+                outcomes = sweep.run([job(trial, seed) for trial in trials], names) if trials else []
+                trials = [
+                    t
+                    for t, o in zip(trials, outcomes, strict=True)
+                    if _goes_on(t, o, scores[t.number], settings)
+                ]
+        if not study.get_trials(states=[TrialState.COMPLETE]):
+            raise TrainingError(
+                f"No trial finished. The last one failed so: {study.trials[-1].user_attrs['error']}"
+            )
+        best = study.best_trial
+        names = [f"winner/trial{best.number}/seed{seed}" for seed in settings.fresh_seeds]
+        outcomes = sweep.run([job(best, seed) for seed in settings.fresh_seeds], names)
+        _conclude(sweep, best, outcomes, settings)
+
+
+def _distribution(override: Any) -> distributions.BaseDistribution:
+    if not override.is_interval_sweep():
+        # As text, which holds a list or a group's choice as well as a number.
+        return distributions.CategoricalDistribution(list(override.sweep_iterator(Transformer.str)))
+    interval = override.value()
+    whole = isinstance(interval.start, int) and isinstance(interval.end, int)
+    try:
+        kind: Any = distributions.IntDistribution if whole else distributions.FloatDistribution
+        return kind(interval.start, interval.end, log="log" in interval.tags)
+    except ValueError as error:
+        raise ConfigError(f"{override.input_line} is no range to search: {error}") from None
+
+
+def _study(sweep: Sweep, space: dict[str, Any], fixed: list[str], settings: Settings) -> optuna.Study:
+    optuna.logging.set_verbosity(optuna.logging.ERROR)
+    url = sqlalchemy.URL.create("sqlite", database=str(sweep.path / "study.db")).render_as_string()
+    pruner = optuna.pruners.MedianPruner(max(settings.startup_trials, 1))
+    study = optuna.create_study(
+        storage=url, study_name="search", direction="maximize", pruner=pruner, load_if_exists=True
+    )
+    searched = {key: distributions.distribution_to_json(values) for key, values in space.items()}
+    bound = sorted(scrubbed_text(o) for o in fixed if not is_free(o))
+    for name, now in (("ranges", searched), ("overrides", bound), ("seeds", settings.seeds)):
+        if study.trials and (before := study.user_attrs[name]) != now:
+            raise ConfigError(
+                f"The study in {sweep.path} has other {name}, so new trials would not compare: "
+                f"{before}. Give the same, or another hydra.sweep.dir."
+            )
+        study.set_user_attr(name, now)
+    return study
+
+
+def _next_trials(study: optuna.Study, space: dict[str, Any], settings: Settings) -> list[optuna.Trial]:
+    """Those that were interrupted, or else new ones."""
+    trials = [optuna.Trial(study, trial._trial_id) for trial in study.get_trials(states=[TrialState.RUNNING])]
+    trials = trials or [
+        study.ask() for _ in range(min(settings.n_jobs, settings.n_trials - len(study.trials)))
+    ]
+    for trial in trials:
+        # A stream for each trial, so a continued study draws as an unbroken one would.
+        seed = derived_seed(settings.sampler_seed, Role.SEARCH, trial.number)
+        startup = settings.startup_trials if settings.sampler == "tpe" else settings.n_trials
+        study.sampler = optuna.samplers.TPESampler(seed=seed, n_startup_trials=startup, multivariate=False)
+        for key, values in space.items():
+            trial._suggest(key, values)
+    return trials
+
+
+def _goes_on(trial: optuna.Trial, outcome: Outcome, scores: list[float], settings: Settings) -> bool:
+    """Tells the study of one more seed's result."""
+    study, about = trial.study, " ".join(f"{key}={value}" for key, value in trial.params.items())
+    if outcome.score is None:
+        trial.set_user_attr("error", outcome.problem)
+        study.tell(trial, state=TrialState.FAIL)
+        log.info("Trial %d crashed (%s): %s", trial.number, about, str(outcome.problem).splitlines()[0])
+        return False
+    scores.append(outcome.score)
+    mean, complete = statistics.fmean(scores), len(scores) == len(settings.seeds)
+    if len(scores) not in study.trials[trial.number].intermediate_values:
+        trial.report(mean, len(scores))
+    if not complete and not (settings.prune and trial.should_prune()):
+        return True
+    study.tell(trial, mean if complete else None, TrialState.COMPLETE if complete else TrialState.PRUNED)
+    log.info("Trial %d %s %.1f (%s)", trial.number, "scored" if complete else "was pruned at", mean, about)
+    return False
+
+
+def _conclude(
+    sweep: Sweep, best: optuna.trial.FrozenTrial, outcomes: list[Outcome], settings: Settings
+) -> None:
+    """Writes the winner's whole config as an experiment, so that later presets cannot change it."""
+    show(outcomes)
+    scores = [outcome.score for outcome in outcomes if outcome.score is not None]
+    past = PastRun(sweep.path / f"trials/{best.number}/seed{settings.seeds[0]}")
+    choices = [{f"override /{group}": past.record["choices"][group]} for group in GROUPS if group != "logger"]
+    pinned = {
+        k: v for k, v in past.saved().items() if k not in ("seed", "logger", "preset", "resume", "repeat")
+    }
+    fresh = (
+        f"{statistics.fmean(scores):.1f} on {len(scores)} fresh seeds" if scores else "no fresh seed finished"
+    )
+    verdict = f"Trial {best.number} won: {best.value:.1f} on the search's seeds, and {fresh}."
+    (folder := sweep.path / "experiment").mkdir(exist_ok=True)
+    text = OmegaConf.to_yaml({"defaults": choices} | pinned)
+    write_text(folder / "best.yaml", f"# @package _global_\n# {verdict}\n{text}")
+    log.info("%s To train it: python train.py --config-dir %s experiment=best", verdict, sweep.path)
+    if failed := [outcome for outcome in outcomes if outcome.problem]:
+        raise TrainingError(f"The winner failed on {len(failed)} of its fresh seeds: {failed[0].problem}")

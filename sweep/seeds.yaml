@@ -1,0 +1,8 @@
+# @package hydra
+# One config on five seeds: python train.py sweep=seeds env=cartpole agent=a2c
+mode: MULTIRUN
+sweep:
+  dir: runs/seeds
+sweeper:
+  params:
+    seed: range(5)
