@@ -1,24 +1,23 @@
 """Train an agent: python train.py env=pendulum vec=subproc vec.num_envs=4"""
 
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import hydra
 from omegaconf import DictConfig
 
-from rl.cli.config import recipe
-from rl.cli.job import Job
 from rl.cli.launch import launch
-from rl.cli.opening import open_job
-from rl.core import ranks
+
+if TYPE_CHECKING:
+    from rl.cli.job import Job
 
 
-def train(job: Job) -> None:
-    # Torch is imported only here, so that --help and a misspelt key answer at once.
+def train(job: "Job") -> None:
+    # What is slow to import comes only here, so that --help and a misspelt key answer at once.
     import torch
 
     from rl.accel.choice import chosen_accelerator, chosen_device
-    from rl.cli.parts import Envs, make_agent
-    from rl.core.seeding import Role, derived_seed
+    from rl.cli.parts import Envs, make_agent, make_buffer
     from rl.runtime.collector import Collector
     from rl.runtime.evaluator import Evaluator
     from rl.runtime.training import Training
@@ -33,12 +32,10 @@ def train(job: Job) -> None:
     source = job.closing(
         Workers(envs.for_training(), device, settings)
         if settings.num_workers
-        else Collector(envs.for_training()(device), device, seed, ranks.rank())
+        else Collector(envs.for_training()(device), device, seed)
     )
     agent = make_agent(config, source.spec, device, seed)
-    buffer = recipe(config["buffer"], "buffer")(
-        spec=source.spec, needs=agent.needs, device=device, seed=derived_seed(seed, Role.BUFFER, ranks.rank())
-    )
+    buffer = make_buffer(config, source.spec, agent, device, seed)
     evaluator = job.closing(Evaluator(envs.for_evaluation(device), agent.policy, seed, settings.eval))
     wrap = chosen_accelerator(settings, device, agent.needs, source.spec, saved)
     parts = source, agent, buffer, evaluator, wrap, job.folder, job.logger
@@ -47,6 +44,8 @@ def train(job: Job) -> None:
 
 @hydra.main(config_path="conf", config_name="config", version_base="1.3")
 def main(composed: DictConfig) -> None:
+    from rl.cli.opening import open_job
+
     with open_job(composed) as job:
         train(job)
 

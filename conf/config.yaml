@@ -53,6 +53,3 @@ hydra:
     dir: runs/${now:%Y-%m-%d_%H-%M-%S-%f}_${hydra:runtime.choices.env}_${hydra:runtime.choices.agent}
   sweep:
     dir: runs/${now:%Y-%m-%d_%H-%M-%S-%f}_sweep
-  help:
-    header: "Manyfold trains a reinforcement-learning agent. Override any key as KEY=VALUE.\n"
-    footer: "Example: python train.py env=cartpole agent=dqn buffer=per seed=1\n"

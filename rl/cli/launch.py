@@ -5,6 +5,7 @@ import itertools
 import os
 import re
 import sys
+import textwrap
 import traceback
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -27,6 +28,19 @@ _FLAGS = (
     *("--shell-completion", "--config-", "--experimental-rerun", "--info"),
 )
 _PATH_KEYS = ("resume", "repeat", "hydra.run.dir", "hydra.sweep.dir")
+_HELP = """\
+Manyfold trains a reinforcement-learning agent.
+
+  python train.py env=cartpole agent=dqn buffer=per seed=1   one run
+  python train.py -m agent=ppo,a2c seed=0,1,2                a sweep
+  python train.py --hydra-help                               Hydra's own options
+
+Choose from each group as GROUP=NAME:
+
+{groups}
+
+Override any key of the config as KEY=VALUE:
+"""
 
 
 @contextlib.contextmanager
@@ -52,6 +66,9 @@ def launch(main: Callable[[], None], config_dir: Path) -> None:
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Or Hydra prints the errors that are put better here.
     with plain_errors():
         sys.argv[1:] = _as_meant(sys.argv[1:])
+        if {"-h", "--help"} & {*sys.argv}:  # Hydra's own takes seconds to list the groups.
+            print(_help(config_dir))
+            sys.argv[1:] = [*(word for word in sys.argv[1:] if word not in ("-h", "--help")), "--cfg", "job"]
         try:
             main()
         except HydraException as error:
@@ -61,6 +78,24 @@ def launch(main: Callable[[], None], config_dir: Path) -> None:
                 if frame.f_code.co_name == "load_config" and (path := frame.f_locals.get("full_path")):
                     raise ConfigError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
             raise
+
+
+def _help(config_dir: Path) -> str:
+    lines = []
+    for group in (*GROUPS, "experiment", "sweep"):
+        files = (
+            path for folder in (config_dir, *_own_folders()) for path in (folder / group).rglob("*.yaml")
+        )
+        names = sorted({path.as_posix().rpartition(f"/{group}/")[2].removesuffix(".yaml") for path in files})
+        lines.append(textwrap.fill(f"{group}: {', '.join(names)}", 100, subsequent_indent="  "))
+    return _HELP.format(groups="\n".join(lines))
+
+
+def _own_folders() -> list[Path]:
+    words = [part for word in sys.argv[1:] for part in re.split(r"(?<=^--config-dir)=", word)]
+    return [
+        Path(words[i + 1]).resolve() for i, word in enumerate(words[:-1]) if word in ("--config-dir", "-cd")
+    ]
 
 
 def _as_meant(arguments: list[str]) -> list[str]:
@@ -130,10 +165,8 @@ def _explained(error: HydraException, config_dir: Path) -> str:
 
 def _composed_groups(config_dir: Path) -> dict[str, Any]:
     """The config that the command line's group choices give, without its other overrides."""
-    words = [part for word in sys.argv[1:] for part in re.split(r"(?<=^--config-dir)=", word)]
-    overrides = [w.partition(",")[0] for w in words if w.partition("=")[0] in (*GROUPS, "experiment")]
-    if extra := [words[i + 1] for i, word in enumerate(words[:-1]) if word in ("--config-dir", "-cd")]:
-        overrides.append(f"hydra.searchpath=['file://{Path(extra[-1]).resolve()}']")
+    overrides = [w.partition(",")[0] for w in sys.argv[1:] if w.partition("=")[0] in (*GROUPS, "experiment")]
+    overrides += [f"hydra.searchpath=['file://{folder}']" for folder in _own_folders()[-1:]]
     with hydra.initialize_config_dir(str(config_dir), version_base="1.3"):
         config: Any = OmegaConf.to_container(hydra.compose("config", overrides))
     return dict(config)

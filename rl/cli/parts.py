@@ -11,8 +11,8 @@ import torch
 
 from rl.agents.separate import SeparateAgents
 from rl.cli.config import Config, parameters, recipe
-from rl.core import checks
-from rl.core.agent import Agent
+from rl.core import checks, ranks
+from rl.core.agent import Agent, Buffer
 from rl.core.envs import PlayableEnvs, TensorEnvs
 from rl.core.errors import ConfigError
 from rl.core.recipe import Recipe
@@ -71,6 +71,11 @@ def _net(make: Recipe, observed: list[Image], *sizes: int, **options: Any) -> An
     return make(
         *sizes, **options, **({"images": images} if "images" in (parameters(make.target) or ()) else {})
     )
+
+
+def make_buffer(config: Config, spec: EnvSpec, agent: Agent, device: torch.device, seed: int) -> Buffer:
+    own_seed = derived_seed(seed, Role.BUFFER, ranks.rank())
+    return recipe(config["buffer"], "buffer")(spec=spec, needs=agent.needs, device=device, seed=own_seed)
 
 
 class Envs:

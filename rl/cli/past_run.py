@@ -31,7 +31,7 @@ def is_free(key_or_override: str) -> bool:
 
 def essentials(config: Config, prefix: str = "") -> dict[str, Any]:
     """The values that decide a run's results, by their dotted keys."""
-    found = {}
+    found: dict[str, Any] = {}
     for name, value in config.items():
         if isinstance(value, dict):
             found |= essentials(value, f"{prefix}{name}.")
@@ -49,7 +49,7 @@ class PastRun:
         self.path = Path(path).expanduser().resolve()
         try:
             self.record: dict[str, Any] = json.loads((self.path / "provenance.json").read_bytes())
-            self._config = OmegaConf.load(self.path / "config.yaml")
+            self._config: Any = OmegaConf.load(self.path / "config.yaml")
         except (OSError, ValueError) as error:
             raise ConfigError(
                 f"{path} is not a run folder: {error}. Give the folder that holds a run's "

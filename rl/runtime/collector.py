@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 
 from rl.accel.compile import Accelerator
+from rl.core import ranks
 from rl.core.agent import Policy
 from rl.core.envs import TensorEnvs
 from rl.core.generators import restore_generator
@@ -39,7 +40,9 @@ class Source(Protocol):
 
 
 class Collector:
-    def __init__(self, envs: TensorEnvs, device: torch.device, seed: int, worker: int = 0) -> None:
+    def __init__(self, envs: TensorEnvs, device: torch.device, seed: int, worker: int | None = None) -> None:
+        """`worker` counts the collectors of all ranks. Without workers, each rank has one."""
+        worker = ranks.rank() if worker is None else worker
         self.spec = envs.spec
         self.on_step: Callable[[], None] | None = None
         self._envs, self._device, self._seed = envs, device, seed

@@ -6,6 +6,7 @@ import logging
 import os
 import signal
 import sys
+import traceback
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -101,8 +102,7 @@ class Sweep:
 
     def composed(self, overrides: Sequence[str]) -> Any:
         """A job's config. It raises where the overrides are bad."""
-        config = self._context.config_loader.load_sweep_config(self._config, list(overrides))
-        return OmegaConf.masked_copy(config, [key for key in config if key != "hydra"])
+        return self._context.config_loader.load_sweep_config(self._config, list(overrides))
 
     def run(
         self, jobs: Sequence[list[str]], names: Sequence[str] | None = None, batch: int | None = None
@@ -113,7 +113,7 @@ class Sweep:
         The launcher gets `batch` jobs at a time.
         """
         configs = [self.composed(overrides) for overrides in jobs]
-        names = self._planned(jobs, names)
+        names = self._planned(jobs, configs, names)
         problems: dict[str, str] = {}
         waiting = {
             name: overrides
@@ -132,7 +132,9 @@ class Sweep:
         self._plan.write(self.path / PLAN)
         return [self._outcome(name, job, problems.get(name)) for name, job in zip(names, jobs, strict=True)]
 
-    def _planned(self, jobs: Sequence[list[str]], names: Sequence[str] | None) -> list[str]:
+    def _planned(
+        self, jobs: Sequence[list[str]], configs: list[Any], names: Sequence[str] | None
+    ) -> list[str]:
         varied = set.union(*map(set, jobs)) - set.intersection(*map(set, jobs))
 
         def identity(overrides: list[str]) -> tuple[str, ...]:
@@ -143,11 +145,9 @@ class Sweep:
         known = {identity(overrides): name for name, overrides in plan.items()}
         public = [[scrubbed_text(override) for override in overrides] for overrides in jobs]
         for place, overrides in enumerate(public):
-            name = (
-                names[place]
-                if names
-                else known.get(identity(overrides)) or self._subfolder(jobs[place], len(plan))
-            )
+            hydra = configs[place].hydra
+            hydra.job.num = hydra.job.id = len(plan)
+            name = names[place] if names else known.get(identity(overrides), str(hydra.sweep.subdir))
             if identity(plan.get(name, overrides)) != identity(overrides):
                 raise ConfigError(
                     f"Two jobs would share the folder {self.path / name}. Choose a hydra.sweep.subdir that "
@@ -159,15 +159,11 @@ class Sweep:
         self._plan.write(self.path / PLAN)
         return chosen
 
-    def _subfolder(self, overrides: list[str], number: int) -> str:
-        config = self._context.config_loader.load_sweep_config(self._config, overrides)
-        config.hydra.job.num = config.hydra.job.id = number
-        return str(config.hydra.sweep.subdir)
-
     def _is_finished(self, name: str, config: Any) -> bool:
         if read_summary(self.path / name).get("status") != "finished":
             return False
-        return not PastRun(self.path / name).differences(resolved(config))
+        task = OmegaConf.masked_copy(config, [key for key in config if key != "hydra"])
+        return not PastRun(self.path / name).differences(resolved(task))
 
     def _launch(self, jobs: dict[str, list[str]], problems: dict[str, str]) -> dict[str, list[str]]:
         """Notes why jobs failed. Returns those that are still to run."""
@@ -194,8 +190,8 @@ class Sweep:
             return {}
         for name, result in zip(jobs, results, strict=True):
             if result.status is JobStatus.FAILED:
-                error = result._return_value
-                problems[name] = str(error) if isinstance(error, ManyfoldError) else repr(error)
+                cause = result._return_value
+                problems[name] = str(cause) if isinstance(cause, ManyfoldError) else _traced(cause)
         return {}
 
     def _after_a_death(self, jobs: dict[str, list[str]], problems: dict[str, str]) -> dict[str, list[str]]:
@@ -225,3 +221,8 @@ class Sweep:
             return Outcome(self.path / name, overrides, summary["eval_return"], None)
         problem = problem or summary.get("error") or f"Its status is {summary.get('status', 'not started')}."
         return Outcome(self.path / name, overrides, None, scrubbed_text(problem))
+
+
+def _traced(error: BaseException) -> str:
+    """One line, and then the traceback if it has survived the way from the job's process."""
+    return "\n".join([repr(error), *(line.rstrip() for line in traceback.format_tb(error.__traceback__))])

@@ -1,6 +1,6 @@
 # @package _global_
 preset: mpe/ippo
-total_steps: 400_000
+total_steps: 300_000
 net:
   activation: relu
 vec:

@@ -1,6 +1,7 @@
 # @package _global_
+# For VizdoomBasic-v1. With a longer horizon, PPO settles for shooting from where it starts.
 preset: vizdoom/ppo
-total_steps: 40_000
+total_steps: 25_000
 env:
   gray: false
   downscale: 4
@@ -15,9 +16,10 @@ agent:
   epochs: 4
   learning_rate: 1e-3
   learning_rate_schedule: linear
-  entropy_coef: 0.01
-  gamma: 0.98
-  gae_lambda: 0.9
+  entropy_coef: 0.02
+  gamma: 0.9
+  gae_lambda: 0.7
   center_images: true
 eval:
   episodes: 50
+  every: 0
