@@ -49,8 +49,10 @@ def action_space_for(name):
 
 
 class Trial:
-    def __init__(self, make_agent, make_env, buffer=UniformBuffer, wrap=None, net=SMALL_NET, **settings):
-        envs, wrap = HostEnvs(make_env, CPU, "sync", 4), wrap or Accelerator()
+    def __init__(
+        self, make_agent, make_env, buffer=UniformBuffer, wrap=None, net=SMALL_NET, num_envs=4, **settings
+    ):
+        envs, wrap = HostEnvs(make_env, CPU, "sync", num_envs), wrap or Accelerator()
         torch.manual_seed(0)
         self.spec, self.agent = envs.spec, make_agent(envs.spec, net, **settings)
         capacity = None if self.agent.needs.on_policy else 2000

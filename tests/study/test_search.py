@@ -94,3 +94,18 @@ def test_every_experiment_file_runs():
     for path in sorted((ROOT / "conf/experiment").glob("*.yaml")):
         small = ("total_steps=1", "eval.max_steps=1", "vec.num_envs=2", "agent.rollout_steps=128")
         assert train(path.stem, f"experiment={path.stem}", *small)["status"] == "finished"
+
+
+@pytest.mark.slow
+def test_a_search_lifts_a_poor_config():
+    poor = ("total_steps=40000", "eval.every=0", "eval.episodes=50", "eval.num_envs=50", "vec.num_envs=8")
+    poor += ("agent.rollout_steps=100", "agent.epochs=6")
+    assert train("poor", *poor, "agent.learning_rate=1e-5", "agent.gamma=0.5")["eval_return"] < -800
+    # A gamma above 1 is refused, and so crashes its trial.
+    space = ("agent.learning_rate=tag(log,interval(1e-4,2e-2))", "agent.gamma=interval(0.85,1.04)")
+    sizes = ("hydra.sweeper.n_trials=14", "hydra.sweeper.seeds=[100,101]", "hydra.sweeper.startup_trials=4")
+    sweep("search", "hydra/sweeper=optuna", *poor, *space, *sizes)
+    fresh = [summary(path)["eval_return"] for path in sorted(Path().glob("search/winner/*/*"))]
+    print(summary("poor"), [(t.state.name, t.value, t.params) for t in trials("search")], fresh)
+    assert {trial.state.name for trial in trials("search")} == {"COMPLETE", "PRUNED", "FAIL"}
+    assert (len(fresh), statistics.fmean(fresh) >= -200) == (5, True)

@@ -1,0 +1,97 @@
+"""The commands that the README and the manual show, at a small budget, and their links."""
+
+import re
+import shlex
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+
+from tests.commands import ROOT, merged, run_here, summary
+from tests.runtime.test_ranks import finished
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+TINY = (
+    "logger=none",
+    "total_steps=1",
+    "compile=false",
+    "eval.episodes=1",
+    "eval.num_envs=1",
+    "eval.max_steps=2",
+)
+TINY += ("vec.num_envs=2", "agent.rollout_steps=8", "hydra.sweeper.n_trials=1", "++agent.minibatch_size=8")
+# These take seconds to start, and other tests run them by default.
+HEAVY = (
+    "smarts",
+    "atari",
+    "vizdoom",
+    "highway",
+    "torchrun",
+    "joblib",
+    "rl.export",
+    "--video",
+    "num_workers",
+    "sweep=",
+)
+
+
+def blocks():
+    """A block's commands run in order, in one folder."""
+    for page in PAGES:
+        for number, text in enumerate(re.findall(r"```bash\n(.*?)```", page.read_text(), re.DOTALL)):
+            lines = [line for line in text.splitlines() if re.match(r"python (train|-m rl)|torchrun", line)]
+            light = [line for line in lines if not any(word in line for word in HEAVY)]
+            if "-m" in text and light != lines and "RUN_DIR" not in text:
+                light = []  # A report needs the sweep before it.
+            if light:
+                yield pytest.param(light, id=f"{page.stem}-{number}")
+            if light != lines:
+                yield pytest.param(lines, id=f"{page.stem}-{number}-whole", marks=pytest.mark.slow)
+
+
+def shrunk(words):
+    text = " ".join(words)
+    if "resume=" in text:
+        return [re.sub(r"^total_steps=.*", "total_steps=40", word) for word in words]
+    replay = re.search(r"agent=(\w*qn|sac|td3|ddpg)|sweep=replay", text)
+    ppo = not replay and not re.search("a2c|reinforce|repeat=", text)
+    tiny = [
+        o
+        for o in TINY
+        if (ppo or "minibatch" not in o) and (("search" in text and "best" not in text) or "sweeper" not in o)
+    ]
+    tiny += ["buffer.capacity=999"] * bool(replay) + ["agent.sequence_length=4"] * ("memory" in text)
+    flags = re.sub(r"--config-dir examples", f"--config-dir={ROOT / 'examples'}", shlex.join(words))
+    return merged(*shlex.split(flags.replace("--config-dir ", "--config-dir=")), *tiny)
+
+
+@pytest.mark.parametrize("lines", blocks())
+def test_the_commands_run(lines):
+    for line in lines:
+        if "RUN_DIR" in line and not Path("RUN_DIR").exists():
+            run_here("train.py", *shrunk(["hydra.run.dir=RUN_DIR"]))
+        if "smarts" in line and not find_spec("smarts"):
+            continue
+        program, *words = shlex.split(line, comments=True)
+        if program == "torchrun":
+            finished(*words[:2], ROOT / words[2], *shrunk(words[3:]))
+        elif words[0] == "-m":
+            run_here(*words[1:])
+        else:
+            arguments = shrunk(words[1:])
+            run_here(words[0], *sorted(arguments, key=lambda word: not word.startswith("-")))
+    runs = [path.parent for path in Path().rglob("config.yaml")]
+    assert runs
+    assert {summary(run)["status"] for run in runs} == {"finished"}
+
+
+def test_every_link_leads_somewhere():
+    for page in PAGES:
+        for target, anchor in re.findall(r'(?:\]\(|src=")([^)#"]*)#?([^)"]*)', page.read_text()):
+            path = page.parent / target if target else page
+            assert path.exists(), (page.name, target)
+            if anchor:
+                titles = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
+                assert anchor in [
+                    re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles
+                ], anchor
