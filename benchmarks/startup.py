@@ -37,6 +37,5 @@ if __name__ == "__main__":
     samples = {name: [turn[name] for turn in turns] for name in turns[0]}
     show("The headline command, with W&B offline", samples, "seconds")
     for name, target in TARGETS.items():
-        print(
-            f"  {name}: target {target:g} s: {'met' if statistics.median(samples[name]) <= target else 'MISSED'}"
-        )
+        met = statistics.median(samples[name]) <= target
+        print(f"  {name}: target {target:g} s: {'met' if met else 'MISSED'}")

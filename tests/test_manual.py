@@ -54,18 +54,21 @@ def shrunk(words):
     if "resume=" in text:
         return [re.sub(r"^total_steps=.*", "total_steps=40", word) for word in words]
     replay = re.search(r"agent=(\w*qn|sac|td3|ddpg)|sweep=replay", text)
-    ppo = not replay and not re.search("a2c|reinforce|repeat=", text)
+    ppo = not replay and not re.search("=a2c|reinforce", text)
     tiny = [
         o
         for o in TINY
         if (ppo or "minibatch" not in o) and (("search" in text and "best" not in text) or "sweeper" not in o)
     ]
     tiny += ["buffer.capacity=999"] * bool(replay) + ["agent.sequence_length=4"] * ("memory" in text)
+    if "ppo,a2c" in text:  # A2C has no minibatch size to lower.
+        tiny = [*(o for o in tiny if "minibatch" not in o), "agent.rollout_steps=64"]
+    words = [re.sub(r"^seed=0,1,.*", "seed=0,1", word) for word in words]
     flags = re.sub(r"--config-dir examples", f"--config-dir={ROOT / 'examples'}", shlex.join(words))
     return merged(*shlex.split(flags.replace("--config-dir ", "--config-dir=")), *tiny)
 
 
-@pytest.mark.parametrize("lines", blocks())
+@pytest.mark.parametrize("lines", list(blocks()))
 def test_the_commands_run(lines):
     for line in lines:
         if "RUN_DIR" in line and not Path("RUN_DIR").exists():

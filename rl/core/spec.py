@@ -63,6 +63,13 @@ class EnvSpec:
     def state_dtypes(self) -> dict[str, np.dtype[Any]]:
         return {name: _stored_dtype(leaf.space) for name, leaf in self.state_fields.items()}
 
+    @cached_property
+    def joins_observations(self) -> bool:
+        """Whether the state is the agents' observations, one after another."""
+        return self.team is not None and self.state_space == batch_space(
+            self.observation_space, len(self.agents)
+        )
+
     @property
     def mask_field(self) -> str | None:
         """The field that says which actions are allowed."""

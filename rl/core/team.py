@@ -1,6 +1,6 @@
 """A team's fixed slots: agents with spaces of their own, as rows of the same arrays."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -23,6 +23,12 @@ def mask_size(space: Space[Any]) -> int:
     if isinstance(space, spaces.MultiBinary):
         return 2 * spaces.flatdim(space)
     return spaces.flatdim(space) if isinstance(space, (spaces.Discrete, spaces.MultiDiscrete)) else 0
+
+
+def flat_mask(mask: Any) -> np.ndarray:
+    """Also from Gymnasium's form, a tuple with an array for each part."""
+    parts = mask if isinstance(mask, tuple) else (mask,)
+    return np.asarray(np.concatenate([np.ravel(part) for part in parts]) != 0, np.int8)
 
 
 @dataclass(frozen=True)
@@ -64,6 +70,11 @@ class Team:
         given = self.masks_in_infos or any(map(_has_mask, self.observation_spaces))
         return max(sizes) if given or (len(set(sizes)) > 1 and not self.mixed) else 0
 
+    @property
+    def masked(self) -> bool:
+        """Whether a mask in the infos would be read."""
+        return self.masks_in_infos or self._mask_width > 0
+
     @cached_property
     def _seen(self) -> list[Space[Any]]:
         """Each agent's observation space without its mask."""
@@ -75,18 +86,15 @@ class Team:
         ]
 
     @cached_property
-    def _common(self) -> Space[Any]:
-        """Unequal images are padded with zeros; other unequal spaces are flattened first."""
-        if _all_equal(self._seen):
-            return self._seen[0]
-        if self._pads_images:
-            return spaces.Box(0, 255, np.max([space.shape for space in self._seen], 0).tolist(), np.uint8)  # type: ignore[arg-type]
-        return spaces.Box(-np.inf, np.inf, (max(map(spaces.flatdim, self._seen)),))
+    def _padded(self) -> Space[Any] | None:
+        return _padded(self._seen)
 
     @cached_property
-    def _pads_images(self) -> bool:
-        ranks = {len(space.shape or ()) for space in self._seen}
-        return len(ranks) == 1 and all(isinstance(s, spaces.Box) and s.dtype == np.uint8 for s in self._seen)
+    def _common(self) -> Space[Any]:
+        """Spaces that padding alone cannot match are flattened first."""
+        if self._padded is None:
+            return spaces.Box(-np.inf, np.inf, (max(map(spaces.flatdim, self._seen)),))
+        return self._padded
 
     @cached_property
     def _pads(self) -> bool:
@@ -123,17 +131,20 @@ class Team:
             observation = dict(observation)
             mask = observation.pop(MASK, None)
         if self._pads:
-            own: Any = Layout(self._seen[slot]).checked(observation)
-            own = own if self._pads_images else spaces.flatten(self._seen[slot], own)
-            observation = np.zeros(self._common.shape or (), self._common.dtype)
-            observation[tuple(map(slice, own.shape))] = own
+            layout, common = Layout(self._seen[slot]), Layout(self._common)
+            own = layout.checked(observation)
+            parts = [spaces.flatten(layout.space, own)] if self._padded is None else layout.split(own)
+            observation = common.join(
+                [_grown(p, leaf.space) for p, leaf in zip(parts, common.leaves, strict=True)]
+            )
         if not self._mask_width:
             return observation
         size, allowed = mask_size(self.action_spaces[slot]), np.zeros(self._mask_width, np.int8)
+        mask = None if mask is None else flat_mask(mask)
         if mask is not None and size and np.size(mask) != size:
             raise MisfitError(f"[{MASK!r}] must have {size} entries, not {np.size(mask)}")
         # A mask that allows nothing allows the agent's own choices, and never the padding.
-        allowed[:size] = np.ravel(mask) != 0 if size and mask is not None and np.any(mask) else 1
+        allowed[:size] = mask if size and mask is not None and np.any(mask) else 1
         return {MASK: allowed, "observation": observation}
 
     def unpacked(self, actions: np.ndarray, agents: Iterable[Any]) -> dict[Any, Any]:
@@ -154,6 +165,31 @@ class Team:
             if not self.mixed:
                 action = (space.low + (action + 1) / 2 * (space.high - space.low)).clip(space.low, space.high)
         return int(action) if isinstance(space, spaces.Discrete) else np.array(action, space.dtype)
+
+
+def _padded(each: Sequence[Any]) -> Space[Any] | None:
+    """The space that holds them all, if they differ only in their arrays' sizes and bounds."""
+    first = each[0]
+    if _all_equal(each):
+        return first
+    if all(isinstance(s, spaces.Dict) and s.keys() == first.keys() for s in each):
+        parts: dict[str, Any] = {key: _padded([space[key] for space in each]) for key in first.spaces}
+        return None if any(part is None for part in parts.values()) else spaces.Dict(parts)
+    if all(
+        isinstance(s, spaces.Box) and (len(s.shape), s.dtype) == (len(first.shape), first.dtype) for s in each
+    ):
+        low, high = (
+            min(0, *(space.low.min() for space in each)),
+            max(0, *(space.high.max() for space in each)),
+        )
+        return spaces.Box(low, high, np.max([space.shape for space in each], 0).tolist(), first.dtype)
+    return None
+
+
+def _grown(value: Any, space: Space[Any]) -> np.ndarray:
+    array = np.zeros(space.shape or (), space.dtype)
+    array[tuple(map(slice, np.shape(value)))] = value
+    return array
 
 
 def _has_mask(space: Space[Any]) -> bool:

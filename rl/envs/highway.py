@@ -29,7 +29,9 @@ def make_highway(
     env: Any = gymnasium.make(id, render_mode=render_mode, disable_env_checker=True).unwrapped
     for key in (config or {}).keys() - env.config.keys():
         raise ArgumentError(f"config.{key} is no key of {id}. {suggestion(key, env.config)}")
-    env.config.update(config or {})
+    for key, value in (config or {}).items():  # A section's other keys stay, unless it gets another type.
+        merges = isinstance(value, dict) and isinstance(env.config[key], dict) and "type" not in value
+        env.config[key] = env.config[key] | value if merges else value
     count = checks.whole("num_agents", num_agents)
     if count > 1 or env.config["action"]["type"] == "MultiAgentAction":
         env.config["controlled_vehicles"] = count

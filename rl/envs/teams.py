@@ -1,6 +1,8 @@
 """PettingZoo's parallel envs as Gymnasium envs, so that every vector backend can step a team."""
 
+import functools
 import importlib
+import logging
 import sys
 from collections.abc import Mapping
 from typing import Any
@@ -12,6 +14,8 @@ from gymnasium.vector.utils import batch_space
 
 from rl.core.errors import ConfigError, unsuited_kwargs
 from rl.core.team import MASK, Team
+
+log = logging.getLogger(__name__)
 
 FLAGS = ("terminated", "truncated", "alive")
 _TURN_BASED = (
@@ -69,6 +73,12 @@ class TeamEnv(gymnasium.Env[Any, Any]):
         for agent in (*self._acting, *cut):
             if agent not in observations:
                 raise ValueError(f"The env gave no observation for {agent}, which acts or was truncated.")
+        if not self.team.masked and any(MASK in (infos.get(agent) or ()) for agent in self._acting):
+            raise ValueError(
+                f"The env gave info[{MASK!r}] only after its first reset. Give it at the reset too."
+            )
+        if any(reward and agent not in acted for agent, reward in rewards.items()):
+            _note_idle_rewards()
         alive, cut_off = (np.array([a in group for a in agents], np.int8) for group in (self._acting, cut))
         self.shown = {agent: observations[agent] for agent in (*self._acting, *cut)}
         step = {
@@ -85,6 +95,11 @@ class TeamEnv(gymnasium.Env[Any, Any]):
 
     def close(self) -> None:
         self.parallel_env.close()
+
+
+@functools.cache
+def _note_idle_rewards() -> None:
+    log.warning("The env rewards an agent that did not act. That is logged, but no agent learns from it.")
 
 
 def _state_space(env: Any) -> Space[Any] | None:

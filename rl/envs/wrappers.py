@@ -9,7 +9,7 @@ from gymnasium import spaces, wrappers
 
 from rl.core.errors import ConfigError
 from rl.core.spec import FrameStack
-from rl.core.team import MASK, mask_size
+from rl.core.team import MASK, flat_mask, mask_size
 
 
 class WithActionMask(gymnasium.Wrapper[Any, Any, Any, Any]):
@@ -35,8 +35,7 @@ class WithActionMask(gymnasium.Wrapper[Any, Any, Any, Any]):
         if MASK not in info and not self.has_wrapper_attr("action_masks"):
             raise ConfigError(f"The env has neither info[{MASK!r}] nor an action_masks method.")
         mask = info[MASK] if MASK in info else self.get_wrapper_attr("action_masks")()
-        flat = np.concatenate([np.ravel(part) for part in mask]) if isinstance(mask, tuple) else mask
-        return {MASK: (np.ravel(flat) != 0).astype(np.int8), "observation": observation}
+        return {MASK: flat_mask(mask), "observation": observation}
 
 
 class Hidden(gymnasium.ObservationWrapper[Any, Any, Any]):

@@ -70,10 +70,7 @@ class _Tower(nn.Module):
         self, shape: tuple[int, ...], convolutions: Sequence[Sequence[int]], orthogonal: bool
     ) -> None:
         super().__init__()
-        colour_last = len(shape) > 2 and (
-            shape[-1] <= min(shape[-3:-1]) or shape[-3] == shape[-2] != shape[-1]
-        )
-        *stack, height, width, colours = shape if colour_last else (*shape, 1)
+        *stack, height, width, colours = shape if _has_colour_last(shape) else (*shape, 1)
         self._shape = (math.prod(stack), height, width, colours)
         channels, self.layers = math.prod(stack) * colours, nn.Sequential()
         for layer in convolutions:
@@ -95,3 +92,11 @@ class _Tower(nn.Module):
         # Channels stay last in memory, which is where convolutions are fastest.
         images = flat.reshape(-1, *self._shape).movedim(1, 3).flatten(3).contiguous().movedim(3, 1)
         return self.layers(images).movedim(1, 3).reshape(*flat.shape[:-1], self.size)
+
+
+def _has_colour_last(shape: tuple[int, ...]) -> bool:
+    """Two equal sides are the image's. Failing that, the colours are the last axis if it is the shortest."""
+    if len(shape) < 3:
+        return False
+    first, middle, last = shape[-3:]
+    return first == middle if middle in (first, last) else last <= min(first, middle)

@@ -49,9 +49,8 @@ class Encoder(nn.Module):
         self.size, self.images = 0, []
         for name, part in self._named:
             shape = fields[name].space.shape or ()
-            if isinstance(part, (_Pixels, _CenteredPixels)) or (
-                len(shape) >= 3 and not isinstance(part, _OneHot)
-            ):
+            axes = len(shape) - (state and spec.joins_observations)  # As one agent sees it.
+            if axes >= (2 if fields[name].space.dtype == np.uint8 else 3) and not isinstance(part, _OneHot):
                 self.images.append(Image(self.size, shape))
             self.size += part.size
         self.size += spec.num_agents * self._with_ids

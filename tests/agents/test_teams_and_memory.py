@@ -197,6 +197,8 @@ def test_a_cnn_finds_an_image_inside_a_dict(agent):
     [
         ((5, 6), lambda x: x[:, None]),
         ((2, 5, 6), lambda x: x),
+        ((7, 4, 4), lambda x: x),
+        ((4, 4, 7), lambda x: x.permute(0, 3, 1, 2)),
         ((5, 6, 3), lambda x: x.permute(0, 3, 1, 2)),
         ((2, 5, 6, 3), lambda x: x.permute(0, 1, 4, 2, 3).flatten(1, 2)),
     ],

@@ -160,7 +160,13 @@ TINY = ("net.convolutions=[[4,8,8]]", "net.hidden=[]")
         ("env=mpe", "env.scenario=simple_speaker_listener", "+env.kwargs.max_cycles=7", "agent=mappo", *PPO),
         ("env=cleanup", "env.max_episode_steps=7", "agent=mappo", *PPO),
         ("env=harvest", "env.max_episode_steps=7", "agent=ippo", "vec=gpu", *PPO),
-        ("env=highway", "env.num_agents=2", "+env.config={vehicles_count:1,duration:7}", "agent=ippo", *PPO),
+        (
+            "env=highway",
+            "env.num_agents=2",
+            "+env.config={vehicles_count:1,duration:7,observation:{vehicles_count:2}}",
+            "agent=ippo",
+            *PPO,
+        ),
         ("env=vizdoom", "env.frame_skip=30", *TINY, *PPO),
         (
             *SMALL["dqn"],

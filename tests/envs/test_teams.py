@@ -12,9 +12,11 @@ from gymnasium import spaces
 
 import rl
 from rl.core.rows import real_steps, stacked, valid_transitions
+from rl.core.spec import EnvSpec
 from rl.core.team import Team
+from rl.nets.encoder import Encoder
 from rl.ops.returns import team_metrics
-from rl.vec import make_vec
+from rl.vec import SubEnvError, make_vec
 from rl.vec.host import HostEnvs
 from tests.commands import SMALL, refusal, rows, run_here, team_probe, train
 from tests.rollouts import CPU
@@ -201,3 +203,39 @@ def test_a_missing_extra_names_its_install_command(name, package, monkeypatch):
     monkeypatch.delitem(sys.modules, f"rl.envs.{name}", raising=False)
     monkeypatch.delattr(rl.envs, name, raising=False)
     assert f"pip install -e '.[{name}]'" in refusal(train, "run", f"env={name}")
+
+
+def test_unequal_images_stay_images_beside_masks_and_only_they_are_images_in_the_state():
+    seen = [
+        spaces.Dict(
+            view=spaces.Box(0, 255, (n, n, 3), np.uint8),
+            near=spaces.Box(0, 1, (4, 5)),
+            action_mask=spaces.MultiBinary(5),
+        )
+        for n in (9, 11)
+    ]
+    team = Team(("a", "b"), tuple(seen), (spaces.MultiDiscrete([2, 3]),) * 2)
+    observation = seen[0].sample() | {"action_mask": (np.int8([0, 1]), np.int8([1, 0, 1]))}
+    masks, _, views = team.packed({"a": observation}, {})
+    assert (masks[0].tolist(), views[0].sum()) == ([0, 1, 1, 0, 1], observation["view"].sum())
+    assert np.array_equal(views[0, :9, :9], observation["view"])
+    spec = EnvSpec.of_team(team, 1, None)
+    shapes = [[image.shape for image in Encoder(spec, False, state=state).images] for state in (False, True)]
+    assert shapes == [[(11, 11, 3)], [(2, 11, 11, 3)]]
+
+
+def test_what_the_slots_cannot_hold_is_not_dropped_in_silence(caplog):
+    class Late(Shifts):
+        def step(self, actions):
+            *seen, rewards, terminated, truncated, infos = super().step(actions)
+            return (
+                *seen,
+                rewards | {"late": 5},
+                terminated,
+                truncated,
+                infos | {"cut": {"action_mask": [1, 0]}} if self.time > 1 else infos,
+            )
+
+    with pytest.raises(SubEnvError, match="at the reset too"):
+        played(HostEnvs(Late, CPU, "sync", 1), 2)
+    assert "no agent learns from it" in caplog.text
