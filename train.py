@@ -1,7 +1,7 @@
 """Train an agent: python train.py env=pendulum vec=subproc vec.num_envs=4"""
 
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import hydra
 from omegaconf import DictConfig
@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from rl.cli.job import Job
 
 
-def train(job: "Job") -> None:
+def train(job: "Job") -> dict[str, Any]:
     # What is slow to import comes only here, so that --help and a misspelt key answer at once.
     import torch
 
@@ -39,15 +39,15 @@ def train(job: "Job") -> None:
     evaluator = job.closing(Evaluator(envs.for_evaluation(device), agent.policy, seed, settings.eval))
     wrap = chosen_accelerator(settings, device, agent.needs, source.spec, saved)
     parts = source, agent, buffer, evaluator, wrap, job.folder, job.logger
-    job.run(Training(settings, *parts, job.blueprint(source.spec, device, buffer.device, wrap)), saved)
+    return job.run(Training(settings, *parts, job.blueprint(source.spec, device, buffer.device, wrap)), saved)
 
 
 @hydra.main(config_path="conf", config_name="config", version_base="1.3")
-def main(composed: DictConfig) -> None:
+def main(composed: DictConfig) -> dict[str, Any]:
     from rl.cli.opening import open_job
 
     with open_job(composed) as job:
-        train(job)
+        return train(job)
 
 
 if __name__ == "__main__":

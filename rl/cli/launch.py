@@ -61,7 +61,7 @@ def plain_errors() -> Iterator[None]:
         sys.exit(130)
 
 
-def launch(main: Callable[[], None], config_dir: Path) -> None:
+def launch(main: Callable[[], object], config_dir: Path) -> None:
     """Run a `hydra.main` function."""
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Or Hydra prints the errors that are put better here.
     with plain_errors():

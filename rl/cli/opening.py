@@ -16,7 +16,7 @@ from rl.cli.config import GROUPS, Config, recipe, refuse_unknown_keys
 from rl.cli.job import Job
 from rl.cli.launch import plain_errors
 from rl.cli.past_run import PastRun, add_import_paths, resolved
-from rl.cli.swept import under_joblib
+from rl.cli.swept import in_sweep
 from rl.core import checks, ranks
 from rl.core.errors import ConfigError
 from rl.core.settings import Settings
@@ -55,8 +55,8 @@ def open_job(composed: DictConfig) -> Iterator[Job]:
         stop = StopRequest()
         cleanup.callback(stop.pass_on)
         cleanup.callback(stop.close)
-        if hydra.mode == RunMode.MULTIRUN and "joblib" in hydra.launcher["_target_"]:
-            cleanup.enter_context(under_joblib(Path(hydra.sweep.dir), stop))
+        if hydra.mode == RunMode.MULTIRUN and "submitit" not in hydra.launcher["_target_"]:
+            cleanup.enter_context(in_sweep(Path(hydra.sweep.dir), stop))
         folder = cleanup.enter_context(contextlib.closing(_own_folder(path, resumed is not None)))
         logger = Logger() if ranks.rank() else recipe(config["logger"], "logger")()
         cleanup.callback(logger.close)

@@ -21,6 +21,14 @@ _FREE = (
 )
 # And these, which change the rounding but not the experiment. The run says so.
 _NUMERICS = ("device", "threads", "compile", "buffer.storage")
+# Keys that earlier releases lack, with the values at which their runs behaved.
+_ADDED: dict[str, Any] = {
+    **dict.fromkeys(("clip_rewards", "env.action_mask", "agent.action_masks"), False),
+    **dict.fromkeys(("agent.normalize_values", "agent.center_images"), False),
+    "env.frame_stack": 1,
+    "agent.memory": 0,
+    "agent.sequence_length": 16,
+}
 _ABSENT = object()
 
 
@@ -41,6 +49,7 @@ def essentials(config: Config, prefix: str = "") -> dict[str, Any]:
 
 
 def differing_keys(one: dict[str, Any], other: dict[str, Any]) -> list[str]:
+    one, other = _ADDED | one, _ADDED | other
     return [key for key in one | other if one.get(key, _ABSENT) != other.get(key, _ABSENT)]
 
 
@@ -75,25 +84,16 @@ class PastRun:
             *self.record.get("inherited", []),
             *(o for start in self.record["starts"] for o in start["overrides"]),
         ]
-        last: dict[str, tuple[str, str]] = {}
-        for override in given:  # A resume needs no plus for a key, and has two for any.
-            key, _, value = override.lstrip("+~").partition("=")
-            prefix = last[key][0] if key in last else override[: -len(override.lstrip("+~"))]
-            last[key] = (prefix, value)
-        return [
-            f"{prefix}{key}={value}"
-            for key, (prefix, value) in last.items()
-            if key not in ("resume", "repeat")
-        ]
+        last: dict[str, str] = {}
+        for override in given:
+            key = override.lstrip("+~").partition("=")[0]
+            before = last.get(key, override)  # A later start writes any key with two pluses.
+            last[key] = before[: before.index(key)] + override.lstrip("+~")
+        return [override for key, override in last.items() if key not in ("resume", "repeat")]
 
     def differences(self, config: Config) -> list[str]:
-        """The keys in which `config` describes another experiment.
-
-        One that the run lacks was added by a later release, unless it is as deep as env.kwargs.NAME.
-        """
-        saved = essentials(self.saved())
-        keys = differing_keys(saved, essentials(scrubbed_config(config)))
-        return [key for key in keys if key in saved or key.count(".") > 1]
+        """The keys in which `config` describes another experiment."""
+        return differing_keys(essentials(self.saved()), essentials(scrubbed_config(config)))
 
     def may_change(self, override: str) -> bool:
         """Whether it is free, or gives a credential that was not saved."""

@@ -6,7 +6,7 @@ from typing import Any
 
 _NAME = r"(?:api_?key|access_?key|secret_?key|private_?key|token|secret|passw(?:or)?d|credentials?)"
 _SECRET_KEY = re.compile(rf"(?:^|_){_NAME}$", re.IGNORECASE)
-_ASSIGNMENT = re.compile(rf"({_NAME}[\"']?\s*[:=]\s*)\S[^\n]*", re.IGNORECASE)
+_ASSIGNMENT = re.compile(rf"({_NAME}[\"']?\s*[:=]\s*)(?!(?:true|false|null)$)\S[^\n]*", re.IGNORECASE)
 _IN_URL = re.compile(r"(?<=://)[^/\s@]+(?=@)")
 _PRIVATE_KEY = re.compile(r"-----BEGIN [A-Z ]*PRIVATE KEY-----.*?(-----END [A-Z ]*-----|\Z)", re.DOTALL)
 

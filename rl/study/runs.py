@@ -10,13 +10,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from rl.cli.config import GROUPS
 from rl.cli.past_run import PastRun, differing_keys, essentials, is_free
 from rl.core.errors import ConfigError
 from rl.runtime.run_folder import read_summary
-from rl.study.sweep import PLAN, Plan
+from rl.study.plan import PLAN, Plan
 
 log = logging.getLogger(__name__)
+
+_ALWAYS_NAMED = ("buffer", "vec", "ranks")  # Other keys name only the variants that override them.
 
 
 class Run:
@@ -101,17 +102,19 @@ def grouped(folders: Sequence[Path]) -> list[Group]:
         }
         if not found:
             raise ConfigError(f"{folder} holds no run. Give run folders, or folders that contain them.")
-        paths |= found
+        paths |= {path for path in found if not _is_trial(path, folders)}
     groups: list[Group] = []
     for run in map(Run, sorted(paths)):
-        group = next((g for g in groups if g.example and g.example.config == run.config), None)
+        group = next(
+            (g for g in groups if g.example and not differing_keys(g.example.config, run.config)), None
+        )
         if group is None:
             groups.append(group := Group(run.overrides, example=run))
         group.add(run)
     for path in sorted({path.resolve() for folder in folders for path in folder.rglob(PLAN)}):
         plan = Plan.read(path)
         for name, job in plan.jobs.items():
-            if (path.parent / name).resolve() not in paths:
+            if (own := (path.parent / name).resolve()) not in paths and not _is_trial(own, folders):
                 _note_runless(job, "failed" if name in plan.errors else "missing", groups)
     _name(groups)
     for group in groups:
@@ -119,6 +122,13 @@ def grouped(folders: Sequence[Path]) -> list[Group]:
             for seed in {run.seed for run in other.runs} - {run.seed for run in group.runs}:
                 group.left_out.setdefault(seed, "missing")
     return sorted(groups, key=lambda group: (group.env, group.variant))
+
+
+def _is_trial(run: Path, folders: Sequence[Path]) -> bool:
+    """A search's trials picked its winner, and would flatter it. They count only if their folder is given."""
+    trials = run.parent.parent
+    given = any(folder.resolve().is_relative_to(trials) for folder in folders)
+    return trials.name == "trials" and trials.with_name("study.db").exists() and not given
 
 
 def _note_runless(job: list[str], why: str, groups: list[Group]) -> None:
@@ -134,7 +144,12 @@ def _name(groups: list[Group]) -> None:
     """An env's and a variant's names hold what was chosen or overridden, as far as it tells groups apart."""
     started = [group for group in groups if group.example]
     keys = list(
-        dict.fromkeys(["buffer", "vec", *(_key(o) for group in groups for o in group.overrides), "ranks"])
+        dict.fromkeys(
+            [
+                *_ALWAYS_NAMED,
+                *(_key(o) for group in groups for o in group.overrides),
+            ]
+        )
     )
     of_env = [key for key in keys if key.startswith("env.")]
     for group in groups:
@@ -152,7 +167,7 @@ def _name(groups: list[Group]) -> None:
     for peers in by_env.values():
         for group in peers:
             agent = group.setting("agent") or started[0].setting("agent")
-            own = [key for key in varied if key in (*GROUPS, "ranks") or _was_set(key, peers, group)]
+            own = [key for key in varied if key in (*_ALWAYS_NAMED, *map(_key, group.overrides))]
             group.variant = " ".join([str(agent), *_settings(group, own)])
         names = [group.variant for group in peers]
         for group in peers:
@@ -165,13 +180,6 @@ def _varies(key: str, groups: list[Group]) -> bool:
     """A job that never started has only the text of its overrides."""
     known = [g.setting(key) for g in groups if g.example or g.setting(key) is not None]
     return len(set(map(str, known))) > 1
-
-
-def _was_set(key: str, peers: list[Group], group: Group) -> bool:
-    """For this agent; another agent's presets differ in many keys that nobody chose."""
-    return any(
-        key in map(_key, peer.overrides) for peer in peers if peer.setting("agent") == group.setting("agent")
-    )
 
 
 def _settings(group: Group, keys: list[str]) -> list[str]:

@@ -178,6 +178,10 @@ def _conclude(
     (folder := sweep.path / "experiment").mkdir(exist_ok=True)
     text = OmegaConf.to_yaml({"defaults": choices} | pinned)
     write_text(folder / "best.yaml", f"# @package _global_\n# {verdict}\n{text}")
-    log.info("%s To train it: python train.py --config-dir %s experiment=best", verdict, sweep.path)
+    log.info("%s Its config is %s", verdict, folder / "best.yaml")
+    if own := past.record["import_paths"][:-1]:
+        log.info("To train it, copy that to %s/experiment/ and add experiment=best.", own[0])
+    else:
+        log.info("To train it: python train.py --config-dir %s experiment=best", sweep.path)
     if failed := [outcome for outcome in outcomes if outcome.problem]:
         raise TrainingError(f"The winner failed on {len(failed)} of its fresh seeds: {failed[0].problem}")

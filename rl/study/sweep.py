@@ -1,7 +1,6 @@
 """A sweep's folder, and running jobs in it through any of Hydra's launchers."""
 
 import contextlib
-import json
 import logging
 import os
 import signal
@@ -13,23 +12,21 @@ from typing import Any, NamedTuple
 
 import filelock
 from hydra.core.plugins import Plugins
-from hydra.core.utils import JobStatus
 from omegaconf import OmegaConf
 
 from rl.cli.launch import quoted
-from rl.cli.past_run import PastRun, is_free, resolved
+from rl.cli.past_run import PastRun, resolved
 from rl.cli.secrets import scrubbed_text
-from rl.cli.swept import STOP_FILE, SWEEPER
+from rl.cli.swept import StopFile, become_worker
 from rl.core import ranks
-from rl.core.errors import ConfigError, ManyfoldError
+from rl.core.errors import ConfigError, ManyfoldError, TrainingError
 from rl.core.process import STOP_SIGNALS
 from rl.core.resources import PARALLEL_JOBS, usable_cores
-from rl.runtime.files import write_error, write_text
+from rl.runtime.files import write_error
 from rl.runtime.run_folder import read_summary
+from rl.study.plan import PLAN, Plan
 
 log = logging.getLogger(__name__)
-
-PLAN, PLAN_FORMAT = "sweep.json", 1
 
 
 class Outcome(NamedTuple):
@@ -37,30 +34,6 @@ class Outcome(NamedTuple):
     overrides: list[str]
     score: float | None  # None unless it finished.
     problem: str | None
-
-
-class Plan(NamedTuple):
-    """sweep.json, from which a report knows of the jobs that left no run."""
-
-    jobs: dict[str, list[str]]  # Each job's overrides, by its subfolder.
-    errors: dict[str, str]
-
-    @classmethod
-    def read(cls, path: Path) -> "Plan":
-        try:
-            plan = json.loads(path.read_bytes())
-            if plan["format"] > PLAN_FORMAT:
-                raise ConfigError(
-                    f"{path} has format {plan['format']}, from a later release. Upgrade Manyfold."
-                )
-            return cls(plan["jobs"], plan["errors"])
-        except FileNotFoundError:
-            return cls({}, {})
-        except (json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError) as error:
-            raise ConfigError(f"{path} is damaged ({error}). Restore it, or use another folder.") from None
-
-    def write(self, path: Path) -> None:
-        write_text(path, json.dumps({"format": PLAN_FORMAT, **self._asdict()}, indent=1) + "\n")
 
 
 class Sweep:
@@ -72,7 +45,9 @@ class Sweep:
             hydra_context=context, task_function=task, config=config
         )
         self.path = Path(config.hydra.sweep.dir).resolve()
-        self._signal: int | None = None
+        self._stop, self._signalled = StopFile(self.path), False
+        if type(self._launcher).__name__ == "JoblibLauncher":
+            self._launcher.joblib |= {"initializer": become_worker, "initargs": (os.getpid(),)}
 
     @contextlib.contextmanager
     def opened(self) -> Iterator[None]:
@@ -86,19 +61,19 @@ class Sweep:
             except OSError as error:
                 raise write_error(self.path, error) from error
             self._plan = Plan.read(self.path / PLAN)
-            (self.path / STOP_FILE).unlink(missing_ok=True)
+            self._stop.clear()
             if "submitit" not in type(self._launcher).__module__:  # Its jobs go on without this process.
                 for number in STOP_SIGNALS:
-                    cleanup.callback(signal.signal, number, signal.signal(number, self._stop))
-            for name in (PARALLEL_JOBS, SWEEPER):
-                cleanup.callback(os.environ.pop, name, None)
+                    cleanup.callback(signal.signal, number, signal.signal(number, self._handle))
+            cleanup.callback(os.environ.pop, PARALLEL_JOBS, None)
+            cleanup.callback(self._stop.clear)
             yield
 
-    def _stop(self, number: int, frame: object = None) -> None:
-        if self._signal is not None and number == signal.SIGINT:
+    def _handle(self, number: int, frame: object) -> None:
+        if self._signalled and number == signal.SIGINT:
             os._exit(128 + number)  # The jobs see that this process has gone.
-        self._signal = self._signal or number
-        (self.path / STOP_FILE).touch()
+        self._signalled = True
+        self._stop.write(number)
 
     def composed(self, overrides: Sequence[str]) -> Any:
         """A job's config. It raises where the overrides are bad."""
@@ -113,8 +88,15 @@ class Sweep:
         The launcher gets `batch` jobs at a time.
         """
         configs = [self.composed(overrides) for overrides in jobs]
-        names = self._planned(jobs, configs, names)
-        problems: dict[str, str] = {}
+
+        def subfolder(place: int, number: int) -> str:
+            hydra = configs[place].hydra
+            hydra.job.num = hydra.job.id = number
+            return names[place] if names else str(hydra.sweep.subdir)
+
+        names = self._plan.added(jobs, subfolder, reuse=not names)
+        self._plan.write(self.path / PLAN)
+        self._ends: dict[str, Any] = {}  # A job's summary, or why it failed.
         waiting = {
             name: overrides
             for name, overrides, config in zip(names, jobs, configs, strict=True)
@@ -122,42 +104,16 @@ class Sweep:
         }
         if skipped := len(set(names)) - len(waiting):
             log.info("Skipping %d finished job%s.", skipped, "s" * (skipped > 1))
-        while waiting and self._signal is None:
+        while waiting and not self._stop.signal():
             now = {name: waiting.pop(name) for name in list(waiting)[:batch]}
-            waiting = self._launch(now, problems) | waiting
-        if self._signal is not None:
+            waiting = self._launch(now) | waiting
+        if number := self._stop.signal():
             log.info("The sweep was interrupted. To go on, repeat it with hydra.sweep.dir=%s", self.path)
-            sys.exit(128 + self._signal)
-        self._plan.errors.update({name: scrubbed_text(problem) for name, problem in problems.items()})
+            sys.exit(128 + number)
+        outcomes = [self._outcome(name, job) for name, job in zip(names, jobs, strict=True)]
+        self._plan.errors.update({n: o.problem for n, o in zip(names, outcomes, strict=True) if o.problem})
         self._plan.write(self.path / PLAN)
-        return [self._outcome(name, job, problems.get(name)) for name, job in zip(names, jobs, strict=True)]
-
-    def _planned(
-        self, jobs: Sequence[list[str]], configs: list[Any], names: Sequence[str] | None
-    ) -> list[str]:
-        varied = set.union(*map(set, jobs)) - set.intersection(*map(set, jobs))
-
-        def identity(overrides: list[str]) -> tuple[str, ...]:
-            """A setting that changes no result tells jobs apart only if the sweep varies it."""
-            return tuple(sorted(o.lstrip("+") for o in overrides if not is_free(o) or o in varied))
-
-        plan, chosen = self._plan.jobs, []
-        known = {identity(overrides): name for name, overrides in plan.items()}
-        public = [[scrubbed_text(override) for override in overrides] for overrides in jobs]
-        for place, overrides in enumerate(public):
-            hydra = configs[place].hydra
-            hydra.job.num = hydra.job.id = len(plan)
-            name = names[place] if names else known.get(identity(overrides), str(hydra.sweep.subdir))
-            if identity(plan.get(name, overrides)) != identity(overrides):
-                raise ConfigError(
-                    f"Two jobs would share the folder {self.path / name}. Choose a hydra.sweep.subdir that "
-                    "tells them apart, or another hydra.sweep.dir."
-                )
-            plan[name], known[identity(overrides)] = overrides, name
-            chosen.append(name)
-            self._plan.errors.pop(name, None)
-        self._plan.write(self.path / PLAN)
-        return chosen
+        return outcomes
 
     def _is_finished(self, name: str, config: Any) -> bool:
         if read_summary(self.path / name).get("status") != "finished":
@@ -165,46 +121,36 @@ class Sweep:
         task = OmegaConf.masked_copy(config, [key for key in config if key != "hydra"])
         return not PastRun(self.path / name).differences(resolved(task))
 
-    def _launch(self, jobs: dict[str, list[str]], problems: dict[str, str]) -> dict[str, list[str]]:
-        """Notes why jobs failed. Returns those that are still to run."""
-        os.environ.update({SWEEPER: str(os.getpid()), PARALLEL_JOBS: str(self._at_a_time(len(jobs)))})
+    def _launch(self, jobs: dict[str, list[str]]) -> dict[str, list[str]]:
+        """Returns the jobs that are still to run."""
+        os.environ[PARALLEL_JOBS] = str(self._at_a_time(len(jobs)))
         folder = f"hydra.sweep.dir={quoted(str(self.path))}"
-        batch = [
-            [*overrides, folder, f"hydra.sweep.subdir={quoted(name)}"] for name, overrides in jobs.items()
-        ]
+        batch = [[*own, folder, f"hydra.sweep.subdir={quoted(name)}"] for name, own in jobs.items()]
         try:
             results = self._launcher.launch(batch, initial_job_idx=0)
-        except SystemExit as stopped:  # A job in this process took the signal.
-            if not isinstance(stopped.code, int) or stopped.code <= 128:
-                raise
-            self._stop(stopped.code - 128)
-            return {}
-        except Exception as error:
-            if type(error).__name__ == "TerminatedWorkerError":
-                return self._after_a_death(jobs, problems)
-            if type(error).__module__.startswith("submitit"):
-                log.warning("submitit stopped waiting: %s", str(error).strip().splitlines()[0])
+        except (Exception, SystemExit) as error:
+            if self._stop.signal():
                 return {}
-            if self._signal is None:
+            if type(error).__name__ == "TerminatedWorkerError":
+                return self._after_a_death(jobs)
+            if not (results := _all_slurm_results(error)):
                 raise
-            return {}
         for name, result in zip(jobs, results, strict=True):
-            if result.status is JobStatus.FAILED:
-                cause = result._return_value
-                problems[name] = str(cause) if isinstance(cause, ManyfoldError) else _traced(cause)
+            self._ends[name] = getattr(result, "_return_value", result)
         return {}
 
-    def _after_a_death(self, jobs: dict[str, list[str]], problems: dict[str, str]) -> dict[str, list[str]]:
+    def _after_a_death(self, jobs: dict[str, list[str]]) -> dict[str, list[str]]:
         """When one of joblib's processes dies, it kills the others. Each suspect is then tried alone."""
         if len(jobs) == 1:
-            problems[next(iter(jobs))] = "Its process died; the machine may be out of memory."
+            self._ends[next(iter(jobs))] = TrainingError(
+                "Its process died; the machine may be out of memory."
+            )
             return {}
         statuses = {name: read_summary(self.path / name).get("status") for name in jobs}
         open_jobs = [name for name in jobs if statuses[name] not in ("finished", "failed")]
         suspects = [name for name in open_jobs if statuses[name] == "running"] or open_jobs[:1]
         for name in suspects:
-            if self._signal is None:
-                self._launch({name: jobs[name]}, problems)
+            self._launch({name: jobs[name]})
         return {name: jobs[name] for name in open_jobs if name not in suspects}
 
     def _at_a_time(self, jobs: int) -> int:
@@ -215,12 +161,27 @@ class Sweep:
             return max(min(wanted if wanted > 0 else usable_cores() + 1 + wanted, jobs), 1)
         return jobs if kind == "LocalLauncher" else 1
 
-    def _outcome(self, name: str, overrides: list[str], problem: str | None) -> Outcome:
-        summary = read_summary(self.path / name)
-        if problem is None and summary.get("status") == "finished":
-            return Outcome(self.path / name, overrides, summary["eval_return"], None)
-        problem = problem or summary.get("error") or f"Its status is {summary.get('status', 'not started')}."
+    def _outcome(self, name: str, overrides: list[str]) -> Outcome:
+        end = self._ends.get(name) or read_summary(self.path / name)
+        if isinstance(end, BaseException):
+            problem = str(end) if isinstance(end, ManyfoldError) else _traced(end)
+        elif end.get("status") == "finished":
+            return Outcome(self.path / name, overrides, end["eval_return"], None)
+        else:
+            problem = end.get("error") or f"Its status is {end.get('status', 'not started')}."
         return Outcome(self.path / name, overrides, None, scrubbed_text(problem))
+
+
+def _all_slurm_results(error: BaseException) -> list[Any]:
+    """The submitit launcher stops waiting at the first job that dies. Only its frame knows of the others."""
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        if "submitit" in frame.f_globals["__name__"] and (jobs := frame.f_locals.get("jobs")):
+            deaths = [job.exception() for job in jobs]
+            return [
+                TrainingError(f"Its job ended early; see {job.paths.stderr}") if death else job.results()[0]
+                for job, death in zip(jobs, deaths, strict=True)
+            ]
+    return []
 
 
 def _traced(error: BaseException) -> str:

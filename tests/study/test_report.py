@@ -12,7 +12,7 @@ import yaml
 
 from rl.study import figures, statistics
 from rl.study.runs import grouped
-from tests.commands import QUICK, SMALL, refusal, run_here, summary, train
+from tests.commands import QUICK, ROOT, SMALL, refusal, run_here, summary, train
 
 
 def test_the_statistics_agree_with_rliable():
@@ -176,3 +176,14 @@ def test_a_curve_is_the_mean_where_all_runs_have_data():
     grid, band = figures.curve(runs, "x", "y")
     assert (grid.tolist(), band.value.tolist()) == ([2, 7, 12], [3, 5.5, 6])
     assert (band.low.tolist(), band.high.tolist()) == ([2, 4, 4], [4, 7, 8])
+
+
+def test_a_baseline_has_one_name_whatever_its_presets(copy):
+    for env, preset in (("a", 3), ("b", 4)):
+        copy(1, env=env, epochs=preset, cited=False), copy(2, env=env, epochs=9)
+    assert [group.variant for group in grouped([Path("runs")])] == ["ppo", "ppo agent.epochs=9"] * 2
+
+
+def test_runs_of_the_first_release_are_reported():
+    groups = grouped([ROOT / "tests/data/format-1"])
+    assert [len(group.runs) for group in groups] == [1] * len(list(ROOT.glob("tests/data/format-1/*/")))

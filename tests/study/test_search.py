@@ -9,6 +9,7 @@ from pathlib import Path
 import optuna
 import pytest
 
+from rl.study.runs import grouped
 from tests.commands import QUICK, ROOT, SMALL, probe, refusal, run_here, summary, sweep, train
 
 SEARCH = ("hydra/sweeper=optuna", "hydra.sweeper.seeds=[7,8]", "hydra.sweeper.fresh_seeds=[1]")
@@ -34,6 +35,7 @@ def test_trials_are_scored_pruned_and_survive_a_crash_and_the_winner_is_an_exper
         assert (trial.params["agent.gamma"] == "7") == (not scores)
         assert type(trial.params["agent.epochs"]) is int
     best = max((trial for trial in found if trial.state.name == "COMPLETE"), key=lambda trial: trial.value)
+    assert [[run.seed for run in group.runs] for group in grouped([Path("search")])] == [[1]]
     run_here(
         "train.py", "--config-dir=search", "experiment=best", "logger=none", "seed=1", "hydra.run.dir=again"
     )

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 from pathlib import Path
 
@@ -90,6 +91,7 @@ def test_a_restarted_slurm_job_resumes_itself(monkeypatch):
         (("agent.gamma=interval(0,1)",), "hydra/sweeper=optuna"),
         (("agent.gama=0,1",), "Did you mean agent.gamma"),
         (("seed=0,1", "hydra.sweep.subdir=same"), "share the folder"),
+        (("+env.kwargs.token=a,b",), "named like a credential"),
     ],
 )
 def test_a_bad_sweep_is_refused_before_any_job(overrides, message):
@@ -194,3 +196,37 @@ def test_the_wandb_sweep_file_passes_hydra_overrides(monkeypatch):
     assert (agent["learning_rate"], agent["gamma"], agent["epochs"]) == (1e-4, 0.9, 4)
     assert rows("run", definition["metric"]["name"])
     assert offline_files("run")[0].name == "run-chosen1.wandb"
+
+
+def test_a_signal_in_a_jobs_last_round_stops_the_sweep():
+    stopping = probe("Signalling", inner="Pendulum-v1", at=5, once="sent", pid=os.getpid())
+    with pytest.raises(SystemExit, match="143"):
+        sweep("sweep", *SHORT, *stopping, "total_steps=1", "seed=0,1")
+    assert not os.path.exists("sweep/1")
+
+
+def test_a_sweep_of_resumes(finished_run, capsys):
+    shutil.copytree(finished_run, "run")
+    run_here("train.py", "-m", "resume=run", "total_steps=700")
+    assert f": {summary('run')['eval_return']:.1f}\nFor a table" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_ctrl_c_lets_busy_jobs_save_while_other_processes_are_idle():
+    settings = (*SMALL["ppo"], "total_steps=1e7,100", "checkpoint.every=0", "log.every=64")
+    with Started.sweep("sweep", *settings, "hydra/launcher=joblib", "hydra.launcher.n_jobs=3") as run:
+        until(lambda: "Finished" in run.output and has_logged("sweep/0")())
+        os.killpg(run.process.pid, signal.SIGINT)
+        assert run.wait() == 130, run.output
+        assert run.leaves_nothing()
+    assert summary("sweep/0")["status"] == "interrupted"
+    assert "To go on, repeat it" in run.output
+
+
+@pytest.mark.slow
+def test_a_sweep_waits_for_the_other_submitit_jobs_when_one_dies():
+    settings = (*SHORT, *probe("Faulty", fault="kill"), "+env.kwargs.at=3,1000000", "total_steps=3000")
+    with Started.sweep("sweep", *settings, "hydra/launcher=submitit_local") as run:
+        assert run.wait() == 1
+    assert "1 of 2 jobs did not finish" in run.output
+    assert summary("sweep/1")["status"] == "finished"
