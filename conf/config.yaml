@@ -1,5 +1,6 @@
 defaults:
   - _self_
+  - sweeper
   # An agent's file may suggest a network. An env's file, which knows of its images, may override that.
   - optional suggested_net: mlp
   - net: ${suggested_net}
@@ -13,7 +14,6 @@ defaults:
   - optional tuned_vec: ${vec}/${env}/${agent}
   - experiment: null
   - sweep: null
-  - override hydra/sweeper: grid
   - override hydra/job_logging: none
   - override hydra/hydra_logging: none
 

@@ -1,8 +1,9 @@
-# @package hydra
+# @package _global_
 # One config on five seeds: python train.py sweep=seeds env=cartpole agent=a2c
-mode: MULTIRUN
-sweep:
-  dir: runs/seeds
-sweeper:
-  params:
-    seed: range(5)
+hydra:
+  mode: MULTIRUN
+  sweep:
+    dir: runs/seeds
+  sweeper:
+    params:
+      seed: range(5)

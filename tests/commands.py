@@ -13,6 +13,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+from hydra._internal.hydra import Hydra
 
 ROOT = Path(__file__).resolve().parents[1]
 QUICK = ("logger=none", "eval.episodes=2", "eval.num_envs=2", "compile=false")
@@ -56,6 +57,11 @@ SMALL = {
 }
 
 
+def slow(*values, **options):
+    """A case of a parametrized test that `make test` leaves out."""
+    return pytest.param(*values, marks=pytest.mark.slow, **options)
+
+
 def merged(*arguments):
     """A later override replaces an earlier one of the same key, which Hydra refuses for groups."""
     last = {str(argument).partition("=")[0]: str(argument) for argument in arguments}
@@ -75,13 +81,20 @@ def run_here(target, *arguments):
         logger.handlers, logger.propagate = [], True
 
 
+def _single_run(*arguments):
+    """Without the composition by which Hydra learns that it is no sweep: a third of a small run's time."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Hydra, "get_mode", lambda *_, **__: None)
+        run_here("train.py", *arguments)
+
+
 def train(folder, *overrides):
-    run_here("train.py", *merged(*QUICK, *overrides, f"hydra.run.dir={folder}"))
+    _single_run(*merged(*QUICK, *overrides, f"hydra.run.dir={folder}"))
     return summary(folder)
 
 
 def resume(folder, *overrides):
-    run_here("train.py", f"resume={folder}", *overrides)
+    _single_run(f"resume={folder}", *overrides)
     return summary(folder)
 
 

@@ -6,6 +6,7 @@ from hypothesis import HealthCheck, settings
 from tests import commands
 
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", SDL_VIDEODRIVER="dummy")
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Or each of the many children compiles the package anew.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 settings.register_profile(

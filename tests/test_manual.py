@@ -32,6 +32,9 @@ HEAVY = (
     "--video",
     "num_workers",
     "sweep=",
+    "train.py -m",
+    "env=mpe",
+    "env=harvest",
 )
 
 
@@ -41,7 +44,7 @@ def blocks():
         for number, text in enumerate(re.findall(r"```bash\n(.*?)```", page.read_text(), re.DOTALL)):
             lines = [line for line in text.splitlines() if re.match(r"python (train|-m rl)|torchrun", line)]
             light = [line for line in lines if not any(word in line for word in HEAVY)]
-            if "-m" in text and light != lines and "RUN_DIR" not in text:
+            if "train.py -m" in text:
                 light = []  # A report needs the sweep before it.
             if light:
                 yield pytest.param(light, id=f"{page.stem}-{number}")

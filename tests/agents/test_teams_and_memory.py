@@ -19,7 +19,7 @@ from rl.nets import CNN
 from rl.nets.encoder import Image
 from rl.runtime.saved_policy import SavedPolicy
 from tests.agents.test_updates import LINEAR, fill
-from tests.commands import SMALL, probe, refusal, rows, train
+from tests.commands import SMALL, probe, refusal, rows, slow, train
 from tests.probes import UNIT
 from tests.rollouts import AGENTS, RECURRENT, TEAMS, Trial
 from tests.team_probes import Legal, Recall, Roles, Shifts, Spot
@@ -181,7 +181,7 @@ def test_masks_from_the_command_line(capsys):
     assert "env.action_mask=true uses it" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("agent", ["ppo", "dqn"])
+@pytest.mark.parametrize("agent", ["ppo", slow("dqn")])
 def test_a_cnn_finds_an_image_inside_a_dict(agent):
     spot = ("env=gym", "env.id=tests.team_probes:Spot-v0", "net=cnn_small", "net.convolutions=[[8,2,2]]")
     pace = ("agent.rollout_steps=32", "agent.learning_rate=5e-3", "total_steps=2500")

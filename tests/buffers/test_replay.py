@@ -238,6 +238,7 @@ def test_observations_are_stored_once_and_images_as_bytes():
     assert sum(tensor.nbytes for tensor in held) < 1.15 * 1000 * 32 * 32
 
 
+@pytest.mark.slow
 def test_prioritized_replay_learns_the_blind_cliffwalk_in_far_fewer_updates():
     uniform, prioritized = (
         np.median([updates_to_learn(8, per, seed) for seed in range(3)]) for per in (False, True)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.commands import ROOT, Started, summary
+from tests.commands import ROOT, Started, summary, train
 
 HEADLINE = ("env=pendulum", "vec=subproc", "vec.num_envs=4")
 OFFLINE = ("--no-deps", "--no-index", "--no-build-isolation", "--quiet")
@@ -39,13 +39,18 @@ def test_the_headline_command_runs_when_installed(way):
     assert (site / "rl/conf/sweep/seeds.yaml").exists()
     assert (site / "hydra_plugins/manyfold.py").exists()
 
-    budget = () if way == "wheel" else ("total_steps=1000",)
-    with Started("-m", "rl.train", *HEADLINE, *budget, PYTHONPATH=str(site)) as run:
+    with Started(
+        "-m", "rl.train", *HEADLINE, "total_steps=800", "eval.episodes=2", PYTHONPATH=str(site)
+    ) as run:
         assert run.wait() == 0, run.output
     assert list((site / "rl/agents/__pycache__").glob("ppo*")), "The installed copy was not the one that ran."
     assert "Preset: pendulum/ppo" in run.output
     (folder,) = Path("runs").iterdir()
     assert summary(folder)["status"] == "finished"
-    if way == "wheel":
-        assert summary(folder)["eval_return"] > -250
-        assert summary(folder)["env_steps"] <= 100_000
+
+
+def test_the_headline_preset_solves_pendulum():
+    """On `sync`, which gives the same bits as `subproc`."""
+    result = train("run", "env=pendulum", "eval.every=0", "eval.episodes=100", "eval.num_envs=50")
+    assert result["eval_return"] > -250
+    assert result["env_steps"] <= 100_000

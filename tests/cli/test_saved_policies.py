@@ -11,7 +11,7 @@ from scipy import stats
 
 import rl
 from rl.core.seeding import Role, derived_seeds
-from tests.commands import SMALL, probe, refusal, run_here, train
+from tests.commands import SMALL, probe, refusal, run_here, slow, train
 
 
 def test_evaluate_gives_the_mean_its_interval_and_a_video(capsys):
@@ -51,9 +51,9 @@ def test_bad_arguments(finished_run, command, arguments, message):
     ("agent", "observations", "actions", "inputs"),
     [
         ("ppo", "tuple", "box", ["observation.0", "observation.1"]),
-        ("a2c", "image", "multi_discrete", ["observation"]),
-        ("d3qn", "scalar", "discrete", ["observation"]),
-        ("sac", "box", "box", ["observation"]),
+        slow("a2c", "image", "multi_discrete", ["observation"]),
+        slow("d3qn", "scalar", "discrete", ["observation"]),
+        slow("sac", "box", "box", ["observation"]),
     ],
 )
 def test_an_exported_policy_maps_raw_observations_to_env_actions(agent, observations, actions, inputs):

@@ -80,7 +80,7 @@ def test_the_run_folder(finished_run):
         (["agent=sac", "buffer.capacity=300", "agent.n_step=400"], "too small for a window"),
         (
             ["env=hopper", "vec=gpu"],
-            "mountain_car_continuous. For a GPU learner with envs on the CPU, use vec=subproc device=cuda",
+            "cleanup. For a GPU learner with envs on the CPU, use vec=subproc device=cuda",
         ),
         (["vec=gpu", "num_workers=1"], "num_workers=0"),
         (["device=cuda:99"], "Use device=cpu"),
@@ -103,6 +103,7 @@ def test_bad_input_gets_one_message_and_leaves_nothing(overrides, message):
     assert not Path("run").exists()
 
 
+@pytest.mark.slow
 def test_a_missing_extra_names_its_install_command(tmp_path):
     (tmp_path / "mujoco.py").write_text("raise ModuleNotFoundError('No module named mujoco')")
     with Started.training("run", "env=hopper", "vec=subproc", PYTHONPATH=str(tmp_path)) as run:
@@ -225,6 +226,7 @@ def test_a_multirun_gives_each_job_its_own_preset_and_folder():
     assert [config(f"sweep/{job}")["preset"] for job in "01"] == ["cartpole/ppo", "cartpole/a2c"]
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_a_bar_and_anything_else_plain_lines(capsys):
     settings = (*SMALL["a2c"], "total_steps=300", "log.every=100")
     train("plain", *settings)

@@ -55,6 +55,7 @@ def test_without_a_key_it_runs_offline_and_holds_every_row(no_key, capfd):
     assert [path.name for path in offline_files("run")] == [file.name] * 2
 
 
+@pytest.mark.slow
 def test_each_job_of_a_sweep_has_its_own_run_in_one_group():
     run_here("train.py", "-m", *merged(*QUICK, *LOGGED), "seed=0,1", "hydra.sweep.dir=sweep")
     first, second = (records(offline_files(f"sweep/{job}")[0])["run"][0] for job in "01")
@@ -62,6 +63,7 @@ def test_each_job_of_a_sweep_has_its_own_run_in_one_group():
     assert first["run_group"] == second["run_group"]
 
 
+@pytest.mark.slow
 def test_a_failed_run_is_finished_as_failed():
     refusal(train, "run", *LOGGED, *probe("Faulty", at=20))
     assert records(offline_files("run")[0])["exit"][0]["exit_code"] == 1

@@ -118,12 +118,12 @@ DOOM = (
     ("vec", "number"),
     [
         ("sync", signal.SIGKILL),
-        *(
-            pytest.param(*c, marks=pytest.mark.slow)
-            for c in (("subproc", signal.SIGKILL), ("sync", signal.SIGINT), ("subproc", signal.SIGTERM))
-        ),
+        ("subproc", signal.SIGKILL),
+        ("sync", signal.SIGINT),
+        ("subproc", signal.SIGTERM),
     ],
 )
+@pytest.mark.slow
 def test_no_game_outlives_a_run(vec, number):
     with Started.training("run", *DOOM, f"vec={vec}", "log.every=1", TMPDIR=os.getcwd()) as run:
         until(has_logged("run"))

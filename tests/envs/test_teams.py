@@ -132,6 +132,7 @@ def test_equality():
     assert equalities == [1, 1, 0.5, 0.75]
 
 
+@pytest.mark.slow
 def test_a_team_with_memory_exports():
     train(
         "run",

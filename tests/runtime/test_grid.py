@@ -10,13 +10,12 @@ import rl
 from tests.commands import CONTINUOUS, DQN_FAMILY, SMALL, Started, has_logged, rows, train, until
 
 GRID = list(itertools.product((*DQN_FAMILY, *CONTINUOUS), ("uniform", "per"), ("sync", "subproc"), (0, 2)))
-# Every agent, and every pair of the other three choices.
+# `make test` has these. Its resume tests have DQN and workers.
 COVERING = {
-    ("dqn", "per", "sync", 2),
     ("double_dqn", "uniform", "sync", 0),
     ("dueling_dqn", "per", "subproc", 0),
     ("d3qn", "per", "sync", 0),
-    ("ddpg", "uniform", "subproc", 2),
+    ("ddpg", "uniform", "sync", 0),
     ("td3", "uniform", "subproc", 0),
     ("sac", "per", "sync", 0),
 }

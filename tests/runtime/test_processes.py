@@ -30,6 +30,7 @@ from tests.commands import (
     refusal,
     resume,
     rows,
+    slow,
     summary,
     train,
     until,
@@ -59,7 +60,7 @@ class Stamping(Policy):
 
 @pytest.mark.parametrize(("lag", "stamps"), [(0, [1, 2, 3]), (1, [1, 1, 2])])
 def test_workers_own_fixed_columns_and_lag_by_exactly_so_much(lag, stamps):
-    settings = Settings(0, 1, "cpu", 1, "false", 2, lag, None, False, 1, None, None)
+    settings = Settings(0, 1, "cpu", 1, "false", 2, lag, None, 1, False, False, 1, None, None)
     workers, policy = (
         Workers(partial(HostEnvs, Sampler, backend="sync", num_envs=2), CPU, settings),
         Stamping(),
@@ -81,8 +82,8 @@ def test_workers_own_fixed_columns_and_lag_by_exactly_so_much(lag, stamps):
     ("fault", "extra", "cause"),
     [
         ("exit", (), "Worker . exited with exit code 7"),
-        ("hang", ("worker_timeout=2",), "Worker . hung"),
-        ("raise", ("vec=subproc",), "(?s)Worker . failed. Sub-env . raised KeyError.*simulator broke"),
+        slow("hang", ("worker_timeout=2",), "Worker . hung"),
+        slow("raise", ("vec=subproc",), "(?s)Worker . failed. Sub-env . raised KeyError.*simulator broke"),
     ],
 )
 def test_a_failing_worker_ends_the_run_with_its_index_and_cause(fault, extra, cause):
@@ -112,7 +113,7 @@ def test_training_survives_a_crashed_env_without_a_false_transition(capsys):
 
 @pytest.mark.parametrize(
     ("number", "whom"),
-    [(signal.SIGINT, "group"), (signal.SIGTERM, "every process"), (signal.SIGUSR2, "parent")],
+    [(signal.SIGINT, "group"), slow(signal.SIGTERM, "every process"), slow(signal.SIGUSR2, "parent")],
 )
 def test_a_signal_saves_the_run_and_leaves_no_process(number, whom):
     workers = ("num_workers=1", "policy_lag=1") if whom == "every process" else ()
@@ -132,6 +133,7 @@ def test_a_signal_saves_the_run_and_leaves_no_process(number, whom):
     assert rl.load_policy("run").env_steps == summary("run")["env_steps"] > 0
 
 
+@pytest.mark.slow
 def test_a_second_ctrl_c_exits_at_once():
     with Started.training(
         "run", *ENDLESS, *probe("Faulty", fault="hang", once="stuck"), "vec=subproc"
@@ -182,7 +184,9 @@ def assert_survives_kills(count, *overrides):
 
 
 def test_a_few_sigkills():
-    assert_survives_kills(2, *SMALL["sac"], "buffer=per", "vec=subproc", "total_steps=1500")
+    assert_survives_kills(
+        2, *SMALL["sac"], "buffer=per", "vec=subproc", "vec.num_processes=1", "total_steps=1500"
+    )
 
 
 @pytest.mark.slow

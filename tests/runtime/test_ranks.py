@@ -64,10 +64,11 @@ def test_an_averaged_update_equals_one_on_the_joined_batch():
     "overrides",
     [
         (*SMALL["ppo"], "agent.target_kl=0.002"),
-        pytest.param((*SMALL["sac"], "buffer=per", "num_workers=1"), marks=pytest.mark.slow),
-        pytest.param((*SMALL["mappo"], "agent.memory=4"), marks=pytest.mark.slow),
+        (*SMALL["sac"], "buffer=per", "num_workers=1"),
+        (*SMALL["mappo"], "agent.memory=4"),
     ],
 )
+@pytest.mark.slow
 def test_two_ranks_agree_and_resume_exactly(overrides):
     budget = ("total_steps=600", "log.every=100", "checkpoint.every=250", "eval.max_steps=9")
     output = finished(TRAIN, *merged(*QUICK, *overrides, *budget))

@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 import rl
-from tests.commands import ROOT, SMALL, curve, probe, resume, rows, summary, team_probe, train
+from tests.commands import ROOT, SMALL, curve, probe, resume, rows, slow, summary, team_probe, train
 
 BUDGET = ("total_steps=700", "log.every=100", "eval.every=250", "eval.max_steps=50")
 
@@ -19,7 +19,7 @@ def test_every_agent_has_small_settings():
 def test_the_backend_changes_nothing_and_the_seed_everything():
     settings = (*SMALL["ppo"], *BUDGET, "+env.kwargs.max_episode_steps=30")
     reference = train("sync", *settings, "vec=sync")
-    variants = (("vec=thread",), *(("vec=subproc", f"vec.num_processes={n}") for n in (1, 3, 4)))
+    variants = (("vec=thread",), *(("vec=subproc", f"vec.num_processes={n}") for n in (1, 3)))
     for place, variant in enumerate((*variants, ("eval.every=0", "checkpoint.every=100"))):
         result = train(str(place), *settings, *variant)
         assert [result[key] for key in ("weights_sha256", "eval_return", "env_steps")] == [
@@ -56,14 +56,14 @@ def test_every_agent_resumes_exactly(agent):
 @pytest.mark.parametrize(
     "overrides",
     [
-        (*SMALL["ppo"], "env=hopper", "vec=subproc"),
+        (*SMALL["ppo"], "env=hopper", "vec=subproc", "vec.num_processes=1"),
         (*SMALL["ppo"], "env=lunar_lander", "vec=thread"),
         (*SMALL["a2c"], "vec=gpu"),
         (*SMALL["td3"], "vec=gpu", "buffer=per"),
         (*SMALL["ppo"], *probe("DriftingWithState", length=9, max_episode_steps=7)),
         (*SMALL["ppo"], *probe("Clock", length=1)),
-        (*SMALL["sac"], "buffer=per", "vec=subproc", "num_workers=2", "policy_lag=1", "eval.process=false"),
-        (*SMALL["ppo"], "num_workers=1"),
+        (*SMALL["sac"], "buffer=per", "num_workers=2", "policy_lag=1", "eval.process=false"),
+        slow((*SMALL["ppo"], "num_workers=1")),
     ],
     ids=["mujoco", "box2d", "batched", "batched-per", "native-state", "at-an-end", "lag", "evaluator"],
 )

@@ -45,6 +45,7 @@ def test_trials_are_scored_pruned_and_survive_a_crash_and_the_winner_is_an_exper
     )
 
 
+@pytest.mark.slow
 def test_an_interrupted_study_goes_on_as_an_unbroken_one():
     stopping = probe("Signalling", inner="Pendulum-v1", at=5, once="sent", pid=os.getpid())
     settings = (*SEARCH, *stopping, "agent.learning_rate=interval(1e-4,0.1)")
@@ -75,6 +76,7 @@ def test_a_bad_search_is_refused(overrides, message):
     assert message in refusal(sweep, "search", *SEARCH, *overrides)
 
 
+@pytest.mark.slow
 def test_the_ready_made_search():
     small = ("hydra.sweeper.n_trials=1", "hydra.sweeper.seeds=[7]", "hydra.sweeper.fresh_seeds=[1]")
     run_here("train.py", "sweep=ppo_search", "env=cartpole", *QUICK, *small, "total_steps=1")
@@ -92,6 +94,7 @@ def test_a_study_of_the_first_format_goes_on():
     assert (trials("search")[:1], len(trials("search"))) == (before, 2)
 
 
+@pytest.mark.slow
 def test_every_experiment_file_runs():
     for path in sorted((ROOT / "conf/experiment").glob("*.yaml")):
         small = ("total_steps=1", "eval.max_steps=1", "vec.num_envs=2", "agent.rollout_steps=128")

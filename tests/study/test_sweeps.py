@@ -102,17 +102,12 @@ def test_a_bad_sweep_is_refused_before_any_job(overrides, message):
 @pytest.mark.parametrize(
     ("number", "seeds", "launcher"),
     [
-        (signal.SIGKILL, "0,1", JOBLIB),
-        *(
-            pytest.param(*case, marks=pytest.mark.slow)
-            for case in (
-                (signal.SIGKILL, "0,1,2,3,4", ()),
-                (signal.SIGKILL, "0,1,2,3,4", JOBLIB),
-                (signal.SIGTERM, "0,1", JOBLIB),
-            )
-        ),
+        (signal.SIGKILL, "0,1,2,3,4", ()),
+        (signal.SIGKILL, "0,1,2,3,4", JOBLIB),
+        (signal.SIGTERM, "0,1", JOBLIB),
     ],
 )
+@pytest.mark.slow
 def test_a_sweep_that_is_killed_half_way_gives_the_same_table(number, seeds, launcher):
     settings = ("env=cartpole", "agent=ppo,a2c", f"seed={seeds}", "vec=subproc", "vec.num_envs=2")
     settings += ("agent.rollout_steps=128", "total_steps=1500", "log.every=100", "checkpoint.every=500")
@@ -159,6 +154,7 @@ def test_jobs_have_workers_subprocess_envs_and_wandb_groups(launcher):
     )
 
 
+@pytest.mark.slow
 def test_a_requeued_submitit_job_resumes_itself():
     settings = (*SMALL["ppo"], "total_steps=4000", "log.every=64", "checkpoint.every=0")
     with Started.sweep("sweep", *settings, "hydra/launcher=submitit_local") as run:
@@ -172,6 +168,7 @@ def test_a_requeued_submitit_job_resumes_itself():
 
 
 @pytest.mark.parametrize(("name", "jobs"), [("seeds", 5), ("replay", 10)])
+@pytest.mark.slow
 def test_the_ready_made_sweeps(name, jobs):
     run_here(
         "train.py", f"sweep={name}", *QUICK, "total_steps=1", "agent.rollout_steps=50", "eval.max_steps=2"

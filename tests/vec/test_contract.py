@@ -17,7 +17,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rl.vec import SubEnvError, make_vec
-from tests.commands import Started
+from tests.commands import Started, slow
 from tests.probes import SPACES, UNIT, Clock, Sampler
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -94,7 +94,9 @@ def check_against_hand(backend, mode, observations, actions, count, longest, see
             assert envs.observation_space.contains(got)
 
 
-@pytest.mark.parametrize("mode", AutoresetMode)
+@pytest.mark.parametrize(
+    "mode", [AutoresetMode.NEXT_STEP, slow(AutoresetMode.SAME_STEP), slow(AutoresetMode.DISABLED)]
+)
 def test_generated_spaces_match_envs_stepped_by_hand(backend, mode):
     @settings(max_examples=4 if backend == "subproc" else 25)
     @given(any_space, any_space, st.integers(1, 5), st.integers(1, 6), st.integers(0, 1000))
