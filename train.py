@@ -17,7 +17,8 @@ def train(job: "Job") -> dict[str, Any]:
     import torch
 
     from rl.accel.choice import chosen_accelerator, chosen_device
-    from rl.cli.parts import Envs, make_agent, make_buffer
+    from rl.cli.envs import Envs
+    from rl.cli.parts import make_agent, make_buffer
     from rl.runtime.collector import Collector
     from rl.runtime.evaluator import Evaluator
     from rl.runtime.training import Training

@@ -39,7 +39,7 @@ def _evaluate(options: argparse.Namespace) -> None:
 
     import torch
 
-    from rl.cli.parts import Envs
+    from rl.cli.envs import Envs
     from rl.cli.video import record
     from rl.runtime.scoring import Scorer
 

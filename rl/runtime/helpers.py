@@ -1,6 +1,5 @@
 """Requests to a worker or evaluator process, with its failures raised in the parent."""
 
-import time
 import traceback
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
@@ -9,6 +8,7 @@ from rl.core.channel import Channel, Waiter
 from rl.core.errors import ManyfoldError, TrainingError
 from rl.core.process import Child
 from rl.core.shared import SharedMemory
+from rl.core.stalls import Stalls
 from rl.core.terminal import show_messages
 
 
@@ -49,7 +49,7 @@ class Helper:
 def answers(helpers: Sequence[Helper], timeout: float | None, heartbeats: Sequence[Any]) -> list[Any]:
     """Every helper's answer, in order. One whose heartbeat stands still for `timeout` has hung."""
     results: dict[int, Any] = {}
-    seen: dict[int, tuple[int, float]] = {}
+    stalls = Stalls()
     waiter = Waiter({place: helper.process.channel for place, helper in enumerate(helpers)})
     while len(results) < len(helpers):
         for place in (ready := waiter.ready(0.2)):
@@ -57,10 +57,7 @@ def answers(helpers: Sequence[Helper], timeout: float | None, heartbeats: Sequen
         for place in () if ready else sorted(set(range(len(helpers))) - set(results)):
             if not helpers[place].process.is_alive():
                 raise helpers[place].death()
-            beat, now = int(heartbeats[place][0]), time.monotonic()
-            if place not in seen or seen[place][0] != beat:
-                seen[place] = (beat, now)
-            if timeout is not None and now - seen[place][1] >= timeout:
+            if stalls.has_stalled(place, int(heartbeats[place][0]), timeout):
                 raise TrainingError(
                     f"{helpers[place].name} hung: it made no progress for {timeout:g} s. "
                     "If it is only slow, raise worker_timeout."

@@ -4,6 +4,7 @@ from time import perf_counter
 
 from rl.core import group
 from rl.core.agent import Progress
+from rl.core.rows import Tensors
 from rl.runtime.signals import StopRequest
 from rl.runtime.training import Training
 
@@ -23,10 +24,7 @@ def run(training: Training, stop: StopRequest) -> str:
 
         began = perf_counter() - wrap.seconds
         progress = Progress(new_steps, before / settings.total_steps, after / settings.total_steps)
-        rows = collected.rows
-        training.buffer.add(
-            rows | {"rewards": rows["rewards"].sign()} if settings.clip_rewards else rows, progress
-        )
+        training.buffer.add(_clipped(collected.rows) if settings.clip_rewards else collected.rows, progress)
         tally.add_metrics(training.agent.learn(training.buffer, progress))
         tally.times["learning"] += perf_counter() - wrap.seconds - began
 
@@ -47,9 +45,14 @@ def run(training: Training, stop: StopRequest) -> str:
 
 
 def _any_rank_stops(stop: StopRequest) -> bool:
+    """The signal is then shared too, so that all ranks exit alike."""
     if number := group.highest(stop.signal or 0):
         stop.signal = stop.signal or number
     return bool(number)
+
+
+def _clipped(rows: Tensors) -> Tensors:
+    return rows | {"rewards": rows["rewards"].sign()}
 
 
 def _crossed(every: int, before: int, after: int) -> bool:

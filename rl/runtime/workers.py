@@ -76,7 +76,7 @@ class Workers:
         self._weights = _mapped(self._weight_memory, _shapes(self._own_weights))
         states = state["workers"] if state else [None] * len(self._helpers)
         if state and state["in_flight"] is not None:
-            self._ready = Round(state["in_flight"], {}, 0)
+            self._ready = Round(state["in_flight"], *state.get("in_flight_notes", ({}, 0)))
         self._compiles = wrap.inductor
         acting = copy.deepcopy(policy).cpu()
         arguments = [(acting, rollout_steps, wrap.inductor, own) for own in states]
@@ -113,8 +113,9 @@ class Workers:
 
     def state_dict(self) -> dict[str, Any]:
         """A round in flight is finished first, and saved with the workers' state after it."""
-        in_flight = self._finished().rows if self._collecting or self._ready else None
-        return {"in_flight": in_flight, "workers": self._all("state_dict", [()] * len(self._helpers))}
+        rows, *notes = self._finished() if self._collecting or self._ready else (None,)
+        workers = self._all("state_dict", [()] * len(self._helpers))
+        return {"in_flight": rows, "in_flight_notes": notes, "workers": workers}
 
     def close(self) -> None:
         end_children([helper.process for helper in self._helpers], grace=3.0)

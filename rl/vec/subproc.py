@@ -3,7 +3,6 @@
 import itertools
 import logging
 import os
-import time
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -15,6 +14,7 @@ from rl.core.errors import ArgumentError, SubEnvContractError, SubEnvError
 from rl.core.process import Child, end_children
 from rl.core.seeding import Role, derived_seed
 from rl.core.shared import Arrays, Shapes, SharedMemory
+from rl.core.stalls import Stalls
 from rl.vec import child
 from rl.vec.base import Arguments, BlockVectorEnv, hung, patience
 from rl.vec.block import Factory
@@ -103,11 +103,10 @@ class SubprocVectorEnv(BlockVectorEnv):
         if self._watch.all_empty():
             self._waiting.clear()
             return results
-        progress: dict[int, tuple[int, float]] = {}
-        waiting, timeout = self._waiting, timeout or self._timeout
+        stalls, waiting, timeout = Stalls(), self._waiting, timeout or self._timeout
         while waiting:
             try:
-                place, result = self._answer(self._watch, waiting, self._method, timeout, progress)
+                place, result = self._answer(self._watch, waiting, self._method, timeout, stalls)
             except _LostChildError as lost:
                 place, result = lost.place, self._replace(lost.place, lost.fault)
             results[place] = result
@@ -123,19 +122,16 @@ class SubprocVectorEnv(BlockVectorEnv):
         places: set[int],
         method: str,
         timeout: float | None,
-        progress: dict[int, tuple[int, float]],
+        stalls: Stalls,
     ) -> tuple[int, Any]:
-        """The next child to answer, and its result. `progress` notes when each last moved on."""
+        """The next child to answer, and its result."""
         while (answered := watch.next(_CHECK_SECONDS)) is None:
             for place in sorted(places):
                 # A fork of a dead child may hold its pipe open, so the pipe alone does not tell.
                 if not self._children[place].is_alive():
                     raise self._death(place)
-                index, now = int(self._cells[f"cursor{place}"][0]), time.monotonic()
-                if place not in progress or progress[place][0] != index:
-                    progress[place] = (index, now)
-                seconds = patience(method, timeout)
-                if seconds is not None and now - progress[place][1] >= seconds:
+                index, seconds = int(self._cells[f"cursor{place}"][0]), patience(method, timeout)
+                if seconds is not None and stalls.has_stalled(place, index, seconds):
                     raise _LostChildError(place, hung(index, method, seconds))
         try:
             result = self._mailboxes[answered].receive()
@@ -190,7 +186,7 @@ class SubprocVectorEnv(BlockVectorEnv):
                 (self._method, self._arguments[place]),
             ):
                 self._mailboxes[place].send_bytes(encoded((method, arguments)))
-                _, result = self._answer(watch, {place}, method, self._timeout, {})
+                _, result = self._answer(watch, {place}, method, self._timeout, Stalls())
         except _LostChildError as lost:
             return self._replace(place, lost.fault)
         return result

@@ -1,0 +1,8 @@
+# @package _global_
+# A result of docs/scores.md: python train.py -m experiment=hopper_ppo seed=0,1,2
+defaults:
+  - override /env: hopper
+  - override /agent: ppo
+
+total_steps: 1_000_000
+compile: true

@@ -1,0 +1,8 @@
+# @package _global_
+# A result of docs/scores.md: python train.py -m experiment=lunar_lander_ppo seed=0,1,2
+defaults:
+  - override /env: lunar_lander
+  - override /agent: ppo
+
+total_steps: 1_000_000
+compile: true

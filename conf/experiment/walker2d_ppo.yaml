@@ -1,0 +1,8 @@
+# @package _global_
+# A result of docs/scores.md: python train.py -m experiment=walker2d_ppo seed=0,1,2
+defaults:
+  - override /env: walker2d
+  - override /agent: ppo
+
+total_steps: 1_000_000
+compile: true
