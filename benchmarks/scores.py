@@ -20,8 +20,15 @@ CASES: list[tuple[str, int, float | None]] = [
     *((f"env=pendulum agent={a} buffer={b}", 3, -170) for a in ("sac", "td3", "ddpg") for b in BUFFERS),
     ("env=pendulum agent=sac buffer=per num_workers=2 vec=subproc vec.num_envs=4", 3, -170),
     *((f"env=cartpole agent={a} buffer={b}", 3, 475) for a in DQNS for b in BUFFERS),
-    *((f"env={env} agent=dqn", 3, None) for env in ("acrobot", "mountain_car")),
-    ("env=acrobot agent=ppo", 3, None),
+    ("env=cartpole_no_velocity", 3, 400),
+    ("env=cartpole_no_velocity agent.memory=0 net.hidden=[64,64]", 3, None),
+    ("env=mpe agent=mappo vec=gpu", 1, -12),
+    ("env=mpe agent=ippo vec=gpu", 1, None),
+    ("env=mpe agent=mappo vec=subproc", 1, -18),
+    ("env=mpe agent=ippo vec=subproc", 1, None),
+    ("env=vizdoom vec=subproc", 1, 50),
+    ("env=highway", 1, 18),
+    ("env=harvest agent=ippo vec=gpu", 1, 0),
     ("env=pendulum vec=gpu", 5, -200),
     *(
         (f"env={env} vec=gpu", 3, None)

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import filelock
 from hydra.core.plugins import Plugins
 from omegaconf import OmegaConf
+from omegaconf.errors import InterpolationResolutionError
 
 from rl.cli.launch import quoted
 from rl.cli.past_run import PastRun, resolved
@@ -119,7 +120,10 @@ class Sweep:
         if read_summary(self.path / name).get("status") != "finished":
             return False
         task = OmegaConf.masked_copy(config, [key for key in config if key != "hydra"])
-        return not PastRun(self.path / name).differences(resolved(task))
+        try:
+            return not PastRun(self.path / name).differences(resolved(task))
+        except InterpolationResolutionError:  # Such as ${hydra:job.num}. The job itself will tell.
+            return False
 
     def _launch(self, jobs: dict[str, list[str]]) -> dict[str, list[str]]:
         """Returns the jobs that are still to run."""
