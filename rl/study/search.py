@@ -2,6 +2,7 @@
 
 import logging
 import statistics
+import warnings
 from dataclasses import dataclass
 from typing import Any
 
@@ -108,6 +109,7 @@ def _distribution(override: Any) -> distributions.BaseDistribution:
 
 def _study(sweep: Sweep, space: dict[str, Any], fixed: list[str], settings: Settings) -> optuna.Study:
     optuna.logging.set_verbosity(optuna.logging.ERROR)
+    warnings.filterwarnings("ignore", category=optuna.exceptions.ExperimentalWarning)
     url = sqlalchemy.URL.create("sqlite", database=str(sweep.path / "study.db")).render_as_string()
     pruner = optuna.pruners.MedianPruner(max(settings.startup_trials, 1))
     study = optuna.create_study(
@@ -132,13 +134,28 @@ def _next_trials(study: optuna.Study, space: dict[str, Any], settings: Settings)
         study.ask() for _ in range(min(settings.n_jobs, settings.n_trials - len(study.trials)))
     ]
     for trial in trials:
-        # A stream for each trial, so a continued study draws as an unbroken one would.
-        seed = derived_seed(settings.sampler_seed, Role.SEARCH, trial.number)
-        startup = settings.startup_trials if settings.sampler == "tpe" else settings.n_trials
-        study.sampler = optuna.samplers.TPESampler(seed=seed, n_startup_trials=startup, multivariate=False)
+        proposal = _proposal(study, space, settings, trial.number) | trial.params
+        study.sampler = optuna.samplers.PartialFixedSampler(proposal, optuna.samplers.RandomSampler())
         for key, values in space.items():
             trial._suggest(key, values)
     return trials
+
+
+def _proposal(study: optuna.Study, space: dict[str, Any], settings: Settings, number: int) -> dict[str, Any]:
+    """From a copy of the study in which a crashed trial ranks last.
+
+    TPE ignores failed trials, so it would take their region for unexplored and return there for ever.
+    """
+    # A stream for each trial, so a continued study draws as an unbroken one would.
+    seed = derived_seed(settings.sampler_seed, Role.SEARCH, number)
+    startup = settings.startup_trials if settings.sampler == "tpe" else settings.n_trials
+    sampler = optuna.samplers.TPESampler(seed=seed, n_startup_trials=startup)
+    copy = optuna.create_study(direction="maximize", sampler=sampler)
+    for trial in study.get_trials(states=[TrialState.COMPLETE, TrialState.PRUNED, TrialState.FAIL]):
+        if trial.state is TrialState.FAIL:
+            trial.state, trial.intermediate_values = TrialState.PRUNED, {}
+        copy.add_trial(trial)
+    return copy.ask(space).params
 
 
 def _goes_on(trial: optuna.Trial, outcome: Outcome, scores: list[float], settings: Settings) -> bool:

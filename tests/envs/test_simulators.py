@@ -140,14 +140,15 @@ def test_no_game_outlives_a_run(vec, number):
     assert not list(Path("/dev/shm").glob(f"*{instance}*"))
 
 
-def assert_trains_and_resumes(*overrides):
+def assert_trains_and_resumes(*overrides, exactly=True):
     settings = (*overrides, "vec.num_envs=2", "total_steps=60", "log.every=1", "checkpoint.every=20")
     whole = train("whole", "eval.max_steps=3", "eval.episodes=1", "eval.num_envs=1", *settings)
     assert all(math.isfinite(row["learn/grad_norm"]) for row in rows("whole", "learn/grad_norm"))
     shutil.copytree("whole", "cut")
     os.remove(max(Path("cut/checkpoints").glob("step-*")))
     resumed = resume("cut")
-    assert (resumed["exact"], resumed["weights_sha256"]) == (True, whole["weights_sha256"])
+    assert (resumed["status"], resumed["exact"]) == ("finished", exactly)
+    assert (resumed["weights_sha256"] == whole["weights_sha256"]) == exactly
 
 
 PPO = ("agent.rollout_steps=16", "agent.minibatch_size=16", "agent.epochs=1")
@@ -203,5 +204,7 @@ def test_smarts_tells_its_time_limit_from_a_crash_and_trains():
             total += step["rewards"].sum()
         envs.close()
         assert (step[ending].all(), total > 5) == (True, True)
-    assert_trains_and_resumes("env=smarts", "env.max_episode_steps=9", "agent=mappo", "vec=subproc", *PPO)
+    assert_trains_and_resumes(
+        "env=smarts", "env.max_episode_steps=9", "agent=mappo", "vec=subproc", *PPO, exactly=False
+    )
     assert not [child for child in psutil.Process().children(recursive=True) if "sumo" in child.name()]

@@ -8,8 +8,10 @@ from pathlib import Path
 
 import optuna
 import pytest
+from omegaconf import OmegaConf
 
 from rl.study.runs import grouped
+from rl.study.search import Settings, _next_trials
 from tests.commands import QUICK, ROOT, SMALL, probe, refusal, run_here, summary, sweep, train
 
 SEARCH = ("hydra/sweeper=optuna", "hydra.sweeper.seeds=[7,8]", "hydra.sweeper.fresh_seeds=[1]")
@@ -103,14 +105,27 @@ def test_every_experiment_file_runs():
 
 @pytest.mark.slow
 def test_a_search_lifts_a_poor_config():
-    poor = ("total_steps=40000", "eval.every=0", "eval.episodes=50", "eval.num_envs=50", "vec.num_envs=8")
-    poor += ("agent.rollout_steps=100", "agent.epochs=6")
+    poor = ("eval.every=0", "eval.episodes=100", "eval.num_envs=50", "checkpoint.every=0")
     assert train("poor", *poor, "agent.learning_rate=1e-5", "agent.gamma=0.5")["eval_return"] < -800
     # A gamma above 1 is refused, and so crashes its trial.
-    space = ("agent.learning_rate=tag(log,interval(1e-4,2e-2))", "agent.gamma=interval(0.85,1.04)")
-    sizes = ("hydra.sweeper.n_trials=14", "hydra.sweeper.seeds=[100,101]", "hydra.sweeper.startup_trials=4")
+    space = ("agent.learning_rate=tag(log,interval(1e-5,1e-2))", "agent.gamma=interval(0.88,1.02)")
+    sizes = ("hydra.sweeper.n_trials=12", "hydra.sweeper.seeds=[100,101]", "hydra.sweeper.startup_trials=4")
     sweep("search", "hydra/sweeper=optuna", *poor, *space, *sizes)
     fresh = [summary(path)["eval_return"] for path in sorted(Path().glob("search/winner/*/*"))]
     print(summary("poor"), [(t.state.name, t.value, t.params) for t in trials("search")], fresh)
     assert {trial.state.name for trial in trials("search")} == {"COMPLETE", "PRUNED", "FAIL"}
     assert (len(fresh), statistics.fmean(fresh) >= -200) == (5, True)
+
+
+def test_the_sampler_leaves_a_region_that_crashes():
+    """The score rises towards the edge of that region, which makes it tempting."""
+    study, space = (
+        optuna.create_study(direction="maximize"),
+        {"x": optuna.distributions.FloatDistribution(0, 1)},
+    )
+    settings = Settings(40, 1, OmegaConf.create([0]), OmegaConf.create([1]), "tpe", 0, 5, False)
+    while batch := _next_trials(study, space, settings):
+        x = batch[0].params["x"]
+        study.tell(batch[0], *((x,) if x < 0.6 else (None, optuna.trial.TrialState.FAIL)))
+    assert sum(trial.value is None for trial in study.trials[20:]) <= 10
+    assert study.best_value > 0.57
