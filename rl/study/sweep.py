@@ -42,7 +42,8 @@ class Sweep:
         if ranks.count() > 1:
             raise ConfigError("A sweep cannot run under torchrun. Start one torchrun for each run.")
         self._context, self._config = context, config
-        self._launcher: Any = Plugins.instance().instantiate_launcher(
+        plugins: Any = Plugins.instance()
+        self._launcher = plugins.instantiate_launcher(
             hydra_context=context, task_function=task, config=config
         )
         self.path = Path(config.hydra.sweep.dir).resolve()
