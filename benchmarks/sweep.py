@@ -1,4 +1,4 @@
-"""A 10-seed sweep of `env=cartpole agent=ppo`, with two jobs at a time and in sequence. Whole commands."""
+"""A 10-seed sweep of 30,000 PPO steps on CartPole, with two jobs at a time and in sequence. Whole commands."""
 
 import subprocess
 import sys
@@ -11,7 +11,14 @@ from benchmarks.common import ROOT, compare, in_turns, show
 
 def seconds(*launcher: str) -> float:
     with tempfile.TemporaryDirectory() as folder:
-        sweep = ("-m", "env=cartpole", "seed=range(10)", "logger=none", f"hydra.sweep.dir={folder}")
+        sweep = (
+            "-m",
+            "env=cartpole",
+            "total_steps=30000",
+            "seed=range(10)",
+            "logger=none",
+            f"hydra.sweep.dir={folder}",
+        )
         began = time.perf_counter()
         subprocess.run(
             [sys.executable, ROOT / "train.py", *sweep, *launcher], check=True, capture_output=True

@@ -105,11 +105,16 @@ def test_every_experiment_file_runs():
 
 @pytest.mark.slow
 def test_a_search_lifts_a_poor_config():
-    poor = ("eval.every=0", "eval.episodes=100", "eval.num_envs=50", "checkpoint.every=0")
-    assert train("poor", *poor, "agent.learning_rate=1e-5", "agent.gamma=0.5")["eval_return"] < -800
-    # A gamma above 1 is refused, and so crashes its trial.
-    space = ("agent.learning_rate=tag(log,interval(1e-5,1e-2))", "agent.gamma=interval(0.88,1.02)")
-    sizes = ("hydra.sweeper.n_trials=12", "hydra.sweeper.seeds=[100,101]", "hydra.sweeper.startup_trials=4")
+    poor = ("eval.every=0", "eval.episodes=100", "eval.num_envs=50", "checkpoint.every=0", "vec.num_envs=8")
+    poor += ("agent.epochs=6",)
+    assert train("poor", *poor, "agent.learning_rate=1e-5", "agent.minibatch_size=1600")["eval_return"] < -800
+    # A minibatch of 2,000 is more than a rollout, and so crashes its trial.
+    space = (
+        "agent.learning_rate=tag(log,interval(1e-5,1e-2))",
+        "agent.minibatch_size=choice(200,400,1600,2000)",
+    )
+    sizes = ("hydra.sweeper.n_trials=9", "hydra.sweeper.seeds=[100,101]", "hydra.sweeper.startup_trials=3")
+    sizes += ("hydra.sweeper.fresh_seeds=[5,6,7,8,9]",)
     sweep("search", "hydra/sweeper=optuna", *poor, *space, *sizes)
     fresh = [summary(path)["eval_return"] for path in sorted(Path().glob("search/winner/*/*"))]
     print(summary("poor"), [(t.state.name, t.value, t.params) for t in trials("search")], fresh)
