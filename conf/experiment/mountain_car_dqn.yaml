@@ -1,0 +1,11 @@
+# @package _global_
+# A result of docs/scores.md: python train.py -m experiment=mountain_car_dqn seed=0,1,2
+defaults:
+  - override /env: mountain_car
+  - override /agent: dqn
+
+total_steps: 119_000
+compile: true
+eval:
+  episodes: 100
+  num_envs: 50
