@@ -1,4 +1,4 @@
-"""A 10-seed sweep of 30,000 PPO steps on CartPole, with two jobs at a time and in sequence. Whole commands."""
+"""Whole sweeps of ten seeds, 30,000 PPO steps on CartPole each: two jobs at a time, and in sequence."""
 
 import subprocess
 import sys
