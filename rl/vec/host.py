@@ -22,8 +22,6 @@ from rl.vec.make import make_vec
 
 log = logging.getLogger(__name__)
 
-_FLOAT = np.dtype(np.float32)
-
 
 class HostEnvs:
     """`vec=sync`, `thread` and `subproc`. The other arguments are `make_vec`'s."""
@@ -98,7 +96,7 @@ class HostEnvs:
             for (name, dtype), part in zip(self.spec.observation_dtypes.items(), parts, strict=True):
                 arrays[name] = part.astype(dtype, copy=False)[:, None]
         for array in arrays.values():  # Checked at once, before an action made from it can upset the env.
-            if array.dtype is _FLOAT and not isfinite(np.vdot(array, array)):
+            if array.dtype.kind == "f" and not isfinite(np.vdot(array, array)):
                 refuse_non_finite({n: torch.from_numpy(a[None]) for n, a in arrays.items()}, self._steps)
         if self._upload is not None:
             return self._upload(arrays)

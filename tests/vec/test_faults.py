@@ -10,12 +10,16 @@ from pathlib import Path
 import numpy as np
 import psutil
 import pytest
+import torch
 from gymnasium.vector import AutoresetMode
 
+from rl.core.errors import TrainingError
 from rl.core.resources import usable_cores
 from rl.vec import SubEnvError, make_vec
+from rl.vec.host import HostEnvs
 from tests.commands import Started, until
 from tests.probes import Clock, Faulty
+from tests.rollouts import CPU
 
 ZEROS = np.zeros((4, 1), np.float32)
 
@@ -188,3 +192,15 @@ def test_idle_children_sleep():
         before = [(child.num_ctx_switches(), child.cpu_times()) for child in env_processes()]
         time.sleep(0.3)
         assert [(child.num_ctx_switches(), child.cpu_times()) for child in env_processes()] == before
+
+
+@pytest.mark.parametrize("vec", ["sync", "subproc"])
+def test_training_names_a_nan_observation_on_each_backend(vec):
+    """A dtype that has come from a child equals NumPy's own, but is another object."""
+    envs = HostEnvs(partial(Faulty, "nan_observation", at=1), CPU, vec, 1)
+    try:
+        envs.reset([0])
+        with pytest.raises(TrainingError, match="Sub-env 0 gave a non-finite observation"):
+            envs.step(torch.zeros(1, 1, 1))
+    finally:
+        envs.close()
