@@ -157,7 +157,7 @@ class BlockVectorEnv(VectorEnv[Any, Any, np.ndarray]):
         if (
             plain is not None
             and type(actions) is np.ndarray
-            and actions.dtype is plain.dtype
+            and actions.dtype == plain.dtype
             and actions.shape == plain.shape
         ):
             plain[...] = actions

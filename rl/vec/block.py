@@ -156,7 +156,7 @@ class Block:
                         info = final | info
                     else:
                         finished[row] = True
-            if type(observation) is np.ndarray and observation.dtype is dtype and observation.shape == shape:
+            if type(observation) is np.ndarray and observation.dtype == dtype and observation.shape == shape:
                 plain[row] = observation
             else:
                 self._write(row, observation)
