@@ -18,12 +18,9 @@ class _Sweeper(Sweeper):
 
         from rl.study.sweep import Sweep
 
-        parsed = OverridesParser.create(self._setup[0].config_loader).parse_overrides(
-            self._params + arguments
-        )
-        return Sweep(*self._setup), list(
-            {override.get_key_element(): override for override in parsed}.values()
-        )
+        parser = OverridesParser.create(self._setup[0].config_loader)
+        by_key = {one.get_key_element(): one for one in parser.parse_overrides(self._params + arguments)}
+        return Sweep(*self._setup), list(by_key.values())
 
 
 class Grid(_Sweeper):

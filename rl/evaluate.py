@@ -9,7 +9,7 @@ import numpy as np
 
 import rl
 from rl.cli.arguments import policy_parser, required
-from rl.cli.launch import plain_errors
+from rl.cli.errors import plain_errors
 from rl.cli.past_run import PastRun
 from rl.core import checks
 from rl.core.errors import ConfigError

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import rl
 from rl.cli.arguments import policy_parser, required
-from rl.cli.launch import plain_errors
+from rl.cli.errors import plain_errors
 
 
 def main() -> None:

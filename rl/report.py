@@ -4,7 +4,7 @@ import argparse
 import math
 from pathlib import Path
 
-from rl.cli.launch import plain_errors
+from rl.cli.errors import plain_errors
 from rl.core.errors import ConfigError, needs_extra, suggestion
 from rl.runtime.files import write_error, write_text
 from rl.study.runs import grouped

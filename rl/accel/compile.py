@@ -62,9 +62,9 @@ class Accelerator:
         backends.refuse_rebinding(getattr(function, "__self__", None))
         with torch.no_grad():
             run = backends.compiled(graph, examples, state) if self.inductor else backends.plain(graph, state)
-            return backends.captured(
-                run, examples, backends.written(graph, state)
-            ) if self.capture else run, template[0]
+            if self.capture:
+                run = backends.captured(run, examples, backends.written(graph, state))
+        return run, template[0]
 
 
 def _flatten(value: Any, tensors: list[Tensor], signature: list[Any]) -> None:

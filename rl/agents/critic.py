@@ -80,10 +80,9 @@ class Critic(nn.Module):
             inputs = inputs | {"carry.critic": torch.stack(entering)}
             self.carry.copy_(entering[-1])  # The next round begins with this round's last row.
         values = outputs.squeeze(-1)
-        return (
-            values if self.moments is None else values / self.moments.scale() + self.moments.mean.float(),
-            inputs,
-        )
+        if self.moments is not None:
+            values = values / self.moments.scale() + self.moments.mean.float()
+        return values, inputs
 
     def targets(self, returns: Tensor, valid: Tensor) -> Tensor:
         if self.moments is None:

@@ -140,9 +140,8 @@ class DQN(Agent):
             next_features = encoder(batch.next_observations)
             next_values = self.target(next_features)
             # Double Q-learning (van Hasselt et al., 2016): one network chooses, the other judges.
-            choices = self.policy.best(
-                q(next_features) if self.double_q else next_values, batch.next_observations
-            )
+            preferences = q(next_features) if self.double_q else next_values
+            choices = self.policy.best(preferences, batch.next_observations)
             targets = batch.rewards + batch.discounts * next_values.gather(-1, choices).squeeze(-1)
 
         values = q(encoder(batch.observations)).gather(-1, batch.actions).squeeze(-1)

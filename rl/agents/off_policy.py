@@ -10,8 +10,8 @@ from torch import Generator, Tensor, nn
 
 from rl.core import checks
 from rl.core.agent import Buffer, Needs, Policy, Progress
+from rl.core.spaces import is_bounded
 from rl.core.spec import EnvSpec
-from rl.core.team import is_bounded
 from rl.nets.actions import BoxScaler, refuse_actions
 from rl.nets.encoder import Encoder
 

@@ -94,12 +94,9 @@ class PPO(Agent):
             agent_id,
             center_images,
         )
-        central = checks.flag("central_critic", central_critic)
-        state = (
-            Encoder(spec, normalize_observations, state=True, center_images=center_images)
-            if central
-            else None
-        )
+        state = None
+        if checks.flag("central_critic", central_critic):
+            state = Encoder(spec, normalize_observations, state=True, center_images=center_images)
         self.critic = Critic(spec, net, self.policy.encoder, state, memory, normalize_values)
         self.advantages = Advantages(spec, gamma, gae_lambda, normalize_rewards, length)
         self.optimizer = Optimizer(
@@ -141,9 +138,8 @@ class PPO(Agent):
         log_ratios = (log_probs - batch["log_probs"]).flatten() * valid
         ratios = log_ratios.exp()
         policy_loss = losses.clipped_surrogate(ratios, advantages, clip_range).dot(-shares)
-        value_loss = (
-            mse_loss(self.critic.forward(batch), batch["returns"], reduction="none").flatten().dot(shares)
-        )
+        value_errors = mse_loss(self.critic.forward(batch), batch["returns"], reduction="none")
+        value_loss = value_errors.flatten().dot(shares)
         entropy = entropies.flatten().dot(shares)
 
         loss = policy_loss.add(value_loss, alpha=self.value_coef)

@@ -115,9 +115,8 @@ class PrioritizedBuffer:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.steps_added = state["steps_added"]
         self.ring.load_state_dict(state["ring"])
-        self.trees = SumTrees(
-            self.ring.num_envs, self.ring.length, self.device
-        )  # Loading may resize the ring.
+        # Anew, since loading may resize the ring.
+        self.trees = SumTrees(self.ring.num_envs, self.ring.length, self.device)
         self.trees.load_leaves(state["priorities"])
         self._highest.copy_(state["highest"])
         restore_generator(self._generator, state["generator"])

@@ -51,9 +51,8 @@ class Job:
         from rl.runtime.checkpoints import Checkpoints
 
         checkpoints, logged = Checkpoints(self.folder.path), self.folder.path / "metrics.jsonl"
-        began = group.highest(bool(logged.exists() and logged.stat().st_size)) or group.lowest(
-            len(checkpoints.steps())
-        )
+        has_rows = logged.exists() and logged.stat().st_size > 0
+        began = group.highest(has_rows) or group.lowest(len(checkpoints.steps()))
         return checkpoints.load_together() if self.resuming and began else None
 
     def blueprint(

@@ -1,26 +1,21 @@
-"""Starting a command, so that bad input ends in one message and not in a traceback."""
+"""From the command line to Hydra."""
 
-import contextlib
 import itertools
 import os
 import re
 import sys
 import textwrap
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import hydra
-import yaml
-from hydra.errors import HydraException, MissingConfigException
+from hydra.errors import HydraException
 from hydra.plugins.config_source import ConfigSource
-from omegaconf import OmegaConf
-from omegaconf.errors import OmegaConfBaseException
 
-from rl.cli.config import GROUPS, unknown_key
-from rl.core.errors import ConfigError, ManyfoldError, missing_extra, suggestion
-from rl.core.terminal import show_messages
+from rl.cli.config import GROUPS
+from rl.cli.errors import explained, plain_errors
+from rl.core.errors import ConfigError
 
 _OVERRIDE = re.compile(r"([+~]*)([\w.@/]+)=(.*)", re.DOTALL)
 _FLAGS = (
@@ -43,24 +38,6 @@ Override any key of the config as KEY=VALUE:
 """
 
 
-@contextlib.contextmanager
-def plain_errors() -> Iterator[None]:
-    show_messages()
-    try:
-        yield
-    except ManyfoldError as error:
-        sys.exit(f"Error: {error}")
-    except yaml.YAMLError as error:
-        mark = getattr(error, "problem_mark", None)
-        where = f"{mark.name}, line {mark.line + 1}," if mark else "A config file"
-        sys.exit(f"Error: {where} is not valid YAML: {getattr(error, 'problem', error)}.")
-    except OmegaConfBaseException as error:
-        key = f"{error.full_key}: " if error.full_key else ""
-        sys.exit(f"Error: {key}{str(error).splitlines()[0]}")
-    except KeyboardInterrupt:
-        sys.exit(130)
-
-
 def launch(main: Callable[[], object], config_dir: Path) -> None:
     """Run a `hydra.main` function."""
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Or Hydra prints the errors that are put better here.
@@ -72,7 +49,7 @@ def launch(main: Callable[[], object], config_dir: Path) -> None:
         try:
             main()
         except HydraException as error:
-            raise ConfigError(_explained(error, config_dir)) from None
+            raise ConfigError(explained(error, config_dir, _own_folders())) from None
         except UnicodeDecodeError as error:
             for frame, _ in traceback.walk_tb(error.__traceback__):  # Only Hydra's frame names the file.
                 if frame.f_code.co_name == "load_config" and (path := frame.f_locals.get("full_path")):
@@ -104,9 +81,8 @@ def _as_meant(arguments: list[str]) -> list[str]:
     sweep = "-m" in arguments or "--multirun" in arguments
     meant = []
     for argument in arguments:
-        if re.fullmatch(r"--[a-z][\w.-]*", flag := argument.partition("=")[0]) and not flag.startswith(
-            _FLAGS
-        ):
+        flag = argument.partition("=")[0]
+        if re.fullmatch(r"--[a-z][\w.-]*", flag) and not flag.startswith(_FLAGS):
             raise ConfigError(
                 f"There is no option {flag}. Write a setting as {flag[2:].replace('-', '_')}=VALUE."
             )
@@ -141,32 +117,3 @@ def _find_package_lines() -> None:
 
 
 _find_package_lines()  # On import, so that it also holds in the processes that a launcher starts.
-
-
-def _explained(error: HydraException, config_dir: Path) -> str:
-    text = str(error).strip()
-    if isinstance(error, MissingConfigException) and error.missing_cfg_file:
-        group, _, name = error.missing_cfg_file.rpartition("/")
-        if (inner := group.rpartition("/")[2]) != group and inner in GROUPS:
-            return f"{text.splitlines()[0]}. In its defaults, write `- override /{inner}: {name}`."
-        if group == "hydra/launcher" and name.startswith(("joblib", "submitit")):
-            return str(missing_extra(f"{group}={name}", "sweep"))
-        near = f"{suggestion(name, error.options)} " if error.options else ""
-        own = f"A file of your own must be FOLDER/{group}/{name}.yaml, with --config-dir FOLDER."
-        other = " For any Gymnasium id, use env=gym env.id=ID." if group == "env" else ""
-        return f"There is no {group}={name}. {near}{own}{other}"
-    if match := re.match(r"Could not override '([^']+)'", text):
-        with contextlib.suppress(HydraException):
-            return unknown_key(match[1], _composed_groups(config_dir))
-    lines = text.partition("\nSee https")[0].partition("\nConfig search path")[0].strip()
-    override = getattr(error, "override", None)
-    return f"Cannot read the override {override}: {lines}" if override else lines
-
-
-def _composed_groups(config_dir: Path) -> dict[str, Any]:
-    """The config that the command line's group choices give, without its other overrides."""
-    overrides = [w.partition(",")[0] for w in sys.argv[1:] if w.partition("=")[0] in (*GROUPS, "experiment")]
-    overrides += [f"hydra.searchpath=['file://{folder}']" for folder in _own_folders()[-1:]]
-    with hydra.initialize_config_dir(str(config_dir), version_base="1.3"):
-        config: Any = OmegaConf.to_container(hydra.compose("config", overrides))
-    return dict(config)

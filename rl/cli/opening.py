@@ -13,8 +13,8 @@ from hydra.types import RunMode
 from omegaconf import DictConfig
 
 from rl.cli.config import GROUPS, Config, recipe, refuse_unknown_keys
+from rl.cli.errors import plain_errors
 from rl.cli.job import Job
-from rl.cli.launch import plain_errors
 from rl.cli.past_run import PastRun, add_import_paths, resolved
 from rl.cli.swept import in_sweep
 from rl.core import checks, ranks

@@ -10,47 +10,11 @@ from typing import Any
 from omegaconf import DictConfig, OmegaConf
 
 from rl.cli.config import GROUPS, Config, unknown_key
+from rl.cli.keys import NUMERICS, differing_keys, essentials, is_free, key_of
 from rl.cli.secrets import scrubbed_config
 from rl.core.errors import ConfigError
 
-# A resume may change these, since training's results do not depend on them.
-_FREE = (
-    *("logger", "log", "checkpoint", "eval.every", "eval.process", "check_env"),
-    *("worker_timeout", "rank_timeout"),
-    *("vec.num_processes", "vec.timeout", "vec.max_restarts"),
-)
-# And these, which change the rounding but not the experiment. The run says so.
-_NUMERICS = ("device", "threads", "compile", "buffer.storage")
-# Keys that earlier releases lack, with the values at which their runs behaved.
-_ADDED: dict[str, Any] = {
-    **dict.fromkeys(("clip_rewards", "env.action_mask", "agent.action_masks"), False),
-    **dict.fromkeys(("agent.normalize_values", "agent.center_images"), False),
-    "env.frame_stack": 1,
-    "agent.memory": 0,
-    "agent.sequence_length": 16,
-}
 _ABSENT = object()
-
-
-def is_free(key_or_override: str) -> bool:
-    """Whether a setting changes no result."""
-    return f"{key_or_override.lstrip('+~').partition('=')[0]}.".startswith(tuple(f"{key}." for key in _FREE))
-
-
-def essentials(config: Config, prefix: str = "") -> dict[str, Any]:
-    """The values that decide a run's results, by their dotted keys."""
-    found: dict[str, Any] = {}
-    for name, value in config.items():
-        if isinstance(value, dict):
-            found |= essentials(value, f"{prefix}{name}.")
-        elif not is_free(key := f"{prefix}{name}") and key not in ("preset", "resume", "repeat"):
-            found[key] = value
-    return found
-
-
-def differing_keys(one: dict[str, Any], other: dict[str, Any]) -> list[str]:
-    one, other = _ADDED | one, _ADDED | other
-    return [key for key in one | other if one.get(key, _ABSENT) != other.get(key, _ABSENT)]
 
 
 class PastRun:
@@ -86,7 +50,7 @@ class PastRun:
         ]
         last: dict[str, str] = {}
         for override in given:
-            key = override.lstrip("+~").partition("=")[0]
+            key = key_of(override)
             before = last.get(key, override)  # A later start writes any key with two pluses.
             last[key] = before[: before.index(key)] + override.lstrip("+~")
         return [override for key, override in last.items() if key not in ("resume", "repeat")]
@@ -97,7 +61,7 @@ class PastRun:
 
     def may_change(self, override: str) -> bool:
         """Whether it is free, or gives a credential that was not saved."""
-        return is_free(override) or _saved(self._config, override.lstrip("+").partition("=")[0]) == "???"
+        return is_free(override) or _saved(self._config, key_of(override)) == "???"
 
     def overridden(self, composed: DictConfig, overrides: list[str], resuming: bool) -> Config:
         """The saved config with the command line's values, which are read from `composed`."""
@@ -105,7 +69,7 @@ class PastRun:
         general = {k: v for k, v in composed.items_ex(resolve=False) if k not in GROUPS}
         config: Any = OmegaConf.merge(general, self._config)
         for override in overrides:
-            key, _, text = override.lstrip("+~").partition("=")
+            key, text = key_of(override), override.partition("=")[2]
             if key in ("resume", "repeat"):
                 continue
             if key in (*GROUPS, "experiment") and key != "logger":
@@ -121,7 +85,7 @@ class PastRun:
                     raise ConfigError(
                         f"total_steps={value:.0f} is below the saved run's {saved:.0f}. It can only grow."
                     )
-            elif resuming and saved != "???" and not is_free(key) and key not in _NUMERICS:
+            elif resuming and saved != "???" and not is_free(key) and key not in NUMERICS:
                 self._refuse_change(key, None if saved is _ABSENT else saved, value)
             OmegaConf.update(config, key, value, merge=False)
         return resolved(config) | {"resume": None, "repeat": None}

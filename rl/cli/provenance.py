@@ -46,12 +46,11 @@ def _git(folder: Path, *arguments: str) -> str:
 
 def _repository(top: Path) -> dict[str, Any]:
     diff = _git(top, "diff", "HEAD", "--no-ext-diff", "--no-color", "--", ".", ":(exclude,glob)**/.env*")
+    untracked = _git(top, "ls-files", "--others", "--exclude-standard", "--directory")
     return {
         "path": str(top),
         "commit": _git(top, "rev-parse", "HEAD").strip() or None,
-        "untracked": _git(top, "ls-files", "--others", "--exclude-standard", "--directory").splitlines()[
-            :100
-        ],
+        "untracked": untracked.splitlines()[:100],
         "diff": scrubbed_text(diff[:_LONGEST_DIFF]),
         "diff_is_whole": len(diff) <= _LONGEST_DIFF,
     }

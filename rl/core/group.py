@@ -75,11 +75,9 @@ def averaged(values: Tensor) -> Tensor:
 
 
 def highest(number: int) -> int:
-    return (
-        number
-        if _size == 1
-        else int(summed(torch.eye(_size, dtype=torch.int64)[ranks.rank()] * number).max())
-    )
+    if _size == 1:
+        return number
+    return int(summed(torch.eye(_size, dtype=torch.int64)[ranks.rank()] * number).max())
 
 
 def lowest(number: int) -> int:

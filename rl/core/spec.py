@@ -10,7 +10,8 @@ from gymnasium.vector.utils import batch_space
 
 from rl.core.errors import ConfigError
 from rl.core.layout import Layout, Leaf
-from rl.core.team import MASK, Team, mask_size
+from rl.core.spaces import MASK, mask_size, space_from_json, space_to_json
+from rl.core.team import Team
 
 
 class FrameStack(NamedTuple):
@@ -83,19 +84,20 @@ class EnvSpec:
 
     def to_json(self) -> dict[str, Any]:
         data = {
-            "observation_space": _to_json(self.observation_space),
-            "action_space": _to_json(self.action_space),
+            "observation_space": space_to_json(self.observation_space),
+            "action_space": space_to_json(self.action_space),
             "num_envs": self.num_envs,
             "num_agents": self.num_agents,
         }
         if self.team is None or self.state_space is None:
             return data
         own = (
-            [_to_json(s) for s in each] for each in (self.team.observation_spaces, self.team.action_spaces)
+            [space_to_json(s) for s in each]
+            for each in (self.team.observation_spaces, self.team.action_spaces)
         )
         return data | {
             "team": [self.team.agents, *own, self.team.masks_in_infos],
-            "state_space": _to_json(self.state_space),
+            "state_space": space_to_json(self.state_space),
         }
 
     @classmethod
@@ -103,10 +105,13 @@ class EnvSpec:
         if "team" in data:
             agents, observations, actions, in_infos = data["team"]
             team = Team(
-                agents, tuple(map(_from_json, observations)), tuple(map(_from_json, actions)), in_infos
+                agents,
+                tuple(map(space_from_json, observations)),
+                tuple(map(space_from_json, actions)),
+                in_infos,
             )
-            return cls.of_team(team, data["num_envs"], _from_json(data["state_space"]))
-        both = (_from_json(data["observation_space"]), _from_json(data["action_space"]))
+            return cls.of_team(team, data["num_envs"], space_from_json(data["state_space"]))
+        both = (space_from_json(data["observation_space"]), space_from_json(data["action_space"]))
         return cls(*both, data["num_envs"], data["num_agents"])
 
 
@@ -125,38 +130,3 @@ def _stored_dtype(space: Space[Any]) -> np.dtype[Any]:
         return np.dtype(np.int64)
     assert space.dtype is not None
     return space.dtype if space.dtype in (np.uint8, np.int8) else np.dtype(np.float32)
-
-
-def _to_json(space: Space[Any]) -> dict[str, Any]:
-    """Plain values and arrays, as a checkpoint holds them."""
-    if isinstance(space, spaces.Dict):
-        return {"kind": "Dict", "parts": [[key, _to_json(part)] for key, part in space.items()]}
-    if isinstance(space, spaces.Tuple):
-        return {"kind": "Tuple", "parts": [_to_json(part) for part in space]}
-    if isinstance(space, spaces.Box):
-        return {"kind": "Box", "low": space.low, "high": space.high}
-    if isinstance(space, spaces.Discrete):
-        return {"kind": "Discrete", "n": np.asarray(space.n), "start": np.asarray(space.start)}
-    if isinstance(space, spaces.MultiDiscrete):
-        return {"kind": "MultiDiscrete", "n": space.nvec, "start": space.start}
-    assert isinstance(space, spaces.MultiBinary), space
-    return {"kind": "MultiBinary", "shape": list(space.shape)}
-
-
-def _from_json(data: dict[str, Any]) -> Space[Any]:
-    match data["kind"]:
-        case "Dict":
-            return spaces.Dict([(key, _from_json(part)) for key, part in data["parts"]])
-        case "Tuple":
-            return spaces.Tuple([_from_json(part) for part in data["parts"]])
-        case "Box":
-            low, high = np.array(data["low"]), np.array(data["high"])
-            return spaces.Box(low, high, low.shape, low.dtype.type)
-        case "Discrete":
-            n, start = np.array(data["n"]), np.array(data["start"])
-            return spaces.Discrete(int(n), start=int(start), dtype=n.dtype.type)
-        case "MultiDiscrete":
-            n = np.array(data["n"])
-            return spaces.MultiDiscrete(n, n.dtype.type, start=np.array(data["start"]))
-    shape = data["shape"]
-    return spaces.MultiBinary(shape[0] if len(shape) == 1 else shape)

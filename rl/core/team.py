@@ -9,26 +9,7 @@ import numpy as np
 from gymnasium import Space, spaces
 
 from rl.core.layout import Layout, MisfitError, difference
-
-MASK = "action_mask"
-
-
-def is_bounded(space: spaces.Box) -> np.ndarray:
-    """For each part. Many envs write "unbounded" as the largest float."""
-    return np.asarray(np.maximum(np.abs(space.low * 1.0), np.abs(space.high * 1.0)) < np.float64(1e30))
-
-
-def mask_size(space: Space[Any]) -> int:
-    """An action mask has one entry for each choice of each part. 0 for actions that are no choices."""
-    if isinstance(space, spaces.MultiBinary):
-        return 2 * spaces.flatdim(space)
-    return spaces.flatdim(space) if isinstance(space, (spaces.Discrete, spaces.MultiDiscrete)) else 0
-
-
-def flat_mask(mask: Any) -> np.ndarray:
-    """Also from Gymnasium's form, a tuple with an array for each part."""
-    parts = mask if isinstance(mask, tuple) else (mask,)
-    return np.asarray(np.concatenate([np.ravel(part) for part in parts]) != 0, np.int8)
+from rl.core.spaces import MASK, flat_mask, is_bounded, mask_size
 
 
 @dataclass(frozen=True)
@@ -178,10 +159,7 @@ def _padded(each: Sequence[Any]) -> Space[Any] | None:
     if all(
         isinstance(s, spaces.Box) and (len(s.shape), s.dtype) == (len(first.shape), first.dtype) for s in each
     ):
-        low, high = (
-            min(0, *(space.low.min() for space in each)),
-            max(0, *(space.high.max() for space in each)),
-        )
+        low, high = min(0, *(s.low.min() for s in each)), max(0, *(s.high.max() for s in each))
         return spaces.Box(low, high, np.max([space.shape for space in each], 0).tolist(), first.dtype)
     return None
 

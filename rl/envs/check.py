@@ -13,7 +13,7 @@ from gymnasium.utils.env_checker import data_equivalence
 
 from rl.core.errors import ConfigError
 from rl.core.layout import Layout, MisfitError
-from rl.core.team import MASK, mask_size
+from rl.core.spaces import MASK, mask_size
 from rl.envs.gym import checked_env
 from rl.envs.teams import TeamEnv
 

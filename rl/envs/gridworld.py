@@ -19,15 +19,8 @@ VIEW, BEAM_LENGTH = 7, 5  # In cells from the agent.
 APPLE_REWARD, FIRE_REWARD, HIT_REWARD = 1.0, -1.0, -50.0
 
 _COLOURS = [
-    *(
-        (0, 0, 0),
-        (128, 128, 128),
-        (0, 220, 0),
-        (60, 120, 190),
-        (130, 100, 50),
-        (255, 255, 0),
-        (150, 255, 255),
-    ),
+    *((0, 0, 0), (128, 128, 128), (0, 220, 0), (60, 120, 190), (130, 100, 50)),
+    *((255, 255, 0), (150, 255, 255)),
     *((255, 40, 40), (255, 0, 255), (255, 150, 0), (255, 255, 255), (150, 60, 255)),
     *((255, 160, 190), (30, 30, 255), (170, 0, 60), (0, 130, 120), (200, 220, 130)),
 ]
@@ -98,8 +91,8 @@ class Gridworld(TorchEnv):
         no_beams = places.new_zeros(envs, count * 3 * BEAM_LENGTH)
         return {
             "cells": self._spawns[places[:, :count]],
-            "headings": (drawn[:, :count] * 2**16).long()
-            % 4,  # The low bits, which the order leaves uniform.
+            # The low bits, which the order leaves uniform.
+            "headings": (drawn[:, :count] * 2**16).long() % 4,
             "apples": places.new_full(
                 (envs, len(self.apple_cells)), self.starts_with_apples, dtype=torch.bool
             ),

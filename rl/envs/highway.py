@@ -74,19 +74,12 @@ class Vehicles(ParallelEnv):  # type: ignore[misc]
         for agent, vehicle, observation in zip(self.possible_agents, vehicles, seen, strict=True):
             if agent in acting:
                 env.controlled_vehicles, observations[agent] = [vehicle], observation
-                rewards[agent], terminated[agent] = (
-                    float(env._reward(actions[agent])),
-                    bool(env._is_terminated()),
-                )
+                rewards[agent] = float(env._reward(actions[agent]))
+                terminated[agent] = bool(env._is_terminated())
         env.controlled_vehicles = vehicles
         self.agents = [agent for agent in acting if not (terminated[agent] or cut_off)]
-        return (
-            observations,
-            rewards,
-            terminated,
-            dict.fromkeys(acting, bool(cut_off)),
-            {a: {} for a in acting},
-        )
+        truncated = dict.fromkeys(acting, bool(cut_off))
+        return observations, rewards, terminated, truncated, {agent: {} for agent in acting}
 
     def render(self) -> Any:
         return self._env.render()

@@ -50,11 +50,8 @@ class Unbatched(ParallelEnv):  # type: ignore[misc]
     def reset(self, seed: int | None = None, options: Any = None) -> Any:
         if seed is not None:
             self._random = np.random.default_rng(seed)
-        self._state, self._clock, self.agents = (
-            self._rules.start(self._uniforms()),
-            0,
-            self.possible_agents[:],
-        )
+        self._state, self._clock = self._rules.start(self._uniforms()), 0
+        self.agents = self.possible_agents[:]
         return self._observed(), {agent: {} for agent in self.agents}
 
     @torch.inference_mode()
@@ -66,12 +63,8 @@ class Unbatched(ParallelEnv):  # type: ignore[misc]
         terminated, truncated = bool(ended), self._clock == self._rules.max_episode_steps
         self.agents = [] if terminated or truncated else agents
         flags = dict.fromkeys(agents, terminated), dict.fromkeys(agents, truncated)
-        return (
-            self._observed(),
-            dict(zip(agents, rewards[0].tolist(), strict=True)),
-            *flags,
-            {a: {} for a in agents},
-        )
+        earned = dict(zip(agents, rewards[0].tolist(), strict=True))
+        return self._observed(), earned, *flags, {agent: {} for agent in agents}
 
     @torch.inference_mode()
     def state(self) -> np.ndarray:

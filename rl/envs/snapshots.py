@@ -16,14 +16,9 @@ from rl.envs.wrappers import WithActionMask, frame_stack
 _LONGEST_REPLAY = 100_000  # Steps. The record of an endless episode would otherwise grow for ever.
 
 _HARMLESS = (
-    *(
-        wrappers.TimeLimit,
-        wrappers.OrderEnforcing,
-        wrappers.PassiveEnvChecker,
-        wrappers.RecordEpisodeStatistics,
-    ),
+    *(wrappers.TimeLimit, wrappers.OrderEnforcing, wrappers.PassiveEnvChecker),
     *(wrappers.ClipAction, wrappers.RescaleAction, wrappers.FlattenObservation, wrappers.ClipReward),
-    WithActionMask,
+    *(wrappers.RecordEpisodeStatistics, WithActionMask),
 )
 
 Snapshot = dict[str, Any] | None

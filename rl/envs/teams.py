@@ -13,7 +13,8 @@ from gymnasium import Space, spaces
 from gymnasium.vector.utils import batch_space
 
 from rl.core.errors import ConfigError, unsuited_kwargs
-from rl.core.team import MASK, Team
+from rl.core.spaces import MASK
+from rl.core.team import Team
 
 log = logging.getLogger(__name__)
 

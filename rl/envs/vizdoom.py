@@ -75,9 +75,8 @@ class Doom(gymnasium.Wrapper[Any, Any, Any, Any]):
             for process in set(parent.children()) - before if sys.platform == "linux" else ():
                 if "+viz_instance_id" in (words := process.cmdline()):
                     kill_when_closed(reader, process.pid)
-                    for path in Path("/dev/shm").glob(
-                        f"ViZDoom*{words[words.index('+viz_instance_id') + 1]}"
-                    ):
+                    instance = words[words.index("+viz_instance_id") + 1]
+                    for path in Path("/dev/shm").glob(f"ViZDoom*{instance}"):
                         path.unlink()
         finally:
             os.close(reader)
@@ -101,13 +100,8 @@ class Doom(gymnasium.Wrapper[Any, Any, Any, Any]):
     def step(self, action: Any) -> Any:
         observation, reward, terminated, truncated, info = self.env.step(action)
         # At its time limit the game sets both flags and shows nothing, so the last view stands in.
-        return (
-            self._last if truncated else self._seen(observation),
-            reward,
-            terminated and not truncated,
-            truncated,
-            info,
-        )
+        seen = self._last if truncated else self._seen(observation)
+        return seen, reward, terminated and not truncated, truncated, info
 
     def close(self) -> None:
         with self._lifeline:

@@ -8,8 +8,8 @@ import numpy as np
 from gymnasium import spaces, wrappers
 
 from rl.core.errors import ConfigError
+from rl.core.spaces import MASK, flat_mask, mask_size
 from rl.core.spec import FrameStack
-from rl.core.team import MASK, flat_mask, mask_size
 
 
 class WithActionMask(gymnasium.Wrapper[Any, Any, Any, Any]):

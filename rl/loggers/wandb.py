@@ -60,9 +60,7 @@ class WandbLogger(Logger):
             "group": os.environ.get("WANDB_RUN_GROUP", f"{label}-{digest}"),
             "name": os.environ.get("WANDB_NAME", f"{label}-seed{config['seed']}"),
         }
-        if (
-            "WANDB_SWEEP_ID" in os.environ
-        ):  # A W&B sweep's agent has chosen the id, and looks for the result there.
+        if "WANDB_SWEEP_ID" in os.environ:  # Its agent has chosen the id, and looks for the result there.
             run_id = os.environ.get("WANDB_RUN_ID", run_id)
         self._messages.put(defaults | self._options | {"id": run_id, "dir": str(run_dir), "config": config})
         self._began = True

@@ -14,8 +14,8 @@ from torch import Generator, Tensor, nn
 from rl.core import checks
 from rl.core.errors import ConfigError
 from rl.core.rows import Tensors
+from rl.core.spaces import is_bounded
 from rl.core.spec import EnvSpec
-from rl.core.team import is_bounded
 from rl.ops import distributions
 
 NEVER = -1e30  # A choice's logit or value. Finite, so that it adds 0 and not NaN to an entropy.

@@ -60,7 +60,7 @@ class Checkpoints:
         raise ConfigError(f"The ranks have no whole checkpoint in common; this one looked in {self._folder}.")
 
     def load(self, which: str | int = "final", parts: Collection[str] | None = None) -> dict[str, Any]:
-        """ "final" is the newest checkpoint that is whole."""
+        """The final one is the newest that is whole."""
         steps = self.steps()
         if which == "final" and steps:
             for step in steps[:-1]:

@@ -80,9 +80,8 @@ def exported(saved: SavedPolicy) -> tuple[bytes, str]:
     for observation, action, in_slots in zip(observations, actions, flat(*examples)[0], strict=True):
         saved.reset()
         wrong += not np.allclose(action, in_slots if spec.team else saved(observation), rtol=1e-4, atol=1e-4)
-    if wrong > (
-        0 if actions.dtype.kind == "f" and not spec.team else _CHECKS // 100
-    ):  # Rounding can break a near tie.
+    chooses = actions.dtype.kind != "f" or spec.team  # Then rounding can break a near tie.
+    if wrong > (_CHECKS // 100 if chooses else 0):
         raise ManyfoldError(
             f"Nothing was written: the ONNX model acts otherwise on {wrong} of {_CHECKS} observations."
         )

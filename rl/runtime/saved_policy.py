@@ -42,9 +42,8 @@ class SavedPolicy:
             parts = spec.layout.split(spec.layout.checked(observation))
         except MisfitError as misfit:
             raise ValueError(f"The policy takes one observation, and observation{misfit}.") from None
-        action = self._actions([np.asarray(part)[None] for part in parts], [True])[0].astype(
-            spec.action_space.dtype
-        )
+        actions = self._actions([np.asarray(part)[None] for part in parts], [True])
+        action = actions[0].astype(spec.action_space.dtype)
         return action if isinstance(self.action_space, spaces.Discrete) else np.asarray(action)
 
     def _for_team(self, team: Team, observations: Any, infos: Mapping[Any, Any] | None) -> dict[Any, Any]:

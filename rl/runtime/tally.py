@@ -51,9 +51,8 @@ class Tally:
         bases = torch.cat([sums[:1], sums.gather(0, boundaries.unsqueeze(-1).expand_as(gains))])
         self._running = sums[-1] - bases[-1]
         totals = sums[1:] - bases[:-1]
-        by_name = {"return": totals[..., 0], "length": totals[..., 1]} | team_metrics(
-            self._agents, totals[..., 2:]
-        )
+        by_name = {"return": totals[..., 0], "length": totals[..., 1]}
+        by_name |= team_metrics(self._agents, totals[..., 2:])
         finished = (torch.stack(list(by_name.values()), -1) * ended.unsqueeze(-1)).sum((0, 1))
         counts = torch.stack([real.sum(), ended.sum(), finished.new_full((), collected.restarts)])
         *episode_sums, steps, episodes, restarts = group.summed(torch.cat([finished, counts])).tolist()

@@ -14,7 +14,7 @@ from matplotlib.ticker import EngFormatter, MaxNLocator
 from rl.core.errors import ConfigError, suggestion
 from rl.runtime.files import atomic
 from rl.study import statistics
-from rl.study.runs import Group
+from rl.study.groups import Group
 
 log = logging.getLogger(__name__)
 

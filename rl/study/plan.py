@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from rl.cli.past_run import is_free
+from rl.cli.keys import is_free
 from rl.cli.secrets import scrubbed_text
 from rl.core.errors import ConfigError
 from rl.runtime.files import write_text

@@ -10,7 +10,8 @@ from hydra.core.override_parser.types import Transformer
 from omegaconf import OmegaConf
 
 from rl.cli.config import GROUPS
-from rl.cli.past_run import PastRun, is_free
+from rl.cli.keys import is_free
+from rl.cli.past_run import PastRun
 from rl.cli.secrets import scrubbed_text
 from rl.core import checks
 from rl.core.errors import ArgumentError, ConfigError, TrainingError, needs_extra

@@ -15,6 +15,7 @@ from hydra.core.plugins import Plugins
 from omegaconf import OmegaConf
 from omegaconf.errors import InterpolationResolutionError
 
+from rl.cli.keys import key_of
 from rl.cli.launch import quoted
 from rl.cli.past_run import PastRun, resolved
 from rl.cli.secrets import scrubbed_text
@@ -89,20 +90,25 @@ class Sweep:
         `names` are the jobs' subfolders. Without them a job keeps the number that it first had here.
         The launcher gets `batch` jobs at a time.
         """
-        configs = [self.composed(overrides) for overrides in jobs]
+        # Bad overrides show before any job starts. Composing is slow, so one seed stands for all.
+        variants = [tuple(o for o in job if key_of(o) != "seed") for job in jobs]
+        examples = {key: self.composed(job) for key, job in dict(zip(variants, jobs, strict=True)).items()}
 
         def subfolder(place: int, number: int) -> str:
-            hydra = configs[place].hydra
+            if names:
+                return names[place]
+            as_written: Any = OmegaConf.to_container(examples[variants[place]].hydra.sweep)
+            if as_written["subdir"] == "${hydra.job.num}":
+                return str(number)
+            hydra = self.composed(jobs[place]).hydra
             hydra.job.num = hydra.job.id = number
-            return names[place] if names else str(hydra.sweep.subdir)
+            return str(hydra.sweep.subdir)
 
         names = self._plan.added(jobs, subfolder, reuse=not names)
         self._plan.write(self.path / PLAN)
         self._ends: dict[str, Any] = {}  # A job's summary, or why it failed.
         waiting = {
-            name: overrides
-            for name, overrides, config in zip(names, jobs, configs, strict=True)
-            if not self._is_finished(name, config)
+            name: job for name, job in zip(names, jobs, strict=True) if not self._is_finished(name, job)
         }
         if skipped := len(set(names)) - len(waiting):
             log.info("Skipping %d finished job%s.", skipped, "s" * (skipped > 1))
@@ -117,9 +123,10 @@ class Sweep:
         self._plan.write(self.path / PLAN)
         return outcomes
 
-    def _is_finished(self, name: str, config: Any) -> bool:
+    def _is_finished(self, name: str, overrides: list[str]) -> bool:
         if read_summary(self.path / name).get("status") != "finished":
             return False
+        config = self.composed(overrides)
         task = OmegaConf.masked_copy(config, [key for key in config if key != "hydra"])
         try:
             return not PastRun(self.path / name).differences(resolved(task))

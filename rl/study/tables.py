@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from rl.study import statistics
-from rl.study.runs import Group
+from rl.study.groups import Group
 from rl.study.statistics import Estimate, estimate
 
 Table = list[dict[str, Any]]
@@ -143,10 +143,8 @@ def comma_separated(table: Table) -> str:
                 for end, number in zip(("", " low", " high"), cell, strict=True):
                     yield column + end, "" if math.isnan(number) else float(number)
             else:  # A spreadsheet would run such text as a formula.
-                yield (
-                    column,
-                    f"'{cell}" if isinstance(cell, str) and cell.startswith(tuple("=+-@\t\r")) else cell,
-                )
+                formula = isinstance(cell, str) and cell.startswith(tuple("=+-@\t\r"))
+                yield column, f"'{cell}" if formula else cell
 
     rows, text = [dict(cells(row)) for row in table], io.StringIO()
     writer = csv.DictWriter(text, rows[0], lineterminator="\n")

@@ -16,8 +16,8 @@ from gymnasium.vector import AutoresetMode
 from rl.core.channel import Channel, encoded
 from rl.core.errors import SubEnvContractError, SubEnvError
 from rl.core.shared import Shapes, SharedMemory
-from rl.vec.block import ChildBlock
 from rl.vec.mailbox import Mailbox, Watch
+from rl.vec.takeover import ChildBlock
 
 _STEP: tuple[str, tuple[Any, ...]] = ("step", ())
 

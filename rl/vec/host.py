@@ -13,8 +13,8 @@ from rl.core import checks
 from rl.core.agent import Accelerate
 from rl.core.rows import Tensors, refuse_non_finite
 from rl.core.shared import packed_arrays, packed_size
+from rl.core.spaces import MASK
 from rl.core.spec import EnvSpec
-from rl.core.team import MASK
 from rl.envs.snapshots import Restore, restorable
 from rl.envs.teams import FLAGS
 from rl.vec.block import Factory
@@ -108,10 +108,8 @@ class HostEnvs:
         arrays = {name: step[name].astype(np.bool_) for name in FLAGS}
         arrays |= {"rewards": step["rewards"], "first": first[:, None].repeat(spec.num_agents, 1)}
         states = [part[:, None] for part in spec.state_layout.split(step.get("state", step["agents"]))]
-        dtypes, parts = (
-            spec.observation_dtypes | spec.state_dtypes,
-            spec.layout.split(step["agents"]) + states,
-        )
+        dtypes = spec.observation_dtypes | spec.state_dtypes
+        parts = spec.layout.split(step["agents"]) + states
         return arrays | {
             n: part.astype(t, copy=False) for (n, t), part in zip(dtypes.items(), parts, strict=True)
         }

@@ -69,6 +69,11 @@ def test_a_sweep_that_is_run_again_skips_resumes_and_grows():
     assert table("grown") == table("whole")
 
 
+def test_a_subdir_may_name_each_jobs_own_values():
+    sweep("sweep", *SHORT, "seed=3,4", "hydra.sweep.subdir=seed${seed}-job${hydra.job.num}")
+    assert sorted(path.name for path in Path().glob("sweep/*/")) == ["seed3-job0", "seed4-job1"]
+
+
 def test_a_job_does_not_take_over_a_run_with_other_settings():
     Path("own/experiment").mkdir(parents=True)
     for gamma in (0.9, 0.8):
@@ -90,6 +95,7 @@ def test_a_restarted_slurm_job_resumes_itself(monkeypatch):
     [
         (("agent.gamma=interval(0,1)",), "hydra/sweeper=optuna"),
         (("agent.gama=0,1",), "Did you mean agent.gamma"),
+        (("agent=ppo,nope", "seed=0,1"), "no agent=nope"),
         (("seed=0,1", "hydra.sweep.subdir=same"), "share the folder"),
         (("+env.kwargs.token=a,b",), "named like a credential"),
     ],

@@ -1,0 +1,81 @@
+"""A run as a report sees it, and the runs that differ only in their seed."""
+
+import json
+import logging
+import math
+import shlex
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from rl.cli.keys import essentials, is_free, key_of
+from rl.cli.past_run import PastRun
+from rl.runtime.run_folder import read_summary
+
+log = logging.getLogger(__name__)
+
+
+class Run:
+    def __init__(self, path: Path) -> None:
+        past, self.path, self.summary = PastRun(path), path, read_summary(path)
+        self.config = essentials(past.saved()) | {"ranks": past.record.get("ranks", 1)}
+        self.seed: int = int(self.config.pop("seed"))
+        self.choices: dict[str, str | None] = past.record["choices"]
+        self.config_dirs: list[str] = past.record["import_paths"][:-1]
+        self.overrides = cited(past.overrides())
+        score = self.summary.get("eval_return")
+        self.finished = (
+            self.summary.get("status") == "finished" and score is not None and math.isfinite(score)
+        )
+
+    def rows(self) -> list[dict[str, float]]:
+        """Without a last line that was only half written."""
+        path, rows = self.path / "metrics.jsonl", []
+        lines = path.read_bytes().splitlines() if path.exists() else []
+        for number, line in enumerate(lines, 1):
+            try:
+                rows.append(dict(json.loads(line)))
+            except (ValueError, TypeError):
+                if number < len(lines):
+                    log.warning("Line %d of %s is damaged, and the curves leave it out.", number, path)
+        return rows
+
+
+def cited(overrides: Iterable[str]) -> list[str]:
+    """Those that define the variant."""
+    return [o for o in overrides if key_of(o) not in ("seed", "sweep") and not is_free(o)]
+
+
+@dataclass
+class Group:
+    """The runs of one variant in one env."""
+
+    overrides: list[str]
+    runs: list[Run] = field(default_factory=list)  # Finished, one for each seed, in order.
+    left_out: dict[int, str] = field(default_factory=dict)  # The other seeds, and why.
+    example: Run | None = None  # None if no job of it ever started.
+    env: str = ""
+    variant: str = ""
+
+    def add(self, run: Run) -> None:
+        if run.seed in [known.seed for known in self.runs]:
+            log.warning("%s repeats seed %d of another run, and counts only once.", run.path, run.seed)
+        elif run.finished:
+            self.runs = sorted([*self.runs, run], key=lambda run: run.seed)
+            self.left_out.pop(run.seed, None)
+        else:
+            self.left_out[run.seed] = "failed" if run.summary.get("status") == "failed" else "unfinished"
+
+    def setting(self, key: str) -> Any:
+        """A group's choice, or a key's value."""
+        if self.example is None:
+            return next((o.partition("=")[2] for o in self.overrides if key_of(o) == key), None)
+        return self.example.choices[key] if key in self.example.choices else self.example.config.get(key)
+
+    @property
+    def command(self) -> str:
+        seeds = ",".join(map(str, sorted([*(run.seed for run in self.runs), *self.left_out])))
+        own = self.example.config_dirs if self.example else ()
+        folders = [word for path in own for word in ("--config-dir", path)]
+        return shlex.join([*folders, *self.overrides, f"seed={seeds}"])
