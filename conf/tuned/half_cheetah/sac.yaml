@@ -8,5 +8,5 @@ agent:
 log:
   every: 5_000
 eval:
-  every: 10_000
-  episodes: 4
+  every: 20_000
+  episodes: 10

@@ -1,4 +1,5 @@
 # @package _global_
+# With less exploration, some seeds learn only to stand still or to hop once.
 preset: hopper/ppo
 total_steps: 1_000_000
 vec:
@@ -8,8 +9,8 @@ agent:
   minibatch_size: 128
   learning_rate: 5e-4
   learning_rate_schedule: linear
-  gamma: 0.995
-  log_std_init: -0.7
+  gae_lambda: 0.97
+  entropy_coef: 0.005
 log:
   every: 20_000
 eval:

@@ -11,5 +11,6 @@ agent:
   learning_rate: 3e-3
   learning_rate_schedule: linear
   rollout_steps: 16
+  gae_lambda: 0.95
 eval:
   num_envs: 20

@@ -1,0 +1,9 @@
+# @package _global_
+# A result of docs/scores.md: python train.py -m experiment=half_cheetah_sac_uniform seed=0
+defaults:
+  - override /env: half_cheetah
+  - override /agent: sac
+  - override /buffer: uniform
+
+total_steps: 140_000
+compile: true

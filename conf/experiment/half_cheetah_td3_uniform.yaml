@@ -1,0 +1,9 @@
+# @package _global_
+# A result of docs/scores.md: python train.py -m experiment=half_cheetah_td3_uniform seed=0
+defaults:
+  - override /env: half_cheetah
+  - override /agent: td3
+  - override /buffer: uniform
+
+total_steps: 180_000
+compile: true
