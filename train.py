@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import hydra
 from omegaconf import DictConfig
 
-from rl.cli.launch import launch
+from rl.cli.launch import freeze_imports, launch
 
 if TYPE_CHECKING:
     from rl.cli.job import Job
@@ -24,6 +24,7 @@ def train(job: "Job") -> dict[str, Any]:
     from rl.runtime.training import Training
     from rl.runtime.workers import Workers
 
+    freeze_imports()
     config, settings, seed, saved = job.config, job.settings, job.settings.seed, job.checkpoint()
     torch.set_num_threads(settings.threads)
     envs = Envs(config, settings)

@@ -1,5 +1,7 @@
 """From the command line to Hydra."""
 
+import functools
+import gc
 import itertools
 import os
 import re
@@ -55,6 +57,15 @@ def launch(main: Callable[[], object], config_dir: Path) -> None:
                 if frame.f_code.co_name == "load_config" and (path := frame.f_locals.get("full_path")):
                     raise ConfigError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
             raise
+
+
+@functools.cache
+def freeze_imports() -> None:
+    """Hides what exists now from the garbage collector, which would spend 0.4 s on torch at the exit.
+
+    Only once, or a sweep would keep its earlier jobs' garbage.
+    """
+    gc.freeze()
 
 
 def _help(config_dir: Path) -> str:

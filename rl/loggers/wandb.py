@@ -1,5 +1,6 @@
 """Weights & Biases, in a process of its own: whatever it does there, the run goes on."""
 
+import gc
 import hashlib
 import json
 import logging
@@ -88,6 +89,7 @@ def _serve(channel: Channel) -> None:
     try:
         import wandb
 
+        gc.freeze()  # So that this process exits sooner; the command waits for it.
         run = _started(wandb, channel.receive())
         run.define_metric("*", step_metric="env_steps")
         while "status" not in (row := channel.receive()):

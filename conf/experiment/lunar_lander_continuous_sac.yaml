@@ -1,0 +1,8 @@
+# @package _global_
+# A result of docs/scores.md: python train.py -m experiment=lunar_lander_continuous_sac seed=0,1,2
+defaults:
+  - override /env: lunar_lander_continuous
+  - override /agent: sac
+
+total_steps: 250_000
+compile: true
