@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from omegaconf import OmegaConf
 
+from rl.cli.code_changes import changed_modules
 from rl.cli.config import Config
 from rl.cli.secrets import scrubbed_config
 from rl.core import ranks
@@ -76,6 +77,8 @@ class Job:
         choices, public = self.record["choices"], scrubbed_config(self.config)
         log.info("Run folder: %s\nPreset: %s", self.folder.path, self.config["preset"] or "none")
         self.record["starts"].append(provenance(self.overrides, self.record["import_paths"]))
+        if changed := changed_modules(self.record["starts"][-2:]):
+            log.warning("The code of %s has changed since this run's last start.", changed)
         self.folder.write("provenance.json", json.dumps(self.record, indent=2) + "\n")
         self.folder.write("config.yaml", OmegaConf.to_yaml(public))
         self.logger.begin(self.folder.path, self.record["id"], f"{choices['env']}-{choices['agent']}", public)

@@ -86,6 +86,8 @@ def _chosen_run(
         os.environ.get(name, "0") != "0" for name in _RESTART_COUNTS
     )
     if not again or not (path / "config.yaml").exists():
+        if not repeat:
+            _refuse_hidden_files(hydra)
         return config, record, None
     past = PastRun(path)
     if keys := past.differences(config):
@@ -95,6 +97,16 @@ def _chosen_run(
         )
     _check_ranks(past, refuse=True)
     return past.overridden(composed, list(filter(past.may_change, overrides)), True), past.record, path
+
+
+def _refuse_hidden_files(hydra: Any) -> None:
+    """Hydra prefers a shipped file to the user's of the same name, in silence."""
+    for group, name in hydra.runtime.choices.items():
+        files = [Path(source.path, group, f"{name}.yaml") for source in hydra.runtime.config_sources]
+        found = [file for file in files if file.is_absolute() and file.is_file()]
+        if hidden := [file for file in found[1:] if file.read_bytes() != found[0].read_bytes()]:
+            fix = "Put its settings in an experiment file" if group.startswith("tuned") else "Rename it"
+            raise ConfigError(f"{hidden[0]} would be ignored, since {found[0]} has its name. {fix}.")
 
 
 def _check_ranks(past: PastRun, refuse: bool) -> None:

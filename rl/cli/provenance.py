@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 import rl
+from rl.cli.code_changes import code_hashes
 from rl.cli.secrets import scrubbed_text
 from rl.core.resources import usable_cores
 
@@ -28,6 +29,7 @@ def provenance(overrides: list[str], import_paths: list[str]) -> dict[str, Any]:
         "started": datetime.now(UTC).isoformat(timespec="seconds"),
         "overrides": [scrubbed_text(override) for override in overrides],
         "git": [_repository(Path(top)) for top in tops if top],
+        "code": code_hashes(import_paths),
         "manyfold": rl.__version__,
         "python": sys.version,
         "packages": _packages(),

@@ -23,6 +23,7 @@ class Run:
         self.seed: int = int(self.config.pop("seed"))
         self.choices: dict[str, str | None] = past.record["choices"]
         self.config_dirs: list[str] = past.record["import_paths"][:-1]
+        self.starts: list[dict[str, Any]] = past.record["starts"]
         self.overrides = cited(past.overrides())
         score = self.summary.get("eval_return")
         self.finished = (

@@ -1,13 +1,17 @@
 """Finding the runs under some folders, and sorting them into groups."""
 
+import logging
 from collections.abc import Sequence
 from pathlib import Path
 
+from rl.cli.code_changes import changed_modules
 from rl.cli.keys import differing_keys
 from rl.core.errors import ConfigError
 from rl.study.groups import Group, Run, cited
 from rl.study.names import name_groups
 from rl.study.plan import PLAN, Plan
+
+log = logging.getLogger(__name__)
 
 
 def grouped(folders: Sequence[Path]) -> list[Group]:
@@ -37,6 +41,8 @@ def grouped(folders: Sequence[Path]) -> list[Group]:
                 _note_runless(job, "failed" if name in plan.errors else "missing", groups)
     name_groups(groups)
     for group in groups:
+        if changed := changed_modules(start for run in group.runs for start in run.starts):
+            log.warning("The runs of %s in %s mix versions of %s.", group.variant, group.env, changed)
         for other in (other for other in groups if other.env == group.env):
             for seed in {run.seed for run in other.runs} - {run.seed for run in group.runs}:
                 group.left_out.setdefault(seed, "missing")

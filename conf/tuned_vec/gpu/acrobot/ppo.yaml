@@ -12,5 +12,9 @@ agent:
   learning_rate_schedule: linear
   rollout_steps: 16
   gae_lambda: 0.95
+log:
+  every: 20_000
 eval:
+  every: 500_000
+  episodes: 20
   num_envs: 20
