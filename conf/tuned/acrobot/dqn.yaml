@@ -10,10 +10,10 @@ agent:
   learning_rate: 1e-3
   learning_rate_schedule: linear
   rollout_steps: 32
-  n_step: 3
-  gamma: 0.98
   target_period: 100
   final_epsilon: 0.1
+  exploration_fraction: 0.3
+  normalize_observations: true
 buffer:
   capacity: 50_000
 eval:
