@@ -1,5 +1,5 @@
 # @package _global_
-# With more updates for each step, some seeds learn to hover before they have seen a soft landing.
+# At gamma 0.99, hovering for ever costs far less than a crash, and many seeds never risk a landing.
 preset: lunar_lander_continuous/sac
 total_steps: 250_000
 vec:
@@ -9,11 +9,12 @@ net:
 agent:
   replay_ratio: 0.1
   rollout_steps: 5
-  learning_starts: 10_000
+  learning_starts: 2_000
   learning_rate: 1e-3
   learning_rate_schedule: linear
   tau: 0.02
-  n_step: 3
+  n_step: 5
+  gamma: 0.998
   normalize_observations: true
 log:
   every: 10_000
