@@ -136,6 +136,17 @@ def test_every_preset_loads_and_names_real_keys():
             )
 
 
+def test_the_scores_page_and_the_experiment_files_agree():
+    table = re.findall(r"^\| `(\w+)` \| ([\d,]+) \|", (ROOT / "docs/scores.md").read_text(), re.MULTILINE)
+    assert {name for name, _ in table} == {p.stem for p in ROOT.glob("conf/experiment/*.yaml")} - {"paper"}
+    with hydra.initialize_config_dir(str(ROOT / "conf"), version_base="1.3"):
+        for name, steps in table:
+            composed = OmegaConf.to_container(hydra.compose("config", [f"experiment={name}"]), resolve=True)
+            refuse_unknown_keys(composed)
+            assert name.startswith(composed["preset"].replace("/", "_"))
+            assert f"{composed['total_steps']:,}" == steps
+
+
 def test_the_command_line_beats_the_preset(capsys):
     train("run", "total_steps=1", "agent.gamma=0.5", "agent.epochs=1")
     preset = yaml.safe_load((ROOT / "conf/tuned/pendulum/ppo.yaml").read_text())["agent"]
