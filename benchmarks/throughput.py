@@ -123,9 +123,11 @@ def arithmetic_limit() -> float:
     from threadpoolctl import threadpool_limits
 
     torch.set_num_threads(1)
-    matrices = np.ones((512, 512), np.float32), torch.ones(512, 512)
+    array, tensor = np.ones((512, 512), np.float32), torch.ones(512, 512)
+    onednn = partial(torch.ops.mkldnn._linear_pointwise, tensor, tensor, None, "none", [], "")
+    products = [lambda: array @ array, lambda: tensor @ tensor, onednn]
     with threadpool_limits(1):
-        return max(rate(lambda m=m: m @ m) for m in matrices for _ in range(3)) * 8 / 16
+        return max(rate(product) for product in products * 3) * 8 / 16
 
 
 def main(names: list[str]) -> None:

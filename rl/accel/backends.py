@@ -10,6 +10,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
+from rl.accel import products
 from rl.core.errors import ConfigError
 
 Runner = Callable[[list[Tensor]], list[Tensor]]
@@ -34,15 +35,18 @@ class _Undone(TorchDispatchMode):
             tensor.copy_(before)
 
 
-def traced(function: Callable[..., Any], examples: list[Tensor]) -> tuple[fx.GraphModule, list[Tensor]]:
+def traced(
+    function: Callable[..., Any], examples: list[Tensor], onednn: bool = False
+) -> tuple[fx.GraphModule, list[Tensor]]:
     """The function's graph, and the state that it reads or changes. Tracing changes nothing.
 
     The graph takes the inputs and then the state, one flat tensor for each storage. So parameters
     that are views of an optimiser's vector stay views of it.
     """
+    rewrites = products.REWRITES if onednn else None
     try:
         with _Undone():
-            module = make_fx(function, tracing_mode="fake", _allow_non_fake_inputs=True)(*examples)
+            module = make_fx(function, rewrites, tracing_mode="fake", _allow_non_fake_inputs=True)(*examples)
     except RuntimeError as error:
         raise ConfigError(
             f"compile cannot trace this step: {str(error).splitlines()[0]}\nA compiled step may not "

@@ -61,7 +61,19 @@ def chosen_accelerator(
         inductor = False
     if inductor:
         log.info("Compiling; the first rounds can take a minute. compile=false skips that.")
-    return Accelerator(inductor, capture=on_gpu and mode != "false")
+    began_with_mkl = saved is not None and not saved["blueprint"]["numerics"].get("onednn")
+    onednn = inductor and not on_gpu and not began_with_mkl and _onednn_pays()
+    return Accelerator(inductor, capture=on_gpu and mode != "false", onednn=onednn)
+
+
+def _onednn_pays() -> bool:
+    """Torch multiplies with MKL, which on AMD's processors with AVX-512 can take twice as long."""
+    processor: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()  # Not in every torch.
+    return (
+        "AMD" in processor.get("cpu_name", "")
+        and torch.backends.cpu.get_cpu_capability() == "AVX512"
+        and torch.backends.mkldnn.is_available()
+    )
 
 
 def _has_compiler() -> bool:

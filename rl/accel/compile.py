@@ -19,10 +19,13 @@ if TYPE_CHECKING:
 
 
 class Accelerator:
-    """Wraps functions. `inductor` compiles them; `capture` replays them as CUDA graphs."""
+    """Wraps functions. `inductor` compiles them; `capture` replays them as CUDA graphs.
 
-    def __init__(self, inductor: bool = False, capture: bool = False) -> None:
-        self.inductor, self.capture = inductor, capture
+    With `onednn`, compiled functions leave their large matrix products to that library.
+    """
+
+    def __init__(self, inductor: bool = False, capture: bool = False, onednn: bool = False) -> None:
+        self.inductor, self.capture, self.onednn = inductor, capture, onednn
         self.seconds = 0.0  # Spent tracing, compiling and capturing.
 
     def __call__(self, function: Callable[..., Any]) -> Callable[..., Any]:
@@ -58,7 +61,7 @@ class Accelerator:
             return outputs
 
         examples = [tensor.clone() for tensor in tensors]
-        graph, state = backends.traced(flat, examples)
+        graph, state = backends.traced(flat, examples, self.onednn)
         backends.refuse_rebinding(getattr(function, "__self__", None))
         with torch.no_grad():
             run = backends.compiled(graph, examples, state) if self.inductor else backends.plain(graph, state)

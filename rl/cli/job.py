@@ -68,7 +68,7 @@ class Job:
             "net": self.config["net"],
             "spec": spec.to_json(),
             "import_paths": self.record["import_paths"],
-            "numerics": numerics | {"compiled": wrap.inductor} | arithmetic(),
+            "numerics": numerics | {"compiled": wrap.inductor, "onednn": wrap.onednn} | arithmetic(),
         }
 
     def _introduce(self) -> None:

@@ -79,7 +79,8 @@ class Workers:
             self._ready = Round(state["in_flight"], *state.get("in_flight_notes", ({}, 0)))
         self._compiles = wrap.inductor
         acting = copy.deepcopy(policy).cpu()
-        arguments = [(acting, rollout_steps, wrap.inductor, own) for own in states]
+        on_cpu = Accelerator(wrap.inductor, onednn=wrap.onednn)
+        arguments = [(acting, rollout_steps, on_cpu, own) for own in states]
         return all(self._all("start", arguments, starting=True))
 
     def collect(self) -> Round:
@@ -147,10 +148,10 @@ class _Worker:
     def spec(self) -> EnvSpec:
         return self._collector.spec
 
-    def start(self, policy: Policy, rollout_steps: int, inductor: bool, state: Any) -> bool:
+    def start(self, policy: Policy, rollout_steps: int, wrap: Accelerator, state: Any) -> bool:
         self._own_weights = policy.state_dict()
         self._weights = _mapped(self._weight_memory, _shapes(self._own_weights))
-        return self._collector.start(policy, rollout_steps, Accelerator(inductor), state)
+        return self._collector.start(policy, rollout_steps, wrap, state)
 
     def collect(self) -> tuple[Shapes | None, dict[str, float], int]:
         for name, shared in self._weights.items():
