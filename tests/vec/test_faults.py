@@ -138,9 +138,10 @@ def test_a_child_killed_while_idle_is_replaced_until_restarts_run_out():
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGINT])
 def test_nothing_outlives_the_parent_even_with_an_env_stuck(number):
     code = (
-        "import os, subprocess, time, numpy\n"
+        "import os, signal, subprocess, time, numpy\n"
         "from rl.vec import make_vec\n"
         "from tests.probes import Faulty\n"
+        "signal.signal(signal.SIGINT, signal.default_int_handler)\n"  # A shell's background job ignores it.
         "def make():\n"
         "    subprocess.Popen(['sleep', '100'])\n"
         "    return Faulty('hang_with_gil', 1, once='stuck')\n"
