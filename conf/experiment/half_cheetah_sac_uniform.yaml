@@ -5,5 +5,5 @@ defaults:
   - override /agent: sac
   - override /buffer: uniform
 
-total_steps: 140_000
+total_steps: 200_000
 compile: true
