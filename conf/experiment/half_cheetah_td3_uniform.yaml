@@ -5,5 +5,5 @@ defaults:
   - override /agent: td3
   - override /buffer: uniform
 
-total_steps: 200_000
+total_steps: 340_000
 compile: true
