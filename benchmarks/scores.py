@@ -26,7 +26,7 @@ CASES: list[tuple[str, int, float | None]] = [
     ("env=mpe agent=ippo vec=gpu", 1, None),
     ("env=mpe agent=mappo vec=subproc", 1, -18),
     ("env=mpe agent=ippo", 1, None),
-    ("env=vizdoom vec=subproc", 1, 50),
+    ("env=vizdoom vec=subproc", 4, 50),
     ("env=highway", 1, 18),
     ("env=harvest agent=ippo vec=gpu", 1, 0),
     ("env=pendulum vec=gpu", 5, -200),

@@ -1,7 +1,7 @@
 # @package _global_
 # For VizdoomBasic-v1. With a longer horizon, PPO settles for shooting from where it starts.
 preset: vizdoom/ppo
-total_steps: 25_000
+total_steps: 60_000  # At 25,000, a seed may not have learned to aim yet.
 env:
   gray: false
   downscale: 4
