@@ -1,0 +1,22 @@
+# @package _global_
+defaults:
+  - override /suggested_net@_global_.suggested_net: mlp_wide
+
+agent:
+  _target_: my_td3.TD3
+  critics: 2
+  policy_delay: 2                   # Critic updates for each of the actor and the targets.
+  target_noise: 0.2                 # All noise is in units where the action bounds are -1 and 1.
+  target_noise_clip: 0.5
+  exploration_noise: 0.1
+  tau: 0.005
+  rollout_steps: 1                  # Steps of each sub-env in a round.
+  replay_ratio: 1.0                 # Updates for each env step, however many envs there are.
+  learning_starts: 1000             # Env steps of random actions before the first update.
+  batch_size: 256
+  n_step: 1
+  gamma: 0.99
+  learning_rate: 1e-3
+  learning_rate_schedule: constant  # constant, or down to 0 at total_steps: linear or cosine.
+  max_grad_norm: null
+  normalize_observations: false

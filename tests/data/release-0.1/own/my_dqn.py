@@ -1,0 +1,152 @@
+"""Deep Q-learning (Mnih et al., 2015), with double Q-learning and a dueling head as settings."""
+
+import torch
+from gymnasium import spaces
+from torch import Generator, Tensor, nn
+
+from rl.accel.optimizer import Optimizer
+from rl.agents.off_policy import Replay
+from rl.core import checks
+from rl.core.agent import Agent, Buffer, Needs, Policy, Progress
+from rl.core.rows import Tensors, Transitions, mean_metrics
+from rl.core.spec import EnvSpec
+from rl.nets.actions import NEVER, ChoiceScaler, action_mask, refuse_actions
+from rl.nets.encoder import Encoder
+from rl.nets.mlp import Net
+from rl.nets.target import Target
+from rl.ops import losses
+from rl.ops.schedules import ramp
+
+
+class Dueling(nn.Module):
+    """Q = V + A - mean(A) (Wang et al., 2016), with V and A as two heads on one network."""
+
+    def __init__(self, net: Net, inputs: int, actions: int) -> None:
+        super().__init__()
+        self.net = net(inputs, 1 + actions)
+
+    def forward(self, features: Tensor) -> Tensor:
+        outputs: Tensor = self.net.forward(features)
+        values, advantages = outputs[..., :1], outputs[..., 1:]
+        return values + advantages - advantages.mean(-1, keepdim=True)
+
+
+class EpsilonGreedy(Policy):
+    epsilon: Tensor
+
+    def __init__(
+        self, spec: EnvSpec, net: Net, dueling: bool, normalize_observations: bool, action_masks: bool
+    ) -> None:
+        super().__init__()
+        space = spec.action_space
+        if not isinstance(space, spaces.Discrete):
+            others = "agent=sac or agent=ppo" if isinstance(space, spaces.Box) else "agent=ppo"
+            raise refuse_actions("dqn", space, "Discrete actions", f"Try {others}.")
+        self._choices = int(space.n)
+        self.encoder = Encoder(spec, checks.flag("normalize_observations", normalize_observations))
+        self.scaler, self.mask = ChoiceScaler(space), action_mask(spec, action_masks)
+        sizes = self.encoder.size, self._choices
+        self.q = Dueling(net, *sizes) if checks.flag("dueling", dueling) else net(*sizes)
+        self.register_buffer("epsilon", torch.tensor(1.0))
+
+    def noise(self, shape: tuple[int, ...], generator: Generator) -> Tensor:
+        return torch.rand(*shape, 2, generator=generator, device=generator.device)
+
+    def best(self, values: Tensor, observations: Tensors) -> Tensor:
+        """The allowed action with the highest value."""
+        if self.mask is not None:
+            values = values.where(self.mask.forward(observations), NEVER)
+        return values.argmax(-1, keepdim=True)
+
+    def act(self, step: Tensors, carry: Tensors, noise: Tensor | None) -> tuple[Tensor, Tensors]:
+        actions = self.best(self.q.forward(self.encoder.forward(step)), step)
+        if noise is None:
+            return actions, carry
+        coin, pick = noise.split(1, -1)
+        if self.mask is None:
+            uniform = (pick * self._choices).long()
+        else:
+            ranks = self.mask.forward(step).cumsum(-1)
+            uniform = (ranks <= (pick * ranks[..., -1:]).long()).sum(-1, keepdim=True)
+        return torch.where(coin < self.epsilon, uniform, actions), carry
+
+    def env_actions(self, actions: Tensor) -> Tensor:
+        return self.scaler.forward(actions)
+
+
+class DQN(Agent):
+    """conf/agent/dqn.yaml explains the arguments."""
+
+    policy: EpsilonGreedy
+
+    def __init__(
+        self,
+        spec: EnvSpec,
+        net: Net,
+        double: bool = False,
+        dueling: bool = False,
+        loss: str = "huber",
+        rollout_steps: int = 4,
+        replay_ratio: float = 0.25,
+        learning_starts: int = 1000,
+        batch_size: int = 64,
+        n_step: int = 1,
+        gamma: float = 0.99,
+        learning_rate: float = 5e-4,
+        learning_rate_schedule: str = "constant",
+        max_grad_norm: float | None = 10.0,
+        target_period: int = 250,
+        tau: float = 1.0,
+        final_epsilon: float = 0.05,
+        exploration_fraction: float = 0.1,
+        normalize_observations: bool = False,
+        action_masks: bool = False,
+    ) -> None:
+        super().__init__()
+        self.replay = Replay(rollout_steps, replay_ratio, learning_starts, batch_size, n_step, gamma)
+        self.needs: Needs = self.replay.needs
+        self.double_q = checks.flag("double", double)
+        self.huber = checks.one_of("loss", loss, ("huber", "mse")) == "huber"
+        self.target_period = checks.whole("target_period", target_period)
+        self.tau = checks.number("tau", checks.positive("tau", tau), 0, 1)
+        self.final_epsilon = checks.number("final_epsilon", final_epsilon, 0, 1)
+        self.exploration_fraction = checks.number("exploration_fraction", exploration_fraction, 0, 1)
+
+        self.policy = EpsilonGreedy(spec, net, dueling, normalize_observations, action_masks)
+        self.target = Target(self.policy.q)
+        self.optimizer = Optimizer(
+            self.policy.parameters(), learning_rate, learning_rate_schedule, max_grad_norm
+        )
+
+    def learn(self, buffer: Buffer, progress: Progress) -> Tensors:
+        self.optimizer.learning_rate.set(progress.before)
+        self.policy.encoder.observe(buffer.rollout)
+        updates = []
+        for number in self.replay.due(buffer, progress):
+            batch, slots = buffer.sample()
+            td_errors, metrics = self.update(batch)
+            buffer.update_priorities(slots, td_errors)
+            updates.append(metrics)
+            if number % self.target_period == 0:
+                self.target.follow(self.tau)
+        if self.replay.updates:
+            epsilon = ramp(1.0, self.final_epsilon, progress.after, self.exploration_fraction)
+            self.policy.epsilon.fill_(epsilon)
+        return {**mean_metrics(updates), "epsilon": self.policy.epsilon}
+
+    def update(self, batch: Transitions) -> tuple[Tensor, Tensors]:
+        q, encoder = self.policy.q, self.policy.encoder
+        with torch.no_grad():
+            next_features = encoder(batch.next_observations)
+            next_values = self.target(next_features)
+            # Double Q-learning (van Hasselt et al., 2016): one network chooses, the other judges.
+            preferences = q(next_features) if self.double_q else next_values
+            choices = self.policy.best(preferences, batch.next_observations)
+            targets = batch.rewards + batch.discounts * next_values.gather(-1, choices).squeeze(-1)
+
+        values = q(encoder(batch.observations)).gather(-1, batch.actions).squeeze(-1)
+        td_errors = targets - values
+        loss = (batch.weights * (losses.huber(td_errors) if self.huber else td_errors.square())).mean()
+        grad_norm = self.optimizer.minimize(loss)
+        metrics = {"critic_loss": loss.detach(), "q": values.detach().mean(), "grad_norm": grad_norm}
+        return td_errors.detach(), metrics

@@ -1,0 +1,2 @@
+_target_: my_net.Wide
+width: 8

@@ -1,0 +1,4 @@
+# @package _global_
+defaults:
+  - pendulum/td3
+  - _self_
