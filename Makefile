@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: train test lint test-slow test-gpu bench-setup
+.PHONY: train test lint test-slow test-gpu test-windows test-slurm bench-setup
 
 train: .venv/.has-core
 	$(BIN)/python train.py env=pendulum vec=subproc vec.num_envs=4 $(ARGS)
@@ -15,6 +15,12 @@ test-slow: .venv/.has-test
 
 test-gpu: .venv/.has-test
 	$(BIN)/python -m pytest -m gpu $(ARGS)
+
+test-windows: .venv/.has-test
+	$(BIN)/python -m pytest -m windows tests/platforms/test_windows.py $(ARGS)
+
+test-slurm: .venv/.has-test
+	$(BIN)/python -m pytest -m slurm tests/platforms/test_slurm.py $(ARGS)
 
 lint: .venv/.has-test .venv/.has-lint
 	$(BIN)/ruff check .

@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Any
 import hydra
 from omegaconf import DictConfig
 
-from rl.cli.launch import freeze_imports, launch
+from rl.config.launch import freeze_imports, launch
 
 if TYPE_CHECKING:
-    from rl.cli.job import Job
+    from rl.training.job import Job
 
 
 def train(job: "Job") -> dict[str, Any]:
@@ -17,12 +17,12 @@ def train(job: "Job") -> dict[str, Any]:
     import torch
 
     from rl.accel.choice import chosen_accelerator, chosen_device
-    from rl.cli.envs import Envs
-    from rl.cli.parts import make_agent, make_buffer
-    from rl.runtime.collector import Collector
-    from rl.runtime.evaluator import Evaluator
-    from rl.runtime.training import Training
-    from rl.runtime.workers import Workers
+    from rl.config.envs import Envs
+    from rl.config.parts import make_agent, make_buffer
+    from rl.training.collector import Collector
+    from rl.training.evaluator import Evaluator
+    from rl.training.training import Training
+    from rl.training.workers import Workers
 
     freeze_imports()
     config, settings, seed, saved = job.config, job.settings, job.settings.seed, job.checkpoint()
@@ -46,7 +46,7 @@ def train(job: "Job") -> dict[str, Any]:
 
 @hydra.main(config_path="conf", config_name="config", version_base="1.3")
 def main(composed: DictConfig) -> dict[str, Any]:
-    from rl.cli.opening import open_job
+    from rl.training.opening import open_job
 
     with open_job(composed) as job:
         return train(job)

@@ -10,14 +10,14 @@ import torch
 from benchmarks.common import compare, in_turns, rate, show
 from rl.accel.compile import Accelerator
 from rl.envs.classic import CartPole
-from rl.vec.device import RuleEnvs
+from rl.vec.device import AutoresetEnvs
 
 COUNT = 4096
 
 
 def ours(actions: torch.Tensor, compiled: bool, threads: int) -> Callable[[], float]:
     envs, batches = (
-        RuleEnvs(CartPole(), COUNT, torch.device("cpu"), False),
+        AutoresetEnvs(CartPole(), COUNT, torch.device("cpu"), False),
         itertools.cycle(actions.unsqueeze(-1)),
     )
     envs.accelerate(Accelerator(compiled))

@@ -8,7 +8,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 from benchmarks.common import train
-from rl.core.resources import usable_cores
+from rl.system.resources import usable_cores
 
 DQNS, BUFFERS = ("dqn", "double_dqn", "dueling_dqn", "d3qn"), ("uniform", "per")
 # Overrides, the number of seeds, and the least median that passes.

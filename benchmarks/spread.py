@@ -8,7 +8,7 @@ import torch
 from benchmarks.common import compare, in_turns, rate, show
 from rl.envs.mpe import make_mpe
 from rl.envs.spread import SimpleSpread
-from rl.vec.device import RuleEnvs
+from rl.vec.device import AutoresetEnvs
 
 COUNT = 4096
 
@@ -16,7 +16,7 @@ COUNT = 4096
 def main() -> None:
     torch.set_num_threads(1)
     actions = torch.randint(5, (101, COUNT, 3))
-    ours, batches = RuleEnvs(SimpleSpread(), COUNT, torch.device("cpu"), True), itertools.cycle(actions)
+    ours, batches = AutoresetEnvs(SimpleSpread(), COUNT, torch.device("cpu"), True), itertools.cycle(actions)
     theirs, singles = make_mpe(), itertools.cycle(actions[:, 0].tolist())
     ours.reset([0])
     theirs.reset(seed=0)

@@ -87,7 +87,7 @@ def peer(library: str, threads: int, task: Task, pipe: Any) -> None:
 
 def manyfold(compiled: bool, threads: int, task: Task, pipe: Any) -> None:
     """The real command and loop, whose budget grows by a turn at a time."""
-    from rl.runtime import loop
+    from rl.training import loop
 
     run = loop.run
 

@@ -13,8 +13,8 @@ import gymnasium
 import psutil
 
 from benchmarks.common import best, command, compare, in_turns, rate, show
-from rl.core.resources import usable_cores
 from rl.envs.gym import make_gym
+from rl.system.resources import usable_cores
 from rl.vec import make_vec
 
 # The env, how many, and the targets for subproc over the process peers and sync over Gymnasium's.

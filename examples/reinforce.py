@@ -35,6 +35,6 @@ class Reinforce(Agent):
     def update(
         self, features: torch.Tensor, actions: torch.Tensor, to_go: torch.Tensor, valid: torch.Tensor
     ) -> Tensors:
-        log_probs, _ = self.policy.judged(features, actions)
-        loss = -(log_probs.flatten() * losses.standardized(to_go, valid)) @ losses.shares(valid)
+        log_probs, _ = self.policy.log_prob_and_entropy(features, actions)
+        loss = -(log_probs.flatten() * losses.standardized(to_go, valid)) @ losses.mask_weights(valid)
         return {"loss": loss.detach(), "grad_norm": self.optimizer.minimize(loss)}

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from os import PathLike
 
-    from rl.runtime.saved_policy import SavedPolicy
+    from rl.runs.saved_policy import SavedPolicy
 
 __all__ = ["load_policy"]
 __version__ = "0.1.0"
@@ -18,6 +18,6 @@ def load_policy(run_dir: str | PathLike[str], which: str | int = "final") -> Sav
 
     `which` is "final", "best", or the env step of a kept checkpoint.
     """
-    from rl.cli.saved import open_policy  # Not at the top: env processes import this package.
+    from rl.runs.loading import open_policy  # Not at the top: env processes import this package.
 
     return open_policy(run_dir, which)

@@ -8,13 +8,13 @@ from pathlib import Path
 import numpy as np
 
 import rl
-from rl.cli.arguments import policy_parser, required
-from rl.cli.errors import plain_errors
-from rl.cli.past_run import PastRun
+from rl.config.errors import plain_errors
 from rl.core import checks
 from rl.core.errors import ConfigError
 from rl.core.seeding import Role, derived_seeds
 from rl.core.settings import Settings
+from rl.runs.arguments import policy_parser, required
+from rl.runs.past_run import PastRun
 
 _RESAMPLES = 10_000
 
@@ -39,9 +39,9 @@ def _evaluate(options: argparse.Namespace) -> None:
 
     import torch
 
-    from rl.cli.envs import Envs
-    from rl.cli.video import record
-    from rl.runtime.scoring import Scorer
+    from rl.config.envs import Envs
+    from rl.runs.video import record
+    from rl.training.scoring import Scorer
 
     torch.set_num_threads(1)
     past.enter()

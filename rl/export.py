@@ -3,8 +3,8 @@
 from pathlib import Path
 
 import rl
-from rl.cli.arguments import policy_parser, required
-from rl.cli.errors import plain_errors
+from rl.config.errors import plain_errors
+from rl.runs.arguments import policy_parser, required
 
 
 def main() -> None:
@@ -15,8 +15,8 @@ def main() -> None:
         policy = rl.load_policy(options.run_dir, options.policy)
         for module in ("onnx", "onnxscript", "onnxruntime"):
             required(module, "export")
-        from rl.runtime.files import atomic
-        from rl.runtime.onnx import exported
+        from rl.runs.onnx import exported
+        from rl.system.files import atomic
 
         model, description = exported(policy)
         path = Path(options.output or Path(options.run_dir).expanduser() / "policy.onnx")

@@ -4,10 +4,10 @@ import argparse
 import math
 from pathlib import Path
 
-from rl.cli.errors import plain_errors
+from rl.config.errors import plain_errors
 from rl.core.errors import ConfigError, needs_extra, suggestion
-from rl.runtime.files import write_error, write_text
 from rl.study.runs import grouped
+from rl.system.files import write_error, write_text
 
 
 def _given_ranges(texts: list[str], envs: set[str]) -> dict[str, tuple[float, float]]:

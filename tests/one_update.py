@@ -9,11 +9,11 @@ from rl.accel import backends
 from rl.accel.compile import Accelerator
 from rl.agents.ppo import PPO
 from rl.agents.sac import SAC
-from rl.core import group, ranks
 from rl.core.rows import Transitions
 from rl.core.spec import EnvSpec
 from rl.nets import MLP
 from rl.nets.normalizers import Moments
+from rl.system import distributed, ranks
 from tests.probes import UNIT
 
 
@@ -40,7 +40,7 @@ def states(part, wrap):
 
 if __name__ == "__main__":
     backends.compiled = lambda graph, examples, state: backends.plain(graph, state)
-    with group.joined(60):
+    with distributed.process_group(60):
         own = slice(8 * ranks.rank(), 8 * ranks.rank() + 8)
         torch.save(
             [states(own, Accelerator(traced)) for traced in (False, True)], f"{sys.argv[1]}{ranks.rank()}"

@@ -14,7 +14,7 @@ from rl.buffers.uniform import UniformBuffer
 from rl.core.agent import Progress
 from rl.core.rows import real_steps
 from rl.nets import MLP
-from rl.runtime.collector import Collector
+from rl.training.collector import Collector
 from rl.vec.host import HostEnvs
 
 CPU = torch.device("cpu")

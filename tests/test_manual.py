@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from tests.commands import ROOT, merged, run_here, summary
-from tests.runtime.test_ranks import finished
+from tests.training.test_ranks import finished
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 TINY = (

@@ -11,11 +11,11 @@ from typing import Any
 import torch
 
 from rl.accel.compile import Accelerator
-from rl.core import ranks
 from rl.core.agent import Needs
 from rl.core.errors import ConfigError
 from rl.core.settings import Settings
 from rl.core.spec import EnvSpec
+from rl.system import ranks
 
 log = logging.getLogger(__name__)
 

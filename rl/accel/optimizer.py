@@ -8,8 +8,9 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor, nn
 
-from rl.core import checks, group
+from rl.core import checks
 from rl.ops.schedules import Schedule
+from rl.system import distributed
 
 _ADAM_DECAYS, _RMSPROP_DECAY = (0.9, 0.999), 0.99
 
@@ -48,7 +49,7 @@ class Optimizer(nn.Module):
     def minimize(self, loss: Tensor) -> Tensor:
         """Take one step, on the mean gradient of all ranks. Returns its norm before clipping."""
         gradients = torch.autograd.grad(loss, self._trained, materialize_grads=True)
-        gradient = group.averaged(torch.cat([part.flatten() for part in gradients]))
+        gradient = distributed.all_reduce_mean(torch.cat([part.flatten() for part in gradients]))
         norm: Tensor = torch.linalg.vector_norm(gradient)
         if self._max_norm is not None:
             gradient.div_(norm.div(self._max_norm).clamp_min_(1.0))

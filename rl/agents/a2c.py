@@ -56,16 +56,16 @@ class A2C(Agent):
         return {**self.update(batch), **metrics, "learning_rate": self.optimizer.learning_rate.value}
 
     def update(self, batch: Tensors) -> Tensors:
-        advantages, shares = batch["advantages"], losses.shares(batch["valid"])
+        advantages, weights = batch["advantages"], losses.mask_weights(batch["valid"])
         if self.normalize_advantages:
             advantages = losses.standardized(advantages, batch["valid"])
 
-        log_probs, entropies = self.policy.judged(features(batch), batch["actions"], batch)
+        log_probs, entropies = self.policy.log_prob_and_entropy(features(batch), batch["actions"], batch)
         # 1 unless the policy has changed since it acted; then a truncated importance weight.
         corrections = (log_probs.detach() - batch["log_probs"]).clamp_max(0).exp()
-        policy_loss = -((corrections * advantages * log_probs) @ shares)
-        value_loss = (self.critic.forward(batch) - batch["returns"]).square() @ shares
-        entropy = entropies @ shares
+        policy_loss = -((corrections * advantages * log_probs) @ weights)
+        value_loss = (self.critic.forward(batch) - batch["returns"]).square() @ weights
+        entropy = entropies @ weights
 
         loss = policy_loss + self.value_coef * value_loss - self.entropy_coef * entropy
         return {

@@ -10,10 +10,10 @@ from rl.core import checks
 from rl.core.errors import ConfigError
 from rl.core.rows import Tensors
 from rl.core.spec import EnvSpec
-from rl.nets.encoder import Encoder, Image, joined, through
 from rl.nets.memory import Memory
 from rl.nets.mlp import Net
 from rl.nets.normalizers import Moments
+from rl.nets.preprocessor import Image, Preprocessor, forward_in_chunks, joined
 
 
 def as_fields(name: str, segments: Sequence[Tensor]) -> Tensors:
@@ -41,8 +41,8 @@ class Critic(nn.Module):
         self,
         spec: EnvSpec,
         net: Net,
-        encoder: Encoder,
-        state: Encoder | None = None,
+        encoder: Preprocessor,
+        state: Preprocessor | None = None,
         memory: int = 0,
         normalize: bool = False,
     ) -> None:
@@ -74,7 +74,7 @@ class Critic(nn.Module):
             self.state.observe(rows)
             states = [segment.expand(*rows["first"].shape, -1) for segment in self.state.segments(rows)]
             inputs = inputs | as_fields("state", states)
-        outputs = through(self.net, _segments(inputs, ("features", "state")))
+        outputs = forward_in_chunks(self.net, _segments(inputs, ("features", "state")))
         if self.memory is not None:
             outputs, entering = self.memory.forward(outputs, self.carry, inputs["starts"], axis=0)
             inputs = inputs | {"carry.critic": torch.stack(entering)}

@@ -5,14 +5,14 @@ from gymnasium import spaces
 from torch import Generator, Tensor, nn
 
 from rl.accel.optimizer import Optimizer
-from rl.agents.off_policy import Replay
+from rl.agents.off_policy import UpdateSchedule
 from rl.core import checks
 from rl.core.agent import Agent, Buffer, Needs, Policy, Progress
 from rl.core.rows import Tensors, Transitions, mean_metrics
 from rl.core.spec import EnvSpec
 from rl.nets.actions import NEVER, ChoiceScaler, action_mask, refuse_actions
-from rl.nets.encoder import Encoder
 from rl.nets.mlp import Net
+from rl.nets.preprocessor import Preprocessor
 from rl.nets.target import Target
 from rl.ops import losses
 from rl.ops.schedules import ramp
@@ -43,7 +43,7 @@ class EpsilonGreedy(Policy):
             others = "agent=sac or agent=ppo" if isinstance(space, spaces.Box) else "agent=ppo"
             raise refuse_actions("dqn", space, "Discrete actions", f"Try {others}.")
         self._choices = int(space.n)
-        self.encoder = Encoder(spec, checks.flag("normalize_observations", normalize_observations))
+        self.encoder = Preprocessor(spec, checks.flag("normalize_observations", normalize_observations))
         self.scaler, self.mask = ChoiceScaler(space), action_mask(spec, action_masks)
         sizes = self.encoder.size, self._choices
         self.q = Dueling(net, *sizes) if checks.flag("dueling", dueling) else net(*sizes)
@@ -103,7 +103,7 @@ class DQN(Agent):
         action_masks: bool = False,
     ) -> None:
         super().__init__()
-        self.replay = Replay(rollout_steps, replay_ratio, learning_starts, batch_size, n_step, gamma)
+        self.replay = UpdateSchedule(rollout_steps, replay_ratio, learning_starts, batch_size, n_step, gamma)
         self.needs: Needs = self.replay.needs
         self.double_q = checks.flag("double", double)
         self.huber = checks.one_of("loss", loss, ("huber", "mse")) == "huber"

@@ -13,10 +13,10 @@ from rl.core.agent import Buffer, Needs, Policy, Progress
 from rl.core.spaces import is_bounded
 from rl.core.spec import EnvSpec
 from rl.nets.actions import BoxScaler, refuse_actions
-from rl.nets.encoder import Encoder
+from rl.nets.preprocessor import Preprocessor
 
 
-class Replay(nn.Module):
+class UpdateSchedule(nn.Module):
     """Hands out `replay_ratio` updates for every env step, however many envs take those steps."""
 
     def __init__(
@@ -66,7 +66,7 @@ class BoundedPolicy(Policy):
         if not isinstance(space, spaces.Box) or not is_bounded(space).all():
             others = "agent=dqn or agent=ppo" if isinstance(space, spaces.Discrete) else "agent=ppo"
             raise refuse_actions(agent, space, "a Box with finite bounds", f"Try {others}.")
-        self.encoder = Encoder(spec, checks.flag("normalize_observations", normalize_observations))
+        self.encoder = Preprocessor(spec, checks.flag("normalize_observations", normalize_observations))
         self.scaler = BoxScaler(space)
         self.register_buffer("warming_up", torch.tensor(True))
 
@@ -85,3 +85,6 @@ def action_values(critics: nn.Module, features: Tensor, actions: Tensor) -> Tens
     """[critic, batch, agent]."""
     values: Tensor = critics.forward(torch.cat([features, actions], -1))
     return values.squeeze(-1)
+
+
+Replay = UpdateSchedule  # Its name in release 0.1.

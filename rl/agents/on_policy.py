@@ -9,10 +9,10 @@ from rl.core.agent import Policy
 from rl.core.rows import Tensors, fresh_starts, valid_transitions
 from rl.core.spec import EnvSpec
 from rl.nets.actions import NEVER, action_mask, stochastic_head
-from rl.nets.encoder import Encoder, through
 from rl.nets.memory import Memory
 from rl.nets.mlp import Net
 from rl.nets.normalizers import RewardNormalizer
+from rl.nets.preprocessor import Preprocessor, forward_in_chunks
 from rl.ops import losses, returns
 
 
@@ -34,7 +34,9 @@ class StochasticPolicy(Policy):
         super().__init__()
         normalize = checks.flag("normalize_observations", normalize_observations)
         centered = checks.flag("center_images", center_images)
-        self.encoder = Encoder(spec, normalize, checks.flag("agent_id", agent_id), center_images=centered)
+        self.encoder = Preprocessor(
+            spec, normalize, checks.flag("agent_id", agent_id), center_images=centered
+        )
         self.head = stochastic_head(agent, spec.action_space, checks.number("log_std_init", log_std_init))
         self.mask = action_mask(spec, action_masks)
         self.actor = net(self.encoder.size, memory or self.head.size, output_gain=1.0 if memory else 0.01)
@@ -59,23 +61,25 @@ class StochasticPolicy(Policy):
     def env_actions(self, actions: Tensor) -> Tensor:
         return self.head.scaler.forward(actions)
 
-    def judged(
+    def log_prob_and_entropy(
         self, features: Tensor, actions: Tensor, batch: Tensors | None = None
     ) -> tuple[Tensor, Tensor]:
         """The actions' log-probabilities, and the entropies. Masks and memory need the `batch`."""
         outputs, batch = self.actor.forward(features), batch or {}
         if self.memory is not None:
             outputs, _ = self.memory.forward(outputs, batch["carry.actor"][:, 0], batch["starts"], axis=1)
-        return self.head.judged(self._allowed(outputs, batch), actions)
+        return self.head.log_prob_and_entropy(self._allowed(outputs, batch), actions)
+
+    judged = log_prob_and_entropy  # Its name in release 0.1.
 
     def annotations(self, rows: Tensors) -> Tensors:
         # The learner could not work these out: under policy lag its weights have moved on.
-        outputs = through(self.actor, self.encoder.segments(rows))
+        outputs = forward_in_chunks(self.actor, self.encoder.segments(rows))
         if self.memory is not None:
             outputs, _ = self.memory.step(
                 outputs, rows["carry.actor"].where(~rows["first"].unsqueeze(-1), 0.0)
             )
-        return {"log_probs": self.head.judged(self._allowed(outputs, rows), rows["actions"])[0]}
+        return {"log_probs": self.head.log_prob_and_entropy(self._allowed(outputs, rows), rows["actions"])[0]}
 
 
 class Advantages(nn.Module):

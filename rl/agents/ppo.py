@@ -12,15 +12,16 @@ from torch.nn.functional import mse_loss
 from rl.accel.optimizer import Optimizer
 from rl.agents.critic import Critic, features
 from rl.agents.on_policy import Advantages, StochasticPolicy
-from rl.core import checks, group
+from rl.core import checks
 from rl.core.agent import Agent, Buffer, Needs, Progress
 from rl.core.errors import ArgumentError
 from rl.core.rows import Tensors, mean_metrics
 from rl.core.spec import EnvSpec
-from rl.nets.encoder import Encoder
 from rl.nets.mlp import Net
+from rl.nets.preprocessor import Preprocessor
 from rl.ops import losses
 from rl.ops.schedules import Schedule
+from rl.system import distributed
 
 
 class PPO(Agent):
@@ -96,7 +97,7 @@ class PPO(Agent):
         )
         state = None
         if checks.flag("central_critic", central_critic):
-            state = Encoder(spec, normalize_observations, state=True, center_images=center_images)
+            state = Preprocessor(spec, normalize_observations, state=True, center_images=center_images)
         self.critic = Critic(spec, net, self.policy.encoder, state, memory, normalize_values)
         self.advantages = Advantages(spec, gamma, gae_lambda, normalize_rewards, length)
         self.optimizer = Optimizer(
@@ -110,7 +111,10 @@ class PPO(Agent):
         updates = []
         for minibatch in self._minibatches(batch):
             updates.append(self.update(minibatch))
-            if self.target_kl is not None and group.averaged(updates[-1]["kl"]).item() > 1.5 * self.target_kl:
+            if (
+                self.target_kl is not None
+                and distributed.all_reduce_mean(updates[-1]["kl"]).item() > 1.5 * self.target_kl
+            ):
                 break
         return {
             **mean_metrics(updates),
@@ -130,17 +134,17 @@ class PPO(Agent):
 
     def update(self, batch: Tensors) -> Tensors:
         valid, advantages = batch["valid"].flatten(), batch["advantages"].flatten()
-        shares, clip_range = losses.shares(valid), self.clip_range.value
+        weights, clip_range = losses.mask_weights(valid), self.clip_range.value
         if self.normalize_advantages:
             advantages = losses.standardized(advantages, valid)
 
-        log_probs, entropies = self.policy.judged(features(batch), batch["actions"], batch)
+        log_probs, entropies = self.policy.log_prob_and_entropy(features(batch), batch["actions"], batch)
         log_ratios = (log_probs - batch["log_probs"]).flatten() * valid
         ratios = log_ratios.exp()
-        policy_loss = losses.clipped_surrogate(ratios, advantages, clip_range).dot(-shares)
+        policy_loss = losses.clipped_surrogate(ratios, advantages, clip_range).dot(-weights)
         value_errors = mse_loss(self.critic.forward(batch), batch["returns"], reduction="none")
-        value_loss = value_errors.flatten().dot(shares)
-        entropy = entropies.flatten().dot(shares)
+        value_loss = value_errors.flatten().dot(weights)
+        entropy = entropies.flatten().dot(weights)
 
         loss = policy_loss.add(value_loss, alpha=self.value_coef)
         if self.entropy_coef:
@@ -152,7 +156,7 @@ class PPO(Agent):
             "policy_loss": policy_loss.detach(),
             "value_loss": value_loss.detach(),
             "entropy": entropy.detach(),
-            "kl": (changes - log_ratios.detach()).dot(shares),
-            "clip_fraction": (changes.abs() > clip_range).float().dot(shares),
+            "kl": (changes - log_ratios.detach()).dot(weights),
+            "clip_fraction": (changes.abs() > clip_range).float().dot(weights),
             "grad_norm": grad_norm,
         }

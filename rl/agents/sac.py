@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from rl.accel.optimizer import Optimizer
-from rl.agents.off_policy import BoundedPolicy, Replay, action_values
+from rl.agents.off_policy import BoundedPolicy, UpdateSchedule, action_values
 from rl.core import checks
 from rl.core.agent import Agent, Buffer, Progress
 from rl.core.rows import Tensors, Transitions, mean_metrics
@@ -59,7 +59,7 @@ class SAC(Agent):
         normalize_observations: bool = False,
     ) -> None:
         super().__init__()
-        self.replay = Replay(rollout_steps, replay_ratio, learning_starts, batch_size, n_step, gamma)
+        self.replay = UpdateSchedule(rollout_steps, replay_ratio, learning_starts, batch_size, n_step, gamma)
         self.needs = self.replay.needs
         self.tau = checks.number("tau", checks.positive("tau", tau), 0, 1)
         self.learn_temperature = checks.flag("learn_temperature", learn_temperature)

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from rl.accel.optimizer import Optimizer
-from rl.agents.off_policy import BoundedPolicy, Replay, action_values
+from rl.agents.off_policy import BoundedPolicy, UpdateSchedule, action_values
 from rl.core import checks
 from rl.core.agent import Agent, Buffer, Progress
 from rl.core.rows import Tensors, Transitions, mean_metrics
@@ -55,7 +55,7 @@ class TD3(Agent):
         normalize_observations: bool = False,
     ) -> None:
         super().__init__()
-        self.replay = Replay(rollout_steps, replay_ratio, learning_starts, batch_size, n_step, gamma)
+        self.replay = UpdateSchedule(rollout_steps, replay_ratio, learning_starts, batch_size, n_step, gamma)
         self.needs = self.replay.needs
         self.policy_delay = checks.whole("policy_delay", policy_delay)
         self.target_noise = checks.number("target_noise", target_noise, 0)

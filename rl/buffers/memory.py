@@ -9,8 +9,8 @@ from torch import Tensor
 
 from rl.core import checks
 from rl.core.errors import ArgumentError
-from rl.core.resources import usable_memory
 from rl.core.spec import EnvSpec
+from rl.system.resources import usable_memory
 
 log = logging.getLogger(__name__)
 

@@ -12,10 +12,10 @@ from rl.buffers.sum_trees import SumTrees
 from rl.core import checks
 from rl.core.agent import Accelerate, Needs, Progress
 from rl.core.errors import ConfigError, TrainingError
-from rl.core.generators import restore_generator
 from rl.core.rows import Tensors, Transitions
 from rl.core.spec import EnvSpec
 from rl.ops.schedules import ramp
+from rl.system.random_streams import restore_generator
 
 
 class PrioritizedBuffer:
@@ -56,8 +56,8 @@ class PrioritizedBuffer:
         self.rollout = rows
         self.steps_added += progress.new_steps
         self._beta.fill_(ramp(*self._betas, progress.after))
-        slots, _, holds = self.ring.add(rows)
-        self.trees.assign(slots, holds * self._highest)
+        slots, _, is_valid = self.ring.add(rows)
+        self.trees.assign(slots, is_valid * self._highest)
 
     def sample(self) -> tuple[Transitions, Tensor]:
         uniforms = torch.rand(

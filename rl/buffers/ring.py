@@ -82,10 +82,10 @@ class Ring:
         valid = valid_transitions(rows)
         valid = torch.cat([valid, valid.new_zeros(1 + self._history, *valid.shape[1:])])
         slots = self._slots(self._head, len(valid))
-        held = self.fields["valid"][slots].any(-1)
+        was_valid = self.fields["valid"][slots].any(-1)
         self._write(slots, kept | {"valid": valid})
         self._head += len(rows["first"]) - 1
-        return slots, held, valid.flatten(0, 1).any(-1).to(self.device)
+        return slots, was_valid, valid.flatten(0, 1).any(-1).to(self.device)
 
     def _slots(self, row: int, rows: int) -> Tensor:
         return torch.arange(row * self.num_envs, (row + rows) * self.num_envs, device=self.device) % self.size

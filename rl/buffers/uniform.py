@@ -8,9 +8,9 @@ from torch import Tensor
 
 from rl.buffers.ring import Ring
 from rl.core.agent import Accelerate, Needs, Progress
-from rl.core.generators import restore_generator
 from rl.core.rows import Tensors, Transitions
 from rl.core.spec import EnvSpec
+from rl.system.random_streams import restore_generator
 
 log = logging.getLogger(__name__)
 
@@ -50,12 +50,12 @@ class UniformBuffer:
         self.steps_added += progress.new_steps
         if self._needs.on_policy:
             return
-        slots, held, holds = self.ring.add(rows)
-        places = (self._oldest + self._count - 1 + holds.cumsum(0)) % self.ring.size
-        self._queue.index_copy_(0, places.where(holds, self.ring.size), slots * holds)
-        dropped = held.sum()
+        slots, was_valid, is_valid = self.ring.add(rows)
+        places = (self._oldest + self._count - 1 + is_valid.cumsum(0)) % self.ring.size
+        self._queue.index_copy_(0, places.where(is_valid, self.ring.size), slots * is_valid)
+        dropped = was_valid.sum()
         self._oldest.add_(dropped)
-        self._count.add_(holds.sum() - dropped)
+        self._count.add_(is_valid.sum() - dropped)
 
     def sample(self) -> tuple[Transitions, Tensor]:
         draws = torch.randint(2**62, (self._needs.batch_size,), generator=self._generator, device=self.device)

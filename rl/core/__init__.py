@@ -1,1 +1,1 @@
-"""Types and plumbing that every other layer stands on."""
+"""What the author of an agent reads: specs, rows, the Agent, Policy and Buffer contracts, and errors."""

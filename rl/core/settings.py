@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from rl.core import checks, ranks
+from rl.core import checks
 from rl.core.errors import ArgumentError
 
 
@@ -68,7 +68,7 @@ class Settings:
                 episodes=checks.whole("eval.episodes", evaluation["episodes"]),
                 num_envs=None if eval_envs is None else checks.whole("eval.num_envs", eval_envs),
                 max_steps=checks.whole("eval.max_steps", evaluation["max_steps"]),
-                process=apart and not ranks.rank(),  # Only rank 0 evaluates.
+                process=apart,
             ),
             checkpoint=Checkpointing(
                 every=_interval("checkpoint.every", saving["every"]),

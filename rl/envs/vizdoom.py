@@ -17,8 +17,9 @@ from gymnasium import spaces
 
 from rl.core import checks
 from rl.core.errors import ArgumentError, needs_extra
-from rl.core.process import STOP_SIGNALS, kill_when_closed
 from rl.envs.gym import make_gym
+from rl.system.process import kill_when_closed
+from rl.system.signals import STOP_SIGNALS
 
 os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
 with needs_extra("env=vizdoom", "vizdoom"):

@@ -14,10 +14,10 @@ from typing import Any
 from urllib.parse import urlparse
 
 from rl.core import checks
-from rl.core.channel import Channel
-from rl.core.process import Child, end_children
-from rl.core.terminal import show_messages
 from rl.loggers import Logger
+from rl.system.channel import Channel
+from rl.system.messages import show_messages
+from rl.system.process import Child, end_children
 
 log = logging.getLogger(__name__)
 

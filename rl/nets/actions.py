@@ -86,7 +86,7 @@ class GaussianHead(nn.Module):
     def actions(self, means: Tensor, noise: Tensor | None) -> Tensor:
         return means if noise is None else torch.addcmul(means, self.log_stds.exp(), noise)
 
-    def judged(self, means: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
+    def log_prob_and_entropy(self, means: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
         """Log-probabilities and entropies."""
         log_stds = self.log_stds
         log_probs = distributions.gaussian_log_probs(means, log_stds, actions)
@@ -119,7 +119,7 @@ class CategoricalHead(nn.Module):
         logits = self._logits(outputs)
         return (logits if noise is None else logits + noise).argmax(-1)
 
-    def judged(self, outputs: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
+    def log_prob_and_entropy(self, outputs: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
         """Log-probabilities and entropies."""
         return distributions.categorical(self._logits(outputs), actions)
 

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 from rl.core import checks
 from rl.core.errors import ArgumentError, ConfigError
-from rl.nets.encoder import Image
 from rl.nets.mlp import MLP
+from rl.nets.preprocessor import Image
 
 
 class CNN(nn.Module):

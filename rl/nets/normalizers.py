@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor, nn
 
-from rl.core.group import summed
 from rl.core.rows import Tensors, valid_transitions
 from rl.ops.returns import running_returns
+from rl.system.distributed import all_reduce_sum
 
 CLIP = 10.0
 
@@ -26,10 +26,10 @@ class Moments(nn.Module):
     def add(self, values: Tensor, valid: Tensor) -> None:
         """`values` is [sample, *shape]. Samples where `valid` is false may hold anything."""
         valid = valid.view(-1, *[1] * self.mean.ndim)
-        count = summed(valid.sum())
+        count = all_reduce_sum(valid.sum())
         values = values.double().where(valid, 0.0)
-        mean = summed(values.sum(0)) / count.clamp_min(1)
-        variance = summed((values - mean).where(valid, 0.0).square().sum(0)) / count.clamp_min(1)
+        mean = all_reduce_sum(values.sum(0)) / count.clamp_min(1)
+        variance = all_reduce_sum((values - mean).where(valid, 0.0).square().sum(0)) / count.clamp_min(1)
         self.count.add_(count)
         share, shift = count / self.count.clamp_min(1), mean - self.mean
         self.variance.lerp_(variance, share).add_(shift.square() * share * (1 - share))

@@ -7,19 +7,19 @@ gradient of the joined batch.
 import torch
 from torch import Tensor
 
-from rl.core.group import averaged, summed
+from rl.system.distributed import all_reduce_mean, all_reduce_sum
 
 
-def shares(weights: Tensor) -> Tensor:
-    """Weights that sum to 1, so that `x @ shares` is a weighted mean. All 0 if the weights are."""
-    return weights / averaged(weights.sum()).clamp_min(1e-8)
+def mask_weights(weights: Tensor) -> Tensor:
+    """Weights that sum to 1, so that `x @ weights` is a weighted mean. All 0 if the weights are."""
+    return weights / all_reduce_mean(weights.sum()).clamp_min(1e-8)
 
 
 def standardized(values: Tensor, valid: Tensor) -> Tensor:
     """Shifted and scaled by the mean and sample deviation of the entries where `valid` is 1."""
-    count = summed(valid.sum()).clamp_min_(1)
-    centred = values - summed(values.dot(valid)) / count
-    deviation = summed(centred.square().dot(valid)).div_(count.sub_(1).clamp_min_(1)).sqrt_()
+    count = all_reduce_sum(valid.sum()).clamp_min_(1)
+    centred = values - all_reduce_sum(values.dot(valid)) / count
+    deviation = all_reduce_sum(centred.square().dot(valid)).div_(count.sub_(1).clamp_min_(1)).sqrt_()
     return centred.div_(deviation.add_(1e-8))
 
 
@@ -40,3 +40,6 @@ def explained_variance(values: Tensor, returns: Tensor, valid: Tensor) -> Tensor
     errors, weights = returns - values, valid / valid.sum().clamp_min(1e-8)
     residual = (errors - errors @ weights).square() @ weights
     return 1 - residual / ((returns - returns @ weights).square() @ weights).clamp_min(1e-8)
+
+
+shares = mask_weights  # Its name in release 0.1.

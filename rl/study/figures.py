@@ -12,9 +12,9 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
 from rl.core.errors import ConfigError, suggestion
-from rl.runtime.files import atomic
 from rl.study import statistics
 from rl.study.groups import Group
+from rl.system.files import atomic
 
 log = logging.getLogger(__name__)
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
 
-from rl.cli.secrets import scrubbed_text
+from rl.config.secrets import scrubbed_text
 from rl.core import checks
 from rl.core.errors import ConfigError, TrainingError
 from rl.study.sweep import Outcome, Sweep

@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from rl.cli.keys import essentials, is_free, key_of
-from rl.cli.past_run import PastRun
-from rl.runtime.run_folder import read_summary
+from rl.config.keys import essentials, is_free, key_of
+from rl.runs.folder import read_summary
+from rl.runs.past_run import PastRun
 
 log = logging.getLogger(__name__)
 

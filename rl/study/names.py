@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 
-from rl.cli.keys import differing_keys, key_of
+from rl.config.keys import differing_keys, key_of
 from rl.core.errors import ConfigError
 from rl.study.groups import Group, Run
 

@@ -5,10 +5,10 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from rl.cli.keys import is_free
-from rl.cli.secrets import scrubbed_text
+from rl.config.keys import is_free
+from rl.config.secrets import scrubbed_text
 from rl.core.errors import ConfigError
-from rl.runtime.files import write_text
+from rl.system.files import write_text
 
 PLAN, PLAN_FORMAT = "sweep.json", 1
 

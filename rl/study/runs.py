@@ -4,9 +4,9 @@ import logging
 from collections.abc import Sequence
 from pathlib import Path
 
-from rl.cli.code_changes import changed_modules
-from rl.cli.keys import differing_keys
+from rl.config.keys import differing_keys
 from rl.core.errors import ConfigError
+from rl.runs.code_changes import changed_modules
 from rl.study.groups import Group, Run, cited
 from rl.study.names import name_groups
 from rl.study.plan import PLAN, Plan

@@ -9,16 +9,16 @@ from typing import Any
 from hydra.core.override_parser.types import Transformer
 from omegaconf import OmegaConf
 
-from rl.cli.config import GROUPS
-from rl.cli.keys import is_free
-from rl.cli.past_run import PastRun
-from rl.cli.secrets import scrubbed_text
+from rl.config.keys import is_free
+from rl.config.nodes import GROUPS
+from rl.config.secrets import scrubbed_text
 from rl.core import checks
 from rl.core.errors import ArgumentError, ConfigError, TrainingError, needs_extra
 from rl.core.seeding import Role, derived_seed
-from rl.runtime.files import write_text
+from rl.runs.past_run import PastRun
 from rl.study.grid import show
 from rl.study.sweep import Outcome, Sweep
+from rl.system.files import write_text
 
 with needs_extra("hydra/sweeper=optuna", "sweep"):
     import optuna

@@ -15,18 +15,18 @@ from hydra.core.plugins import Plugins
 from omegaconf import OmegaConf
 from omegaconf.errors import InterpolationResolutionError
 
-from rl.cli.keys import key_of
-from rl.cli.launch import quoted
-from rl.cli.past_run import PastRun, resolved
-from rl.cli.secrets import scrubbed_text
-from rl.cli.swept import StopFile, become_worker
-from rl.core import ranks
+from rl.config.keys import key_of
+from rl.config.launch import quoted
+from rl.config.secrets import scrubbed_text
 from rl.core.errors import ConfigError, ManyfoldError, TrainingError
-from rl.core.process import STOP_SIGNALS
-from rl.core.resources import PARALLEL_JOBS, usable_cores
-from rl.runtime.files import write_error
-from rl.runtime.run_folder import read_summary
+from rl.runs.folder import read_summary
+from rl.runs.past_run import PastRun, resolved
 from rl.study.plan import PLAN, Plan
+from rl.system import ranks
+from rl.system.files import write_error
+from rl.system.resources import PARALLEL_JOBS, usable_cores
+from rl.system.signals import STOP_SIGNALS
+from rl.system.sweep_stop import StopFile, become_worker
 
 log = logging.getLogger(__name__)
 

@@ -13,7 +13,7 @@ from gymnasium.vector.utils import batch_space
 
 from rl.core.errors import SubEnvContractError, SubEnvError
 from rl.core.layout import Layout, MisfitError, difference
-from rl.core.shared import Arrays, Shapes
+from rl.system.shared import Arrays, Shapes
 from rl.vec.block import Description, Extras, Loose
 from rl.vec.infos import Infos, merged, merged_tables, table_rows
 

@@ -12,8 +12,8 @@ from gymnasium.vector import AutoresetMode
 
 from rl.core.errors import ManyfoldError, SubEnvAttributeError, SubEnvContractError, SubEnvError
 from rl.core.layout import Layout, MisfitError
-from rl.core.shared import Arrays
 from rl.envs.gym import checked_env
+from rl.system.shared import Arrays
 from rl.vec.infos import Infos, Table, detached, table
 
 Env = gymnasium.Env[Any, Any]

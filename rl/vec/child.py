@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 import gymnasium
 from gymnasium.vector import AutoresetMode
 
-from rl.core.channel import Channel, encoded
 from rl.core.errors import SubEnvContractError, SubEnvError
-from rl.core.shared import Shapes, SharedMemory
+from rl.system.channel import Channel, encoded
+from rl.system.shared import Shapes, SharedMemory
 from rl.vec.mailbox import Mailbox, Watch
 from rl.vec.takeover import ChildBlock
 

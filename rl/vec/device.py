@@ -12,11 +12,11 @@ from rl.core import checks
 from rl.core.agent import Accelerate
 from rl.core.envs import TensorEnvs
 from rl.core.errors import ConfigError
-from rl.core.generators import restore_generator
 from rl.core.rows import Tensors, refuse_non_finite
 from rl.core.spec import EnvSpec
 from rl.core.team import Team
 from rl.envs.batched import TorchEnv, TorchSimulator
+from rl.system.random_streams import restore_generator
 
 
 def make_device_envs(
@@ -30,7 +30,7 @@ def make_device_envs(
         rules = env()
     if not isinstance(rules, TorchEnv):
         raise ConfigError(f"env.batched must name a TorchEnv or TorchSimulator, not {type(rules).__name__}.")
-    return RuleEnvs(rules, num_envs, device, checks.flag("stagger", stagger))
+    return AutoresetEnvs(rules, num_envs, device, checks.flag("stagger", stagger))
 
 
 class _DeviceEnvs:
@@ -74,7 +74,7 @@ class _DeviceEnvs:
             refuse_non_finite(rows, self._steps + 1 - len(rows["first"]))
 
 
-class RuleEnvs(_DeviceEnvs):
+class AutoresetEnvs(_DeviceEnvs):
     """A `TorchEnv` with Gymnasium's next-step autoreset, done by masks.
 
     With `stagger`, each first episode is cut short by a random amount. Otherwise all sub-envs
@@ -208,7 +208,7 @@ class SimulatorEnvs(_DeviceEnvs):
         self._simulator.close()
 
 
-class SeenFromHost:
+class EnvsOnHost:
     """Batched envs for the evaluator, which acts on the CPU. A simulator may need its device."""
 
     def __init__(self, env: Callable[..., Any], device: torch.device, num_envs: int) -> None:

@@ -12,11 +12,11 @@ from torch import Tensor
 from rl.core import checks
 from rl.core.agent import Accelerate
 from rl.core.rows import Tensors, refuse_non_finite
-from rl.core.shared import packed_arrays, packed_size
 from rl.core.spaces import MASK
 from rl.core.spec import EnvSpec
 from rl.envs.snapshots import Restore, restorable
 from rl.envs.teams import FLAGS
+from rl.system.shared import packed_arrays, packed_size
 from rl.vec.block import Factory
 from rl.vec.make import make_vec
 

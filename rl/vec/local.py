@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
-from rl.core.shared import Arrays, Shapes
+from rl.system.shared import Arrays, Shapes
 from rl.vec.base import Arguments, BlockVectorEnv, hung, patience
 from rl.vec.block import Block, Env, Factory
 

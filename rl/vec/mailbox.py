@@ -17,8 +17,8 @@ from typing import Any
 
 import numpy as np
 
-from rl.core.channel import Channel, Waiter
-from rl.core.shared import Arrays, Shapes
+from rl.system.channel import Channel, Waiter
+from rl.system.shared import Arrays, Shapes
 
 # Python has no memory fences, and only x86 shows one core's writes to another in their order.
 # Elsewhere every message takes the pipe.

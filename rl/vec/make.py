@@ -8,8 +8,8 @@ from gymnasium.vector import AutoresetMode
 
 from rl.core import checks
 from rl.core.errors import ArgumentError
-from rl.core.resources import own_cores
 from rl.envs.gym import make_gym
+from rl.system.resources import own_cores
 from rl.vec.base import BlockVectorEnv
 from rl.vec.block import Factory
 from rl.vec.local import SyncVectorEnv, ThreadVectorEnv

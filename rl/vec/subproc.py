@@ -9,12 +9,12 @@ from typing import Any
 
 from gymnasium.vector import AutoresetMode
 
-from rl.core.channel import encoded
 from rl.core.errors import ArgumentError, SubEnvContractError, SubEnvError
-from rl.core.process import Child, end_children
 from rl.core.seeding import Role, derived_seed
-from rl.core.shared import Arrays, Shapes, SharedMemory
-from rl.core.stalls import Stalls
+from rl.system.channel import encoded
+from rl.system.process import Child, end_children
+from rl.system.shared import Arrays, Shapes, SharedMemory
+from rl.system.stalls import Stalls
 from rl.vec import child
 from rl.vec.base import Arguments, BlockVectorEnv, hung, patience
 from rl.vec.block import Factory

@@ -16,9 +16,9 @@ from rl.envs import classic
 from rl.envs.dilemmas import Cleanup, Harvest
 from rl.envs.spread import SimpleSpread
 from rl.nets import CNN
-from rl.nets.encoder import Encoder
-from rl.runtime.collector import Collector
-from rl.vec.device import RuleEnvs
+from rl.nets.preprocessor import Preprocessor
+from rl.training.collector import Collector
+from rl.vec.device import AutoresetEnvs
 from rl.vec.host import HostEnvs, _Upload
 from tests.commands import SMALL, train
 from tests.probes import Sampler
@@ -71,8 +71,8 @@ def team_training(rules, make, wrap, device=CPU):
     """Two rounds with batched envs, images if they have any, and memory."""
     torch.manual_seed(0)
     with device:
-        envs = RuleEnvs(rules(), 2, device, stagger=True)
-        images = Encoder(envs.spec, False).images
+        envs = AutoresetEnvs(rules(), 2, device, stagger=True)
+        images = Preprocessor(envs.spec, False).images
         net = partial(CNN, images=images, convolutions=[[2, 3, 3]], hidden=[]) if images else SMALL_NET
         agent = make(envs.spec, net, rollout_steps=4, epochs=1)
     envs.check = lambda rows: None  # Runs after the rollout, and reads one number.
@@ -162,7 +162,7 @@ class OnlyOnMeta(TorchDispatchMode):
 )
 def test_rollouts_and_updates_stay_on_the_device(name, buffer, meta):
     rules = classic.Acrobot() if "qn" in name or name == "a2c" else classic.Pendulum()
-    envs = RuleEnvs(rules, 4, meta, stagger=True)
+    envs = AutoresetEnvs(rules, 4, meta, stagger=True)
     envs.check = lambda rows: None  # Runs after the rollout, and reads one number.
     with meta:
         extra = {"n_step": 3} if buffer is PrioritizedBuffer else {}

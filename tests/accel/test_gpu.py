@@ -9,8 +9,8 @@ from rl.buffers.prioritized import PrioritizedBuffer
 from rl.buffers.uniform import UniformBuffer
 from rl.core.agent import Progress
 from rl.envs import classic
-from rl.runtime.collector import Collector
-from rl.vec.device import RuleEnvs
+from rl.training.collector import Collector
+from rl.vec.device import AutoresetEnvs
 from tests.commands import SMALL, resume, train
 from tests.rollouts import AGENTS, OFF_POLICY, SMALL_NET
 
@@ -21,7 +21,7 @@ CASES = [*((name, UniformBuffer) for name in AGENTS), *((name, PrioritizedBuffer
 def trained(name, buffer, wrap):
     """Four rounds under a falling learning rate. In the last, any wait for the GPU is an error."""
     device = torch.device("cuda", 0)
-    envs = RuleEnvs(classic.CartPole() if "qn" in name else classic.Pendulum(), 4, device, stagger=True)
+    envs = AutoresetEnvs(classic.CartPole() if "qn" in name else classic.Pendulum(), 4, device, stagger=True)
     envs.check = lambda rows: None  # Runs after the rollout, and reads one number.
     torch.manual_seed(0)
     with device:

@@ -8,7 +8,7 @@ import torch
 from rl.agents.off_policy import action_values
 from rl.buffers.prioritized import PrioritizedBuffer
 from rl.nets import MLP
-from rl.runtime.saved_policy import SavedPolicy
+from rl.runs.saved_policy import SavedPolicy
 from tests.probes import Clock, Guess, Sampler
 from tests.rollouts import AGENTS, OFF_POLICY, ON_POLICY, Trial, action_space_for
 

@@ -16,8 +16,8 @@ from rl.core.rows import Transitions, fresh_starts
 from rl.core.spec import EnvSpec
 from rl.envs.wrappers import WithActionMask
 from rl.nets import CNN
-from rl.nets.encoder import Image
-from rl.runtime.saved_policy import SavedPolicy
+from rl.nets.preprocessor import Image
+from rl.runs.saved_policy import SavedPolicy
 from tests.agents.test_updates import LINEAR, fill
 from tests.commands import SMALL, probe, refusal, rows, slow, train
 from tests.probes import UNIT
@@ -94,7 +94,7 @@ def test_sequences_are_judged_as_they_were_acted(make, env):
     for _ in range(3):
         batch, _ = agent.advantages(trial.collector.collect().rows, agent.policy, agent.critic)
         valid = batch["valid"].bool()
-        log_probs, _ = agent.policy.judged(batch["features"], batch["actions"], batch)
+        log_probs, _ = agent.policy.log_prob_and_entropy(batch["features"], batch["actions"], batch)
         torch.testing.assert_close(log_probs[valid], batch["log_probs"][valid])
         torch.testing.assert_close(
             agent.critic(batch)[valid], (batch["returns"] - batch["advantages"])[valid]
@@ -152,7 +152,9 @@ def test_masked_probabilities_and_the_mask_that_allows_nothing(mask, wanted):
     policy = PPO(MASKED, LINEAR, action_masks=True).policy
     fill(policy.actor, [0.0] * 12, np.log(np.float32([1, 5, 4])))
     step = masked(mask, 3)
-    log_probs, entropies = policy.judged(policy.encoder(step), torch.arange(3).view(3, 1, 1), step)
+    log_probs, entropies = policy.log_prob_and_entropy(
+        policy.encoder(step), torch.arange(3).view(3, 1, 1), step
+    )
     assert log_probs.exp().flatten().tolist() == pytest.approx(wanted)
     assert entropies[0].item() == pytest.approx(stats.entropy(wanted))
     actions, _ = policy.act(masked(mask, 4000), {}, policy.noise((4000, 1), torch.Generator()))

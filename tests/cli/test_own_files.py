@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from rl.cli import code_changes
+from rl.runs import code_changes
 from tests.commands import ROOT, SMALL, refusal, resume, run_here, train
 
 

@@ -15,7 +15,7 @@ import yaml
 from omegaconf import OmegaConf
 
 import rl
-from rl.cli.config import GROUPS, recipe, refuse_unknown_keys
+from rl.config.nodes import GROUPS, recipe, refuse_unknown_keys
 from tests.commands import QUICK, ROOT, SMALL, Started, probe, refusal, resume, rows, run_here, summary, train
 
 TINY = (*SMALL["ppo"], "total_steps=64")

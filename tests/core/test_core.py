@@ -2,8 +2,8 @@ import os
 
 import pytest
 
-from rl.core.resources import usable_cores, usable_memory
 from rl.core.seeding import Role, derived_seeds
+from rl.system.resources import usable_cores, usable_memory
 
 
 def test_neighbouring_seeds_and_roles_share_no_stream():

@@ -7,11 +7,11 @@ import torch
 from scipy import stats
 
 from rl.core.errors import ConfigError, TrainingError
-from rl.core.recipe import Recipe
 from rl.core.rows import stacked, valid_transitions
 from rl.envs import classic
 from rl.envs.batched import TorchSimulator
-from rl.vec.device import RuleEnvs, make_device_envs
+from rl.system.recipe import Recipe
+from rl.vec.device import AutoresetEnvs, make_device_envs
 from tests.commands import SMALL, refusal, resume, train
 from tests.probes import UNIT
 from tests.rollouts import CPU
@@ -58,7 +58,7 @@ def test_the_same_state_and_action_give_the_same_step(name):
 def test_starts_have_the_same_distribution(name):
     theirs = gymnasium.make(name)
     starts = np.array([theirs.reset(seed=seed)[0] for seed in range(2000)])
-    envs = RuleEnvs(classic.BY_ID[name](max_episode_steps=1), 2000, CPU, stagger=False)
+    envs = AutoresetEnvs(classic.BY_ID[name](max_episode_steps=1), 2000, CPU, stagger=False)
     actions = torch.from_numpy(np.stack([theirs.action_space.sample()] * 2000)).unsqueeze(1)
     opening, _, after_autoreset = envs.reset([0]), envs.step(actions), envs.step(actions)
     for step in (opening, after_autoreset):
@@ -67,7 +67,7 @@ def test_starts_have_the_same_distribution(name):
 
 
 def test_resets_and_time_limits_fall_on_gymnasiums_steps():
-    ours = RuleEnvs(classic.Pendulum(max_episode_steps=3), 2, CPU, stagger=False)
+    ours = AutoresetEnvs(classic.Pendulum(max_episode_steps=3), 2, CPU, stagger=False)
     theirs = gymnasium.make_vec("Pendulum-v1", 2, "sync", max_episode_steps=3)
     ours.reset([0])
     theirs.reset()
@@ -79,7 +79,7 @@ def test_resets_and_time_limits_fall_on_gymnasiums_steps():
 
 
 def test_staggered_clocks_spread_the_time_outs():
-    envs = RuleEnvs(classic.Pendulum(max_episode_steps=10), 1000, CPU, stagger=True)
+    envs = AutoresetEnvs(classic.Pendulum(max_episode_steps=10), 1000, CPU, stagger=True)
     envs.reset([0])
     counts = [envs.step(torch.zeros(1000, 1, 1))["truncated"].sum() for _ in range(10)]
     assert stats.chisquare(counts, [100] * 10).pvalue > 0.001

@@ -18,7 +18,7 @@ from rl.envs.highway import make_highway
 from rl.envs.mpe import make_mpe
 from rl.envs.spread import SimpleSpread
 from rl.envs.vizdoom import Doom
-from rl.vec.device import RuleEnvs
+from rl.vec.device import AutoresetEnvs
 from rl.vec.host import HostEnvs
 from tests.commands import SMALL, Started, has_logged, resume, rows, run_here, summary, train, until
 from tests.rollouts import CPU
@@ -56,7 +56,7 @@ def test_the_batched_simple_spread_matches_mpe2_from_the_same_state(kwargs):
         assert not env.agents
     assert touched
     assert rules.global_state(after, rules.observe(after))[0].numpy() == pytest.approx(env.state(), abs=1e-5)
-    ours, theirs = RuleEnvs(rules, 2, CPU, False), HostEnvs(lambda: env, CPU, "sync", 1)
+    ours, theirs = AutoresetEnvs(rules, 2, CPU, False), HostEnvs(lambda: env, CPU, "sync", 1)
     assert (ours.spec.team, ours.spec.state_space) == (theirs.spec.team, theirs.spec.state_space)
     starts = rules.start(torch.rand(999, rules.num_uniforms))
     assert all(

@@ -5,7 +5,7 @@ import pytest
 import torch
 from gymnasium import wrappers
 
-from rl.core.generators import restore_generator
+from rl.system.random_streams import restore_generator
 from rl.vec.host import HostEnvs
 from tests.probes import DriftingWithState
 from tests.rollouts import CPU

@@ -14,7 +14,7 @@ import rl
 from rl.core.rows import real_steps, stacked, valid_transitions
 from rl.core.spec import EnvSpec
 from rl.core.team import Team
-from rl.nets.encoder import Encoder
+from rl.nets.preprocessor import Preprocessor
 from rl.ops.returns import team_metrics
 from rl.vec import SubEnvError, make_vec
 from rl.vec.host import HostEnvs
@@ -221,7 +221,9 @@ def test_unequal_images_stay_images_beside_masks_and_only_they_are_images_in_the
     assert (masks[0].tolist(), views[0].sum()) == ([0, 1, 1, 0, 1], observation["view"].sum())
     assert np.array_equal(views[0, :9, :9], observation["view"])
     spec = EnvSpec.of_team(team, 1, None)
-    shapes = [[image.shape for image in Encoder(spec, False, state=state).images] for state in (False, True)]
+    shapes = [
+        [image.shape for image in Preprocessor(spec, False, state=state).images] for state in (False, True)
+    ]
     assert shapes == [[(11, 11, 3)], [(2, 11, 11, 3)]]
 
 

@@ -68,7 +68,9 @@ def test_losses():
     assert losses.huber(tensor([0.5, -3])).tolist() == near([0.125, 2.5])
     valid = tensor([1, 1, 0, 1.0])
     assert losses.standardized(tensor([1, 3, 99, 5.0]), valid)[[0, 1, 3]].tolist() == near([-1, 0, 1])
-    fit = losses.explained_variance(tensor([1, 2, 7, 3.0]), tensor([0, 2, 0, 4.0]), losses.shares(valid))
+    fit = losses.explained_variance(
+        tensor([1, 2, 7, 3.0]), tensor([0, 2, 0, 4.0]), losses.mask_weights(valid)
+    )
     assert fit.item() == near(0.75)
 
 
@@ -87,7 +89,7 @@ def test_gaussians():
 def test_categoricals_of_unequal_sizes():
     head = stochastic_head("ppo", spaces.MultiDiscrete([2, 3]), 0.0)
     outputs = tensor([0.25, 0.75, 1e9, 0.2, 0.3, 0.5]).log()
-    log_prob, entropy = head.judged(outputs, tensor([1, 0]))
+    log_prob, entropy = head.log_prob_and_entropy(outputs, tensor([1, 0]))
     assert log_prob.item() == near(math.log(0.75 * 0.2))
     assert entropy.item() == near(stats.entropy([0.25, 0.75]) + stats.entropy([0.2, 0.3, 0.5]))
     drawn = head.actions(outputs, head.noise((20_000,), torch.Generator().manual_seed(0)))

@@ -14,7 +14,7 @@ import torch
 from gymnasium.vector import AutoresetMode
 
 from rl.core.errors import TrainingError
-from rl.core.resources import usable_cores
+from rl.system.resources import usable_cores
 from rl.vec import SubEnvError, make_vec
 from rl.vec.host import HostEnvs
 from tests.commands import Started, until

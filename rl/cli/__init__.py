@@ -1,1 +1,0 @@
-"""The commands: from a command line and a config to objects. Hydra stops here."""

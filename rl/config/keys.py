@@ -1,0 +1,47 @@
+"""Which config keys decide a run's results, and so tell two runs apart."""
+
+from typing import Any
+
+from rl.config.nodes import Config
+
+# A resume may change these, since training's results do not depend on them.
+_FREE = (
+    *("logger", "log", "checkpoint", "eval.every", "eval.process", "check_env"),
+    *("worker_timeout", "rank_timeout"),
+    *("vec.num_processes", "vec.timeout", "vec.max_restarts"),
+)
+# And these, which change the rounding but not the experiment. The run says so.
+NUMERICS = ("device", "threads", "compile", "buffer.storage")
+# Keys that earlier releases lack, with the values at which their runs behaved.
+_ADDED: dict[str, Any] = {
+    **dict.fromkeys(("clip_rewards", "env.action_mask", "agent.action_masks"), False),
+    **dict.fromkeys(("agent.normalize_values", "agent.center_images"), False),
+    "env.frame_stack": 1,
+    "agent.memory": 0,
+    "agent.sequence_length": 16,
+}
+
+
+def key_of(override: str) -> str:
+    return override.lstrip("+~").partition("=")[0]
+
+
+def is_free(key_or_override: str) -> bool:
+    """Whether a setting changes no result."""
+    return f"{key_of(key_or_override)}.".startswith(tuple(f"{key}." for key in _FREE))
+
+
+def essentials(config: Config, prefix: str = "") -> dict[str, Any]:
+    """The values that decide a run's results, by their dotted keys."""
+    found: dict[str, Any] = {}
+    for name, value in config.items():
+        if isinstance(value, dict):
+            found |= essentials(value, f"{prefix}{name}.")
+        elif not is_free(key := f"{prefix}{name}") and key not in ("preset", "resume", "repeat"):
+            found[key] = value
+    return found
+
+
+def differing_keys(one: dict[str, Any], other: dict[str, Any]) -> list[str]:
+    one, other = _ADDED | one, _ADDED | other
+    return [key for key in one | other if key not in one or key not in other or one[key] != other[key]]

@@ -1,0 +1,130 @@
+"""From config nodes to recipes, with a check of every key on the way."""
+
+import dataclasses
+import difflib
+import functools
+import inspect
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import hydra
+from hydra.errors import InstantiationException
+
+from rl.core.errors import ConfigError, ManyfoldError, suggestion
+from rl.core.settings import Checkpointing, Evaluation, Settings
+from rl.system.recipe import Recipe
+
+Config = dict[str, Any]
+
+GROUPS = ("env", "vec", "agent", "buffer", "net", "logger")
+_LAYERS = ("tuned", "tuned_vec", "experiment")
+_FACTS = {"spec", "needs", "device", "seed", "inputs", "outputs", "images"}  # Arguments that a run supplies.
+_HYDRA_KEYS = ("_target_", "_partial_", "_args_", "_convert_", "_recursive_")
+
+
+def recipe(node: Any, key: str) -> Recipe:
+    """The call that a node with a `_target_` describes. `key` is where it stands in the config."""
+    if not isinstance(node, dict) or "_target_" not in node:
+        raise ConfigError(f"{key} needs a _target_ that names the class or function to call.")
+    target = _located(node["_target_"], key)
+    arguments = {name: value for name, value in node.items() if name not in _HYDRA_KEYS}
+    known = parameters(target)
+    for name in arguments:
+        if known is not None and name not in known:
+            raise ConfigError(unknown_key(f"{key}.{name}", {key: dict.fromkeys(sorted({*known} - _FACTS))}))
+    if node.get("_recursive_", True):
+        arguments = _nested(arguments, key)
+    return Recipe(target, arguments, tuple(_nested(node.get("_args_", []), key)), key)
+
+
+def parameters(target: Callable[..., Any]) -> list[str] | None:
+    """The names that `target` takes; None if it takes any."""
+    try:
+        found = inspect.signature(target).parameters
+    except ValueError:
+        return None
+    return None if any(p.kind is p.VAR_KEYWORD for p in found.values()) else list(found)
+
+
+def _nested(value: Any, key: str) -> Any:
+    if isinstance(value, list):
+        return [_nested(item, key) for item in value]
+    if not isinstance(value, dict):
+        return value
+    if "_target_" not in value:
+        return {name: _nested(item, f"{key}.{name}") for name, item in value.items()}
+    return functools.partial(recipe(value, key)) if value.get("_partial_") else recipe(value, key)
+
+
+def _located(name: str, key: str) -> Callable[..., Any]:
+    try:
+        found: functools.partial[Any] = hydra.utils.instantiate({"_target_": name, "_partial_": True})
+    except InstantiationException as error:
+        cause: BaseException = error
+        while cause.__cause__ is not None:
+            cause = cause.__cause__
+        if isinstance(cause, ManyfoldError):
+            raise cause from None
+        owner, _, member = name.rpartition(".")
+        if owner in sys.modules and not hasattr(sys.modules[owner], member) and name in str(cause):
+            why = f"{owner} has no {member}. {suggestion(member, dir(sys.modules[owner]), most=0)}"
+        elif isinstance(cause, ModuleNotFoundError):
+            why = f"{cause}. Install it, or put its file in the working directory or the --config-dir folder."
+        else:
+            why = f"{type(cause).__name__}: {cause}"
+        raise ConfigError(f"{key}._target_ is {name}, which cannot be loaded: {why}") from None
+    return found.func
+
+
+def refuse_unknown_keys(config: Config) -> None:
+    """A misspelt key in a preset or an experiment file would otherwise do nothing, in silence."""
+    known: Config = dict.fromkeys((*GROUPS, "preset", "resume", "repeat", *_names(Settings)))
+    del known["log_every"]
+    known |= {"log": {"every": None}, "eval": _names(Evaluation), "checkpoint": _names(Checkpointing)}
+    for key, value in config.items():
+        if key in _LAYERS:
+            raise ConfigError(
+                f"The chosen file in {key}/ does not start with the line `# @package _global_`. "
+                "Add it as the first line, so that its keys apply to the whole config."
+            )
+        if key not in known and not str(key).startswith("_"):
+            raise ConfigError(unknown_key(str(key), known | {group: config[group] for group in GROUPS}))
+        if known.get(key) is not None:
+            if not isinstance(value, dict):
+                raise ConfigError(f"{key} is a section. Set one of its keys: {', '.join(known[key])}.")
+            for name in value.keys() - known[key].keys():
+                raise ConfigError(unknown_key(f"{key}.{name}", known))
+
+
+def _names(section: type) -> Config:
+    return dict.fromkeys(field.name for field in dataclasses.fields(section))
+
+
+def unknown_key(key: str, config: Config) -> str:
+    """A message that offers the key that was probably meant."""
+    section, _, name = key.rpartition(".")
+    if section == "env.kwargs":
+        return f"{key} is a new key, so it needs a plus: +{key}=VALUE."
+    if section == "buffer" and name in ("alpha", "beta", "final_beta", "epsilon"):
+        return f"{key} belongs to prioritized replay. Add buffer=per."
+    keys = [known for known in _keys(config, "") if not known.rpartition(".")[2].startswith("_")]
+    siblings = [known for known in keys if known.rpartition(".")[0] == section]
+    names = [known.rpartition(".")[2] for known in siblings]
+    guesses = (
+        [k for k, n in zip(siblings, names, strict=True) if "".join(w[:1] for w in n.split("_")) == name]
+        or [known for known in keys if known.rpartition(".")[2] == name]
+        or [siblings[names.index(near)] for near in difflib.get_close_matches(name, names, n=1)]
+    )
+    if guesses:
+        return f"There is no config key {key}. Did you mean {' or '.join(guesses)}?"
+    return f"There is no config key {key}. " + (
+        f"Choose from: {', '.join(siblings)}." if siblings else suggestion(key, keys)
+    )
+
+
+def _keys(node: Config, prefix: str) -> Iterator[str]:
+    for name, value in node.items():
+        yield f"{prefix}{name}"
+        if isinstance(value, dict):
+            yield from _keys(value, f"{prefix}{name}.")

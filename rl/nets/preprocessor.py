@@ -1,0 +1,167 @@
+"""From an observation's fields to one vector of features."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from gymnasium import Space, spaces
+from torch import Tensor, nn
+
+from rl.core.rows import Tensors, valid_transitions
+from rl.core.spec import EnvSpec
+from rl.nets.normalizers import CLIP, Moments
+
+_PIECE = 2**24  # Features that `forward_in_chunks` makes at a time.
+
+
+class Image(NamedTuple):
+    """Where an image lies among the features, so that a convolutional network can find it."""
+
+    start: int
+    shape: tuple[int, ...]
+
+
+class Preprocessor(nn.Module):
+    """Flattens and joins the fields: discrete ones as one-hot, `uint8` images divided by 255.
+
+    With `normalize`, the other Box fields are standardised and clipped. `agent_id` adds each slot's
+    one-hot number, and `state` reads a team's global state instead. It has no parameters.
+    """
+
+    ids: Tensor
+
+    def __init__(
+        self,
+        spec: EnvSpec,
+        normalize: bool,
+        agent_id: bool = False,
+        state: bool = False,
+        center_images: bool = False,
+    ) -> None:
+        super().__init__()
+        fields = spec.state_fields if state else spec.observation_fields
+        self.parts = nn.ModuleList(_part(leaf.space, normalize, center_images) for leaf in fields.values())
+        self._named: list[tuple[str, Any]] = list(zip(fields, self.parts, strict=True))
+        self._with_ids = agent_id and spec.num_agents > 1
+        self.register_buffer("ids", torch.eye(spec.num_agents), persistent=False)
+        self.size, self.images = 0, []
+        for name, part in self._named:
+            shape = fields[name].space.shape or ()
+            axes = len(shape) - (state and spec.joins_observations)  # As one agent sees it.
+            if axes >= (2 if fields[name].space.dtype == np.uint8 else 3) and not isinstance(part, _OneHot):
+                self.images.append(Image(self.size, shape))
+            self.size += part.size
+        self.size += spec.num_agents * self._with_ids
+
+    def forward(self, fields: Tensors) -> Tensor:
+        """[..., size], for fields with any leading axes."""
+        return joined(self.segments(fields))
+
+    def segments(self, fields: Tensors) -> list[Tensor]:
+        """What `joined` turns into the features. Images are still `uint8` here, a quarter of the size."""
+        segments = [part.forward(fields[name]) for name, part in self._named]
+        if self._with_ids:
+            segments.append(self.ids.expand(*segments[0].shape[:-1], -1))
+        return segments if self.images or len(segments) == 1 else [torch.cat(segments, -1)]
+
+    def observe(self, rows: Tensors) -> None:
+        """Add the observations that were acted on to the statistics."""
+        for name, part in self._named:
+            if isinstance(part, _Standardized):
+                values, valid = rows[name][:-1], valid_transitions(rows)
+                part.observe(values, valid if values.shape[2] == valid.shape[2] else valid.any(2))
+
+
+def joined(segments: Sequence[Tensor]) -> Tensor:
+    features = [segment / 255 if segment.dtype == torch.uint8 else segment for segment in segments]
+    return features[0] if len(features) == 1 else torch.cat(features, -1)
+
+
+def forward_in_chunks(net: nn.Module, segments: Sequence[Tensor]) -> Tensor:
+    """The network's outputs for a whole round. Images go a few rows at a time, to bound the memory."""
+    if all(segment.is_floating_point() for segment in segments):
+        return net.forward(joined(segments))
+    rows = max(_PIECE // sum(segment[0].numel() for segment in segments), 1)
+    return torch.cat(
+        [net.forward(joined(piece)) for piece in zip(*(s.split(rows) for s in segments), strict=True)]
+    )
+
+
+def _part(space: Space[Any], normalize: bool, center_images: bool) -> nn.Module:
+    shape = space.shape or ()
+    if isinstance(space, spaces.Discrete):
+        return _OneHot(shape, np.array([space.n]), np.array([space.start]))
+    if isinstance(space, spaces.MultiDiscrete):
+        return _OneHot(shape, space.nvec.ravel(), space.start.ravel())
+    if space.dtype == np.uint8 and len(shape) >= 2:
+        return _CenteredPixels(shape) if center_images else _Pixels(shape)
+    return _Standardized(shape) if normalize and isinstance(space, spaces.Box) else _Numbers(shape)
+
+
+class _Numbers(nn.Module):
+    def __init__(self, shape: tuple[int, ...]) -> None:
+        super().__init__()
+        self._rank, self.size = len(shape), math.prod(shape)
+
+    def flat(self, values: Tensor) -> Tensor:
+        if self._rank == 1:
+            return values
+        return values.flatten(-self._rank) if self._rank else values.unsqueeze(-1)
+
+    def forward(self, values: Tensor) -> Tensor:
+        # Always a copy: a matmul's rounding can depend on alignment, which NumPy's memory lacks.
+        return self.flat(values).to(torch.float32, copy=True)
+
+
+class _Pixels(_Numbers):
+    def forward(self, values: Tensor) -> Tensor:
+        return self.flat(values)
+
+
+class _Standardized(_Numbers):
+    shift: Tensor
+    scale: Tensor
+
+    def __init__(self, shape: tuple[int, ...]) -> None:
+        super().__init__(shape)
+        self.moments = Moments((self.size,))
+        self.register_buffer("shift", torch.zeros(self.size))
+        self.register_buffer("scale", torch.ones(self.size))
+
+    def forward(self, values: Tensor) -> Tensor:
+        return ((self.flat(values) - self.shift) * self.scale).clamp(-CLIP, CLIP)
+
+    def observe(self, values: Tensor, valid: Tensor) -> None:
+        self.moments.add(values.reshape(-1, self.size), valid.flatten())
+        self.shift.copy_(self.moments.mean)
+        self.scale.copy_(self.moments.scale())
+
+
+class _CenteredPixels(_Standardized):
+    """Less the mean image, which leaves what moves. One scale serves all pixels, as most hardly vary."""
+
+    def __init__(self, shape: tuple[int, ...]) -> None:
+        super().__init__(shape)
+        self.scale.fill_(1 / 255)
+
+    def observe(self, values: Tensor, valid: Tensor) -> None:
+        super().observe(values, valid)
+        self.scale.copy_((self.moments.variance.mean() + 1).rsqrt())
+
+
+class _OneHot(_Numbers):
+    owners: Tensor
+    choices: Tensor
+
+    def __init__(self, shape: tuple[int, ...], counts: np.ndarray, starts: np.ndarray) -> None:
+        super().__init__(shape)
+        ranges = [range(int(s), int(s) + int(n)) for s, n in zip(starts, counts, strict=True)]
+        owners = [part for part, choices in enumerate(ranges) for _ in choices]
+        self.size = len(owners)
+        self.register_buffer("owners", torch.tensor(owners), persistent=False)
+        self.register_buffer("choices", torch.tensor([c for r in ranges for c in r]), persistent=False)
+
+    def forward(self, values: Tensor) -> Tensor:
+        return (self.flat(values).index_select(-1, self.owners) == self.choices).float()

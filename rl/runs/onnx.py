@@ -1,0 +1,90 @@
+"""A saved policy as an ONNX model, checked against the policy itself."""
+
+import copy
+import logging
+import re
+import warnings
+from typing import Any
+
+import numpy as np
+import onnxruntime
+import torch
+from gymnasium.vector.utils import batch_space
+from torch import Tensor, nn
+
+from rl.core.errors import ManyfoldError
+from rl.runs.saved_policy import SavedPolicy
+
+_CHECKS = 256
+
+
+class _Flat(nn.Module):
+    """Takes the observation's leaves and then the carry, each [batch, ...]. Only a team has an agent axis."""
+
+    def __init__(self, saved: SavedPolicy) -> None:
+        super().__init__()
+        self.policy = saved.module
+        self._dtypes = {name: _torch_dtype(kind) for name, kind in saved.spec.observation_dtypes.items()}
+        self._carry = list(saved.module.initial_carry((1, saved.spec.num_agents)))
+        self._team = saved.spec.team is not None
+        self._action_dtype = _torch_dtype(saved.spec.action_space.dtype)
+
+    def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
+        fields = (field if self._team else field.unsqueeze(1) for field in inputs)
+        step = {name: next(fields).to(dtype) for name, dtype in self._dtypes.items()}
+        actions, carry = self.policy.act(step, dict(zip(self._carry, fields, strict=True)), None)
+        outputs = self.policy.env_actions(actions).to(self._action_dtype), *carry.values()
+        return outputs if self._team else tuple(output.squeeze(1) for output in outputs)
+
+
+def _torch_dtype(dtype: Any) -> torch.dtype:
+    return torch.from_numpy(np.empty(0, dtype)).dtype
+
+
+def exported(saved: SavedPolicy) -> tuple[bytes, str]:
+    """The model, and a description of its inputs and outputs."""
+    spec = saved.spec
+    space = (
+        batch_space(spec.observation_space, spec.num_agents)
+        if spec.team
+        else copy.deepcopy(spec.observation_space)
+    )
+    space.seed(0)
+    observations = [space.sample() for _ in range(_CHECKS)]
+    columns = zip(*map(spec.layout.split, observations), strict=True)
+    # observation['arm'][0] becomes observation.arm.0
+    names = [re.sub(r"\['?(.*?)'?\]", r".\1", name) for name in spec.observation_fields]
+    feed = {name: np.stack(column) for name, column in zip(names, columns, strict=True)}
+    initial = saved.module.initial_carry((_CHECKS, spec.num_agents))
+    carry = {f"carry.{name}": (kept if spec.team else kept[:, 0]).numpy() for name, kept in initial.items()}
+    feed |= carry
+
+    flat, examples = _Flat(saved).eval(), tuple(map(torch.from_numpy, feed.values()))
+    for name in ("torch.onnx", "onnxscript", "onnx_ir"):
+        logging.getLogger(name).setLevel(logging.ERROR)
+    with warnings.catch_warnings(action="ignore"):
+        batch = torch.export.Dim("batch")
+        program: Any = torch.onnx.export(
+            flat,
+            examples,
+            input_names=list(feed),
+            output_names=["action", *(f"next_{name}" for name in carry)],
+            dynamic_shapes=(tuple({0: batch} for _ in examples),),
+            verbose=False,
+        )
+    model: bytes = program.model_proto.SerializeToString()
+
+    session = onnxruntime.InferenceSession(model, providers=["CPUExecutionProvider"])
+    actions = session.run(["action"], feed)[0]
+    wrong = 0
+    for observation, action, in_slots in zip(observations, actions, flat(*examples)[0], strict=True):
+        saved.reset()
+        wrong += not np.allclose(action, in_slots if spec.team else saved(observation), rtol=1e-4, atol=1e-4)
+    chooses = actions.dtype.kind != "f" or spec.team  # Then rounding can break a near tie.
+    if wrong > (_CHECKS // 100 if chooses else 0):
+        raise ManyfoldError(
+            f"Nothing was written: the ONNX model acts otherwise on {wrong} of {_CHECKS} observations."
+        )
+    ends = (("input", session.get_inputs()), ("output", session.get_outputs()))
+    lines = [f"  {kind} {end.name}: {end.type} {end.shape}" for kind, group in ends for end in group]
+    return model, "\n".join([*lines, f"It matches the policy in onnxruntime on {_CHECKS} observations."])

@@ -1,0 +1,117 @@
+"""Reading a run folder's config back: to resume the run, repeat it, or score its policy."""
+
+import json
+import os
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from omegaconf import DictConfig, OmegaConf
+
+from rl.config.keys import NUMERICS, differing_keys, essentials, is_free, key_of
+from rl.config.nodes import GROUPS, Config, unknown_key
+from rl.config.secrets import scrubbed_config
+from rl.core.errors import ConfigError
+
+_ABSENT = object()
+
+
+class PastRun:
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path).expanduser().resolve()
+        try:
+            self.record: dict[str, Any] = json.loads((self.path / "provenance.json").read_bytes())
+            self._config: Any = OmegaConf.load(self.path / "config.yaml")
+        except (OSError, ValueError) as error:
+            raise ConfigError(
+                f"{path} is not a run folder: {error}. Give the folder that holds a run's "
+                "config.yaml and provenance.json."
+            ) from None
+
+    def enter(self) -> None:
+        """Make relative paths and the user's modules mean what they meant when the run began."""
+        if Path(self.record["working_directory"]).is_dir():
+            os.chdir(self.record["working_directory"])
+        add_import_paths(self.record["import_paths"])
+
+    def config(self) -> Config:
+        return resolved(self._config)
+
+    def saved(self) -> Config:
+        """As it stands in the file, where a credential is only a reference."""
+        return dict(OmegaConf.to_container(self._config))  # type: ignore[arg-type]
+
+    def overrides(self) -> list[str]:
+        """What the command lines of all its starts, and of a run that it repeats, come to."""
+        given = [
+            *self.record.get("inherited", []),
+            *(o for start in self.record["starts"] for o in start["overrides"]),
+        ]
+        last: dict[str, str] = {}
+        for override in given:
+            key = key_of(override)
+            before = last.get(key, override)  # A later start writes any key with two pluses.
+            last[key] = before[: before.index(key)] + override.lstrip("+~")
+        return [override for key, override in last.items() if key not in ("resume", "repeat")]
+
+    def differences(self, config: Config) -> list[str]:
+        """The keys in which `config` describes another experiment."""
+        return differing_keys(essentials(self.saved()), essentials(scrubbed_config(config)))
+
+    def may_change(self, override: str) -> bool:
+        """Whether it is free, or gives a credential that was not saved."""
+        return is_free(override) or _saved(self._config, key_of(override)) == "???"
+
+    def overridden(self, composed: DictConfig, overrides: list[str], resuming: bool) -> Config:
+        """The saved config with the command line's values, which are read from `composed`."""
+        # Keys that a later release added take their defaults.
+        general = {k: v for k, v in composed.items_ex(resolve=False) if k not in GROUPS}
+        config: Any = OmegaConf.merge(general, self._config)
+        for override in overrides:
+            key, text = key_of(override), override.partition("=")[2]
+            if key in ("resume", "repeat"):
+                continue
+            if key in (*GROUPS, "experiment") and key != "logger":
+                self._refuse_change(key, self.record["choices"].get(key), text)
+                continue
+            if override.startswith("~"):
+                raise ConfigError(f"{override} cannot remove a key from a saved run. Leave it out.")
+            value, saved = OmegaConf.select(composed, key), _saved(config, key)
+            if saved is _ABSENT and not key.startswith("env.kwargs."):
+                raise ConfigError(unknown_key(key, OmegaConf.to_container(config)))  # type: ignore[arg-type]
+            if resuming and key == "total_steps":
+                if isinstance(value, (int, float)) and value < saved:
+                    raise ConfigError(
+                        f"total_steps={value:.0f} is below the saved run's {saved:.0f}. It can only grow."
+                    )
+            elif resuming and saved != "???" and not is_free(key) and key not in NUMERICS:
+                self._refuse_change(key, None if saved is _ABSENT else saved, value)
+            OmegaConf.update(config, key, value, merge=False)
+        return resolved(config) | {"resume": None, "repeat": None}
+
+    def _refuse_change(self, key: str, saved: Any, value: Any) -> None:
+        if saved != value:
+            raise ConfigError(
+                f"{key}={value} contradicts the run in {self.path}, which has {key}={saved}. "
+                "Leave it out, or start a new run."
+            )
+
+
+def _saved(config: DictConfig, key: str) -> Any:
+    node: Any = OmegaConf.to_container(config)
+    for name in key.split("."):
+        node = node.get(name, _ABSENT) if isinstance(node, dict) else _ABSENT
+    return node
+
+
+def resolved(config: Any) -> Config:
+    if missing := sorted(OmegaConf.missing_keys(config)):
+        raise ConfigError(f"{missing[0]} needs a value. Add {missing[0]}=VALUE to the command.")
+    plain: Any = OmegaConf.to_container(config, resolve=True)
+    return dict(plain)
+
+
+def add_import_paths(paths: Iterable[str]) -> None:
+    """At the end, so that a user's file cannot hide an installed package."""
+    sys.path += [path for path in paths if path not in sys.path]

@@ -1,0 +1,1 @@
+"""Processes, pipes, shared memory, signals, ranks and files."""

@@ -1,0 +1,101 @@
+"""Sums and decisions over all ranks. In a run of one process each function returns its argument.
+
+Every rank must make the same calls in the same order. Tensors on a GPU go by NCCL, others by gloo.
+"""
+
+import contextlib
+from collections.abc import Iterator
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, distributed
+
+from rl.core.errors import TrainingError
+from rl.system import ranks
+
+T = TypeVar("T")
+
+_size = 1
+_lost: list[str] = []
+
+
+@contextlib.contextmanager
+def process_group(timeout: float) -> Iterator[None]:
+    global _size
+    backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
+    with _contact():
+        distributed.init_process_group(backend, timeout=timedelta(seconds=timeout))
+    # As an operator, so that a traced or compiled update holds it as one opaque step.
+    library = torch.library.Library("manyfold", "DEF")
+    library.define("all_reduce_sum(Tensor values) -> Tensor")
+    library.impl("all_reduce_sum", _all_reduced, "CompositeExplicitAutograd")
+    torch.library.register_fake(
+        "manyfold::all_reduce_sum", lambda values: values.new_empty(values.shape), lib=library
+    )
+    _size = ranks.count()
+    try:
+        yield
+    except RuntimeError:
+        if _lost:  # Compiled code turns the error into one of its own.
+            raise TrainingError(_lost[0]) from None
+        raise
+    finally:
+        _size = 1
+        distributed.destroy_process_group()
+
+
+@contextlib.contextmanager
+def _contact() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        cause = str(error).splitlines()[0].split("] ")[-1][:120]
+        _lost.append(
+            f"Rank {ranks.rank()} lost contact with another rank, which has failed, died or hung; see its "
+            f"output. If it is only slow, raise rank_timeout. ({cause})"
+        )
+        raise TrainingError(_lost[0]) from None
+
+
+def _all_reduced(values: Tensor) -> Tensor:
+    values = values.clone(memory_format=torch.contiguous_format)
+    with _contact():
+        distributed.all_reduce(values)
+    return values
+
+
+def all_reduce_sum(values: Tensor) -> Tensor:
+    """No gradient flows through it."""
+    return values if _size == 1 else torch.ops.manyfold.all_reduce_sum(values.detach())
+
+
+def all_reduce_mean(values: Tensor) -> Tensor:
+    return values if _size == 1 else all_reduce_sum(values) / _size
+
+
+def all_reduce_max(number: int) -> int:
+    if _size == 1:
+        return number
+    return int(all_reduce_sum(torch.eye(_size, dtype=torch.int64)[ranks.rank()] * number).max())
+
+
+def all_reduce_min(number: int) -> int:
+    return -all_reduce_max(-number)
+
+
+def broadcast(value: T) -> T:
+    """Rank 0's text, or tensor of the same shape."""
+    if _size == 1:
+        return value
+    if isinstance(value, str):
+        encoded = value.encode(errors="surrogateescape")
+        length = int(broadcast(torch.tensor(len(encoded))))
+        shared = broadcast(torch.tensor(list(encoded.ljust(length)[:length]), dtype=torch.uint8))
+        result: Any = bytes(shared.tolist()).decode(errors="surrogateescape")
+        return result
+    assert isinstance(value, Tensor)
+    result = value.detach().clone(memory_format=torch.contiguous_format)
+    with _contact():
+        distributed.broadcast(result, 0)
+    return result

@@ -1,0 +1,84 @@
+"""Requests to a worker or evaluator process, with its failures raised in the parent."""
+
+import traceback
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+from rl.core.errors import ManyfoldError, TrainingError
+from rl.system.channel import Channel, Waiter
+from rl.system.messages import show_messages
+from rl.system.process import Child
+from rl.system.shared import SharedMemory
+from rl.system.stalls import Stalls
+
+
+class _Failure(NamedTuple):
+    cause: str
+
+
+class Helper:
+    """An object that lives in a child process. `make` builds it there; it has a `close` method."""
+
+    def __init__(self, name: str, make: Callable[[], Any], memories: Iterable[SharedMemory] = ()) -> None:
+        self.name = name
+        self.process = Child(name.lower().replace(" ", "-"), _serve, memories)
+        self.process.channel.send(make)
+
+    def ask(self, method: str, *arguments: Any) -> None:
+        """Each request gets one answer; take it before the next request."""
+        self.process.channel.send((method, arguments))
+
+    def has_answered(self, within: float) -> bool:
+        if not self.process.is_alive():
+            raise self.death()
+        return bool(self.process.channel.reader.poll(within))
+
+    def answer(self) -> Any:
+        try:
+            result = self.process.channel.receive()
+        except (EOFError, OSError):
+            raise self.death() from None
+        if isinstance(result, _Failure):
+            raise TrainingError(f"{self.name} failed. {result.cause}")
+        return result
+
+    def death(self) -> TrainingError:
+        return TrainingError(f"{self.name} {self.process.cause_of_death()}.")
+
+
+def answers(helpers: Sequence[Helper], timeout: float | None, heartbeats: Sequence[Any]) -> list[Any]:
+    """Every helper's answer, in order. One whose heartbeat stands still for `timeout` has hung."""
+    results: dict[int, Any] = {}
+    stalls = Stalls()
+    waiter = Waiter({place: helper.process.channel for place, helper in enumerate(helpers)})
+    while len(results) < len(helpers):
+        for place in (ready := waiter.ready(0.2)):
+            results[place] = helpers[place].answer()
+        for place in () if ready else sorted(set(range(len(helpers))) - set(results)):
+            if not helpers[place].process.is_alive():
+                raise helpers[place].death()
+            if stalls.has_stalled(place, int(heartbeats[place][0]), timeout):
+                raise TrainingError(
+                    f"{helpers[place].name} hung: it made no progress for {timeout:g} s. "
+                    "If it is only slow, raise worker_timeout."
+                )
+    return [results[place] for place in range(len(helpers))]
+
+
+def _serve(channel: Channel) -> None:
+    show_messages()
+    make, served = channel.receive(), None
+    try:
+        while True:
+            method, arguments = channel.receive()
+            try:
+                served = served or make()
+                result = getattr(served, method)(*arguments)
+            except ManyfoldError as error:
+                result = _Failure(str(error))
+            except Exception:
+                result = _Failure(traceback.format_exc())
+            channel.send(result)
+    finally:
+        if served is not None:
+            served.close()

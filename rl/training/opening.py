@@ -1,0 +1,155 @@
+"""From Hydra's config to a job: which run it is, and its folder, signals and logger."""
+
+import contextlib
+import logging
+import os
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from hydra.core.hydra_config import HydraConfig
+from hydra.types import RunMode
+from omegaconf import DictConfig
+
+from rl.config.errors import plain_errors
+from rl.config.nodes import GROUPS, Config, recipe, refuse_unknown_keys
+from rl.core import checks
+from rl.core.errors import ConfigError
+from rl.core.settings import Settings
+from rl.loggers import Logger
+from rl.runs.folder import RunFolder
+from rl.runs.past_run import PastRun, add_import_paths, resolved
+from rl.system import ranks
+from rl.system.messages import show_messages
+from rl.system.signals import StopRequest
+from rl.system.sweep_stop import in_sweep
+from rl.training.job import Job
+
+log = logging.getLogger(__name__)
+
+_RESTART_COUNTS = ("SLURM_RESTART_COUNT", "TORCHELASTIC_RESTART_COUNT")
+
+
+@contextlib.contextmanager
+def open_job(composed: DictConfig) -> Iterator[Job]:
+    """Checks all that needs no torch. Whatever the job opens is closed, however it ends."""
+    show_messages()
+    hydra = HydraConfig.get()
+    path, overrides = Path(hydra.runtime.output_dir), list(hydra.overrides.task)
+    with contextlib.ExitStack() as cleanup:
+        cleanup.callback(_remove_if_empty, path)  # Hydra has made it, and bad input should leave nothing.
+        # In a sweep an error must stay an exception, which Hydra holds until the other jobs have run.
+        if hydra.mode != RunMode.MULTIRUN:
+            cleanup.enter_context(plain_errors())
+        cleanup.callback(os.chdir, Path.cwd())
+        if ranks.count() > 1:
+            path = _joined(path, checks.positive("rank_timeout", composed["rank_timeout"]), cleanup)
+        config, record, resumed = _chosen_run(composed, hydra, path, overrides)
+        if resumed is None:
+            record |= {"id": uuid.uuid4().hex[:12], "starts": [], "ranks": ranks.count()}
+        elif resumed != path:
+            _remove_if_empty(path)
+            path = resumed
+        refuse_unknown_keys(config)
+        settings = Settings.of(config)
+        stop = StopRequest()
+        cleanup.callback(stop.pass_on)
+        cleanup.callback(stop.close)
+        if hydra.mode == RunMode.MULTIRUN and "submitit" not in hydra.launcher["_target_"]:
+            cleanup.enter_context(in_sweep(Path(hydra.sweep.dir), stop))
+        folder = cleanup.enter_context(contextlib.closing(_own_folder(path, resumed is not None)))
+        logger = Logger() if ranks.rank() else recipe(config["logger"], "logger")()
+        cleanup.callback(logger.close)
+        yield Job(config, settings, folder, logger, stop, record, overrides, resumed is not None, cleanup)
+
+
+def _chosen_run(
+    composed: DictConfig, hydra: Any, path: Path, overrides: list[str]
+) -> tuple[Config, dict[str, Any], Path | None]:
+    """Its config, its record, and the folder of the run that it continues, if any."""
+    resume, repeat = composed.get("resume"), composed.get("repeat")
+    if resume and repeat:
+        raise ConfigError("resume continues a run and repeat starts it anew. Give only one.")
+    if resume or repeat:
+        past = PastRun(str(resume or repeat))
+        config, record = past.overridden(composed, overrides, bool(resume)), past.record
+        _check_ranks(past, refuse=bool(resume))
+        past.enter()
+        if resume:
+            return config, record, past.path
+        record["inherited"] = past.overrides()
+    else:
+        config, record = resolved(composed), _new_record(hydra)
+        add_import_paths(record["import_paths"])
+    # A sweep that is run again, or a job that a scheduler has started again, finds its own run.
+    again = hydra.mode == RunMode.MULTIRUN or any(
+        os.environ.get(name, "0") != "0" for name in _RESTART_COUNTS
+    )
+    if not again or not (path / "config.yaml").exists():
+        if not repeat:
+            _refuse_hidden_files(hydra)
+        return config, record, None
+    past = PastRun(path)
+    if keys := past.differences(config):
+        raise ConfigError(
+            f"{path} holds a run with another {keys[0]}. Continue that run with resume={path}, "
+            "or give these settings another folder."
+        )
+    _check_ranks(past, refuse=True)
+    return past.overridden(composed, list(filter(past.may_change, overrides)), True), past.record, path
+
+
+def _refuse_hidden_files(hydra: Any) -> None:
+    """Hydra prefers a shipped file to the user's of the same name, in silence."""
+    for group, name in hydra.runtime.choices.items():
+        files = [Path(source.path, group, f"{name}.yaml") for source in hydra.runtime.config_sources]
+        found = [file for file in files if file.is_absolute() and file.is_file()]
+        if hidden := [file for file in found[1:] if file.read_bytes() != found[0].read_bytes()]:
+            fix = "Put its settings in an experiment file" if group.startswith("tuned") else "Rename it"
+            raise ConfigError(f"{hidden[0]} would be ignored, since {found[0]} has its name. {fix}.")
+
+
+def _check_ranks(past: PastRun, refuse: bool) -> None:
+    if (before := past.record.get("ranks", 1)) != ranks.count():
+        message = f"The run in {past.path} had {before} rank(s), and this start has {ranks.count()}."
+        if refuse:
+            raise ConfigError(f"{message} Resume it with as many as before.")
+        log.warning("%s Its results will differ.", message)
+
+
+def _joined(path: Path, timeout: float, cleanup: contextlib.ExitStack) -> Path:
+    """Rank 0's folder: each rank's Hydra has made one, named after its own clock."""
+    from rl.system import distributed
+
+    cleanup.enter_context(distributed.process_group(timeout))
+    if (shared := Path(distributed.broadcast(str(path)))) != path:
+        _remove_if_empty(path)
+    return shared
+
+
+def _own_folder(path: Path, resuming: bool) -> RunFolder:
+    """Rank 0 has the run folder, and each other rank a folder inside it, once rank 0 has found it free."""
+    if ranks.count() == 1:
+        return RunFolder(path, resuming)
+    from rl.system import distributed
+
+    folder = None if ranks.rank() else RunFolder(path, resuming)
+    distributed.all_reduce_max(0)
+    return folder or RunFolder(path / "ranks" / str(ranks.rank()), resuming)
+
+
+def _remove_if_empty(folder: Path) -> None:
+    with contextlib.suppress(OSError):
+        if not folder.samefile(Path.cwd()):
+            folder.rmdir()
+
+
+def _new_record(hydra: Any) -> dict[str, Any]:
+    sources = hydra.runtime.config_sources
+    folders = [source.path for source in sources if source.provider == "command-line"]
+    return {
+        "choices": {group: hydra.runtime.choices.get(group) for group in (*GROUPS, "experiment")},
+        "working_directory": str(Path.cwd()),
+        "import_paths": [*folders, str(Path.cwd())],
+    }

@@ -1,0 +1,85 @@
+"""Scoring a policy on episodes that are fixed in advance."""
+
+import logging
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from rl.core.agent import Policy
+from rl.core.envs import PlayableEnvs
+from rl.core.rows import Tensors
+from rl.ops.returns import team_metrics
+from rl.system.random_streams import global_streams_kept
+
+log = logging.getLogger(__name__)
+
+
+class Episodes(NamedTuple):
+    """In the order of their seeds."""
+
+    returns: list[float]
+    lengths: list[int]
+    team: dict[str, float]  # A team's further means.
+
+
+class Scorer:
+    """Plays one whole episode from each seed, with deterministic actions.
+
+    Taking the first N episodes to finish, as is common, would favour short ones.
+    """
+
+    def __init__(
+        self, make_envs: Callable[[], PlayableEnvs], policy: Policy, seeds: list[int], max_steps: int
+    ) -> None:
+        self._make_envs, self._policy, self._seeds, self._max_steps = make_envs, policy, seeds, max_steps
+        self._envs: PlayableEnvs | None = None
+        self._warned = False
+
+    @torch.no_grad()
+    @global_streams_kept()
+    def episodes(self, weights: Tensors, stopped: Callable[[], bool] = bool) -> Episodes | None:
+        """None if `stopped()` came first."""
+        self._policy.load_state_dict(weights)
+        self._envs = envs = self._envs or self._make_envs()
+        results: dict[int, tuple[list[float], int]] = {}
+        while waiting := [i for i in range(len(self._seeds)) if i not in results][: envs.spec.num_envs]:
+            seeds = [self._seeds[waiting[i % len(waiting)]] for i in range(envs.spec.num_envs)]
+            played = zip(waiting, self._play(envs, seeds, stopped), strict=False)
+            if stopped():
+                return None
+            results |= {episode: result for episode, result in played if result is not None}
+        totals, lengths = zip(*(results[episode] for episode in range(len(self._seeds))), strict=True)
+        by_agent = torch.tensor(totals, dtype=torch.float64)
+        team = {name: each.mean().item() for name, each in team_metrics(envs.spec.agents, by_agent).items()}
+        return Episodes(by_agent.mean(1).tolist(), list(lengths), team)
+
+    def _play(
+        self, envs: PlayableEnvs, seeds: list[int], stopped: Callable[[], bool]
+    ) -> list[tuple[list[float], int] | None]:
+        """Each sub-env's first episode; None where a restart of its process lost it."""
+        step = envs.reset(seeds)
+        carry = self._policy.initial_carry(tuple(step["first"].shape))
+        totals, lengths = np.zeros(step["rewards"].shape), np.zeros(len(seeds), int)
+        playing, lost = np.ones(len(seeds), bool), np.zeros(len(seeds), bool)
+        for _ in range(self._max_steps):
+            _, env_actions, carry = self._policy.advance(step, carry, None)
+            step = envs.step(env_actions)
+            ended = (step["terminated"].numpy() | step["truncated"].numpy()).all(-1)
+            totals += step["rewards"].numpy() * playing[:, None]
+            lengths += playing
+            lost |= playing & step["first"].numpy()[:, 0] & ~ended
+            playing &= ~ended & ~lost
+            if not playing.any() or stopped():
+                break
+        else:
+            if not self._warned:
+                log.warning("An evaluation episode was cut off at eval.max_steps=%d.", self._max_steps)
+            self._warned = True
+        results = zip(totals.tolist(), lengths.tolist(), strict=True)
+        return [None if gone else result for gone, result in zip(lost, results, strict=True)]
+
+    def close(self) -> None:
+        if self._envs is not None:
+            self._envs.close()

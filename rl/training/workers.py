@@ -1,0 +1,173 @@
+"""Rollout workers: a `Collector` in each of several processes, read in a fixed order."""
+
+import copy
+import dataclasses
+from collections.abc import Callable
+from functools import partial
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+import torch
+
+from rl.accel.compile import Accelerator
+from rl.core.agent import Policy
+from rl.core.envs import TensorEnvs
+from rl.core.rows import Tensors
+from rl.core.settings import Settings
+from rl.core.spec import EnvSpec
+from rl.system import ranks
+from rl.system.helpers import Helper, answers
+from rl.system.process import end_children
+from rl.system.shared import Shapes, SharedMemory
+from rl.training.collector import Collector, Round
+
+_CPU = torch.device("cpu")
+_HEARTBEAT: Shapes = {"beats": ((1,), np.dtype(np.int64))}
+
+
+class Workers:
+    """Worker i owns the i-th group of columns. Weights and rows travel through shared memory.
+
+    With `policy_lag` 1 the next round is collected while the learner learns from this one, so it uses
+    weights that are exactly one round old. With 0 the two take turns.
+    """
+
+    def __init__(
+        self,
+        make_envs: Callable[[torch.device], TensorEnvs],
+        device: torch.device,
+        settings: Settings,
+    ) -> None:
+        self._device, self._lag, self._timeout = device, settings.policy_lag, settings.worker_timeout
+        count = settings.num_workers
+        self._weight_memory = SharedMemory()
+        self._memories = [(SharedMemory(), SharedMemory()) for _ in range(count)]
+        self._heartbeats = [beats.arrays(_HEARTBEAT)["beats"] for _, beats in self._memories]
+        self._helpers: list[Helper] = []
+        self._rows: list[Tensors] = []
+        self._collecting = False
+        self._ready: Round | None = None
+        try:
+            for index, own in enumerate(self._memories):
+                memories = (self._weight_memory, *own)
+                make = partial(_Worker, make_envs, settings.seed, ranks.rank() * count + index, *memories)
+                self._helpers.append(Helper(f"Worker {index}", make, memories))
+            spec: EnvSpec = self._all("spec", [()] * count, starting=True)[0]
+        except BaseException:
+            self.close()
+            raise
+        self.spec = dataclasses.replace(spec, num_envs=spec.num_envs * count)
+
+    def _all(self, method: str, arguments: list[tuple[Any, ...]], starting: bool = False) -> list[Any]:
+        for helper, own in zip(self._helpers, arguments, strict=True):
+            helper.ask(method, *own)
+        return self._answers(starting)
+
+    def _answers(self, starting: bool) -> list[Any]:
+        # Starting imports torch, builds simulators and may compile, all without a heartbeat.
+        timeout = self._timeout and (max(self._timeout, 300) if starting else self._timeout)
+        return answers(self._helpers, timeout, self._heartbeats)
+
+    def start(
+        self, policy: Policy, rollout_steps: int, wrap: Accelerator, state: dict[str, Any] | None
+    ) -> bool:
+        self._own_weights = policy.state_dict()
+        self._weights = _mapped(self._weight_memory, _shapes(self._own_weights))
+        states = state["workers"] if state else [None] * len(self._helpers)
+        if state and state["in_flight"] is not None:
+            self._ready = Round(state["in_flight"], *state.get("in_flight_notes", ({}, 0)))
+        self._compiles = wrap.inductor
+        acting = copy.deepcopy(policy).cpu()
+        on_cpu = Accelerator(wrap.inductor, onednn=wrap.onednn)
+        arguments = [(acting, rollout_steps, on_cpu, own) for own in states]
+        return all(self._all("start", arguments, starting=True))
+
+    def collect(self) -> Round:
+        started = perf_counter()
+        if self._ready is None and not self._collecting:
+            self._begin()
+        rows, seconds, restarts = self._finished()
+        self._ready = None
+        if self._lag:
+            self._begin()
+        rows = {name: field.to(self._device) for name, field in rows.items()}
+        return Round(rows, {**seconds, "waiting": perf_counter() - started}, restarts)
+
+    def _begin(self) -> None:
+        for name, shared in self._weights.items():
+            shared.copy_(self._own_weights[name])
+        for helper in self._helpers:
+            helper.ask("collect")
+        self._collecting = True
+
+    def _finished(self) -> Round:
+        if self._ready is None:
+            results = self._answers(starting=self._compiles and not self._rows)
+            self._collecting = False
+            shapes, times, restarts = zip(*results, strict=True)
+            self._rows = self._rows or [_mapped(memory, shapes[0]) for memory, _ in self._memories]
+            rows = {name: torch.cat([own[name] for own in self._rows], 1) for name in self._rows[0]}
+            seconds = {name: sum(own[name] for own in times) / len(times) for name in times[0]}
+            self._ready = Round(rows, seconds, sum(restarts))
+        return self._ready
+
+    def state_dict(self) -> dict[str, Any]:
+        """A round in flight is finished first, and saved with the workers' state after it."""
+        rows, *notes = self._finished() if self._collecting or self._ready else (None,)
+        workers = self._all("state_dict", [()] * len(self._helpers))
+        return {"in_flight": rows, "in_flight_notes": notes, "workers": workers}
+
+    def close(self) -> None:
+        end_children([helper.process for helper in self._helpers], grace=3.0)
+        for memory in (self._weight_memory, *(m for own in self._memories for m in own)):
+            memory.close()
+
+
+class _Worker:
+    def __init__(
+        self,
+        make_envs: Callable[[torch.device], TensorEnvs],
+        seed: int,
+        index: int,
+        weights: SharedMemory,
+        rows: SharedMemory,
+        beats: SharedMemory,
+    ) -> None:
+        torch.set_num_threads(1)
+        self._weight_memory, self._row_memory = weights, rows
+        self._beats = beats.arrays(_HEARTBEAT)["beats"].data
+        self._rows: Tensors = {}
+        self._collector = Collector(make_envs(_CPU), _CPU, seed, index)
+        self._collector.on_step = self._beat
+        self.state_dict, self.close = self._collector.state_dict, self._collector.close
+
+    def _beat(self) -> None:
+        self._beats[0] += 1
+
+    def spec(self) -> EnvSpec:
+        return self._collector.spec
+
+    def start(self, policy: Policy, rollout_steps: int, wrap: Accelerator, state: Any) -> bool:
+        self._own_weights = policy.state_dict()
+        self._weights = _mapped(self._weight_memory, _shapes(self._own_weights))
+        return self._collector.start(policy, rollout_steps, wrap, state)
+
+    def collect(self) -> tuple[Shapes | None, dict[str, float], int]:
+        for name, shared in self._weights.items():
+            self._own_weights[name].copy_(shared)
+        rows, seconds, restarts = self._collector.collect()
+        shapes = None
+        if not self._rows:
+            self._rows = _mapped(self._row_memory, shapes := _shapes(rows))
+        for name, shared in self._rows.items():
+            shared.copy_(rows[name])
+        return shapes, seconds, restarts
+
+
+def _shapes(tensors: Tensors) -> Shapes:
+    return {n: (tuple(t.shape), torch.empty(0, dtype=t.dtype).numpy().dtype) for n, t in tensors.items()}
+
+
+def _mapped(memory: SharedMemory, shapes: Shapes) -> Tensors:
+    return {name: torch.from_numpy(array) for name, array in memory.arrays(shapes).items()}
