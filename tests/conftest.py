@@ -28,3 +28,11 @@ def finished_run(tmp_path_factory):
         folder, *commands.SMALL["ppo"], "total_steps=600", "checkpoint.every=200", "eval.every=200"
     )
     return folder
+
+
+@pytest.fixture
+def trace_only(monkeypatch):
+    """The traced graph, run as it is. Generating its C++ takes half a minute for each agent."""
+    from rl.accel import backends
+
+    monkeypatch.setattr(backends, "compiled", lambda graph, examples, state: backends.plain(graph, state))

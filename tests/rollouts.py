@@ -5,6 +5,7 @@ from functools import partial
 import torch
 
 from rl.accel.compile import Accelerator
+from rl.accel.optimizer import refuse_unowned
 from rl.agents.a2c import A2C
 from rl.agents.dqn import DQN
 from rl.agents.ppo import PPO
@@ -58,6 +59,7 @@ class Trial:
         capacity = None if self.agent.needs.on_policy else 2000
         self.buffer = buffer(envs.spec, self.agent.needs, CPU, 0, capacity)
         self.collector = Collector(envs, CPU, 0)
+        refuse_unowned(self.agent)
         self.agent.accelerate(wrap)
         self.collector.start(self.agent.policy, self.agent.needs.rollout_steps, wrap, None)
 

@@ -1,21 +1,29 @@
-"""One wrapper that runs a tensor-only function as it is, compiled, or as a CUDA graph.
+"""One wrapper that runs a step as it is, compiled, or as a CUDA graph. It never changes what is computed.
 
-The function is traced once into a single graph, its backward pass and optimiser step included, so
-there are no graph breaks and no guards to check at each call. In return it may not read a tensor's
-value or draw random numbers, and the tensors that it reaches through `self` may change only in
-place. Arguments are tensors, dicts and tuples of them, or plain values; each new combination of
-shapes and plain values is traced again.
+The step is traced into a single graph, with its backward pass and optimiser step. Before each call, a guard
+checks the Python state that the step can read. A number that has changed becomes an input of the graph, as
+does each random draw. After any other change the step is traced again. A step that no graph can stand for,
+or that keeps changing, runs eagerly from then on, with one note that says why.
 """
 
+import logging
 import time
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
+from rl.accel.arguments import flatten
+from rl.accel.tracing import Untraceable, tracing
+
 if TYPE_CHECKING:
-    from rl.accel.backends import Runner
+    from rl.accel.graph import Graph
+
+log = logging.getLogger(__name__)
+
+_MOST_RETRACES = 6
 
 
 class Accelerator:
@@ -27,68 +35,76 @@ class Accelerator:
     def __init__(self, inductor: bool = False, capture: bool = False, onednn: bool = False) -> None:
         self.inductor, self.capture, self.onednn = inductor, capture, onednn
         self.seconds = 0.0  # Spent tracing, compiling and capturing.
+        # What each step has shown of itself. Eager and compiled code round differently, so a checkpoint
+        # holds this, and the resumed run makes the same choices.
+        self.histories: dict[str, dict[str, Any]] = {}
+        self.inexact: list[str] = []  # Why it may not have made them.
+        self._wrapped: Counter[str] = Counter()
 
     def __call__(self, function: Callable[..., Any]) -> Callable[..., Any]:
         if not self.inductor and not self.capture:
             return function
-        variants: dict[tuple[Any, ...], tuple[Runner, Any]] = {}
+        name = getattr(function, "__qualname__", type(function).__name__)
+        if owner := getattr(function, "__self__", None):
+            name = f"{type(owner).__name__}.{function.__name__}"
+        self._wrapped[name] += 1
+        return _Step(self, function, name, f"{name}/{self._wrapped[name]}")
 
-        def wrapped(*arguments: Any) -> Any:
+
+class _Step:
+    def __init__(self, accelerator: Accelerator, function: Callable[..., Any], name: str, key: str) -> None:
+        self._accelerator, self._function, self._name = accelerator, function, name
+        self._resumed = key in accelerator.histories
+        self._history = accelerator.histories.setdefault(key, {"numbers": {}, "retraces": 0, "eager": None})
+        self._graphs: dict[tuple[Any, ...], list[Graph]] = {}
+        if self._history["eager"]:
+            self._go_eager(self._history["eager"])
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if not self._history["eager"] and not tracing.get():
             tensors: list[Tensor] = []
-            signature: list[Any] = []
-            _flatten(arguments, tensors, signature)
-            key = tuple(signature)
-            if key not in variants:
-                started = time.perf_counter()
-                variants[key] = self._built(function, arguments, tensors)
-                self.seconds += time.perf_counter() - started
-            run, template = variants[key]
-            return _rebuilt(template, iter(run(tensors)))
+            numbers: list[Any] = []
+            signature: list[Any] = [torch.is_grad_enabled()]
+            try:
+                flatten((args, kwargs) if kwargs else args, tensors, numbers, signature)
+                graph = self._graph(tuple(signature), (args, kwargs), numbers)
+            except Untraceable as reason:
+                self._go_eager(str(reason))
+            else:
+                return graph(tensors)
+        return self._function(*args, **kwargs)
 
-        return wrapped
+    def _graph(self, signature: tuple[Any, ...], arguments: Any, numbers: list[Any]) -> "Graph":
+        change = None
+        for graph in self._graphs.get(signature, ()):
+            if (change := graph.change(numbers)) is None:
+                return graph
+        from rl.accel.graph import Graph  # Slow to import.
 
-    def _built(
-        self, function: Callable[..., Any], arguments: Any, tensors: list[Tensor]
-    ) -> "tuple[Runner, Any]":
-        from rl.accel import backends  # Slow to import.
+        started, history = time.perf_counter(), self._history
+        history["retraces"] += change is not None
+        if history["retraces"] > _MOST_RETRACES or len(self._graphs) > 4 * _MOST_RETRACES:
+            if self._resumed:
+                self._accelerator.inexact.append(f"{self._name} may have turned eager at another step")
+            raise Untraceable(f"{change or 'the shape of its arguments'} keeps changing")
+        log.debug("Tracing %s, after a change in %s.", self._name, change)
+        variables = list(history["numbers"].values()).count(None)
+        try:
+            graph = Graph(self._accelerator, self._function, arguments, history["numbers"])
+        finally:
+            self._accelerator.seconds += time.perf_counter() - started
+        if list(history["numbers"].values()).count(None) > variables:  # The other graphs hold it fixed.
+            history["retraces"] -= change is not None
+            self._graphs.clear()
+        self._graphs.setdefault(signature, []).append(graph)
+        return graph
 
-        template = []
-
-        def flat(*inputs: Tensor) -> list[Tensor]:
-            template.append(function(*_rebuilt(arguments, iter(inputs))))
-            outputs: list[Tensor] = []
-            _flatten(template, outputs, [])
-            return outputs
-
-        examples = [tensor.clone() for tensor in tensors]
-        graph, state = backends.traced(flat, examples, self.onednn)
-        backends.refuse_rebinding(getattr(function, "__self__", None))
-        with torch.no_grad():
-            run = backends.compiled(graph, examples, state) if self.inductor else backends.plain(graph, state)
-            if self.capture:
-                run = backends.captured(run, examples, backends.written(graph, state))
-        return run, template[0]
-
-
-def _flatten(value: Any, tensors: list[Tensor], signature: list[Any]) -> None:
-    if isinstance(value, dict):
-        signature += value
-        value = value.values()
-    for item in value:
-        if isinstance(item, Tensor):
-            tensors.append(item.contiguous())
-            signature += item.shape, item.dtype
-        elif isinstance(item, (dict, tuple, list)):
-            _flatten(item, tensors, signature)
-        else:
-            signature.append(item)
-
-
-def _rebuilt(template: Any, tensors: Iterator[Tensor]) -> Any:
-    if isinstance(template, Tensor):
-        return next(tensors)
-    if isinstance(template, dict):
-        return {key: _rebuilt(item, tensors) for key, item in template.items()}
-    if isinstance(template, (tuple, list)):
-        return getattr(type(template), "_make", type(template))([_rebuilt(i, tensors) for i in template])
-    return template
+    def _go_eager(self, reason: str) -> None:
+        if not any(
+            other["eager"] == reason
+            for other in self._accelerator.histories.values()
+            if other is not self._history
+        ):
+            log.warning("%s runs as written, without compile, because %s.", self._name, reason)
+        self._history["eager"] = reason
+        self._graphs.clear()

@@ -1,26 +1,33 @@
-"""Gradient, clipping and the optimiser's step, on one flat vector.
+"""From a loss to a step: the gradient, its mean over the ranks, clipping, and any `torch.optim` class."""
 
-`torch.optim` spends most of a small network's update in Python, and importing it costs over a second.
-"""
-
-from collections.abc import Iterable
+import copy
+import inspect
+from collections.abc import Iterable, Iterator
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from rl.accel.flat import FlatStep, Rule, rule_of
+from rl.accel.tracing import Untraceable, outside_the_trace, tracing
 from rl.core import checks
+from rl.core.errors import ConfigError
 from rl.ops.schedules import Schedule
 from rl.system import distributed
 
-_ADAM_DECAYS, _RMSPROP_DECAY = (0.9, 0.999), 0.99
+_OWN = {
+    "adam": (torch.optim.Adam, (0.9, 0.999)),
+    "rmsprop": (torch.optim.RMSprop, (0.0, 0.99)),
+}
 
 
 class Optimizer(nn.Module):
-    """Adam or RMSprop, as `torch.optim` defines them. The parameters become views of one vector."""
+    """Adam or RMSprop, unless the `optimizer` group chooses another class. Its state is the module's.
 
-    counts: Tensor
-    means: Tensor
-    squares: Tensor
+    It takes the flat step where that equals the class, and otherwise the class's own.
+    """
+
+    loss_total: Tensor  # Not finite once any loss was not.
 
     def __init__(
         self,
@@ -34,33 +41,179 @@ class Optimizer(nn.Module):
         super().__init__()
         self.learning_rate = Schedule("learning_rate", learning_rate, schedule)
         self._max_norm = checks.optional_positive("max_grad_norm", max_grad_norm)
-        self._kind = checks.one_of("optimizer", kind, ("adam", "rmsprop"))
-        self._epsilon = epsilon
-        self._trained = list(parameters)
-        self._flat = torch.cat([parameter.detach().flatten() for parameter in self._trained])
-        pieces = self._flat.split([parameter.numel() for parameter in self._trained])
-        for parameter, piece in zip(self._trained, pieces, strict=True):
-            parameter.data = piece.view_as(parameter)
-        self._decays = torch.tensor(_ADAM_DECAYS)
-        self.register_buffer("counts", torch.zeros(2))
-        self.register_buffer("means", torch.zeros_like(self._flat))
-        self.register_buffer("squares", torch.zeros_like(self._flat))
+        self._class: Any
+        self._class, decays = _OWN[checks.one_of("optimizer", kind, _OWN)]
+        self._keys: dict[str, Any] = {"eps": epsilon}
+        self._rule: Rule | None = Rule(kind, epsilon, decays)
+        self._trained = _unique(parameters)
+        self._parts: tuple[nn.Module, tuple[str, ...]] | None = None
+        self._adopted: set[int] = set()
+        self._stepper: Any = None
+        self.register_buffer("loss_total", torch.zeros(()), persistent=False)
+        self.register_state_dict_post_hook(_add_state)
+        self.register_load_state_dict_pre_hook(_take_state)
 
-    def minimize(self, loss: Tensor) -> Tensor:
-        """Take one step, on the mean gradient of all ranks. Returns its norm before clipping."""
-        gradients = torch.autograd.grad(loss, self._trained, materialize_grads=True)
-        gradient = distributed.all_reduce_mean(torch.cat([part.flatten() for part in gradients]))
+    @classmethod
+    def of(cls, agent: nn.Module, parts: tuple[str, ...], *settings: Any, **keys: Any) -> "Optimizer":
+        """For the attributes `parts` of an agent, as they are once it is fully built.
+
+        It also adopts the agent's parameters that no optimiser was given, such as a subclass's head.
+        """
+        optimizer = cls(_parameters(agent, parts), *settings, **keys)
+        optimizer._parts = agent, parts
+        return optimizer
+
+    def choose(self, kind: type[torch.optim.Optimizer] | None, keys: dict[str, Any]) -> None:
+        """Before the first step. Without a class, `keys` change the agent's own optimiser."""
+        self._class, self._keys = (kind, keys) if kind else (self._class, self._keys | keys)
+        self._rule, self._stepper = None, None
+
+    def given(self) -> list[nn.Parameter]:
+        return _unique(_parameters(*self._parts)) if self._parts else self._trained
+
+    def bind(self) -> None:
+        """Collect the parameters, if that has not been done."""
+        if self._stepper is not None:
+            return
+        if self._parts:
+            agent, now = self._parts[0], self.given()
+            owned = {id(p) for own in optimizers(agent).values() for p in _given(own)}
+            spare = [parameter for parameter in learnable(agent).values() if id(parameter) not in owned]
+            kept = set(map(id, now))
+            self._trained = _unique([*(p for p in self._trained if id(p) in kept), *now, *spare])
+            self._adopted = set(map(id, spare))
+        if not self._trained:
+            raise ConfigError("An optimiser has no parameters. Give the network some, or use another net.")
+        alike = (
+            len({(p.dtype, p.device) for p in self._trained}) == 1 and self._trained[0].is_floating_point()
+        )
+        if self._rule is None or not alike:  # Building any `torch.optim` class costs a second of imports.
+            self._stepper = self._built()
+            self._rule = rule_of(self._stepper) if alike else None
+        if self._rule is not None:
+            self._stepper = FlatStep(self._rule, self._trained)
+
+    def _built(self) -> torch.optim.Optimizer:
+        name = self._class.__name__
+        closure = inspect.signature(self._class.step).parameters.get("closure")
+        if closure and closure.default is closure.empty:
+            raise ConfigError(f"optimizer {name} needs to evaluate a loss several times. Choose another.")
+        try:
+            return self._class(self._trained, lr=self.learning_rate.start, **self._keys)
+        except (TypeError, ValueError) as error:
+            raise ConfigError(f"optimizer {name} cannot be built: {error}. Change its keys.") from None
+
+    def minimize(self, loss: Tensor, claimed: set[int] | None = None) -> Tensor:
+        """Take one step, on the mean gradient of all ranks. Returns its norm before clipping.
+
+        Two steps of one update pass the same set as `claimed`. An adopted parameter then follows only
+        the first loss that reaches it, so an actor's loss cannot train a part of the critic.
+        """
+        if self._stepper is None:
+            outside_the_trace(self.bind)
+        if loss.numel() != 1:
+            raise ConfigError(f"A loss must be one number, not of shape {tuple(loss.shape)}. Take its mean.")
+        self.loss_total.add_(loss.detach().squeeze())
+        parts = self._gradients(loss, claimed)
+        pieces = (torch.zeros_like(p) if g is None else g for p, g in zip(self._trained, parts, strict=True))
+        gradient = distributed.all_reduce_mean(torch.cat([piece.flatten() for piece in pieces]))
         norm: Tensor = torch.linalg.vector_norm(gradient)
         if self._max_norm is not None:
             gradient.div_(norm.div(self._max_norm).clamp_min_(1.0))
-        if self._kind == "rmsprop":
-            direction, squares = gradient, self.squares.lerp_(gradient.square(), 1 - _RMSPROP_DECAY)
+        reached = [part is not None for part in parts]
+        if self._rule is None:
+            self._step_as_written(gradient, reached)
         else:
-            # Adam's bias-corrected moments are weighted means, which can be kept as such: the newest
-            # gradient's share is one over the decayed count of gradients.
-            first, second = self.counts.mul_(self._decays).add_(1).reciprocal().unbind()
-            direction = self.means.lerp_(gradient, first)
-            squares = self.squares.lerp_(gradient.square_(), second)
-        spread = squares.sqrt().add_(self._epsilon)
-        self._flat.addcmul_(torch.div(direction, spread), self.learning_rate.value, value=-1)
+            self._stepper.step(gradient, reached, self.learning_rate.value)
         return norm
+
+    def _gradients(self, loss: Tensor, claimed: set[int] | None) -> list[Tensor | None]:
+        """None for a parameter that is frozen, claimed, or not reached by the loss."""
+        free = [p for p in self._trained if p.requires_grad and not (claimed and id(p) in claimed)]
+        found = torch.autograd.grad(loss, free, allow_unused=True) if free else ()
+        by_id = {
+            id(p): g.to_dense() if g.is_sparse else g
+            for p, g in zip(free, found, strict=True)
+            if g is not None
+        }
+        if claimed is not None:
+            claimed |= self._adopted.intersection(by_id)
+        return [by_id.get(id(parameter)) for parameter in self._trained]
+
+    def _step_as_written(self, gradient: Tensor, reached: list[bool]) -> None:
+        if tracing.get():
+            raise Untraceable(f"{self._class.__name__}, with these keys, takes its steps in Python")
+        pieces = gradient.split([parameter.numel() for parameter in self._trained])
+        for parameter, piece, has_one in zip(self._trained, pieces, reached, strict=True):
+            parameter.grad = piece.view_as(parameter).to(parameter.dtype) if has_one else None
+        for group in self._stepper.param_groups:
+            group["lr"] = self.learning_rate.value.item()
+        self._stepper.step()
+        self._stepper.zero_grad()
+
+
+def _add_state(optimizer: Optimizer, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    optimizer.bind()
+    state.update({prefix + name: value for name, value in optimizer._stepper.state_dict().items()})
+
+
+def _take_state(optimizer: Optimizer, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    optimizer.bind()
+    if own := {key.removeprefix(prefix): state.pop(key) for key in list(state) if key.startswith(prefix)}:
+        optimizer._stepper.load_state_dict(copy.deepcopy(own))
+
+
+def _unique(parameters: Iterable[nn.Parameter]) -> list[nn.Parameter]:
+    return list({id(parameter): parameter for parameter in parameters}.values())
+
+
+def _parameters(agent: nn.Module, parts: tuple[str, ...]) -> Iterator[nn.Parameter]:
+    for part in (getattr(agent, name) for name in parts):
+        yield from part.parameters() if isinstance(part, nn.Module) else [part]
+
+
+def _given(optimizer: Optimizer | torch.optim.Optimizer) -> list[nn.Parameter]:
+    if isinstance(optimizer, Optimizer):
+        return optimizer.given()
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def learnable(agent: nn.Module) -> dict[str, nn.Parameter]:
+    """All parameters, frozen ones too, but those of target networks."""
+    targets = (module for module in agent.modules() if getattr(module, "is_target", False))
+    followers = {id(parameter) for target in targets for parameter in target.parameters()}
+    return {name: parameter for name, parameter in agent.named_parameters() if id(parameter) not in followers}
+
+
+def members(agent: nn.Module, kinds: Any) -> dict[str, Any]:
+    """The instances of `kinds` in the attributes of an agent and its modules, also in a list or dict."""
+    found = {}
+    for path, module in agent.named_modules():
+        for name, value in vars(module).items():
+            inner = enumerate(value) if isinstance(value, (list, tuple)) else [("", value)]
+            for key, item in value.items() if isinstance(value, dict) else inner:
+                if isinstance(item, kinds):
+                    found[f"{path}.{name}.{key}".replace("._modules.", ".").strip(".")] = item
+    return found
+
+
+def optimizers(agent: nn.Module) -> dict[str, Optimizer | torch.optim.Optimizer]:
+    return members(agent, (Optimizer, torch.optim.Optimizer))
+
+
+def refuse_unowned(agent: nn.Module) -> None:
+    """Binds the agent's optimisers. A parameter that none of them has would never train, in silence."""
+    for name, parameter in agent.named_parameters():
+        if nn.parameter.is_lazy(parameter):
+            raise ConfigError(f"The agent's {name} is lazy. Call its module once in the agent's constructor.")
+    owned: set[int] = set()
+    for optimizer in optimizers(agent).values():
+        if isinstance(optimizer, Optimizer):
+            optimizer.bind()
+        owned.update(map(id, optimizer._trained if isinstance(optimizer, Optimizer) else _given(optimizer)))
+    for name, parameter in learnable(agent).items():
+        if parameter.requires_grad and id(parameter) not in owned:
+            raise ConfigError(
+                f"No optimiser owns the agent's parameter {name}, so it would never train. Give it to one in "
+                "the agent's constructor, or freeze it with requires_grad_(False)."
+            )

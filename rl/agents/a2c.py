@@ -1,11 +1,13 @@
 """Advantage actor-critic, the synchronous form of A3C (Mnih et al., 2016)."""
 
+from torch import Tensor
+
 from rl.accel.optimizer import Optimizer
 from rl.agents.critic import Critic, features
 from rl.agents.on_policy import Advantages, StochasticPolicy
 from rl.core import checks
 from rl.core.agent import Agent, Buffer, Needs, Progress
-from rl.core.rows import Tensors
+from rl.core.rows import Tensors, detached
 from rl.core.spec import EnvSpec
 from rl.nets.mlp import Net
 from rl.ops import losses
@@ -15,6 +17,7 @@ class A2C(Agent):
     """conf/agent/a2c.yaml explains the arguments."""
 
     policy: StochasticPolicy
+    policy_class = StochasticPolicy
     trains_teams = True
 
     def __init__(
@@ -35,6 +38,7 @@ class A2C(Agent):
         normalize_observations: bool = True,
         normalize_rewards: bool = True,
         action_masks: bool = False,
+        critic_net: Net | None = None,
     ) -> None:
         super().__init__()
         rollout_steps = checks.whole("rollout_steps", rollout_steps)
@@ -43,11 +47,11 @@ class A2C(Agent):
         self.value_coef = checks.number("value_coef", value_coef, 0)
         self.entropy_coef = checks.number("entropy_coef", entropy_coef, 0)
 
-        self.policy = StochasticPolicy("a2c", spec, net, normalize_observations, log_std_init, action_masks)
-        self.critic = Critic(spec, net, self.policy.encoder)
+        self.policy = self.policy_class("a2c", spec, net, normalize_observations, log_std_init, action_masks)
+        self.critic = Critic(spec, critic_net or net, self.policy.encoder)
         self.advantages = Advantages(spec, gamma, gae_lambda, normalize_rewards)
-        self.optimizer = Optimizer(
-            self.parameters(), learning_rate, learning_rate_schedule, max_grad_norm, optimizer, 1e-5
+        self.optimizer = Optimizer.of(
+            self, ("policy", "critic"), learning_rate, learning_rate_schedule, max_grad_norm, optimizer, 1e-5
         )
 
     def learn(self, buffer: Buffer, progress: Progress) -> Tensors:
@@ -56,6 +60,11 @@ class A2C(Agent):
         return {**self.update(batch), **metrics, "learning_rate": self.optimizer.learning_rate.value}
 
     def update(self, batch: Tensors) -> Tensors:
+        loss, metrics = self.loss(dict(batch))
+        return detached({**metrics, "grad_norm": self.optimizer.minimize(loss)})
+
+    def loss(self, batch: Tensors) -> tuple[Tensor, Tensors]:
+        """A round's loss and its metrics. `Advantages.forward` describes the batch."""
         advantages, weights = batch["advantages"], losses.mask_weights(batch["valid"])
         if self.normalize_advantages:
             advantages = losses.standardized(advantages, batch["valid"])
@@ -64,13 +73,8 @@ class A2C(Agent):
         # 1 unless the policy has changed since it acted; then a truncated importance weight.
         corrections = (log_probs.detach() - batch["log_probs"]).clamp_max(0).exp()
         policy_loss = -((corrections * advantages * log_probs) @ weights)
-        value_loss = (self.critic.forward(batch) - batch["returns"]).square() @ weights
+        value_loss = (self.critic(batch) - batch["returns"]).square() @ weights
         entropy = entropies @ weights
 
         loss = policy_loss + self.value_coef * value_loss - self.entropy_coef * entropy
-        return {
-            "policy_loss": policy_loss.detach(),
-            "value_loss": value_loss.detach(),
-            "entropy": entropy.detach(),
-            "grad_norm": self.optimizer.minimize(loss),
-        }
+        return loss, {"policy_loss": policy_loss, "value_loss": value_loss, "entropy": entropy}

@@ -21,12 +21,13 @@ def as_fields(name: str, segments: Sequence[Tensor]) -> Tensors:
     return {f"{name}.{place}" if place else name: segment for place, segment in enumerate(segments)}
 
 
-def features(batch: Tensors, names: str | tuple[str, ...] = "features") -> Tensor:
+def features(batch: Tensors, names: tuple[str, ...] = ("features",)) -> Tensor:
+    """The preprocessed observations of an on-policy batch, [..., feature]."""
     return joined(_segments(batch, names))
 
 
-def _segments(batch: Tensors, names: str | tuple[str, ...]) -> list[Tensor]:
-    return [field for name, field in batch.items() if name.startswith(names)]
+def _segments(batch: Tensors, names: tuple[str, ...]) -> list[Tensor]:
+    return [field for name, field in batch.items() if name.partition(".")[0] in names]
 
 
 class Critic(nn.Module):
@@ -36,6 +37,7 @@ class Critic(nn.Module):
     """
 
     carry: Tensor
+    fresh_on_warm_start = ("carry",)
 
     def __init__(
         self,
@@ -60,10 +62,11 @@ class Critic(nn.Module):
         if self.memory is not None:  # Acting needs no values, so this memory stays with the learner.
             self.register_buffer("carry", self.memory.empty((spec.num_envs, spec.num_agents)))
         self.moments = Moments(()) if checks.flag("normalize_values", normalize) else None
+        self.register_load_state_dict_pre_hook(_nest_the_network)
 
     def forward(self, batch: Tensors) -> Tensor:
         """Values in the units of `targets`."""
-        outputs = self.net.forward(features(batch, ("features", "state")))
+        outputs = self.net(features(batch, ("features", "state")))
         if self.memory is not None:
             outputs, _ = self.memory.forward(outputs, batch["carry.critic"][:, 0], batch["starts"], axis=1)
         return outputs.squeeze(-1)
@@ -90,9 +93,9 @@ class Critic(nn.Module):
         self.moments.add(returns.flatten(), valid.flatten())
         return (returns - self.moments.mean.float()) * self.moments.scale() * valid
 
-    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
-        # The first checkpoints have the network's weights directly under the critic's name.
-        if not any(key.startswith(f"{prefix}net.") for key in state):
-            for key in [key for key in state if key.startswith(prefix)]:
-                state[f"{prefix}net.{key.removeprefix(prefix)}"] = state.pop(key)
-        super()._load_from_state_dict(state, prefix, *rest)
+
+def _nest_the_network(critic: Critic, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    """The first checkpoints have the network's weights directly under the critic's name."""
+    if not any(key.startswith(f"{prefix}net.") for key in state):
+        for key in [key for key in state if key.startswith(prefix)]:
+            state[f"{prefix}net.{key.removeprefix(prefix)}"] = state.pop(key)

@@ -5,13 +5,14 @@ from gymnasium import spaces
 from torch import Generator, Tensor, nn
 
 from rl.accel.optimizer import Optimizer
-from rl.agents.off_policy import UpdateSchedule
+from rl.agents.off_policy import ReplayAgent, UpdateSchedule
 from rl.core import checks
-from rl.core.agent import Agent, Buffer, Needs, Policy, Progress
-from rl.core.rows import Tensors, Transitions, mean_metrics
+from rl.core.agent import Policy, Progress
+from rl.core.rows import Tensors, Transitions, detached
 from rl.core.spec import EnvSpec
 from rl.nets.actions import NEVER, ChoiceScaler, action_mask, refuse_actions
 from rl.nets.mlp import Net
+from rl.nets.modes import evaluation_mode
 from rl.nets.preprocessor import Preprocessor
 from rl.nets.target import Target
 from rl.ops import losses
@@ -26,13 +27,14 @@ class Dueling(nn.Module):
         self.net = net(inputs, 1 + actions)
 
     def forward(self, features: Tensor) -> Tensor:
-        outputs: Tensor = self.net.forward(features)
+        outputs: Tensor = self.net(features)
         values, advantages = outputs[..., :1], outputs[..., 1:]
         return values + advantages - advantages.mean(-1, keepdim=True)
 
 
 class EpsilonGreedy(Policy):
     epsilon: Tensor
+    fresh_on_warm_start = ("epsilon",)
 
     def __init__(
         self, spec: EnvSpec, net: Net, dueling: bool, normalize_observations: bool, action_masks: bool
@@ -59,7 +61,7 @@ class EpsilonGreedy(Policy):
         return values.argmax(-1, keepdim=True)
 
     def act(self, step: Tensors, carry: Tensors, noise: Tensor | None) -> tuple[Tensor, Tensors]:
-        actions = self.best(self.q.forward(self.encoder.forward(step)), step)
+        actions = self.best(self.q(self.encoder.forward(step)), step)
         if noise is None:
             return actions, carry
         coin, pick = noise.split(1, -1)
@@ -74,10 +76,11 @@ class EpsilonGreedy(Policy):
         return self.scaler.forward(actions)
 
 
-class DQN(Agent):
+class DQN(ReplayAgent):
     """conf/agent/dqn.yaml explains the arguments."""
 
     policy: EpsilonGreedy
+    policy_class = EpsilonGreedy
 
     def __init__(
         self,
@@ -102,9 +105,9 @@ class DQN(Agent):
         normalize_observations: bool = False,
         action_masks: bool = False,
     ) -> None:
-        super().__init__()
-        self.replay = UpdateSchedule(rollout_steps, replay_ratio, learning_starts, batch_size, n_step, gamma)
-        self.needs: Needs = self.replay.needs
+        super().__init__(
+            UpdateSchedule(rollout_steps, replay_ratio, learning_starts, batch_size, n_step, gamma)
+        )
         self.double_q = checks.flag("double", double)
         self.huber = checks.one_of("loss", loss, ("huber", "mse")) == "huber"
         self.target_period = checks.whole("target_period", target_period)
@@ -112,41 +115,43 @@ class DQN(Agent):
         self.final_epsilon = checks.number("final_epsilon", final_epsilon, 0, 1)
         self.exploration_fraction = checks.number("exploration_fraction", exploration_fraction, 0, 1)
 
-        self.policy = EpsilonGreedy(spec, net, dueling, normalize_observations, action_masks)
+        self.policy = self.policy_class(spec, net, dueling, normalize_observations, action_masks)
         self.target = Target(self.policy.q)
-        self.optimizer = Optimizer(
-            self.policy.parameters(), learning_rate, learning_rate_schedule, max_grad_norm
-        )
+        self.optimizer = Optimizer.of(self, ("policy",), learning_rate, learning_rate_schedule, max_grad_norm)
 
-    def learn(self, buffer: Buffer, progress: Progress) -> Tensors:
-        self.optimizer.learning_rate.set(progress.before)
-        self.policy.encoder.observe(buffer.rollout)
-        updates = []
-        for number in self.replay.due(buffer, progress):
-            batch, slots = buffer.sample()
-            td_errors, metrics = self.update(batch)
-            buffer.update_priorities(slots, td_errors)
-            updates.append(metrics)
-            if number % self.target_period == 0:
-                self.target.follow(self.tau)
-        if self.replay.updates:
-            epsilon = ramp(1.0, self.final_epsilon, progress.after, self.exploration_fraction)
-            self.policy.epsilon.fill_(epsilon)
-        return {**mean_metrics(updates), "epsilon": self.policy.epsilon}
-
-    def update(self, batch: Transitions) -> tuple[Tensor, Tensors]:
+    def values_and_targets(self, batch: Transitions) -> tuple[Tensor, Tensor]:
+        """Q of the actions taken, and what it should be. Each is [batch, agent]."""
         q, encoder = self.policy.q, self.policy.encoder
-        with torch.no_grad():
+        with torch.no_grad(), evaluation_mode(q):
             next_features = encoder(batch.next_observations)
             next_values = self.target(next_features)
-            # Double Q-learning (van Hasselt et al., 2016): one network chooses, the other judges.
+            # Double Q-learning (van Hasselt et al., 2016): one network selects, the other evaluates.
             preferences = q(next_features) if self.double_q else next_values
             choices = self.policy.best(preferences, batch.next_observations)
             targets = batch.rewards + batch.discounts * next_values.gather(-1, choices).squeeze(-1)
+        return q(encoder(batch.observations)).gather(-1, batch.actions).squeeze(-1), targets
 
-        values = q(encoder(batch.observations)).gather(-1, batch.actions).squeeze(-1)
+    def loss(self, batch: Transitions) -> tuple[Tensor, Tensors]:
+        """The loss and its metrics. Their `td_errors` [batch, agent] become the priorities."""
+        values, targets = self.values_and_targets(batch)
         td_errors = targets - values
         loss = (batch.weights * (losses.huber(td_errors) if self.huber else td_errors.square())).mean()
-        grad_norm = self.optimizer.minimize(loss)
-        metrics = {"critic_loss": loss.detach(), "q": values.detach().mean(), "grad_norm": grad_norm}
-        return td_errors.detach(), metrics
+        return loss, {"td_errors": td_errors, "q": values.detach().mean()}
+
+    def update(self, batch: Transitions) -> tuple[Tensor | None, Tensors]:
+        loss, metrics = self.loss(batch)
+        metrics = detached({"critic_loss": loss, **metrics, "grad_norm": self.optimizer.minimize(loss)})
+        return metrics.pop("td_errors", None), metrics
+
+    def learn_from(self, batch: Transitions, number: int) -> tuple[Tensor | None, Tensors]:
+        result = self.update(batch)
+        if number % self.target_period == 0:
+            self.target.follow(self.tau)
+        return result
+
+    def explore(self, progress: Progress) -> Tensors:
+        if self.replay.updates:
+            self.policy.epsilon.fill_(
+                ramp(1.0, self.final_epsilon, progress.after, self.exploration_fraction)
+            )
+        return {"epsilon": self.policy.epsilon}

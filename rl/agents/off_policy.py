@@ -1,19 +1,24 @@
-"""What the replay agents share: when to update, and for Box actions, how to start exploring."""
+"""What the replay agents share: when to update, the loop over those updates, and how to start exploring."""
 
 import math
 from collections.abc import Iterator
+from functools import cached_property
 from typing import Any
 
 import torch
 from gymnasium import spaces
 from torch import Generator, Tensor, nn
 
+from rl.accel.optimizer import Optimizer
 from rl.core import checks
-from rl.core.agent import Buffer, Needs, Policy, Progress
+from rl.core.agent import Agent, Buffer, Needs, Policy, Progress
+from rl.core.rows import Tensors, Transitions, detached, mean_metrics
 from rl.core.spaces import is_bounded
 from rl.core.spec import EnvSpec
 from rl.nets.actions import BoxScaler, refuse_actions
+from rl.nets.modes import evaluation_mode
 from rl.nets.preprocessor import Preprocessor
+from rl.nets.target import Target
 
 
 class UpdateSchedule(nn.Module):
@@ -55,10 +60,97 @@ class UpdateSchedule(nn.Module):
         self.updates, self._steps = state["updates"], state["steps"]
 
 
+class ReplayAgent(Agent):
+    """The replay loop. A subclass builds `policy` and its optimisers, and writes `learn_from`."""
+
+    def __init__(self, replay: UpdateSchedule) -> None:
+        super().__init__()
+        self.replay, self.needs = replay, replay.needs
+
+    def learn(self, buffer: Buffer, progress: Progress) -> Tensors:
+        for optimizer in self._optimizers:
+            optimizer.learning_rate.set(progress.before)
+        policy: Any = self.policy
+        policy.encoder.observe(buffer.rollout)
+        updates = []
+        for number in self.replay.due(buffer, progress):
+            batch, slots = buffer.sample()
+            td_errors, metrics = self.learn_from(batch, number)
+            buffer.update_priorities(slots, td_errors)
+            updates.append(metrics)
+        return mean_metrics(updates) | self.explore(progress)
+
+    @cached_property
+    def _optimizers(self) -> list[Optimizer]:
+        return [module for module in self.modules() if isinstance(module, Optimizer)]
+
+    def learn_from(self, batch: Transitions, number: int) -> tuple[Tensor | None, Tensors]:
+        """The run's `number`-th update: TD errors and metrics. It calls `update`, the part that compiles."""
+        raise NotImplementedError
+
+    def explore(self, progress: Progress) -> Tensors:
+        """Set how the policy explores in the next round. Returns metrics."""
+        return {}
+
+
+class ActorCritic(ReplayAgent):
+    """A step of the critics, and at every `policy_delay`-th one a step of the actor and the targets.
+
+    A subclass builds `policy`, `critics`, their targets and two optimisers, and writes the two losses.
+    """
+
+    policy: "BoundedPolicy"
+    critics: nn.Module
+    critic_optimizer: Optimizer
+    actor_optimizer: Optimizer
+    target_critics: Target
+    tau: float
+    policy_delay = 1
+
+    def noise(self, actions: Tensor) -> Tensor:
+        """The Gaussian noise of one update."""
+        return torch.randn_like(actions)
+
+    def critic_loss(self, batch: Transitions, noise: Tensor) -> tuple[Tensor, Tensors]:
+        """The loss and its metrics. Their `td_errors` [batch, agent] become the priorities."""
+        raise NotImplementedError
+
+    def actor_loss(self, batch: Transitions, noise: Tensor) -> tuple[Tensor, Tensors]:
+        """The loss and its metrics. The critics are in evaluation mode."""
+        raise NotImplementedError
+
+    def update_targets(self) -> None:
+        self.target_critics.follow(self.tau)
+
+    def learn_from(self, batch: Transitions, number: int) -> tuple[Tensor | None, Tensors]:
+        return self.update(batch, self.noise(batch.actions), number % self.policy_delay == 0)
+
+    def update(
+        self, batch: Transitions, noise: Tensor, with_actor: bool = True
+    ) -> tuple[Tensor | None, Tensors]:
+        claimed: set[int] = set()
+        loss, metrics = self.critic_loss(batch, noise)
+        norm = self.critic_optimizer.minimize(loss, claimed)
+        metrics = {"critic_loss": loss, **metrics, "critic_grad_norm": norm}
+        if with_actor:
+            with evaluation_mode(self.critics):
+                loss, more = self.actor_loss(batch, noise)
+            norm = self.actor_optimizer.minimize(loss, claimed)
+            metrics |= {"actor_loss": loss, **more, "actor_grad_norm": norm}
+            self.update_targets()
+        metrics = detached(metrics)
+        return metrics.pop("td_errors", None), metrics
+
+    def explore(self, progress: Progress) -> Tensors:
+        self.policy.warming_up.fill_(self.replay.updates == 0)
+        return {}
+
+
 class BoundedPolicy(Policy):
     """A policy with actions in [-1, 1], which explores uniformly until `warming_up` is cleared."""
 
     warming_up: Tensor
+    fresh_on_warm_start = ("warming_up",)
 
     def __init__(self, agent: str, spec: EnvSpec, normalize_observations: bool) -> None:
         super().__init__()
@@ -83,7 +175,7 @@ class BoundedPolicy(Policy):
 
 def action_values(critics: nn.Module, features: Tensor, actions: Tensor) -> Tensor:
     """[critic, batch, agent]."""
-    values: Tensor = critics.forward(torch.cat([features, actions], -1))
+    values: Tensor = critics(torch.cat([features, actions], -1))
     return values.squeeze(-1)
 
 

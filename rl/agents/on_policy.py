@@ -6,11 +6,12 @@ from torch import Generator, Tensor, nn
 from rl.agents.critic import Critic, as_fields
 from rl.core import checks
 from rl.core.agent import Policy
-from rl.core.rows import Tensors, fresh_starts, valid_transitions
+from rl.core.rows import Tensors, extra_fields, fresh_starts, valid_transitions
 from rl.core.spec import EnvSpec
 from rl.nets.actions import NEVER, action_mask, stochastic_head
 from rl.nets.memory import Memory
 from rl.nets.mlp import Net
+from rl.nets.modes import batch_norms, evaluation_mode
 from rl.nets.normalizers import RewardNormalizer
 from rl.nets.preprocessor import Preprocessor, forward_in_chunks
 from rl.ops import losses, returns
@@ -49,7 +50,7 @@ class StochasticPolicy(Policy):
         return {} if self.memory is None else {"actor": self.memory.empty(shape)}
 
     def act(self, step: Tensors, carry: Tensors, noise: Tensor | None) -> tuple[Tensor, Tensors]:
-        outputs = self.actor.forward(self.encoder.forward(step))
+        outputs = self.actor(self.encoder.forward(step))
         if self.memory is not None:
             outputs, hidden = self.memory.step(outputs, carry["actor"])
             carry = {"actor": hidden}
@@ -65,7 +66,7 @@ class StochasticPolicy(Policy):
         self, features: Tensor, actions: Tensor, batch: Tensors | None = None
     ) -> tuple[Tensor, Tensor]:
         """The actions' log-probabilities, and the entropies. Masks and memory need the `batch`."""
-        outputs, batch = self.actor.forward(features), batch or {}
+        outputs, batch = self.actor(features), batch or {}
         if self.memory is not None:
             outputs, _ = self.memory.forward(outputs, batch["carry.actor"][:, 0], batch["starts"], axis=1)
         return self.head.log_prob_and_entropy(self._allowed(outputs, batch), actions)
@@ -97,6 +98,7 @@ class Advantages(nn.Module):
         self._gamma = checks.number("gamma", gamma, 0, 1)
         self._lambda = checks.number("gae_lambda", gae_lambda, 0, 1)
         self._length = sequence_length
+        self._has_batch_norm: bool | None = None
         self.normalizer = None
         if checks.flag("normalize_rewards", normalize_rewards):
             self.normalizer = RewardNormalizer((spec.num_envs, spec.num_agents), self._gamma)
@@ -105,7 +107,9 @@ class Advantages(nn.Module):
     def forward(self, rows: Tensors, policy: StochasticPolicy, critic: Critic) -> tuple[Tensors, Tensors]:
         """The batch and metrics. Masked samples hold zeros, and `valid` is 0 there.
 
-        The batch is [sample, ...], or with a `sequence_length` [sequence, time, ...].
+        The batch is [sample, ...], or with a `sequence_length` [sequence, time, ...]. It has `features`,
+        `actions`, `log_probs`, `advantages`, `returns` and `valid`. Any further field of the rows is there
+        under its name, and as it was one step later under `next.NAME`.
         """
         policy.encoder.observe(rows)
         inputs = as_fields("features", policy.encoder.segments(rows))
@@ -114,7 +118,8 @@ class Advantages(nn.Module):
             inputs[policy.mask.field] = rows[policy.mask.field]
         if policy.memory is not None:
             inputs |= {"carry.actor": rows["carry.actor"], "starts": fresh_starts(rows)}
-        values, inputs = critic.over_round(rows, inputs)
+        with evaluation_mode(critic):
+            values, inputs = critic.over_round(rows, inputs)
 
         valid = valid_transitions(rows)
         rewards = rows["rewards"][1:] if self.normalizer is None else self.normalizer(rows)
@@ -124,6 +129,17 @@ class Advantages(nn.Module):
         values = values[:-1].where(valid, 0.0)
         targets = advantages + values
         batch = {name: _zeroed(field[:-1], valid) for name, field in inputs.items()}
+        if self._has_batch_norm is None:
+            self._has_batch_norm = bool(batch_norms(policy) or batch_norms(critic))
+        if self._has_batch_norm:
+            seen = [name for name in batch if name.partition(".")[0] in ("features", "state")]
+            batch |= {name: _filled(batch[name], valid) for name in seen}
+        for name in extra_fields(rows):
+            if name not in ("log_probs", "carry.actor"):
+                batch[name], batch[f"next.{name}"] = (
+                    _zeroed(rows[name][:-1], valid),
+                    _zeroed(rows[name][1:], valid),
+                )
         batch |= {"advantages": advantages, "returns": critic.targets(targets, valid), "valid": valid.float()}
         fit = losses.explained_variance(values.flatten(), targets.flatten(), batch["valid"].flatten())
         return {name: self._samples(field) for name, field in batch.items()}, {"explained_variance": fit}
@@ -136,3 +152,10 @@ class Advantages(nn.Module):
 
 def _zeroed(field: Tensor, valid: Tensor) -> Tensor:
     return field.masked_fill(~valid.view(*valid.shape, *[1] * (field.ndim - 3)), 0)
+
+
+def _filled(field: Tensor, valid: Tensor) -> Tensor:
+    """With real samples in the masked ones' places, where zeros would bias a batch's statistics."""
+    valid, places = valid.flatten(), torch.arange(valid.numel(), device=valid.device)
+    real = valid.long().argsort(descending=True, stable=True)[places % valid.sum().clamp_min(1)]
+    return field.flatten(0, 2)[places.where(valid, real)].view_as(field)

@@ -7,6 +7,7 @@ import math
 from collections.abc import Iterator
 
 import torch
+from torch import Tensor
 from torch.nn.functional import mse_loss
 
 from rl.accel.optimizer import Optimizer
@@ -15,7 +16,7 @@ from rl.agents.on_policy import Advantages, StochasticPolicy
 from rl.core import checks
 from rl.core.agent import Agent, Buffer, Needs, Progress
 from rl.core.errors import ArgumentError
-from rl.core.rows import Tensors, mean_metrics
+from rl.core.rows import Tensors, detached, mean_metrics
 from rl.core.spec import EnvSpec
 from rl.nets.mlp import Net
 from rl.nets.preprocessor import Preprocessor
@@ -28,6 +29,7 @@ class PPO(Agent):
     """conf/agent/ppo.yaml explains the arguments."""
 
     policy: StochasticPolicy
+    policy_class = StochasticPolicy
     trains_teams = True
 
     def __init__(
@@ -58,6 +60,7 @@ class PPO(Agent):
         sequence_length: int = 16,
         agent_id: bool = False,
         central_critic: bool = False,
+        critic_net: Net | None = None,
     ) -> None:
         super().__init__()
         rollout_steps = checks.whole("rollout_steps", rollout_steps)
@@ -84,7 +87,7 @@ class PPO(Agent):
         self.entropy_coef = checks.number("entropy_coef", entropy_coef, 0)
         self.clip_range = Schedule("clip_range", clip_range, clip_range_schedule)
 
-        self.policy = StochasticPolicy(
+        self.policy = self.policy_class(
             "ppo",
             spec,
             net,
@@ -98,10 +101,10 @@ class PPO(Agent):
         state = None
         if checks.flag("central_critic", central_critic):
             state = Preprocessor(spec, normalize_observations, state=True, center_images=center_images)
-        self.critic = Critic(spec, net, self.policy.encoder, state, memory, normalize_values)
+        self.critic = Critic(spec, critic_net or net, self.policy.encoder, state, memory, normalize_values)
         self.advantages = Advantages(spec, gamma, gae_lambda, normalize_rewards, length)
-        self.optimizer = Optimizer(
-            self.parameters(), learning_rate, learning_rate_schedule, max_grad_norm, epsilon=1e-5
+        self.optimizer = Optimizer.of(
+            self, ("policy", "critic"), learning_rate, learning_rate_schedule, max_grad_norm, epsilon=1e-5
         )
 
     def learn(self, buffer: Buffer, progress: Progress) -> Tensors:
@@ -133,6 +136,11 @@ class PPO(Agent):
                 yield dict(zip(batch, fields, strict=True))
 
     def update(self, batch: Tensors) -> Tensors:
+        loss, metrics = self.loss(dict(batch))
+        return detached({**metrics, "grad_norm": self.optimizer.minimize(loss)})
+
+    def loss(self, batch: Tensors) -> tuple[Tensor, Tensors]:
+        """A minibatch's loss and its metrics. `Advantages.forward` describes the batch."""
         valid, advantages = batch["valid"].flatten(), batch["advantages"].flatten()
         weights, clip_range = losses.mask_weights(valid), self.clip_range.value
         if self.normalize_advantages:
@@ -142,21 +150,19 @@ class PPO(Agent):
         log_ratios = (log_probs - batch["log_probs"]).flatten() * valid
         ratios = log_ratios.exp()
         policy_loss = losses.clipped_surrogate(ratios, advantages, clip_range).dot(-weights)
-        value_errors = mse_loss(self.critic.forward(batch), batch["returns"], reduction="none")
+        value_errors = mse_loss(self.critic(batch), batch["returns"], reduction="none")
         value_loss = value_errors.flatten().dot(weights)
         entropy = entropies.flatten().dot(weights)
 
-        loss = policy_loss.add(value_loss, alpha=self.value_coef)
+        loss = policy_loss + self.value_coef * value_loss
         if self.entropy_coef:
             loss = loss - self.entropy_coef * entropy
-        grad_norm = self.optimizer.minimize(loss)
 
         changes = ratios.detach() - 1
-        return {
-            "policy_loss": policy_loss.detach(),
-            "value_loss": value_loss.detach(),
-            "entropy": entropy.detach(),
+        return loss, {
+            "policy_loss": policy_loss,
+            "value_loss": value_loss,
+            "entropy": entropy,
             "kl": (changes - log_ratios.detach()).dot(weights),
             "clip_fraction": (changes.abs() > clip_range).float().dot(weights),
-            "grad_norm": grad_norm,
         }

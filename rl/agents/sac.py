@@ -6,12 +6,12 @@ import torch
 from torch import Tensor, nn
 
 from rl.accel.optimizer import Optimizer
-from rl.agents.off_policy import BoundedPolicy, UpdateSchedule, action_values
+from rl.agents.off_policy import ActorCritic, BoundedPolicy, UpdateSchedule, action_values
 from rl.core import checks
-from rl.core.agent import Agent, Buffer, Progress
-from rl.core.rows import Tensors, Transitions, mean_metrics
+from rl.core.rows import Tensors, Transitions
 from rl.core.spec import EnvSpec
 from rl.nets.mlp import Net
+from rl.nets.modes import evaluation_mode
 from rl.nets.target import Target
 from rl.ops.distributions import squashed_gaussian
 
@@ -23,7 +23,7 @@ class SquashedGaussianPolicy(BoundedPolicy):
 
     def gaussians(self, features: Tensor) -> tuple[Tensor, Tensor]:
         """Means and log deviations, before the squashing."""
-        means, log_stds = self.actor.forward(features).chunk(2, -1)
+        means, log_stds = self.actor(features).chunk(2, -1)
         return means, log_stds.clamp(-20, 2)
 
     def act(self, step: Tensors, carry: Tensors, noise: Tensor | None) -> tuple[Tensor, Tensors]:
@@ -33,10 +33,12 @@ class SquashedGaussianPolicy(BoundedPolicy):
         return self.explored(torch.addcmul(means, log_stds.exp(), noise).tanh(), noise), carry
 
 
-class SAC(Agent):
+class SAC(ActorCritic):
     """conf/agent/sac.yaml explains the arguments."""
 
     policy: SquashedGaussianPolicy
+    policy_class = SquashedGaussianPolicy
+    fresh_on_warm_start = ("log_temperature",)
 
     def __init__(
         self,
@@ -57,70 +59,53 @@ class SAC(Agent):
         max_grad_norm: float | None = None,
         tau: float = 0.005,
         normalize_observations: bool = False,
+        critic_net: Net | None = None,
     ) -> None:
-        super().__init__()
-        self.replay = UpdateSchedule(rollout_steps, replay_ratio, learning_starts, batch_size, n_step, gamma)
-        self.needs = self.replay.needs
+        super().__init__(
+            UpdateSchedule(rollout_steps, replay_ratio, learning_starts, batch_size, n_step, gamma)
+        )
         self.tau = checks.number("tau", checks.positive("tau", tau), 0, 1)
         self.learn_temperature = checks.flag("learn_temperature", learn_temperature)
 
-        self.policy = SquashedGaussianPolicy(spec, net, normalize_observations)
+        self.policy = self.policy_class(spec, net, normalize_observations)
         parts = self.policy.scaler.size
         self.target_entropy = checks.number(
             "target_entropy", -parts if target_entropy is None else target_entropy
         )
-        self.critics = net(self.policy.encoder.size + parts, 1, copies=checks.whole("critics", critics))
+        inputs = self.policy.encoder.size + parts
+        self.critics = (critic_net or net)(inputs, 1, copies=checks.whole("critics", critics))
         self.target_critics = Target(self.critics)
         start = math.log(checks.positive("temperature", temperature))
         self.log_temperature = nn.Parameter(torch.tensor(start))
         settings = learning_rate, learning_rate_schedule, max_grad_norm
-        self.critic_optimizer = Optimizer(self.critics.parameters(), *settings)
-        self.actor_optimizer = Optimizer([*self.policy.parameters(), self.log_temperature], *settings)
+        self.critic_optimizer = Optimizer.of(self, ("critics",), *settings)
+        self.actor_optimizer = Optimizer.of(self, ("policy", "log_temperature"), *settings)
 
-    def learn(self, buffer: Buffer, progress: Progress) -> Tensors:
-        self.actor_optimizer.learning_rate.set(progress.before)
-        self.critic_optimizer.learning_rate.set(progress.before)
-        self.policy.encoder.observe(buffer.rollout)
-        updates = []
-        for _ in self.replay.due(buffer, progress):
-            batch, slots = buffer.sample()
-            noise = torch.randn(2, *batch.actions.shape, device=batch.actions.device)
-            td_errors, metrics = self.update(batch, noise)
-            buffer.update_priorities(slots, td_errors)
-            updates.append(metrics)
-        self.policy.warming_up.fill_(self.replay.updates == 0)
-        return mean_metrics(updates)
+    def noise(self, actions: Tensor) -> Tensor:
+        """For the next actions, and for the actor's."""
+        return torch.randn(2, *actions.shape, device=actions.device)
 
-    def update(self, batch: Transitions, noise: Tensor) -> tuple[Tensor, Tensors]:
-        with torch.no_grad():
+    def critic_loss(self, batch: Transitions, noise: Tensor) -> tuple[Tensor, Tensors]:
+        with torch.no_grad(), evaluation_mode(self.policy):
             temperature = self.log_temperature.exp()
-            features = self.policy.encoder(batch.observations)
             next_features = self.policy.encoder(batch.next_observations)
             next_actions, next_log_probs = squashed_gaussian(*self.policy.gaussians(next_features), noise[0])
             next_values = action_values(self.target_critics, next_features, next_actions).amin(0)
             targets = batch.rewards + batch.discounts * (next_values - temperature * next_log_probs)
 
-        values = action_values(self.critics, features, batch.actions)
+        values = action_values(self.critics, self.policy.encoder(batch.observations), batch.actions)
         td_errors = targets - values
-        critic_loss = 0.5 * (batch.weights * td_errors.square().sum(0)).mean()
-        critic_grad_norm = self.critic_optimizer.minimize(critic_loss)
+        loss = 0.5 * (batch.weights * td_errors.square().sum(0)).mean()
+        return loss, {"td_errors": td_errors.detach().abs().mean(0), "q": values.detach().mean()}
 
+    def actor_loss(self, batch: Transitions, noise: Tensor) -> tuple[Tensor, Tensors]:
+        features, temperature = self.policy.encoder(batch.observations), self.log_temperature.detach().exp()
         actions, log_probs = squashed_gaussian(*self.policy.gaussians(features), noise[1])
         entropy = -log_probs.mean()
-        actor_loss = -temperature * entropy - action_values(self.critics, features, actions).amin(0).mean()
-        # The two losses share no parameter, so one Adam step on their sum is a step on each.
-        loss = actor_loss
-        if self.learn_temperature:
+        loss = -temperature * entropy - action_values(self.critics, features, actions).amin(0).mean()
+        metrics = {"actor_loss": loss, "entropy": entropy, "temperature": temperature}
+        if (
+            self.learn_temperature
+        ):  # The two losses share no parameter, so a step on their sum is one on each.
             loss = loss + self.log_temperature * (entropy.detach() - self.target_entropy)
-        actor_grad_norm = self.actor_optimizer.minimize(loss)
-
-        self.target_critics.follow(self.tau)
-        return td_errors.detach().abs().mean(0), {
-            "critic_loss": critic_loss.detach(),
-            "actor_loss": actor_loss.detach(),
-            "q": values.detach().mean(),
-            "entropy": entropy.detach(),
-            "temperature": temperature,
-            "critic_grad_norm": critic_grad_norm,
-            "actor_grad_norm": actor_grad_norm,
-        }
+        return loss, metrics

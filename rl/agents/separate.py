@@ -32,7 +32,7 @@ class SeparatePolicies(Policy):
 
     def share(self, fields: Tensors, slot: int, axis: int) -> Tensors:
         """One agent's part of steps or rows, as its own learner expects them."""
-        own = {n: f if n.startswith("state") else f.narrow(axis, slot, 1) for n, f in fields.items()}
+        own = {n: f if n.partition("[")[0] == "state" else f.narrow(axis, slot, 1) for n, f in fields.items()}
         if self._mixed and "actions" in own:
             actions = own["actions"][..., : self._widths[slot]]
             own["actions"] = actions.long() if self._choices[slot] else actions.float()
@@ -89,7 +89,7 @@ class SeparateAgents(Agent):
         self._names, self._agents = spec.agents, [make(spec=each) for each in specs]
         self.members = nn.ModuleList(self._agents)
         self.policy = SeparatePolicies([agent.policy for agent in self._agents], specs, spec.team.mixed)
-        self.needs = self._agents[0].needs
+        self.needs, self.info_keys = self._agents[0].needs, self._agents[0].info_keys
 
     def learn(self, buffer: Buffer, progress: Progress) -> Tensors:
         each = []

@@ -75,8 +75,16 @@ class PrioritizedBuffer:
             weights = ((priorities.min() / priorities) ** self._beta).float().unsqueeze(-1)
         return self.ring.gather(slots, weights), slots
 
-    def update_priorities(self, slots: Tensor, td_errors: Tensor) -> None:
+    def update_priorities(self, slots: Tensor, td_errors: Tensor | None) -> None:
         """`td_errors` is [batch, agent]. Call this before the next `add`, while the slots hold."""
+        if td_errors is None or td_errors.shape[:1] != slots.shape:
+            found = "none" if td_errors is None else f"shape {list(td_errors.shape)}"
+            raise ConfigError(
+                f"buffer=per needs a TD error for each of the batch's {len(slots)} transitions, and got {found}. "
+                'Return them among the loss\'s metrics, as "td_errors".'
+            )
+        if td_errors.ndim != 2:
+            td_errors = td_errors.reshape(len(slots), -1)
         if self.device.type != "cpu":
             self._prioritize_on_device(slots, td_errors)
             return

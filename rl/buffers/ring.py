@@ -16,7 +16,7 @@ from rl.buffers.memory import home, large_zeros, slot_bytes
 from rl.core import checks
 from rl.core.agent import Needs
 from rl.core.errors import ArgumentError
-from rl.core.rows import Tensors, Transitions, valid_transitions
+from rl.core.rows import Tensors, Transitions, extra_fields, valid_transitions
 from rl.core.spec import EnvSpec, FrameStack
 from rl.ops.returns import n_step_returns
 
@@ -31,6 +31,7 @@ class Ring:
         self.num_envs, self._needs, self._learner = spec.num_envs, needs, learner
         self._capacity, self._observations = capacity, list(spec.observation_fields)
         self._use_stack(spec.frame_stack)
+        self._note_fields([])
         for least, what in (
             (needs.batch_size, f"a batch (agent.batch_size={needs.batch_size})"),
             ((needs.n_step + 1) * spec.num_envs, f"a window of agent.n_step={needs.n_step} in every sub-env"),
@@ -57,6 +58,12 @@ class Ring:
         self.length = math.ceil(self._capacity / self.num_envs) + 1 + self._history
         self.size = self.length * self.num_envs
 
+    def _note_fields(self, extras: list[str]) -> None:
+        """The fields that are read as they were written: by their names in a batch, and in the ring."""
+        self._extras = extras
+        self._whole = {name: name for name in self._observations if name not in self._stacked}
+        self._whole |= {name: f"extra.{name}" for name in extras}
+
     def _allocate(self, name: str, like: Tensor) -> None:
         self.fields[name] = large_zeros((self.size, *like.shape[1:]), like.dtype, self.device)
         if self.device.type == "cpu":
@@ -72,7 +79,10 @@ class Ring:
                 self._slots(0, self._history), {name: earlier_frames(rows[name]) for name in self._stacked}
             )
             self._head = self._history
+        if (extras := extra_fields(rows)) != self._extras:
+            self._note_fields(extras)
         kept = {name: rows[name] for name in (*self._observations, "actions")}
+        kept |= {f"extra.{name}": rows[name] for name in self._extras}
         if self._stack:
             kept |= {name: newest_frames(rows[name]) for name in self._stacked} | {"first": rows["first"]}
         # What a transition earns is stored with its start; the newest row has none yet.
@@ -111,8 +121,7 @@ class Ring:
         return batch if self.device == self._learner else _moved(batch, self._learner)
 
     def _observed(self, slots: Tensor) -> Tensors:
-        whole = [name for name in self._observations if name not in self._stacked]
-        fields = dict(zip(whole, self._read(slots, *whole), strict=True))
+        fields = dict(zip(self._whole, self._read(slots, *self._whole.values()), strict=True))
         if self._stack:
             slots = slots.unsqueeze(-1)
             (firsts,) = self._read(
@@ -149,6 +158,7 @@ class Ring:
             if name not in self.fields:
                 self._allocate(name, values)
             self.fields[name][: len(values)] = values
+        self._note_fields([name.removeprefix("extra.") for name in self.fields if name.startswith("extra.")])
 
 
 def _moved(batch: Transitions, device: torch.device) -> Transitions:

@@ -66,7 +66,7 @@ class UniformBuffer:
         slots = self._queue.index_select(0, places)
         return self.ring.gather(slots), slots
 
-    def update_priorities(self, slots: Tensor, td_errors: Tensor) -> None:
+    def update_priorities(self, slots: Tensor, td_errors: Tensor | None) -> None:
         """Uniform replay has none."""
 
     def accelerate(self, wrap: Accelerate) -> None:

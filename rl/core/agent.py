@@ -1,6 +1,6 @@
 """What the loop asks of an agent, of its policy and of the buffer between them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -38,7 +38,7 @@ class Buffer(Protocol):
     def sample(self) -> tuple[Transitions, Tensor]:
         """A batch, and the slots it came from."""
 
-    def update_priorities(self, slots: Tensor, td_errors: Tensor) -> None: ...
+    def update_priorities(self, slots: Tensor, td_errors: Tensor | None) -> None: ...
 
     def accelerate(self, wrap: Accelerate) -> None: ...
 
@@ -88,22 +88,23 @@ class Policy(nn.Module):
 
 
 class Agent(nn.Module):
-    """A policy, a schedule in Python (`learn`) and a step in tensors only (`update`).
+    """A policy, a schedule in Python (`learn`) and the step that `compile` may take (`update`).
 
-    It is built with the run's device as torch's default. Checkpoints hold its `state_dict`, and
-    torch's global random streams, which the run seeds.
+    It is built with the run's device as torch's default, and is in training mode only while it learns.
+    Checkpoints hold its `state_dict`, its plain attributes, and the global random streams, which the run
+    seeds. It or any of its modules may name, in `fresh_on_warm_start`, tensors that `init_from` leaves alone.
     """
 
     policy: Policy
     needs: Needs
-    update: Callable[..., Any]
     trains_teams = False  # Whether `learn` respects several agents, and their leaving and joining.
+    # What the rows take from the envs' infos, as `info.KEY`. Each is a key, or for an array (key, shape).
+    info_keys: Sequence[str | tuple[str, tuple[int, ...]]] = ()
 
     def learn(self, buffer: Buffer, progress: Progress) -> Tensors:
-        """Learn from the round that was just added. Returns metrics, each a 0-d tensor."""
+        """Learn from the round that was just added. Returns metrics, each one number."""
         raise NotImplementedError
 
     def accelerate(self, wrap: Accelerate) -> None:
-        """`update` may be compiled or captured, so it reads no tensor's value and draws no noise."""
         if hasattr(self, "update"):
-            self.update = wrap(self.update)
+            vars(self)["update"] = wrap(self.update)  # type: ignore[arg-type]

@@ -15,23 +15,31 @@ terminated, so an episode ends where every agent is terminated or truncated.
     alive            this agent acts from this observation
     state...         one field for each leaf of the global state, with an agent axis of size 1
 
+Rows are open. Any further field reaches the agent's batches:
+
+    info.KEY         from the info that came with this observation, for each of the agent's `info_keys`
+    carry.NAME       the policy's memory on the way in
+    ...              whatever the policy's `annotations` adds
+
 A transition is rows t and t+1. An episode's last observation has a row of its own, whose action
 is ignored, so a time-out can bootstrap from it.
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from rl.core.errors import TrainingError
+from rl.core.errors import ConfigError, TrainingError
 
 Tensors = dict[str, Tensor]
 
+_FIXED = ("observation", "rewards", "terminated", "truncated", "first", "actions", "alive", "state")
+
 
 class Transitions(NamedTuple):
-    """A replay batch, shaped [batch, agent, ...]."""
+    """A replay batch, shaped [batch, agent, ...]. A row's further fields stand beside its observation."""
 
     observations: Tensors
     actions: Tensor
@@ -64,15 +72,39 @@ def fresh_starts(rows: Tensors) -> Tensor:
     return torch.cat([rows["first"][:1], rows["first"][1:] | ~rows["alive"][:-1]])
 
 
+def extra_fields(rows: Tensors) -> list[str]:
+    return [name for name in rows if name.partition("[")[0] not in _FIXED]
+
+
 def stacked(steps: Sequence[Tensors]) -> Tensors:
     return {name: torch.stack([step[name] for step in steps]) for name in steps[0]}
 
 
+def detached(metrics: dict[str, Any]) -> Tensors:
+    return {n: v.detach() if isinstance(v, Tensor) and v.requires_grad else v for n, v in metrics.items()}
+
+
+def stacked_numbers(name: str, values: Sequence[Any]) -> Tensor:
+    """A vector of metrics, each of which may be a Python number or any tensor with one element."""
+    try:
+        vector = torch.stack(list(values))
+        if vector.ndim == 1 and vector.is_floating_point():
+            return vector
+    except (TypeError, RuntimeError):
+        pass
+    device = next((value.device for value in values if isinstance(value, Tensor)), None)
+    try:
+        return torch.stack([torch.as_tensor(value, device=device).reshape(()).double() for value in values])
+    except (TypeError, ValueError, RuntimeError):
+        raise ConfigError(f"The metric {name} must be one number. Reduce it, as with .mean().") from None
+
+
 def mean_metrics(updates: Sequence[Tensors]) -> Tensors:
-    """Each metric's mean over the updates that report it, without leaving the device."""
+    """Each metric's mean over the updates that have it as a number, without leaving the device."""
+    if len(updates) == 1:
+        return dict(updates[0])
     names = dict.fromkeys(name for metrics in updates for name in metrics)
-    columns = {name: [metrics[name] for metrics in updates if name in metrics] for name in names}
-    return {n: c[0] if len(c) == 1 else torch.stack(c).mean() for n, c in columns.items()}
+    return {n: stacked_numbers(n, [m[n] for m in updates if n in m]).nanmean() for n in names}
 
 
 def refuse_non_finite(rows: Tensors, first_step: int) -> None:

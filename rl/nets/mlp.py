@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from rl.core import checks
 from rl.core.errors import ArgumentError
 
-# What the `net` config group gives an agent: net(inputs, outputs, copies=, output_gain=).
+# What the `net` config group gives an agent. `rl.nets.factory.NetFactory` describes it.
 Net = Callable[..., nn.Module]
 
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {

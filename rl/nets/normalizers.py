@@ -43,6 +43,7 @@ class RewardNormalizer(nn.Module):
     """Divides rewards by the deviation of their discounted running sum."""
 
     returns: Tensor
+    fresh_on_warm_start = ("returns",)
 
     def __init__(self, shape: tuple[int, ...], gamma: float) -> None:
         super().__init__()

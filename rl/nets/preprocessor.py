@@ -82,11 +82,9 @@ def joined(segments: Sequence[Tensor]) -> Tensor:
 def forward_in_chunks(net: nn.Module, segments: Sequence[Tensor]) -> Tensor:
     """The network's outputs for a whole round. Images go a few rows at a time, to bound the memory."""
     if all(segment.is_floating_point() for segment in segments):
-        return net.forward(joined(segments))
+        return net(joined(segments))
     rows = max(_PIECE // sum(segment[0].numel() for segment in segments), 1)
-    return torch.cat(
-        [net.forward(joined(piece)) for piece in zip(*(s.split(rows) for s in segments), strict=True)]
-    )
+    return torch.cat([net(joined(piece)) for piece in zip(*(s.split(rows) for s in segments), strict=True)])
 
 
 def _part(space: Space[Any], normalize: bool, center_images: bool) -> nn.Module:

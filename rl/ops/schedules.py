@@ -15,20 +15,20 @@ _SHAPES = {
 
 
 class Schedule(nn.Module):
-    """Runs from `start` to 0, or stays. It is a tensor because capture would freeze a float."""
+    """Runs from `start` to 0, or stays. It is a tensor, so that a compiled step reads it as it is."""
 
     value: Tensor
 
     def __init__(self, name: str, start: float, shape: str) -> None:
         """`name` and `name_schedule` are the settings that errors speak of."""
         super().__init__()
-        self._start = checks.positive(name, start)
+        self.start = checks.positive(name, start)
         self._shape = checks.one_of(f"{name}_schedule", shape, _SHAPES)
-        self.register_buffer("value", torch.tensor(self._start), persistent=False)
+        self.register_buffer("value", torch.tensor(self.start), persistent=False)
 
     def set(self, done: float) -> None:
         if self._shape != "constant":
-            self.value.fill_(self._start * _SHAPES[self._shape](min(done, 1.0)))
+            self.value.fill_(self.start * _SHAPES[self._shape](min(done, 1.0)))
 
 
 def ramp(start: float, end: float, done: float, over: float = 1.0) -> float:

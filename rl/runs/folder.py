@@ -57,6 +57,9 @@ class RunFolder:
         except OSError as error:
             raise write_error(self._metrics, error) from error
 
+    def has_rows(self) -> bool:
+        return self._metrics.exists() and self._metrics.stat().st_size > 0
+
     def metrics_size(self) -> int:
         """The bytes logged so far, which are on the disk when this returns."""
         with self._metrics.open("ab") as file:

@@ -1,7 +1,9 @@
-"""Notes and warnings for the person at the terminal."""
+"""Notes and warnings for the person at the terminal, who may have left."""
 
 import logging
+import os
 import sys
+from typing import Any
 
 from rl.system import ranks
 
@@ -18,3 +20,37 @@ def show_messages() -> None:
     logger = logging.getLogger("rl")
     logger.handlers, logger.propagate = [_Handler()], False
     logger.setLevel(logging.WARNING if ranks.rank() else logging.INFO)
+
+
+class _Output:
+    """A standard stream that drops what it is given once its reader has gone."""
+
+    def __init__(self, stream: Any) -> None:
+        self._stream = stream
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> int:
+        self._attempt(self._stream.write, text)
+        return len(text)
+
+    def flush(self) -> None:
+        self._attempt(self._stream.flush)
+
+    def _attempt(self, action: Any, *arguments: Any) -> None:
+        try:
+            action(*arguments)
+        except OSError:
+            with open(os.devnull, "wb") as nowhere:
+                os.dup2(nowhere.fileno(), self._stream.fileno())
+
+
+def outlive_the_readers() -> None:
+    """After `| head`, or with the terminal gone, a print must not end the run: an env's no more than ours."""
+    for name in ("stdout", "stderr"):
+        stream = getattr(sys, name)
+        if stream is None:  # Closed from the start.
+            setattr(sys, name, open(os.devnull, "w"))  # noqa: SIM115
+        elif stream is getattr(sys, f"__{name}__"):
+            setattr(sys, name, _Output(stream))

@@ -1,32 +1,93 @@
 """Stop signals become a request, which the loop meets between two rounds."""
 
+import contextlib
 import os
 import signal
 import threading
+import time
+from collections.abc import Callable, Iterator
 from typing import Any
 
-STOP_SIGNALS = [getattr(signal, n) for n in ("SIGINT", "SIGTERM", "SIGUSR2") if hasattr(signal, n)]
+_NAMES = ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR2")
+GRACE_SECONDS = 20.0  # Schedulers commonly kill a job 30 s after their signal.
+STARTING_SECONDS = 300.0  # The least time that building simulators gets.
+
+
+def stop_signals() -> list[int]:
+    """Without a hang-up that `nohup` has set to be ignored."""
+    numbers = {name: getattr(signal, name) for name in _NAMES if hasattr(signal, name)}
+    return [n for name, n in numbers.items() if name != "SIGHUP" or signal.getsignal(n) != signal.SIG_IGN]
+
+
+STOP_SIGNALS = stop_signals()
+
+
+class Stalled(BaseException):
+    """Raised in the main thread, wherever it is stuck. No `Exception`, so that an env's handlers let it pass."""
 
 
 class StopRequest:
-    def __init__(self) -> None:
+    """`in_own_process` is false where the caller's process must survive a second Ctrl-C."""
+
+    def __init__(self, in_own_process: bool = True) -> None:
         self.signal: int | None = None
-        self._requeue = False
+        self._exits, self._requeue = in_own_process, False
         self._before: dict[int, Any] = {}
+        self._watched: tuple[Callable[[], int], float | None] | None = None
+        self._struck: object = None
+        self._closed = threading.Event()
         if threading.current_thread() is threading.main_thread():
-            self._before = {number: signal.signal(number, self._handle) for number in STOP_SIGNALS}
+            self._before = {number: signal.signal(number, self._handle) for number in stop_signals()}
+            self._watchdog = threading.Thread(target=self._watch, daemon=True)
+            self._watchdog.start()
 
     def requested(self) -> bool:
         return self.signal is not None
 
     def _handle(self, number: int, frame: object) -> None:
+        if self._struck is not None and number == signal.SIGTERM:
+            struck, self._struck = self._struck, None
+            if struck is self._watched:
+                raise Stalled
+            return
         self._requeue |= number == getattr(signal, "SIGUSR2", None) and callable(self._before[number])
         if self.signal is None:
             self.signal = number
             if number == signal.SIGINT:
-                os.write(2, b"\nStopping after this round. Ctrl-C again exits without a checkpoint.\n")
-        elif number == signal.SIGINT:
+                with contextlib.suppress(OSError):
+                    os.write(2, b"\nStopping after this round. Ctrl-C again exits without a checkpoint.\n")
+        elif number == signal.SIGINT and self._exits:
             os._exit(128 + number)  # The children's lifelines end them.
+        elif number == signal.SIGINT:
+            raise KeyboardInterrupt
+
+    @contextlib.contextmanager
+    def watching(self, heartbeat: Callable[[], int] = int, timeout: float | None = None) -> Iterator[None]:
+        """Raises `Stalled` inside if the heartbeat stands still: for `timeout`, or for long after a signal."""
+        self._watched = heartbeat, timeout
+        try:
+            yield
+        finally:
+            self.unwatch()
+
+    def unwatch(self) -> None:
+        self._watched = None
+
+    def _watch(self) -> None:
+        last, since = None, 0.0
+        while not self._closed.wait(0.25):
+            if (watched := self._watched) is None:
+                continue
+            beats, now = watched[0](), time.monotonic()
+            if (mark := (id(watched), beats, self.signal)) != last:
+                last, since = mark, now
+            limit = GRACE_SECONDS if self.signal else patience(watched[1], beats)
+            if limit is not None and now - since >= limit:
+                self._struck, since = watched, now
+                if hasattr(signal, "pthread_kill"):  # Which also ends a sleep or a wait.
+                    signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
+                else:
+                    signal.raise_signal(signal.SIGTERM)
 
     def pass_on(self) -> None:
         """submitit requeues its job at SIGUSR2. Its handler gets the signal once the run is closed."""
@@ -34,5 +95,13 @@ class StopRequest:
             signal.raise_signal(signal.SIGUSR2)
 
     def close(self) -> None:
+        self._closed.set()
+        if self._before:
+            self._watchdog.join()
         for number, handler in self._before.items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+
+def patience(timeout: float | None, beats: int) -> float | None:
+    """Before its first heartbeat, a part is still starting."""
+    return timeout and (timeout if beats else max(timeout, STARTING_SECONDS))

@@ -7,45 +7,78 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
+import torch
+
 from rl.core.agent import Policy
 from rl.core.envs import PlayableEnvs
-from rl.core.rows import Tensors
+from rl.core.errors import SubEnvError, TrainingError
 from rl.core.seeding import Role, derived_seeds
 from rl.core.settings import Evaluation
 from rl.system import ranks
 from rl.system.helpers import Helper
 from rl.system.process import end_children
-from rl.training.scoring import Scorer
+from rl.system.shared import Shapes, SharedMemory
+from rl.system.signals import Stalled, StopRequest, patience
+from rl.system.stalls import Stalls
+from rl.training.scoring import Episodes, Scorer
 
 _BACKLOG = 8  # Weights that may wait for the evaluator's process before the learner does.
+_HEARTBEAT: Shapes = {"beats": ((1,), np.dtype(np.int64))}
 
 
 class Score(NamedTuple):
     row: dict[str, float]  # With the step and time at which the weights were taken.
-    weights: Tensors
+    weights: dict[str, Any]
+
+
+class _BeatingScorer:
+    """Counts its steps where the learner can see them."""
+
+    def __init__(self, make: Callable[[], Scorer], memory: SharedMemory) -> None:
+        self._scorer, self._beats = make(), memory.arrays(_HEARTBEAT)["beats"].data
+        self.close = self._scorer.close
+
+    def episodes(self, weights: dict[str, Any], stopped: Callable[[], bool] = bool) -> Episodes | None:
+        def beat() -> bool:
+            self._beats[0] += 1
+            return stopped()
+
+        return self._scorer.episodes(weights, beat)
 
 
 class Evaluator:
-    """Scores all weights that it is given, in order, always on the same episodes."""
+    """Scores all weights that it is given, in order, always on the same episodes.
+
+    It counts as hung after `timeout` seconds without a step.
+    """
 
     def __init__(
-        self, make_envs: Callable[[], PlayableEnvs], policy: Policy, seed: int, settings: Evaluation
+        self,
+        make_envs: Callable[[], PlayableEnvs],
+        policy: Policy,
+        seed: int,
+        settings: Evaluation,
+        timeout: float | None = None,
     ) -> None:
         seeds = derived_seeds(seed, Role.EVAL_ENV, range(settings.episodes))
-        make = partial(Scorer, make_envs, copy.deepcopy(policy).cpu(), seeds, settings.max_steps)
+        self._memory, self._timeout = SharedMemory(), timeout
+        self._beats = self._memory.arrays(_HEARTBEAT)["beats"]
+        scorer = partial(Scorer, make_envs, copy.deepcopy(policy).cpu().eval(), seeds, settings.max_steps)
+        make = partial(_BeatingScorer, scorer, self._memory)
         apart = settings.process and not ranks.rank()  # Only rank 0 evaluates.
-        self._scorer = Helper("The evaluator", make) if apart else make()
-        self._asked = False
+        self._scorer = Helper("The evaluator", make, [self._memory]) if apart else make()
+        self._asked: Stalls | None = None
         self.waiting: deque[Score] = deque()
 
-    def submit(self, policy: Policy, row: dict[str, float]) -> None:
-        weights = {name: value.to("cpu", copy=True) for name, value in policy.state_dict().items()}
-        self.waiting.append(Score(row, weights))
+    def submit(self, weights: dict[str, Any], row: dict[str, float]) -> None:
+        copies = {n: v.to("cpu", copy=True) if torch.is_tensor(v) else copy.deepcopy(v) for n, v in weights.items()}
+        self.waiting.append(Score(row, copies))
 
-    def scores(self, wait: bool = False, stopped: Callable[[], bool] = bool) -> Iterator[Score]:
-        """Those that are ready; with `wait`, all. It gives up as soon as `stopped()`."""
-        while self.waiting and not stopped():
-            episodes = self._next(wait or len(self.waiting) > _BACKLOG, stopped)
+    def scores(self, wait: bool, stop: StopRequest) -> Iterator[Score]:
+        """Those that are ready; with `wait`, all. It gives up at a stop signal."""
+        while self.waiting and not stop.requested():
+            episodes = self._next(wait or len(self.waiting) > _BACKLOG, stop)
             if episodes is None:
                 return
             (row, weights), (returns, lengths, team) = self.waiting.popleft(), episodes
@@ -56,20 +89,40 @@ class Evaluator:
             }
             yield Score(row | metrics | {f"eval/{name}": mean for name, mean in team.items()}, weights)
 
-    def _next(self, wait: bool, stopped: Callable[[], bool]) -> Any:
-        if isinstance(self._scorer, Scorer):
-            return self._scorer.episodes(self.waiting[0].weights, stopped)
-        if not self._asked:
+    def _next(self, wait: bool, stop: StopRequest) -> Any:
+        if isinstance(self._scorer, _BeatingScorer):
+            try:
+                with stop.watching(self._heartbeat, self._timeout):
+                    return self._scorer.episodes(self.waiting[0].weights, stop.requested)
+            except SubEnvError as error:
+                raise TrainingError(f"The evaluator failed. {error}") from None
+            except Stalled:
+                if stop.requested():
+                    return None
+                raise self._hung() from None
+        if self._asked is None:
             self._scorer.ask("episodes", self.waiting[0].weights)
-            self._asked = True
+            self._asked = Stalls()
         while not self._scorer.has_answered(0.1 if wait else 0):
-            if not wait or stopped():
+            if self._asked.has_stalled(0, beats := self._heartbeat(), patience(self._timeout, beats)):
+                raise self._hung()
+            if not wait or stop.requested():
                 return None
-        self._asked = False
-        return self._scorer.answer()
+        self._asked = None
+        return self._scorer.answer(self._timeout)
+
+    def _heartbeat(self) -> int:
+        return int(self._beats[0])
+
+    def _hung(self) -> TrainingError:
+        return TrainingError(
+            f"The evaluator hung: its envs took no step for {self._timeout:g} s. The weights are saved. "
+            "If it is only slow, resume with a higher worker_timeout."
+        )
 
     def close(self) -> None:
-        if isinstance(self._scorer, Scorer):
+        if isinstance(self._scorer, _BeatingScorer):
             self._scorer.close()
         else:
             end_children([self._scorer.process], grace=1.0 if self._asked else 5.0)
+        self._memory.close()

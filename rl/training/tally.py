@@ -1,15 +1,16 @@
 """Counting steps, episodes and seconds, and averaging metrics between two logged rows."""
 
+import contextlib
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from time import perf_counter
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from rl.core.errors import TrainingError
-from rl.core.rows import Tensors, real_steps
+from rl.core.errors import ConfigError
+from rl.core.rows import Tensors, real_steps, stacked_numbers
 from rl.ops.returns import team_metrics
 from rl.system import distributed
 from rl.training.collector import Round
@@ -25,7 +26,14 @@ class Tally:
         self._sums: dict[str, tuple[float, float]] = {}  # Total and count.
         self._running: Tensor | None = None  # Each open episode's return, length and returns by agent.
         self._last_row = (0, 0.0)
+        self.restart_clock()
+
+    def restart_clock(self) -> None:
         self._began = perf_counter()
+
+    @property
+    def logged_steps(self) -> int:
+        return self._last_row[0]
 
     @property
     def seconds(self) -> float:
@@ -67,16 +75,30 @@ class Tally:
             self.times[phase] += seconds
         return int(steps)
 
-    def add_metrics(self, metrics: Tensors) -> None:
-        """Stops the run at a non-finite one, before a checkpoint could save its cause."""
-        values = distributed.all_reduce_mean(torch.stack(list(metrics.values()))).tolist() if metrics else []
-        if bad := [name for name, value in zip(metrics, values, strict=True) if not math.isfinite(value)]:
-            raise TrainingError(
-                f"Training diverged at env step {self.env_steps}: {', '.join(bad)} became non-finite. "
-                "Try a lower agent.learning_rate, or smaller rewards."
-            )
-        for name, value in zip(metrics, values, strict=True):
-            self._add(f"learn/{name}", value, 1)
+    def add_metrics(self, metrics: Tensors, loss_totals: Sequence[Tensor] = ()) -> tuple[list[str], bool]:
+        """Returns the metrics that are left out as not finite, and whether the losses' totals are finite."""
+        if not isinstance(metrics, dict):
+            raise ConfigError(f"The agent's learn must return a dict of metrics, not {type(metrics).__name__}.")
+        every = [*metrics.values(), *loss_totals]
+        try:
+            values = distributed.all_reduce_mean(stacked_numbers("", every)).tolist() if every else []
+        except ConfigError:
+            for name, value in metrics.items():
+                stacked_numbers(name, [value])
+            raise
+        missing = []
+        for name, value in zip(metrics, values, strict=False):
+            if math.isfinite(value):
+                self._add(f"learn/{name}", value, 1)
+            else:
+                missing.append(name)
+        return missing, math.isfinite(sum(values[len(metrics) :]))
+
+    @contextlib.contextmanager
+    def timing(self, phase: str) -> Iterator[None]:
+        began = perf_counter()
+        yield
+        self.times[phase] += perf_counter() - began
 
     def _add(self, name: str, total: float, count: float) -> None:
         before = self._sums.get(name, (0.0, 0.0))

@@ -11,7 +11,6 @@ from rl.accel.compile import Accelerator
 from rl.buffers.prioritized import PrioritizedBuffer
 from rl.buffers.uniform import UniformBuffer
 from rl.core.agent import Progress
-from rl.core.errors import ConfigError
 from rl.envs import classic
 from rl.envs.dilemmas import Cleanup, Harvest
 from rl.envs.spread import SimpleSpread
@@ -23,12 +22,6 @@ from rl.vec.host import HostEnvs, _Upload
 from tests.commands import SMALL, train
 from tests.probes import Sampler
 from tests.rollouts import AGENTS, CPU, OFF_POLICY, SMALL_NET, TEAMS, Trial, action_space_for
-
-
-@pytest.fixture
-def trace_only(monkeypatch):
-    """The traced graph, run as it is. Generating its C++ takes half a minute for each agent."""
-    monkeypatch.setattr(backends, "compiled", lambda graph, examples, state: backends.plain(graph, state))
 
 
 @pytest.fixture
@@ -52,6 +45,9 @@ def assert_same_training(name, wrap):
         results.append((trial.run(4), dict(trial.agent.named_parameters())))
         assert not any(map(torch.equal, before, trial.agent.policy.parameters()))
     assert wrap.seconds > 0
+    assert not [
+        h for h in wrap.histories.values() if h["eager"] or h["retraces"] or None in h["numbers"].values()
+    ]
     torch.testing.assert_close(*results, rtol=1e-3, atol=2e-5)
 
 
@@ -91,11 +87,12 @@ BATCHED_TEAMS = [(SimpleSpread, "mappo"), (partial(Cleanup, 2), "mappo-gru"), (p
 
 @pytest.mark.parametrize(("rules", "name"), BATCHED_TEAMS)
 @pytest.mark.parametrize("generated", [False, pytest.param(True, marks=pytest.mark.slow)])
-def test_teams_train_the_same_traced_and_compiled(rules, name, generated, request):
+def test_teams_train_the_same_traced_and_compiled(rules, name, generated, request, caplog):
     if not generated:
         request.getfixturevalue("trace_only")
     both = [team_training(rules, TEAMS[name], Accelerator(inductor)) for inductor in (False, True)]
     torch.testing.assert_close(*both, rtol=1e-3, atol=2e-5)
+    assert "as written" not in caplog.text
 
 
 @pytest.mark.parametrize(("rules", "name"), BATCHED_TEAMS)
@@ -103,26 +100,13 @@ def test_teams_stay_on_the_device(rules, name, meta):
     assert team_training(rules, TEAMS[name], Accelerator(), meta)["policy_loss"].is_meta
 
 
-@pytest.mark.parametrize(
-    "step", [lambda x: x * x.sum().item(), lambda x: x if x.sum() > 0 else -x, torch.rand_like]
-)
-def test_a_step_that_cannot_be_traced_is_refused(step, trace_only):
-    with pytest.raises(ConfigError, match="compile=false"):
-        Accelerator(inductor=True)(step)(torch.ones(2))
-
-
-def test_a_trace_follows_dict_keys_and_refuses_an_assignment(trace_only):
+def test_a_trace_follows_dict_keys_and_leaves_gradients_to_eager_code(trace_only, caplog):
     difference = Accelerator(inductor=True)(lambda pair: pair["a"] - pair["b"])
     one, two = torch.ones(1), torch.full((1,), 2.0)
     assert difference({"a": one, "b": two}) == difference({"b": two, "a": one}) == -1
-
-    class Averaging(torch.nn.Module):
-        def forward(self, x):
-            self.mean = 0.5 * x
-            return self.mean
-
-    with pytest.raises(ConfigError, match=r"assignment to Averaging\.mean"):
-        Accelerator(inductor=True)(Averaging().forward)(one)
+    assert "as written" not in caplog.text
+    assert Accelerator(inductor=True)(torch.nn.Linear(1, 1).forward)(one).requires_grad
+    assert "carries a gradient" in caplog.text
 
 
 def test_capture_would_put_back_only_what_a_step_changes():
@@ -134,7 +118,6 @@ def test_capture_would_put_back_only_what_a_step_changes():
 
     changed = backends.written(*backends.traced(step, [torch.ones(1)]))
     assert {tensor.data_ptr() for tensor in changed} == {counts.data_ptr(), steps.data_ptr()}
-    assert steps == counts.sum() == 0
 
 
 def test_without_a_compiler_it_runs_eagerly_and_says_so(monkeypatch, capsys):

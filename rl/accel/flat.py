@@ -1,0 +1,115 @@
+"""The steps of Adam, AdamW, RMSprop and SGD on one flat vector.
+
+`torch.optim` spends most of a small network's update in Python, and its steps cannot be traced.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from rl.accel.tracing import outside_the_trace
+
+
+class Rule(NamedTuple):
+    kind: str  # adam, rmsprop or sgd.
+    epsilon: float = 1e-8
+    decays: tuple[float, float] = (0.9, 0.999)  # Of the gradient's first and second moments.
+    weight_decay: float = 0.0
+    decoupled: bool = False
+
+
+def rule_of(optimizer: torch.optim.Optimizer) -> Rule | None:
+    """The rule that equals this optimiser; None if it has a class or a setting that no rule has."""
+    keys, kind = dict(optimizer.defaults), type(optimizer)
+    decay = keys.pop("weight_decay", 0.0)
+    if kind in (torch.optim.Adam, torch.optim.AdamW):
+        rule = Rule("adam", keys.pop("eps"), keys.pop("betas"), decay, keys.pop("decoupled_weight_decay"))
+    elif kind is torch.optim.RMSprop:
+        rule = Rule("rmsprop", keys.pop("eps"), (0.0, keys.pop("alpha")), decay)
+    elif kind is torch.optim.SGD:
+        rule = Rule("sgd", 0.0, (keys.pop("momentum"), 0.0), decay)
+    else:
+        return None
+    return None if any(value for key, value in keys.items() if key not in ("lr", "foreach")) else rule
+
+
+class FlatStep:
+    """The parameters become views of one vector.
+
+    One that ceases to be, as when a second optimiser takes it or `.data` is assigned, is copied in and out.
+    """
+
+    def __init__(self, rule: Rule, parameters: list[nn.Parameter]) -> None:
+        self._rule, self._trained = rule, parameters
+        self._sizes = [parameter.numel() for parameter in parameters]
+        self._vector = torch.cat([parameter.detach().flatten() for parameter in parameters])
+        self._views = [v.view_as(p) for v, p in zip(self._vector.split(self._sizes), parameters, strict=True)]
+        for parameter, view in zip(parameters, self._views, strict=True):
+            parameter.data = view
+        self._addresses = list(map(Tensor.data_ptr, parameters))
+        self._decays = self._vector.new_tensor(rule.decays)
+        self.counts = self._vector.new_zeros(2)  # Decayed counts of steps; a row each, once those differ.
+        self.means, self.squares = torch.zeros_like(self._vector), torch.zeros_like(self._vector)
+
+    def _count_apart(self) -> None:
+        self.counts = self.counts.expand(len(self._sizes), 2).clone()
+        places = torch.arange(len(self._sizes), device=self.counts.device)
+        self._owners = torch.cat(
+            [place.expand(size) for place, size in zip(places, self._sizes, strict=True)]
+        )
+        self._switches = self._vector.new_tensor([0, 1]).unbind()
+
+    def step(self, gradient: Tensor, reached: list[bool], rate: Tensor) -> None:
+        """A parameter that the loss has not `reached` keeps its value and state, as in `torch.optim`."""
+        if self.counts.ndim == 1 and not all(reached):
+            outside_the_trace(self._count_apart)
+        strays = []
+        if list(map(Tensor.data_ptr, self._trained)) != self._addresses:
+            every = zip(self._trained, self._views, self._addresses, strict=True)
+            strays = [(p.detach(), view) for p, view, address in every if p.data_ptr() != address]
+        for parameter, view in strays:
+            view.copy_(parameter)
+        if self.counts.ndim == 1:
+            self._apply(gradient, self.counts.mul_(self._decays).add_(1), rate)
+        else:
+            stepping = torch.stack([self._switches[own] for own in reached]).bool()
+            counts, moves = self.counts * self._decays + 1, stepping[self._owners]
+            self.counts.copy_(counts.where(stepping.unsqueeze(1), self.counts))
+            before = [(tensor, tensor.clone()) for tensor in (self._vector, self.means, self.squares)]
+            self._apply(gradient, counts.T[:, self._owners], rate)
+            for tensor, kept in before:
+                tensor.copy_(tensor.where(moves, kept))
+        for parameter, view in strays:
+            parameter.copy_(view)
+
+    def _apply(self, gradient: Tensor, counts: Tensor, rate: Tensor) -> None:
+        kind, epsilon, decays, weight_decay, decoupled = self._rule
+        if weight_decay and decoupled:
+            self._vector.mul_(1 - weight_decay * rate)
+        elif weight_decay:
+            gradient.add_(self._vector, alpha=weight_decay)
+        if kind == "sgd":
+            self._vector.addcmul_(self.means.mul_(decays[0]).add_(gradient), rate, value=-1)
+            return
+        if kind == "rmsprop":
+            direction, squares = gradient, self.squares.lerp_(gradient.square(), 1 - decays[1])
+        else:
+            # Adam's bias-corrected moments are weighted means, which can be kept as such: the newest
+            # gradient's share is one over the decayed count of gradients.
+            first, second = counts.reciprocal().unbind()
+            direction = self.means.lerp_(gradient, first)
+            squares = self.squares.lerp_(gradient.square_(), second)
+        self._vector.addcmul_(torch.div(direction, squares.sqrt().add_(epsilon)), rate, value=-1)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"counts": self.counts, "means": self.means, "squares": self.squares}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        known = len(state["means"])  # Release 0.1 left out what a subclass added, which now comes last.
+        if state["counts"].ndim == 2 or known < len(self.means):
+            self._count_apart()
+        self.counts.copy_(state["counts"])
+        if known < len(self.means):
+            self.counts[int(self._owners[known]) :] = 0
+        self.means[:known], self.squares[:known] = state["means"], state["squares"]

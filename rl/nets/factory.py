@@ -1,0 +1,122 @@
+"""Any `nn.Module` of (inputs, outputs) as the network that agents ask for."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from rl.core.errors import ConfigError
+from rl.nets.cnn import CNN
+from rl.nets.mlp import MLP
+from rl.nets.preprocessor import Image
+
+
+class NetFactory:
+    """What an agent gets as `net`. Its networks map [..., inputs] to [..., outputs].
+
+    With `copies` they map to [copies, ..., outputs]. `make` is offered `copies`, `output_gain` and
+    `images` only if it takes them. `key` is where it stands in the config.
+    """
+
+    def __init__(self, make: Callable[..., Any], images: Sequence[Image] = (), key: str = "net") -> None:
+        self._make, self._images, self._key = make, images, key
+        target = getattr(make, "target", make)
+        self._name = getattr(target, "__name__", repr(target))
+        found = inspect.signature(target).parameters
+        self._named = set(found)
+        self._takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in found.values())
+
+    def __call__(
+        self,
+        inputs: int,
+        outputs: int,
+        copies: int | None = None,
+        output_gain: float | None = None,
+        **keys: Any,
+    ) -> nn.Module:
+        images = keys.pop("images", self._images)
+        if "images" in self._named:
+            keys["images"] = images
+        hints = {"copies": copies, "output_gain": output_gain}
+        net = self._built(inputs, outputs, keys, {k: v for k, v in hints.items() if v is not None})
+        if type(net) in (MLP, CNN) and getattr(self._make, "target", None) is type(net):
+            return net
+        probe = _Probe(net, inputs, f"{self._key} {self._name}")
+        if copies and probe.shape(3) != (copies, 3, outputs):
+            probe.expect(outputs, ())
+            return Ensemble([self(inputs, outputs, None, output_gain, images=images) for _ in range(copies)])
+        probe.expect(outputs, (copies,) if copies else ())
+        if "forward" in vars(net) or isinstance(net, torch.jit.ScriptModule):
+            net = nn.Sequential(net)
+        net.forward = _OverLeadingAxes(net, probe.changes_inputs)
+        return net
+
+    def _built(self, inputs: int, outputs: int, keys: dict[str, Any], hints: dict[str, Any]) -> nn.Module:
+        named = {name: hint for name, hint in hints.items() if name in self._named}
+        try:
+            net = self._make(inputs, outputs, **keys, **(hints if self._takes_any else named))
+        except (TypeError, ConfigError) as error:  # It may pass its keys on to what lacks the hints.
+            if not any(name in str(error) for name in hints.keys() - named.keys()):
+                raise
+            net = self._make(inputs, outputs, **keys, **named)
+        if not isinstance(net, nn.Module):
+            raise ConfigError(
+                f"{self._key} {self._name} must give a torch.nn.Module, not {type(net).__name__}."
+            )
+        return net
+
+
+class _Probe:
+    """Passes of made-up batches, which also give a lazy module its parameters."""
+
+    def __init__(self, net: nn.Module, inputs: int, name: str) -> None:
+        self._net, self._inputs, self._name = net, inputs, name
+        self.changes_inputs = False
+
+    def shape(self, batch: int) -> Any:
+        features, training = torch.full((batch, self._inputs), -0.5), self._net.training
+        try:
+            with torch.no_grad():
+                result = self._net.eval()(features)
+        except Exception as error:
+            raise ConfigError(
+                f"{self._name} must take float32 features of shape [batch, {self._inputs}]. For "
+                f"{list(features.shape)} it raised {type(error).__name__}: {error}"
+            ) from None
+        self._net.train(training)
+        self.changes_inputs |= not features.is_meta and bool((features != -0.5).any())
+        if not isinstance(result, Tensor):
+            return f"a {type(result).__name__}"
+        return tuple(result.shape) if result.dtype == torch.float32 else f"a tensor of {result.dtype}"
+
+    def expect(self, outputs: int, copies: tuple[int, ...]) -> None:
+        for batch in (3, 1):
+            if (found := self.shape(batch)) != (wanted := (*copies, batch, outputs)):
+                raise ConfigError(
+                    f"{self._name} must map a batch of shape {[batch, self._inputs]} to one float32 tensor of "
+                    f"shape {list(wanted)}, but gave {found if isinstance(found, str) else list(found)}. It is "
+                    f"built as {self._name.partition(' ')[2]}(inputs={self._inputs}, outputs={outputs})."
+                )
+
+
+class _OverLeadingAxes:
+    """Stands in for a network's `forward`, which thus sees one batch axis and keeps its class and names."""
+
+    def __init__(self, net: nn.Module, copies_inputs: bool) -> None:
+        self._net, self._copies_inputs = net, copies_inputs
+
+    def __call__(self, inputs: Tensor, *others: Any, **keys: Any) -> Tensor:
+        batch = inputs if inputs.ndim == 2 else inputs.reshape(-1, inputs.shape[-1])
+        batch = batch.clone() if self._copies_inputs else batch
+        outputs = type(self._net).forward(self._net, batch, *others, **keys)
+        return outputs if inputs.ndim == 2 else outputs.unflatten(-2, inputs.shape[:-1])
+
+
+class Ensemble(nn.ModuleList):
+    """Independent networks on the same inputs."""
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        batch = inputs.reshape(-1, inputs.shape[-1])
+        return torch.stack([member(batch) for member in self]).unflatten(1, inputs.shape[:-1])

@@ -1,0 +1,117 @@
+"""What a checkpoint holds of a run, and putting it back."""
+
+import hashlib
+import random
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from rl.core.errors import ConfigError, TrainingError
+from rl.core.rows import Tensors
+from rl.nets.modes import is_shipped
+from rl.system import distributed, ranks
+from rl.training.evaluator import Score
+
+if TYPE_CHECKING:
+    from rl.training.run import Run
+
+
+def weights_sha256(weights: Tensors) -> str:
+    digest = hashlib.sha256()
+    for name in sorted(weights):
+        if isinstance(weights[name], torch.Tensor):
+            digest.update(name.encode() + weights[name].cpu().numpy().tobytes())
+    return digest.hexdigest()
+
+
+def non_finite_weights(agent: nn.Module) -> list[str]:
+    return [name for name, parameter in agent.named_parameters() if not parameter.isfinite().all()]
+
+
+def parts(run: "Run", source: dict[str, Any] | None) -> dict[str, Any]:
+    """`source` is the state of the envs and their collectors; None if a stuck round has lost it."""
+    agent, env_steps = run.agent, run.tally.env_steps
+    if names := non_finite_weights(agent):
+        raise TrainingError(f"Training diverged: the weights {names[0]} became non-finite.")
+    if ranks.count() > 1:
+        own = weights_sha256(agent.policy.state_dict())
+        if distributed.all_reduce_max(own != distributed.broadcast(own)):
+            raise TrainingError(
+                "The ranks' policies have drifted apart. An agent must take its steps with "
+                "rl.accel.optimizer.Optimizer, and all ranks need the same kind of processor."
+            )
+    with_buffer = run.settings.checkpoint.buffer or agent.needs.on_policy or not env_steps
+    return {
+        "blueprint": run.blueprint | {"env_steps": env_steps},
+        "policy": run.weights(),
+        "agent": agent.state_dict(),
+        "best": run.best_weights,
+        "source": source,
+        "buffer": run.buffer.state_dict() if with_buffer else None,
+        "run": {
+            "tally": run.tally.state_dict(),
+            "scored": run.scored,
+            "unscored": [tuple(score) for score in run.evaluator.waiting],
+            "random": torch.get_rng_state(),
+            "cuda_random": torch.cuda.get_rng_state() if torch.cuda.is_initialized() else None,
+            "other_random": (random.getstate(), np.random.get_state()),
+            "attributes": run.attributes.changes(),
+            "frozen": [name for name, parameter in agent.named_parameters() if not parameter.requires_grad],
+            "compile": run.accelerator.histories,
+            "callbacks": run.callbacks.state_dict(),
+            "stopped_at": run.settings.total_steps if run.callbacks.stopped else None,
+            "metrics_size": run.files.metrics_size(),
+            "exact": run.exact,
+        },
+    }
+
+
+def load_learner(run: "Run", saved: dict[str, Any]) -> list[str]:
+    """All that the envs' restoring and the first round need. Returns the reasons why it is not exact."""
+    state, agent = saved["run"], run.agent
+    try:
+        agent.load_state_dict(saved["agent"])
+    except (RuntimeError, KeyError) as error:
+        cause = " ".join(str(error).split())[:300]
+        raise ConfigError(f"The checkpoint does not fit the agent as its code is now. {cause}") from None
+    if saved["buffer"] is not None:
+        run.buffer.load_state_dict(saved["buffer"])
+    lost = [] if saved["buffer"] is not None else ["the buffer was not saved and starts empty"]
+    if saved["source"] is None:
+        lost.append("the envs were stuck when the run stopped, and start new episodes")
+    for name, before in saved["blueprint"]["numerics"].items():
+        if before != (now := run.blueprint["numerics"][name]):
+            lost.append(f"{name} was {before} and is now {now}")
+
+    if "attributes" not in state:  # Release 0.1 had no modes, and other rules for optimisers and traces.
+        own = not all(map(_in_shipped_nets, agent.modules()))
+        if own or run.accelerator.inductor:
+            lost.append(f"release 0.1 trained {'agents and networks of your own' if own else 'compiled'} otherwise")
+        return lost
+    missing = run.attributes.load(state["attributes"]) + run.attributes.unsaved()
+    lost += [f"the agent's {path} cannot be saved; keep its state in get_extra_state" for path in missing]
+    for name, parameter in agent.named_parameters():
+        parameter.requires_grad_(name not in state["frozen"])
+    run.accelerator.histories = state["compile"]
+    run.callbacks.stopped = state["stopped_at"] == run.settings.total_steps
+    return lost + run.callbacks.load_state_dict(state["callbacks"])
+
+
+def _in_shipped_nets(module: nn.Module) -> bool:
+    layers = (nn.Sequential, nn.ModuleList, nn.ParameterList, nn.Conv2d, nn.ReLU, nn.GRUCell)
+    return is_shipped(type(module)) or (type(module) in layers and "forward" not in vars(module))
+
+
+def load_progress(run: "Run", saved: dict[str, Any]) -> None:
+    state = saved["run"]
+    run.tally.load_state_dict(state["tally"] | ({} if saved["source"] else {"running": None}))
+    run.scored, run.best_weights, run.exact = state["scored"], saved["best"], state["exact"]
+    run.evaluator.waiting.extend(Score(*score) for score in state["unscored"])
+    torch.set_rng_state(state["random"])
+    if state["cuda_random"] is not None and torch.cuda.is_initialized():
+        torch.cuda.set_rng_state(state["cuda_random"])
+    if "other_random" in state:
+        random.setstate(state["other_random"][0])
+        np.random.set_state(state["other_random"][1])
