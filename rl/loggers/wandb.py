@@ -1,27 +1,29 @@
-"""Weights & Biases, in a process of its own: whatever it does there, the run goes on."""
+"""Weights & Biases. Whatever its client or its server does, the run goes on and no row is lost."""
 
-import gc
 import hashlib
+import itertools
 import json
 import logging
-import netrc
 import os
 import queue
 import shlex
+import shutil
+import subprocess
+import sys
 import threading
+import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
-from urllib.parse import urlparse
 
 from rl.core import checks
 from rl.loggers import Logger
-from rl.system.channel import Channel
-from rl.system.messages import show_messages
-from rl.system.process import Child, end_children
+from rl.loggers.wandb_client import Client, ClientError, Part
 
 log = logging.getLogger(__name__)
 
-_FINISH_SECONDS = 120.0
+_CLIENT_SECONDS = 10.0  # For the client's own work in one call, on top of its wait for the server.
+_INTERRUPTED_SECONDS = 60.0  # Half of Slurm's notice: submitit requeues a job only after `close`.
 
 
 class WandbLogger(Logger):
@@ -35,6 +37,7 @@ class WandbLogger(Logger):
         name: str | None = None,
         tags: list[str] | None = None,
         mode: str | None = None,
+        timeout: float = 15,
     ) -> None:
         if mode is not None:
             checks.one_of("mode", mode, ("online", "offline", "disabled"))
@@ -42,16 +45,7 @@ class WandbLogger(Logger):
         self._options: dict[str, Any] = {k: str(v) for k, v in given.items() if v is not None}
         if tags:
             self._options["tags"] = [str(tag) for tag in (tags if isinstance(tags, list) else [tags])]
-        self._process = Child("wandb", _serve)  # Now, so that it imports while the run is built.
-        self._messages: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        # Through a thread, since a pipe that nobody reads would block the learner.
-        self._sender = threading.Thread(target=self._send, daemon=True)
-        self._sender.start()
-        self._began = False
-
-    def _send(self) -> None:
-        while (message := self._messages.get()) is not None:
-            self._process.channel.send(message)
+        self._delivery = _Delivery(checks.positive("timeout", timeout))
 
     def begin(self, run_dir: Path, run_id: str, label: str, config: dict[str, Any]) -> None:
         shared = {key: value for key, value in config.items() if key not in ("seed", "logger")}
@@ -63,77 +57,142 @@ class WandbLogger(Logger):
         }
         if "WANDB_SWEEP_ID" in os.environ:  # Its agent has chosen the id, and looks for the result there.
             run_id = os.environ.get("WANDB_RUN_ID", run_id)
-        self._messages.put(defaults | self._options | {"id": run_id, "dir": str(run_dir), "config": config})
-        self._began = True
+        fixed = {"id": run_id, "dir": str(run_dir.absolute()), "config": config}
+        self._delivery.begin(defaults | self._options | fixed)
 
     def log(self, row: dict[str, float]) -> None:
-        self._messages.put(row)
+        self._delivery.add(row)
 
     def finish(self, summary: dict[str, Any]) -> None:
-        self._messages.put(summary)
+        self._delivery.finish(summary)
 
     def close(self) -> None:
-        self._messages.put(None)
-        self._sender.join(_FINISH_SECONDS if self._began else 1.0)
-        if self._began and not self._sender.is_alive():
-            end_children([self._process], _FINISH_SECONDS)
-        self._process.end()
-        if self._began and self._process.exit_code:
-            log.warning(
-                "W&B did not finish: its process %s. metrics.jsonl is whole.", self._process.cause_of_death()
-            )
+        self._delivery.close()
 
 
-def _serve(channel: Channel) -> None:
-    show_messages()
-    try:
-        import wandb
+class _Delivery:
+    """A thread that hands one start's rows to a client, and to a new client if that one fails.
 
-        gc.freeze()  # So that this process exits sooner; the command waits for it.
-        run = _started(wandb, channel.receive())
-        run.define_metric("*", step_metric="env_steps")
-        while "status" not in (row := channel.receive()):
-            run.log(row)  # Without `step=`, which would drop an evaluation that comes late.
-        run.summary.update(row)
-        run.finish(exit_code=int(row["status"] == "failed"))
-    except EOFError:
-        raise
-    except Exception as error:
-        log.warning("W&B failed and is now off; the run goes on, and metrics.jsonl has it all: %s", error)
+    What may not have reached the server ends up in an offline part. So one `wandb sync` of the
+    folder, which takes the offline parts and skips the online ones, always completes the run.
+    """
 
+    def __init__(self, timeout: float) -> None:
+        self._timeout = timeout
+        self._client = Client()  # Now, so that it imports while the run is built.
+        self._inbox: queue.SimpleQueue[str | None] = queue.SimpleQueue()
+        self._rows: list[str] = []  # As JSON, which is smaller than a dict and cannot change.
+        self._has_all = False
+        self._summary: dict[str, Any] = {"status": "failed"}  # If it is closed without one.
+        self._thread: threading.Thread | None = None
+        self._answered = time.monotonic()
+        self._abandoned = False
 
-def _started(wandb: Any, options: dict[str, Any]) -> Any:
-    mode = options.pop("mode", None) or os.environ.get("WANDB_MODE")
-    # Its own notes on the machine and the code would describe this process; the run folder has ours.
-    settings = {"silent": True, "console": "off", "disable_git": True, "x_disable_meta": True}
-    reason = "W&B is offline"
-    if mode == "disabled":
-        return wandb.init(mode=mode)
-    if mode != "offline" and not _has_key():
-        reason += ", as it has no API key"
-    elif mode != "offline":
+    def begin(self, options: dict[str, Any]) -> None:
+        self._options, self._folder = options, Path(options["dir"], "wandb")
+        self._thread = threading.Thread(target=self._run, name="wandb", daemon=True)
+        self._thread.start()
+
+    def add(self, row: dict[str, float]) -> None:
+        if self._thread and self._thread.is_alive():
+            self._inbox.put(json.dumps(row))
+
+    def finish(self, summary: dict[str, Any]) -> None:
+        self._summary = dict(summary)
+        self._inbox.put(None)
+
+    def close(self) -> None:
+        """Waits for as long as a client makes progress. One that makes none is killed."""
+        if self._thread is None:
+            self._client.close()
+            return
+        self._inbox.put(None)
+        began = self._answered = time.monotonic()
+        while self._thread.is_alive():
+            now = time.monotonic()
+            self._abandoned = self._summary["status"] == "interrupted" and now - began > _INTERRUPTED_SECONDS
+            if self._abandoned or now - self._answered > self._timeout + _CLIENT_SECONDS:
+                self._answered = now
+                self._client.kill()
+            self._thread.join(0.1)
+
+    def _run(self) -> None:
         try:
-            run = wandb.init(**options, mode=mode, resume="allow", settings=settings | {"init_timeout": 30})
-            if not run.offline:
-                log.info("W&B: %s", run.url)
-            return run
+            part = self._deliver()
+            if part and part.url and self._has_offline_parts():
+                # Their upload will bring back an old summary and config, unless a newer part follows.
+                self._replace_client()
+                self._call("start", self._options | {"mode": "offline"}, self._timeout)
+                self._call("finish", self._summary)
+                log.info("W&B lacks an earlier part of this run. To upload it: %s", self._sync())
         except Exception as error:
-            reason += f", as it could not connect ({str(error).splitlines()[0]})"
-            wandb.teardown()
-    run = wandb.init(**options, mode="offline", settings=settings)
-    log.info("%s. To upload the run: wandb sync %s", reason, shlex.quote(str(Path(run.dir).parent)))
-    return run
+            log.warning("W&B failed and is now off; the run goes on, and metrics.jsonl has it all: %s", error)
+            if any(self._folder.glob("*/*.wandb")):
+                log.warning("To upload what W&B has saved: %s", self._sync("--include-online"))
+        finally:
+            self._client.close()
 
+    def _deliver(self) -> Part | None:
+        """Twice as the user chose, and then offline. A scheduler's SIGTERM ends W&B's core, for one."""
+        before: int | None = None  # The rows that the server held of earlier starts.
+        part, arrived, offline, reason = None, 0, False, ""
+        for attempt in itertools.count(1):
+            try:
+                options = self._options | ({"mode": "offline"} if offline else {})
+                broken, part = part, self._call("start", options, self._timeout)
+                if part is None:
+                    break
+                if broken and not broken.url:
+                    shutil.rmtree(broken.folder, ignore_errors=True)  # This part will have its rows.
+                if part.url:
+                    before = part.held if before is None else before
+                    arrived = max(part.held - before, 0)
+                if not broken or broken.url != part.url:
+                    self._announce(part, part.reason or reason)
+                for row in itertools.islice(self._every_row(), arrived, None):
+                    self._call("log", json.loads(row))
+                self._call("finish", self._summary)
+                break
+            except (ClientError, TimeoutError) as error:
+                if offline:
+                    raise
+                offline = attempt == 2 or isinstance(error, TimeoutError)
+                reason = f"the upload failed ({error})"
+                self._replace_client()
+        return part
 
-def _has_key() -> bool:
-    if os.environ.get("WANDB_API_KEY") or os.environ.get("WANDB_IDENTITY_TOKEN_FILE"):
-        return True
-    host = urlparse(os.environ.get("WANDB_BASE_URL", "")).netloc
-    for path in (os.environ.get("NETRC"), Path.home() / ".netrc", Path.home() / "_netrc"):
+    def _every_row(self) -> Iterator[str]:
+        """From the first of this start, and waiting for new ones until the run ends."""
+        yield from self._rows
+        while not self._has_all:
+            if (row := self._inbox.get()) is None:
+                self._has_all = True
+            else:
+                self._rows.append(row)
+                yield row
+
+    def _call(self, method: str, *arguments: Any) -> Any:
         try:
-            hosts = netrc.netrc(path).hosts if path else {}
-        except (OSError, netrc.NetrcParseError):
-            continue
-        if host in hosts or any("wandb" in known for known in hosts):
-            return True
-    return False
+            return self._client.call(method, *arguments)
+        finally:
+            self._answered = time.monotonic()
+
+    def _replace_client(self) -> None:
+        self._client.close()
+        if self._abandoned:
+            raise TimeoutError("the run was interrupted, and could wait no longer")
+        self._client = Client()
+
+    def _announce(self, part: Part, reason: str) -> None:
+        if part.url:
+            log.info("W&B: %s", part.url)
+        else:
+            log.info("W&B is offline%s. To upload the run: %s", reason and f", as {reason}", self._sync())
+
+    def _has_offline_parts(self) -> bool:
+        files = self._folder.glob("offline-*/*.wandb")
+        return any(not file.with_suffix(".wandb.synced").exists() for file in files)
+
+    def _sync(self, *flags: str) -> str:
+        words = ["wandb", "sync", *flags, str(self._folder)]
+        return subprocess.list2cmdline(words) if sys.platform == "win32" else shlex.join(words)
