@@ -20,9 +20,9 @@ def pip(*arguments):
 @pytest.mark.parametrize("way", ["wheel", pytest.param("git", marks=pytest.mark.slow)])
 def test_the_headline_command_runs_when_installed(way):
     source, site = Path("source").resolve(), Path("site").resolve()
-    for folder in ("rl", "conf", "sweep", "hydra_plugins"):
+    for folder in ("rl", "conf", "hydra_plugins"):
         shutil.copytree(
-            ROOT / folder, source / folder, symlinks=True, ignore=shutil.ignore_patterns("__pycache__")
+            ROOT / folder, source / folder, ignore=shutil.ignore_patterns("__pycache__")
         )
     for file in ("train.py", "pyproject.toml", "README.md", ".gitignore"):
         shutil.copy(ROOT / file, source)
@@ -47,6 +47,15 @@ def test_the_headline_command_runs_when_installed(way):
     assert "Preset: pendulum/ppo" in run.output
     (folder,) = Path("runs").iterdir()
     assert summary(folder)["status"] == "finished"
+
+
+def test_the_repository_holds_no_symlink():
+    """Git on Windows checks one out as a text file."""
+    files = subprocess.run(["git", "-C", ROOT, "ls-files", "--stage"], capture_output=True, text=True)
+    if files.returncode:
+        pytest.skip("This is no git checkout.")
+    assert "conf/sweep/seeds.yaml" in files.stdout
+    assert not [line for line in files.stdout.splitlines() if line.startswith("120000")]
 
 
 def test_the_headline_preset_solves_pendulum():
