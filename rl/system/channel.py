@@ -1,16 +1,22 @@
 """Messages between two processes, over a pair of pipes."""
 
+import contextlib
+import math
 import os
 import pickle
 import select
 import sys
-from collections.abc import Mapping
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Mapping
 from multiprocessing import connection
 from typing import Any
 
 import cloudpickle
 
 _HEADER = 8
+_MOST_HANDLES = 60  # Windows waits on no more at once.
 
 
 def encoded(message: Any) -> bytes:
@@ -18,8 +24,13 @@ def encoded(message: Any) -> bytes:
     return b"" if message is None else bytes(cloudpickle.dumps(message, pickle.HIGHEST_PROTOCOL))
 
 
+def _framed(data: bytes) -> memoryview:
+    """Never empty: Windows' pipes keep messages apart themselves, but a wait loses one of no bytes."""
+    return memoryview(len(data).to_bytes(_HEADER, "little") + data)
+
+
 class Channel:
-    """One end of a conversation."""
+    """A child's end of a conversation. It may wait for ever, since it dies with its parent."""
 
     def __init__(self, reader: Any, writer: Any) -> None:
         self.reader, self._writer = reader, writer
@@ -28,40 +39,132 @@ class Channel:
     def send(self, message: Any) -> None:
         self.send_bytes(encoded(message))
 
-    def receive(self) -> Any:
-        """Raises `EOFError` once the other end is gone."""
-        data = self.receive_bytes()
+    def receive(self, timeout: float | None = None) -> Any:
+        """Raises `EOFError` once the other end is gone.
+
+        A parent's end raises `TimeoutError` when no byte comes for `timeout`, and is then of no more use.
+        """
+        data = self.receive_bytes(timeout)
         return pickle.loads(data) if data else None
 
     def send_bytes(self, data: bytes) -> None:
         """A dead peer is no error here: the wait for its answer finds out, and can say how."""
-        try:
+        self._write(_framed(data))
+
+    def _write(self, rest: memoryview) -> None:
+        with contextlib.suppress(BrokenPipeError):
             if sys.platform == "win32":
-                self._writer.send_bytes(data)
+                self._writer.send_bytes(rest)
                 return
-            rest = memoryview(len(data).to_bytes(_HEADER, "little") + data)
             while rest:
                 rest = rest[os.write(self._out, rest) :]
-        except BrokenPipeError:
-            pass
 
-    def receive_bytes(self) -> bytes:
-        if sys.platform == "win32":
-            return self.reader.recv_bytes()
-        return self._read(int.from_bytes(self._read(_HEADER), "little"))
+    def receive_bytes(self, timeout: float | None = None) -> bytes:
+        if sys.platform == "win32":  # There, a message that has begun to arrive needs no more of its sender.
+            self._wait_for_bytes(timeout)
+            try:
+                return self.reader.recv_bytes()[_HEADER:]
+            except BrokenPipeError:
+                raise EOFError from None
+        return self._read(int.from_bytes(self._read(_HEADER, timeout), "little"), timeout)
 
-    def _read(self, size: int) -> bytes:
+    def _read(self, size: int, timeout: float | None) -> bytes:
         parts = []
         while size:
-            parts.append(os.read(self._in, min(size, 1 << 16)))
+            try:
+                parts.append(os.read(self._in, min(size, 1 << 16)))
+            except BlockingIOError:
+                self._wait_for_bytes(timeout)
+                continue
             if not parts[-1]:
                 raise EOFError
             size -= len(parts[-1])
         return b"".join(parts)
 
+    def _wait_for_bytes(self, timeout: float | None) -> None:
+        """At this end the read itself waits."""
+
     def close(self) -> None:
         self.reader.close()
         self._writer.close()
+
+
+class ParentChannel(Channel):
+    """The end that a stuck child cannot hold up.
+
+    A send never waits: a thread writes what the pipe does not take at once. So it is the wait for the
+    answer, which has a limit, that finds a child which no longer reads.
+    """
+
+    def __init__(self, reader: Any, writer: Any, is_alive: Callable[[], bool]) -> None:
+        super().__init__(reader, writer)
+        self._is_alive, self._waiter = is_alive, Waiter({0: self})
+        self._backlog: deque[memoryview] = deque()  # While it holds anything, the thread owns the writer.
+        self._lock = threading.RLock()
+        if sys.platform != "win32":
+            os.set_blocking(self._in, False)
+            os.set_blocking(self._out, False)
+
+    def send_bytes(self, data: bytes) -> None:
+        rest = _framed(data)
+        with self._lock:
+            if self.reader.closed:
+                return
+            if self._backlog:
+                self._backlog.append(rest)
+            elif rest := rest[self._write_at_once(rest) :]:
+                self._backlog.append(rest)
+                threading.Thread(target=self._write_backlog, name="manyfold-pipe", daemon=True).start()
+
+    def _write_at_once(self, frame: memoryview) -> int:
+        """How many of its bytes are done with."""
+        if sys.platform == "win32":
+            # No write there is sure not to wait, but for a step's empty command: only one is ever unread.
+            if len(frame) > _HEADER:
+                return 0
+            self._write(frame)
+            return _HEADER
+        try:
+            return os.write(self._out, frame)
+        except BlockingIOError:
+            return 0
+        except BrokenPipeError:
+            return len(frame)
+
+    def _write_backlog(self) -> None:
+        if sys.platform != "win32":
+            os.set_blocking(self._out, True)  # One long write, which needs no turns at the GIL.
+        while True:
+            self._write(self._backlog[0])
+            with self._lock:
+                self._backlog.popleft()
+                if self._backlog:
+                    continue
+                if self.reader.closed:
+                    self._writer.close()
+                elif sys.platform != "win32":
+                    os.set_blocking(self._out, False)
+                return
+
+    def has_message(self, within: float) -> bool:
+        """Whether one has begun to arrive, or the other end is gone."""
+        return bool(self._waiter.ready(within))
+
+    def _wait_for_bytes(self, timeout: float | None) -> None:
+        deadline = time.monotonic() + (math.inf if timeout is None else timeout)
+        while not self.has_message(0.1):
+            # A fork of a dead child may hold its pipe open.
+            if not self._is_alive() and not self.has_message(0):
+                raise EOFError
+            if time.monotonic() >= deadline:
+                raise TimeoutError
+
+    def close(self) -> None:
+        """What was sent still arrives, if the child lives to read it."""
+        with self._lock:
+            self.reader.close()
+            if not self._backlog:
+                self._writer.close()
 
 
 class Waiter:
@@ -78,6 +181,18 @@ class Waiter:
     def ready(self, seconds: float | None) -> list[int]:
         """The keys of those channels; none if `seconds` pass first."""
         if sys.platform == "win32":
-            return [self._places[r.fileno()] for r in connection.wait(self._readers, seconds)]
+            return [self._places[reader.fileno()] for reader in _wait_in_turns(self._readers, seconds)]
         events = self._poller.poll(None if seconds is None else seconds * 1000)
         return [self._places[descriptor] for descriptor, _ in events]
+
+
+def _wait_in_turns(readers: list[Any], seconds: float | None) -> list[Any]:
+    if len(readers) <= _MOST_HANDLES:
+        return connection.wait(readers, seconds)
+    deadline = time.monotonic() + (math.inf if seconds is None else seconds)
+    groups = [readers[start : start + _MOST_HANDLES] for start in range(0, len(readers), _MOST_HANDLES)]
+    while True:
+        ready = [reader for group in groups for reader in connection.wait(group, 0)]
+        if ready or time.monotonic() >= deadline:
+            return ready
+        time.sleep(0.001)

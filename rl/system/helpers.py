@@ -25,17 +25,20 @@ class Helper:
         self.process.channel.send(make)
 
     def ask(self, method: str, *arguments: Any) -> None:
-        """Each request gets one answer; take it before the next request."""
+        """Each request gets one answer; take it before the next request. Never waits."""
         self.process.channel.send((method, arguments))
 
     def has_answered(self, within: float) -> bool:
         if not self.process.is_alive():
             raise self.death()
-        return bool(self.process.channel.reader.poll(within))
+        return self.process.channel.has_message(within)
 
-    def answer(self) -> Any:
+    def answer(self, timeout: float | None = None, key: str = "worker_timeout") -> Any:
+        """It has hung if no more of its answer comes for `timeout`, which the setting `key` gives."""
         try:
-            result = self.process.channel.receive()
+            result = self.process.channel.receive(timeout)
+        except TimeoutError:
+            raise self.hang(timeout, key) from None
         except (EOFError, OSError):
             raise self.death() from None
         if isinstance(result, _Failure):
@@ -45,23 +48,27 @@ class Helper:
     def death(self) -> TrainingError:
         return TrainingError(f"{self.name} {self.process.cause_of_death()}.")
 
+    def hang(self, timeout: float | None, key: str) -> TrainingError:
+        return TrainingError(
+            f"{self.name} hung: it made no progress for {timeout:g} s. If it is only slow, raise {key}."
+        )
 
-def answers(helpers: Sequence[Helper], timeout: float | None, heartbeats: Sequence[Any]) -> list[Any]:
+
+def answers(
+    helpers: Sequence[Helper], timeout: float | None, heartbeats: Sequence[Any], key: str = "worker_timeout"
+) -> list[Any]:
     """Every helper's answer, in order. One whose heartbeat stands still for `timeout` has hung."""
     results: dict[int, Any] = {}
     stalls = Stalls()
     waiter = Waiter({place: helper.process.channel for place, helper in enumerate(helpers)})
     while len(results) < len(helpers):
         for place in (ready := waiter.ready(0.2)):
-            results[place] = helpers[place].answer()
+            results[place] = helpers[place].answer(timeout, key)
         for place in () if ready else sorted(set(range(len(helpers))) - set(results)):
             if not helpers[place].process.is_alive():
                 raise helpers[place].death()
             if stalls.has_stalled(place, int(heartbeats[place][0]), timeout):
-                raise TrainingError(
-                    f"{helpers[place].name} hung: it made no progress for {timeout:g} s. "
-                    "If it is only slow, raise worker_timeout."
-                )
+                raise helpers[place].hang(timeout, key)
     return [results[place] for place in range(len(helpers))]
 
 

@@ -3,11 +3,13 @@
 A child is a fresh interpreter, as under `multiprocessing`'s spawn, with three differences. It does
 not import the main script again, so it stays small and scripts need no `__main__` guard. It leads
 its own process group, so Ctrl-C reaches the parent alone and whatever the child starts ends with
-it. And it holds a lifeline, a pipe whose closing kills that group.
+it. And it holds a lifeline, a pipe whose closing kills that group. On Windows a job
+object is both the group and the lifeline.
 """
 
 import contextlib
 import json
+import logging
 import os
 import signal
 import subprocess
@@ -19,10 +21,13 @@ from collections.abc import Callable, Iterable, Sequence
 from multiprocessing import connection
 from typing import Any
 
-from rl.system.channel import Channel
+from rl.system.channel import Channel, ParentChannel
 from rl.system.shared import SharedMemory
 from rl.system.signals import STOP_SIGNALS
 
+log = logging.getLogger(__name__)
+
+_DYING_SECONDS = 10.0
 _SETTINGS = "MANYFOLD_CHILD"
 _BOOT = (
     f"import json, os, sys; settings = json.loads(os.environ.pop('{_SETTINGS}')); "
@@ -38,7 +43,44 @@ def _disown_children() -> None:
         lifeline.close()
 
 
-if sys.platform != "win32":
+if sys.platform == "win32":
+    import ctypes
+    import uuid
+    from ctypes import wintypes
+
+    _kernel = ctypes.WinDLL("kernel32", use_last_error=True)
+    _kernel.CreateJobObjectW.restype = _kernel.OpenJobObjectW.restype = wintypes.HANDLE
+
+    def _checked(result: int | None) -> wintypes.HANDLE:
+        if not result:
+            raise ctypes.WinError(ctypes.get_last_error())
+        return wintypes.HANDLE(result)
+
+    class _Job:
+        """When its one handle closes, as at the parent's death, Windows kills all that is in it."""
+
+        def __init__(self) -> None:
+            self.name = f"manyfold-{uuid.uuid4().hex}"
+            job = _checked(_kernel.CreateJobObjectW(None, self.name))
+            self.close = weakref.finalize(self, _kernel.CloseHandle, job)
+            self.close.atexit = False  # Owners that clean up at the exit come first.
+            limits = (wintypes.DWORD * 36)()  # JOBOBJECT_EXTENDED_LIMIT_INFORMATION, which is class 9.
+            limits[4] = 0x2000  # JOB_OBJECT_LIMIT_KILL_ON_JOB_CLOSE
+            _checked(_kernel.SetInformationJobObject(job, 9, limits, ctypes.sizeof(limits)))
+
+        @property
+        def closed(self) -> bool:
+            return not self.close.alive
+
+    def _join_job(name: str) -> None:
+        """The child's own doing: in a virtual environment, the parent knows only a launcher's process."""
+        if not (found := _kernel.OpenJobObjectW(1, False, name)):  # JOB_OBJECT_ASSIGN_PROCESS
+            os._exit(1)  # The parent is already gone.
+        job, this_process = wintypes.HANDLE(found), wintypes.HANDLE(-1)
+        _checked(_kernel.AssignProcessToJobObject(job, this_process))
+        _kernel.CloseHandle(job)
+
+else:
     os.register_at_fork(after_in_child=_disown_children)
 
 
@@ -50,10 +92,9 @@ class Child:
     ) -> None:
         reader, child_writer = connection.Pipe(duplex=False)
         child_reader, writer = connection.Pipe(duplex=False)
-        lifeline, self._lifeline = connection.Pipe(duplex=False)
-        ends = (child_reader, child_writer, lifeline)
+        ends = [child_reader, child_writer]
         handles = [end.fileno() for end in ends]
-        settings = {
+        settings: dict[str, Any] = {
             "path": [os.fspath(entry) for entry in sys.path],
             "handles": handles,
             # Schedulers signal every process of a job. What the parent handles is its to act on.
@@ -61,6 +102,8 @@ class Child:
         }
         options: dict[str, Any]
         if sys.platform == "win32":
+            self._lifeline = _Job()
+            settings["lifeline"] = self._lifeline.name
             for handle in handles:
                 os.set_handle_inheritable(handle, True)
             options = {
@@ -68,8 +111,12 @@ class Child:
                 "creationflags": subprocess.CREATE_NEW_PROCESS_GROUP,
             }
         else:
-            options = {"pass_fds": handles + [m.descriptor for m in memories], "process_group": 0}
-        self._process = subprocess.Popen(
+            lifeline, self._lifeline = connection.Pipe(duplex=False)
+            ends.append(lifeline)
+            settings["lifeline"] = lifeline.fileno()
+            inherited = [*handles, lifeline.fileno(), *(memory.descriptor for memory in memories)]
+            options = {"pass_fds": inherited, "process_group": 0}
+        self._process = process = subprocess.Popen(
             [sys.executable, "-c", _BOOT, f"manyfold-{name}"],
             env={**_ONE_THREAD, **os.environ, _SETTINGS: json.dumps(settings)},
             stdin=subprocess.DEVNULL,
@@ -77,8 +124,8 @@ class Child:
         )
         for end in ends:
             end.close()
-        self.pid = self._process.pid
-        self.channel = Channel(reader, writer)
+        self._name, self.pid = name, process.pid
+        self.channel = ParentChannel(reader, writer, lambda: process.poll() is None)
         _LIFELINES.add(self._lifeline)
         self.channel.send(main)
 
@@ -95,6 +142,8 @@ class Child:
             code = self._process.wait(2)
         except subprocess.TimeoutExpired:
             return "closed its pipe"
+        if code > 0xFFFF:  # Windows' crashes are known by their codes in hexadecimal.
+            return f"crashed with exit code 0x{code:X}"
         if code >= 0:
             return f"exited with exit code {code}"
         name = signal.Signals(-code).name if -code in set(signal.Signals) else f"signal {-code}"
@@ -111,15 +160,24 @@ class Child:
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(self.pid, signal.SIGKILL)
         self._process.kill()
-        self._process.wait()
         self._lifeline.close()
         self.channel.close()
+        try:
+            self._process.wait(_DYING_SECONDS)
+        except subprocess.TimeoutExpired:
+            log.warning(
+                "The %s process (pid %d) was killed but has not ended. It may be stuck in a driver.",
+                self._name,
+                self.pid,
+            )
 
     def hang_up(self) -> None:
         """The child's next `receive` raises `EOFError`, which asks it to clean up and exit."""
-        if not self._lifeline.closed:
+        if self._lifeline.closed:
+            return
+        if sys.platform != "win32":
             self.channel.send(_HangUp())  # Closing is not enough: a fork of ours may hold the pipe.
-            self.channel.close()
+        self.channel.close()
 
 
 class _HangUp:
@@ -147,13 +205,16 @@ def end_children(children: Sequence[Child], grace: float) -> None:
 def _run_child(settings: dict[str, Any]) -> None:
     for number in settings["leave"]:
         signal.signal(number, lambda *_: None)  # Unlike SIG_IGN, not inherited by what an env starts.
-    kind = getattr(connection, "PipeConnection", connection.Connection)
-    reader, writer, lifeline = (kind(handle) for handle in settings["handles"])
-    if sys.platform != "win32":
+    if sys.platform == "win32":
+        _join_job(settings["lifeline"])
         for handle in settings["handles"]:
+            os.set_handle_inheritable(handle, False)
+        channel = Channel(*map(connection.PipeConnection, settings["handles"]))
+    else:
+        for handle in (*settings["handles"], settings["lifeline"]):
             os.set_inheritable(handle, False)
-    _die_with_parent(lifeline)
-    channel = Channel(reader, writer)
+        _die_with_parent(connection.Connection(settings["lifeline"]))
+        channel = Channel(*map(connection.Connection, settings["handles"]))
     with contextlib.suppress(EOFError):
         channel.receive()(channel)
 
@@ -180,8 +241,6 @@ def _die_with_parent(lifeline: Any) -> None:
     def watch() -> None:
         with contextlib.suppress(EOFError, OSError):
             lifeline.recv_bytes()
-        if sys.platform != "win32":
-            os.killpg(0, signal.SIGKILL)
-        os._exit(1)
+        os.killpg(0, signal.SIGKILL)
 
     threading.Thread(target=watch, daemon=True).start()

@@ -48,17 +48,17 @@ class Mailbox:
         if data or self.other[_ASLEEP] or not COUNTED:
             self.channel.send_bytes(data)
 
-    def receive(self) -> Any:
-        """Call only after a `Watch` has named this mailbox."""
+    def receive(self, timeout: float | None = None) -> Any:
+        """Call only after a `Watch` has named this mailbox. `timeout` is as for a channel."""
         count = self.other[_COUNT]
         if not COUNTED:
-            return self.channel.receive()
+            return self.channel.receive(timeout)
         if count == self.taken:
             raise EOFError
         self.taken = count
         if not self.other[_HAS_CONTENT]:
             return None
-        while not (data := self.channel.receive_bytes()):
+        while not (data := self.channel.receive_bytes(timeout)):
             pass  # A wake-up call that was not needed.
         return pickle.loads(data)
 

@@ -125,27 +125,35 @@ class SubprocVectorEnv(BlockVectorEnv):
         stalls: Stalls,
     ) -> tuple[int, Any]:
         """The next child to answer, and its result."""
+        seconds = patience(method, timeout)
         while (answered := watch.next(_CHECK_SECONDS)) is None:
             for place in sorted(places):
                 # A fork of a dead child may hold its pipe open, so the pipe alone does not tell.
                 if not self._children[place].is_alive():
                     raise self._death(place)
-                index, seconds = int(self._cells[f"cursor{place}"][0]), patience(method, timeout)
+                index = self._cursor(place)
                 if seconds is not None and stalls.has_stalled(place, index, seconds):
                     raise _LostChildError(place, hung(index, method, seconds))
         try:
-            result = self._mailboxes[answered].receive()
+            result = self._mailboxes[answered].receive(seconds)
+        except TimeoutError:
+            assert seconds is not None
+            raise _LostChildError(answered, hung(self._cursor(answered), method, seconds)) from None
         except (EOFError, OSError):
             raise self._death(answered) from None
         if isinstance(result, SubEnvError) and method not in ("call", "set_attr"):
             raise _LostChildError(answered, result)
         return answered, result
 
+    def _cursor(self, place: int) -> int:
+        """The sub-env that this child is at."""
+        return int(self._cells[f"cursor{place}"][0])
+
     def _death(self, place: int) -> _LostChildError:
         own = self._rows[place]
         envs = "it" if own.stop - own.start == 1 else f"sub-envs {own.start} to {own.stop - 1}"
         cause = f"died: the process that ran {envs} {self._children[place].cause_of_death()}."
-        return _LostChildError(place, SubEnvError(int(self._cells[f"cursor{place}"][0]), cause))
+        return _LostChildError(place, SubEnvError(self._cursor(place), cause))
 
     def _remember(self, method: str, arguments: Arguments) -> None:
         if self._has_observations:

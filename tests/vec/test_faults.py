@@ -17,9 +17,10 @@ from rl.core.errors import TrainingError
 from rl.system.resources import usable_cores
 from rl.vec import SubEnvError, make_vec
 from rl.vec.host import HostEnvs
-from tests.commands import Started, until
+from tests.commands import Started, slow, until
 from tests.probes import Clock, Faulty
 from tests.rollouts import CPU
+from tests.system.stuck import LARGE, Wordy, stop
 
 ZEROS = np.zeros((4, 1), np.float32)
 
@@ -69,6 +70,46 @@ def test_a_death_is_reported_while_another_child_is_stuck():
         envs.reset()
         with pytest.raises(SubEnvError, match="Sub-env 1 died"):
             envs.step(ZEROS[:2])
+    assert not env_processes()
+
+
+@pytest.mark.parametrize(
+    ("method", "command"),
+    [
+        ("set_attr", lambda envs: envs.set_attr("length", LARGE)),
+        slow("call", lambda envs: envs.call("plus", LARGE)),
+        slow("reset", lambda envs: envs.reset(options={"map": LARGE})),
+        ("step", lambda envs: envs.step(("a" * 100_000,) * 2)),
+    ],
+)
+def test_a_large_command_to_a_stopped_child_names_the_sub_env(method, command):
+    envs = make_vec(Wordy, 2, "subproc", num_processes=2, timeout=1)
+    envs.reset()
+    stop(envs.call("pid")[1])
+    with pytest.raises(SubEnvError, match=f"Sub-env 1 hung: it timed out in {method} after 1 s"):
+        command(envs)
+    envs.close(timeout=0.1)
+    assert not env_processes()
+
+
+def test_a_child_that_stops_half_way_through_its_answer_is_named_and_replaced(caplog):
+    with make_vec(Wordy, 1, "subproc", timeout=1, max_restarts=1) as envs:
+        envs.reset()
+        envs.step_async(("a",))
+        until(lambda: envs._children[0].channel.has_message(0))
+        stop(env_processes()[0].pid)
+        assert envs.step_wait()[3].all()
+        envs.step(("a",))
+        assert envs.step(("a",))[4]["text"][0] == LARGE
+    assert "Sub-env 0 hung: it timed out in step after 1 s" in caplog.text
+
+
+@pytest.mark.slow
+def test_a_child_that_stops_before_it_reads_its_large_factory_is_named(monkeypatch):
+    Path("sitecustomize.py").write_text("import os, signal; os.kill(os.getpid(), signal.SIGSTOP)")
+    monkeypatch.setenv("PYTHONPATH", os.getcwd())
+    with pytest.raises(SubEnvError, match="Sub-env 0 hung: it timed out in build after 30 s"):
+        make_vec(partial(Clock, LARGE), 1, "subproc", timeout=1)
     assert not env_processes()
 
 
