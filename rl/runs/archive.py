@@ -7,7 +7,10 @@ stands for what JSON lacks, arrays above all. The ZIP's CRC-32 covers every memb
 import errno
 import json
 import os
+import shutil
 import struct
+import sys
+import tempfile
 import zipfile
 from collections.abc import Collection
 from pathlib import Path
@@ -126,6 +129,10 @@ def _read_array(archive: zipfile.ZipFile, member: zipfile.ZipInfo, path: Path) -
         start = file.tell()
         if member.file_size <= _CHUNK:
             return np.frombuffer(bytearray(file.read()), dtype).reshape(shape)
+        if sys.platform == "win32":  # A mapped file could be neither replaced nor removed, so map a copy.
+            with tempfile.TemporaryFile() as copy:
+                shutil.copyfileobj(file, copy, _CHUNK)
+                return np.memmap(copy, dtype, "r+", 0, shape)
         while file.read(_CHUNK):  # Reading to the end checks the CRC.
             pass
     with path.open("rb") as raw:

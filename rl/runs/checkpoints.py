@@ -1,5 +1,6 @@
 """A run's `checkpoints/` folder: which files it keeps, and which one to open."""
 
+import contextlib
 import logging
 from collections.abc import Collection
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import Any
 from rl.core.errors import ConfigError
 from rl.runs import archive
 from rl.system import distributed, ranks
+from rl.system.files import replace
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +32,9 @@ class Checkpoints:
         archive.write(self._path(env_steps), parts)
         distributed.all_reduce_max(0)  # No rank drops an old checkpoint before all have the new one.
         for old in self.steps()[keep:]:
-            self._path(old).unlink()
+            # On Windows, one that another program is reading stays until the next save.
+            with contextlib.suppress(PermissionError):
+                self._path(old).unlink()
 
     def save_best(self, parts: dict[str, Any]) -> None:
         self._folder.mkdir(exist_ok=True)
@@ -41,7 +45,7 @@ class Checkpoints:
         for path in self._folder.glob(".*.partial"):
             path.unlink()
         for path in (self._path(step) for step in self.steps() if step > env_steps):
-            path.replace(path.with_suffix(".damaged"))
+            replace(path, path.with_suffix(".damaged"))
 
     def load_together(self) -> dict[str, Any]:
         """The newest checkpoint of which every rank has a whole one."""

@@ -2,11 +2,15 @@
 
 import contextlib
 import os
+import sys
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
 from rl.core.errors import ManyfoldError
+
+_READER_SECONDS = 30.0
 
 
 @contextlib.contextmanager
@@ -17,7 +21,7 @@ def atomic(path: Path) -> Iterator[BinaryIO]:
             yield file
             file.flush()
             os.fsync(file.fileno())
-        partial.replace(path)
+        replace(partial, path)
         with contextlib.suppress(OSError):  # Not every system can sync a folder.
             folder = os.open(path.parent, os.O_RDONLY)
             try:
@@ -29,6 +33,17 @@ def atomic(path: Path) -> Iterator[BinaryIO]:
     finally:
         with contextlib.suppress(OSError):
             partial.unlink()
+
+
+def replace(source: Path, target: Path) -> None:
+    """Windows refuses while another program, such as a report or a virus scanner, has either open."""
+    deadline = time.monotonic() + _READER_SECONDS
+    while sys.platform == "win32" and time.monotonic() < deadline:
+        try:
+            return os.replace(source, target)
+        except PermissionError:
+            time.sleep(0.05)
+    os.replace(source, target)
 
 
 def write_text(path: Path, text: str) -> None:

@@ -22,7 +22,7 @@ def _cgroup_folders(root: Path, controller: str) -> Iterator[Path]:
 
 def _read(file: Path) -> str:
     try:
-        return file.read_text().strip()
+        return os.fsdecode(file.read_bytes()).strip()
     except OSError:
         return ""
 
