@@ -4,52 +4,86 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import hydra
+from hydra.utils import instantiate
 from omegaconf import DictConfig
 
-from rl.config.launch import freeze_imports, launch
+from rl.config.launch import launch
 
 if TYPE_CHECKING:
-    from rl.training.job import Job
+    from rl.training.run import Run
 
 
-def train(job: "Job") -> dict[str, Any]:
+def train(run: "Run") -> dict[str, Any]:
+    """Build the parts and hand them to the loop. `rl.fit` comes here too."""
     # What is slow to import comes only here, so that --help and a misspelt key answer at once.
-    import torch
-
     from rl.accel.choice import chosen_accelerator, chosen_device
-    from rl.config.envs import Envs
-    from rl.config.parts import make_agent, make_buffer
+    from rl.config.agents import build_agent
+    from rl.config.envs import EnvRecipes
+    from rl.config.nodes import keys_of, partials
+    from rl.core.seeding import Role, derived_seed
+    from rl.runs.warm_start import warm_start
+    from rl.system import ranks
+    from rl.training import loop
     from rl.training.collector import Collector
     from rl.training.evaluator import Evaluator
-    from rl.training.training import Training
     from rl.training.workers import Workers
 
-    freeze_imports()
-    config, settings, seed, saved = job.config, job.settings, job.settings.seed, job.checkpoint()
-    torch.set_num_threads(settings.threads)
-    envs = Envs(config, settings)
-    device = chosen_device(settings.device, envs.on_device)
+    if run.is_over():
+        return run.summary
+    config, settings, seed = run.request.buildable(), run.settings, run.settings.seed
+    nodes = partials(config)  # Each gives its class with its keys filled in; the run adds the rest.
+
+    with keys_of("logger"):
+        logger = run.closing(instantiate(nodes.logger)())
+
+    env = EnvRecipes(config, settings)  # Recipes, since each sub-env is built anew, often in another process.
+    device = chosen_device(settings.device, env.on_device)
     if settings.check_env:
-        envs.check()
-    source = job.closing(
-        Workers(envs.for_training(), device, settings)
-        if settings.num_workers
-        else Collector(envs.for_training()(device), device, seed)
+        env.check()
+    with keys_of("vec"):
+        source = run.closing(
+            Workers(env.for_workers(), device, settings)
+            if settings.num_workers
+            else Collector(instantiate(nodes.vec)(env.for_training, device), device, seed)
+        )
+    spec = source.spec
+
+    agent = build_agent(lambda **facts: instantiate(nodes.agent)(**facts), config, spec, device, seed)
+    if config["init_from"] and run.saved is None:
+        warm_start(agent, spec, config)
+
+    with keys_of("buffer"):
+        own_seed = derived_seed(seed, Role.BUFFER, ranks.rank())
+        buffer = instantiate(nodes.buffer)(spec=spec, needs=agent.needs, device=device, seed=own_seed)
+
+    callbacks = {}
+    for name, node in nodes.callbacks.items():
+        with keys_of(f"callbacks.{name}"):
+            callbacks[name] = instantiate(node)()
+
+    evaluator = Evaluator(
+        env.for_evaluation(device), agent.policy, seed, settings.eval, settings.worker_timeout
     )
-    agent = make_agent(config, source.spec, device, seed)
-    buffer = make_buffer(config, source.spec, agent, device, seed)
-    evaluator = job.closing(Evaluator(envs.for_evaluation(device), agent.policy, seed, settings.eval))
-    wrap = chosen_accelerator(settings, device, agent.needs, source.spec, saved)
-    parts = source, agent, buffer, evaluator, wrap, job.folder, job.logger
-    return job.run(Training(settings, *parts, job.blueprint(source.spec, device, buffer.device, wrap)), saved)
+    with run.started(
+        device=device,
+        source=source,
+        agent=agent,
+        buffer=buffer,
+        evaluator=run.closing(evaluator),
+        accelerator=chosen_accelerator(settings, device, agent.needs, spec, run.saved),
+        logger=logger,
+        callbacks=callbacks,
+    ):
+        loop.train(run)
+    return run.summary
 
 
 @hydra.main(config_path="conf", config_name="config", version_base="1.3")
 def main(composed: DictConfig) -> dict[str, Any]:
-    from rl.training.opening import open_job
+    from rl.training.opening import open_run
 
-    with open_job(composed) as job:
-        return train(job)
+    with open_run(composed) as run:
+        return train(run)
 
 
 if __name__ == "__main__":

@@ -4,6 +4,9 @@ defaults:
   # An agent's file may suggest a network. An env's file, which knows of its images, may override that.
   - optional suggested_net: mlp
   - net: ${suggested_net}
+  - optional critic_net: same
+  - optional net@critic_net: ${critic_net}
+  - optimizer: own
   - env: pendulum
   - vec: sync
   - buffer: uniform
@@ -26,13 +29,18 @@ compile: auto         # auto, false, true or cudagraphs
 
 num_workers: 0        # Rollout processes, each with its own vec. 0: the learner collects.
 policy_lag: 0         # 1: workers collect the next round while the learner learns.
-worker_timeout: 600   # Seconds without a step before a worker counts as hung.
+worker_timeout: 600   # Seconds without a step before a worker or the evaluator counts as hung.
 rank_timeout: 600     # Under torchrun: seconds that a rank waits for the others.
 
 resume: null          # A run folder to continue.
 repeat: null          # A run folder whose config to train again, in a new folder.
+init_from: null       # A run folder whose networks and normalisers this run starts from.
 check_env: false      # Check the env before training.
 preset: null          # Set by the preset that loaded.
+
+callbacks: {}         # +callbacks.NAME._target_=a subclass of rl.Callback, with its keys beside it.
+critic_net: {}
+optimizer: {}
 
 log:
   every: 2_000        # Env steps between rows of metrics.

@@ -16,9 +16,11 @@ class _Sweeper(Sweeper):
         """The sweep's folder, and the parsed overrides. The command line's beat the config's."""
         from hydra.core.override_parser.overrides_parser import OverridesParser
 
+        from rl.config.overrides import AS_TYPED
         from rl.study.sweep import Sweep
 
         parser = OverridesParser.create(self._setup[0].config_loader)
+        arguments = [AS_TYPED.get(argument, argument) for argument in arguments]
         by_key = {one.get_key_element(): one for one in parser.parse_overrides(self._params + arguments)}
         return Sweep(*self._setup), list(by_key.values())
 

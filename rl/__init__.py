@@ -2,22 +2,51 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-if TYPE_CHECKING:
+from rl.core.callback import Callback
+
+if TYPE_CHECKING:  # And otherwise only in the functions: env processes import this package.
+    from collections.abc import Callable, Sequence
     from os import PathLike
 
     from rl.runs.saved_policy import SavedPolicy
+    from rl.training.fitting import Result
 
-__all__ = ["load_policy"]
-__version__ = "0.1.0"
+__all__ = ["Callback", "fit", "load_policy"]
+__version__ = "0.2.0"
 
 
-def load_policy(run_dir: str | PathLike[str], which: str | int = "final") -> SavedPolicy:
+def fit(
+    *overrides: str,
+    env: Callable[..., Any] | None = None,
+    net: Callable[..., Any] | None = None,
+    agent: type | None = None,
+    callbacks: Sequence[Callback] = (),
+    folder: str | PathLike[str] | None = None,
+) -> Result:
+    """Train as `python train.py OVERRIDES` does. The result has the run's `folder`, `summary` and `policy`.
+
+    `env` makes one env, `net` a network from (inputs, outputs), and `agent` is a class. They and the
+    `callbacks` may be defined anywhere, in a notebook too.
+    """
+    from rl.training.fitting import fitted
+
+    return fitted(overrides, {"env": env, "net": net, "agent": agent}, callbacks, folder)
+
+
+def load_policy(
+    run_dir: str | PathLike[str],
+    which: str | int = "final",
+    *,
+    net: Callable[..., Any] | None = None,
+    agent: type | None = None,
+) -> SavedPolicy:
     """A run's policy, as a function from one raw observation to one action for `env.step`.
 
-    `which` is "final", "best", or the env step of a kept checkpoint.
+    `which` is "final", "best", or the env step of a kept checkpoint. `net` and `agent` are for those that
+    `fit` was given in another process, and that cannot be imported.
     """
-    from rl.runs.loading import open_policy  # Not at the top: env processes import this package.
+    from rl.runs.loading import open_policy
 
-    return open_policy(run_dir, which)
+    return open_policy(run_dir, which, {k: v for k, v in (("net", net), ("agent", agent)) if v is not None})

@@ -9,6 +9,7 @@ import numpy as np
 
 import rl
 from rl.config.errors import plain_errors
+from rl.config.limits import MOST, refuse_past
 from rl.core import checks
 from rl.core.errors import ConfigError
 from rl.core.seeding import Role, derived_seeds
@@ -35,11 +36,12 @@ def _evaluate(options: argparse.Namespace) -> None:
     if video:
         required("imageio_ffmpeg", "video")
     episodes = checks.whole("--episodes", options.episodes, least=2)
+    refuse_past("--episodes", episodes, MOST["eval.episodes"])
     seeds = derived_seeds(checks.whole("--seed", options.seed, least=0), Role.TEST_ENV, range(episodes))
 
     import torch
 
-    from rl.config.envs import Envs
+    from rl.config.envs import EnvRecipes
     from rl.runs.video import record
     from rl.training.scoring import Scorer
 
@@ -48,7 +50,7 @@ def _evaluate(options: argparse.Namespace) -> None:
     config, policy = past.config(), rl.load_policy(past.path, options.policy)
     settings = Settings.of(config)
     settings = dataclasses.replace(settings, eval=dataclasses.replace(settings.eval, episodes=episodes))
-    envs = Envs(config, settings)
+    envs = EnvRecipes(config, settings)
     scorer = Scorer(
         envs.for_evaluation(torch.device("cuda" if torch.cuda.is_available() else "cpu")),
         policy.module,

@@ -20,7 +20,7 @@ from rl.core.rows import Tensors, Transitions, extra_fields, valid_transitions
 from rl.core.spec import EnvSpec, FrameStack
 from rl.ops.returns import n_step_returns
 
-_DEFAULT_CAPACITY = 1_000_000
+_DEFAULT_CAPACITY, _MOST_CAPACITY = 1_000_000, 10_000_000_000
 
 
 class Ring:
@@ -40,6 +40,8 @@ class Ring:
             if capacity < least:
                 raise ArgumentError(f"capacity is {capacity}, too small for {what}. Use at least {least}.")
         self.device = home(self.size * slot_bytes(spec), capacity, learner, storage)
+        if capacity > _MOST_CAPACITY:
+            raise ArgumentError(f"capacity is {capacity:,}, and the limit is {_MOST_CAPACITY:,}. Lower it.")
         self.fields: Tensors = {}  # Allocated on first use, when the actions' shape is known.
         self._arrays: dict[str, np.ndarray] = {}  # The same memory, when it is the host's.
         self._allocate("valid", torch.empty(0, spec.num_agents, dtype=torch.bool, device=self.device))

@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 _CPU = torch.device("cpu")
 
 
-class Envs:
+class EnvRecipes:
     """The `env` and `vec` groups together."""
 
     def __init__(self, config: Config, settings: Settings) -> None:
@@ -41,7 +41,7 @@ class Envs:
             raise ConfigError("This env is batched in torch, so it needs vec=gpu.")
         if self.on_device and settings.num_workers:
             raise ConfigError("vec=gpu steps all envs beside the learner. Use num_workers=0.")
-        self._env = self._batched(config["env"]) if self.on_device else self.single
+        self.for_training = self._batched(config["env"]) if self.on_device else self.single
         self._count = checks.whole("vec.num_envs", config["vec"].get("num_envs", 1))
 
     def _batched(self, node: Config) -> Recipe:
@@ -49,7 +49,7 @@ class Envs:
             return recipe(node["batched"], "env.batched")
         if self.only_batched:
             return self.single
-        name = find_spec(node["id"]).id if self.single.target is make_gym else node["_target_"]
+        name = find_spec(node["id"]).id if self.single.target is make_gym else str(node["_target_"])
         instead = "For a GPU learner with envs on the CPU, use vec=subproc device=cuda."
         if name not in classic.BY_ID:
             raise ConfigError(
@@ -70,13 +70,13 @@ class Envs:
         check_env(self.single)
         log.info("The env passed its check.")
 
-    def for_training(self) -> Callable[[torch.device], TensorEnvs]:
-        """Makes one collector's envs. Workers share the cores."""
+    def for_workers(self) -> Callable[[torch.device], TensorEnvs]:
+        """Makes one worker's envs. Workers share the cores."""
         vec = self._vec
-        if vec.arguments.get("num_processes", 0) is None and self._settings.num_workers:
+        if vec.arguments.get("num_processes", 0) is None:
             share = max(own_cores() // self._settings.num_workers, 1)
             vec = dataclasses.replace(vec, arguments=vec.arguments | {"num_processes": share})
-        return partial(vec, self._env)
+        return partial(vec, self.for_training)
 
     def for_evaluation(self, device: torch.device) -> Callable[[], PlayableEnvs]:
         """Always the real env, if there is one; on the same backend, since it may need that."""

@@ -3,7 +3,7 @@
 import contextlib
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,13 +13,17 @@ from hydra.errors import HydraException, MissingConfigException
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from rl.config.nodes import GROUPS, unknown_key
-from rl.core.errors import ManyfoldError, missing_extra, suggestion
-from rl.system.messages import show_messages
+from rl.config.composing import initialized, search_path
+from rl.config.files import endless_includes
+from rl.config.keys import key_of
+from rl.config.nodes import CHOICES, GROUPS, unknown_key
+from rl.core.errors import ConfigError, ManyfoldError, missing_extra, suggestion
+from rl.system.messages import outlive_the_readers, show_messages
 
 
 @contextlib.contextmanager
 def plain_errors() -> Iterator[None]:
+    outlive_the_readers()
     show_messages()
     try:
         yield
@@ -36,8 +40,19 @@ def plain_errors() -> Iterator[None]:
         sys.exit(130)
 
 
-def explained(error: HydraException, config_dir: Path, own_folders: list[Path]) -> str:
-    """Hydra's error, with the fix."""
+@contextlib.contextmanager
+def explaining(overrides: Sequence[str], config_dir: Path, own_folders: list[Path]) -> Iterator[None]:
+    """Around composing: Hydra's errors become ours, with the fix."""
+    try:
+        yield
+    except HydraException as error:
+        with initialized(config_dir):
+            raise ConfigError(explained(error, [*overrides, *search_path(own_folders)])) from None
+    except RecursionError as error:
+        raise endless_includes() or error from None
+
+
+def explained(error: HydraException, overrides: Sequence[str]) -> str:
     text = str(error).strip()
     if isinstance(error, MissingConfigException) and error.missing_cfg_file:
         group, _, name = error.missing_cfg_file.rpartition("/")
@@ -51,16 +66,14 @@ def explained(error: HydraException, config_dir: Path, own_folders: list[Path]) 
         return f"There is no {group}={name}. {near}{own}{other}"
     if match := re.match(r"Could not override '([^']+)'", text):
         with contextlib.suppress(HydraException):
-            return unknown_key(match[1], _composed_groups(config_dir, own_folders))
+            return unknown_key(match[1], _composed_groups(overrides))
     lines = text.partition("\nSee https")[0].partition("\nConfig search path")[0].strip()
     override = getattr(error, "override", None)
     return f"Cannot read the override {override}: {lines}" if override else lines
 
 
-def _composed_groups(config_dir: Path, own_folders: list[Path]) -> dict[str, Any]:
-    """The config that the command line's group choices give, without its other overrides."""
-    overrides = [w.partition(",")[0] for w in sys.argv[1:] if w.partition("=")[0] in (*GROUPS, "experiment")]
-    overrides += [f"hydra.searchpath=['file://{folder}']" for folder in own_folders[-1:]]
-    with hydra.initialize_config_dir(str(config_dir), version_base="1.3"):
-        config: Any = OmegaConf.to_container(hydra.compose("config", overrides))
+def _composed_groups(overrides: Sequence[str]) -> dict[str, Any]:
+    """The config that the group choices give, without the other overrides."""
+    chosen = [o.partition(",")[0] for o in overrides if key_of(o) in (*CHOICES, "hydra.searchpath")]
+    config: Any = OmegaConf.to_container(hydra.compose("config", chosen))
     return dict(config)

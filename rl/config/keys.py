@@ -17,6 +17,7 @@ _ADDED: dict[str, Any] = {
     **dict.fromkeys(("clip_rewards", "env.action_mask", "agent.action_masks"), False),
     **dict.fromkeys(("agent.normalize_values", "agent.center_images"), False),
     "env.frame_stack": 1,
+    "init_from": None,
     "agent.memory": 0,
     "agent.sequence_length": 16,
 }

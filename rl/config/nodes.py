@@ -1,25 +1,46 @@
-"""From config nodes to recipes, with a check of every key on the way."""
+"""From config nodes to calls, with a check of every key on the way."""
 
+import contextlib
 import dataclasses
 import difflib
 import functools
 import inspect
+import re
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import hydra
 from hydra.errors import InstantiationException
+from omegaconf import OmegaConf
 
-from rl.core.errors import ConfigError, ManyfoldError, suggestion
+from rl.core.errors import ArgumentError, ConfigError, ManyfoldError, suggestion
 from rl.core.settings import Checkpointing, Evaluation, Settings
 from rl.system.recipe import Recipe
 
 Config = dict[str, Any]
 
 GROUPS = ("env", "vec", "agent", "buffer", "net", "logger")
+CHOICES = (
+    *GROUPS,
+    "critic_net",
+    "optimizer",
+    "experiment",
+    "sweep",
+)  # The groups that a run may do without too.
+OPEN_SECTIONS = ("critic_net", "optimizer")  # Their keys are a class's own, and need no plus.
 _LAYERS = ("tuned", "tuned_vec", "experiment")
-_FACTS = {"spec", "needs", "device", "seed", "inputs", "outputs", "images"}  # Arguments that a run supplies.
+_FACTS = {
+    "spec",
+    "needs",
+    "device",
+    "seed",
+    "inputs",
+    "outputs",
+    "images",
+    "net",
+    "critic_net",
+}  # Arguments that a run supplies.
 _HYDRA_KEYS = ("_target_", "_partial_", "_args_", "_convert_", "_recursive_")
 
 
@@ -27,7 +48,7 @@ def recipe(node: Any, key: str) -> Recipe:
     """The call that a node with a `_target_` describes. `key` is where it stands in the config."""
     if not isinstance(node, dict) or "_target_" not in node:
         raise ConfigError(f"{key} needs a _target_ that names the class or function to call.")
-    target = _located(node["_target_"], key)
+    target = located(node["_target_"], key)
     arguments = {name: value for name, value in node.items() if name not in _HYDRA_KEYS}
     known = parameters(target)
     for name in arguments:
@@ -47,6 +68,63 @@ def parameters(target: Callable[..., Any]) -> list[str] | None:
     return None if any(p.kind is p.VAR_KEYWORD for p in found.values()) else list(found)
 
 
+def inherited_parameters(target: Any) -> set[str]:
+    """The names that `target` takes, also those that a class hands up to its bases in `**kwargs`."""
+    names: set[str] = set()
+    for base in getattr(target, "__mro__", [target]):
+        if (function := vars(base).get("__init__") if isinstance(base, type) else base) is not None:
+            names |= set(inspect.signature(function).parameters)
+            if parameters(function) is not None:
+                break
+    return names
+
+
+def agent_node(config: Config) -> Config:
+    """Without `share_parameters`, which is the framework's to act on unless the agent takes it."""
+    node = config["agent"]
+    takes = "share_parameters" in inherited_parameters(located(node.get("_target_"), "agent"))
+    return {key: value for key, value in node.items() if takes or key != "share_parameters"}
+
+
+def partials(config: Config) -> Any:
+    """The nodes that are built in this process, checked, for `hydra.utils.instantiate` to fill in."""
+
+    def node(value: Any, key: str) -> Config:
+        target = recipe(value, key).target
+        return {**_as_text(value), "_target_": target, "_partial_": True, "_convert_": "all"}
+
+    nodes = {key: node(config[key], key) for key in ("logger", "vec", "buffer")}
+    nodes["agent"] = node(agent_node(config), "agent")
+    nodes["callbacks"] = {name: node(own, f"callbacks.{name}") for name, own in config["callbacks"].items()}
+    return OmegaConf.create(nodes, flags={"allow_objects": True})
+
+
+def _as_text(value: Any) -> Any:
+    """Values that are resolved already, kept from the two further passes of `instantiate`."""
+    if isinstance(value, (dict, list)):
+        return (
+            list(map(_as_text, value))
+            if isinstance(value, list)
+            else {k: _as_text(v) for k, v in value.items()}
+        )
+    return value.replace("${", r"\\\${") if isinstance(value, str) else value
+
+
+@contextlib.contextmanager
+def keys_of(section: str) -> Iterator[None]:
+    """Around a call with a section's keys, so that its complaints name them in full."""
+    try:
+        yield
+    except ArgumentError as error:
+        raise ConfigError(f"{section}.{error}") from None
+    except InstantiationException as error:  # Of a node inside it.
+        raise error.__cause__ or error from None
+    except TypeError as error:
+        if not re.match(r"\S*__init__\(\) (got an unexpected keyword|missing \d+ required)", str(error)):
+            raise
+        raise ConfigError(f"The keys of {section} do not suit its class: {error}.") from None
+
+
 def _nested(value: Any, key: str) -> Any:
     if isinstance(value, list):
         return [_nested(item, key) for item in value]
@@ -57,7 +135,16 @@ def _nested(value: Any, key: str) -> Any:
     return functools.partial(recipe(value, key)) if value.get("_partial_") else recipe(value, key)
 
 
-def _located(name: str, key: str) -> Callable[..., Any]:
+def located(name: Any, key: str) -> Callable[..., Any]:
+    if callable(name):  # Given to `rl.fit`.
+        return name
+    if (match := re.fullmatch(r"<__main__\.(\w+)>", str(name))) and hasattr(sys.modules["__main__"], match[1]):
+        return getattr(sys.modules["__main__"], match[1])  # The same script or notebook, run again.
+    if str(name).startswith("<"):
+        raise ConfigError(
+            f"{key} is {name}, which rl.fit was given and no command can import. Give it again: to "
+            'rl.fit("resume=RUN_DIR", ...), or as the net= or agent= of rl.load_policy.'
+        )
     try:
         found: functools.partial[Any] = hydra.utils.instantiate({"_target_": name, "_partial_": True})
     except InstantiationException as error:
@@ -79,7 +166,9 @@ def _located(name: str, key: str) -> Callable[..., Any]:
 
 def refuse_unknown_keys(config: Config) -> None:
     """A misspelt key in a preset or an experiment file would otherwise do nothing, in silence."""
-    known: Config = dict.fromkeys((*GROUPS, "preset", "resume", "repeat", *_names(Settings)))
+    known: Config = dict.fromkeys(
+        (*GROUPS, *OPEN_SECTIONS, "callbacks", "preset", "resume", "repeat", "init_from", *_names(Settings))
+    )
     del known["log_every"]
     known |= {"log": {"every": None}, "eval": _names(Evaluation), "checkpoint": _names(Checkpointing)}
     for key, value in config.items():
@@ -90,6 +179,10 @@ def refuse_unknown_keys(config: Config) -> None:
             )
         if key not in known and not str(key).startswith("_"):
             raise ConfigError(unknown_key(str(key), known | {group: config[group] for group in GROUPS}))
+        if key in (*GROUPS, *OPEN_SECTIONS, "callbacks") and not isinstance(value, dict):
+            raise ConfigError(
+                f"{key} is a section, and cannot be {value!r}. Set its keys, or choose its file."
+            )
         if known.get(key) is not None:
             if not isinstance(value, dict):
                 raise ConfigError(f"{key} is a section. Set one of its keys: {', '.join(known[key])}.")
@@ -104,7 +197,7 @@ def _names(section: type) -> Config:
 def unknown_key(key: str, config: Config) -> str:
     """A message that offers the key that was probably meant."""
     section, _, name = key.rpartition(".")
-    if section == "env.kwargs":
+    if section == "env.kwargs" or key.startswith("callbacks."):
         return f"{key} is a new key, so it needs a plus: +{key}=VALUE."
     if section == "buffer" and name in ("alpha", "beta", "final_beta", "epsilon"):
         return f"{key} belongs to prioritized replay. Add buffer=per."

@@ -1,47 +1,77 @@
 """Opening a saved policy."""
 
+import inspect
 import os
+import sysconfig
 from pathlib import Path
 from typing import Any
 
 import torch
-from hydra.utils import get_object
 from torch import nn
 
-from rl.config.parts import make_agent
+from rl.config.agents import build_agent
+from rl.config.given import Given
+from rl.config.nodes import agent_node, located, recipe
 from rl.core.errors import ConfigError
 from rl.core.spec import EnvSpec
 from rl.runs.checkpoints import Checkpoints
 from rl.runs.past_run import add_import_paths
 from rl.runs.saved_policy import SavedPolicy
+from rl.system.attributes import load_weights
+from rl.system.random_streams import global_streams_kept
+
+_NODES = ("agent", "net", "critic_net")
+_fitted: dict[Path, Given] = {}  # What `rl.fit` was given in this process, by run folder.
 
 
-def open_policy(run_dir: str | os.PathLike[str], which: str | int) -> SavedPolicy:
+def remember(folder: Path, given: Given) -> None:
+    _fitted[folder.resolve()] = {key: given[key] for key in _NODES if key in given}
+
+
+def open_policy(run_dir: str | os.PathLike[str], which: str | int, given: Given) -> SavedPolicy:
     folder = Path(run_dir).expanduser().resolve()
     saved = Checkpoints(folder).load(which, ("blueprint", "policy"))
     blueprint = saved["blueprint"]
     # Code that came with a downloaded run folder is never imported.
     paths = [Path(path) for path in blueprint["import_paths"]]
     add_import_paths(str(p) for p in paths if p.is_absolute() and not p.resolve().is_relative_to(folder))
-    _refuse_other_calls([blueprint["agent"], blueprint["net"]])
+    config = {key: blueprint.get(key, {}) for key in _NODES}
+    unnamed = {key: own for key, own in _fitted.get(folder, {}).items() if config[key]["_target_"][:1] == "<"}
+    for key, node in config.items():
+        if own := (unnamed | given).get(key):
+            config[key], node = node | {"_target_": own}, {k: v for k, v in node.items() if k != "_target_"}
+        _refuse_other_calls(node, key, is_net=key != "agent")
     spec = EnvSpec.from_json(blueprint["spec"])
-    with torch.random.fork_rng(devices=[]):
-        policy = make_agent(blueprint, spec, torch.device("cpu"), seed=0).policy
-    policy.load_state_dict(saved["policy"])
+    with global_streams_kept():
+        policy = build_agent(recipe(agent_node(config), "agent"), config, spec, torch.device("cpu"), 0).policy
+    try:
+        load_weights(policy, saved["policy"])
+    except RuntimeError as error:
+        cause = " ".join(str(error).split())[:300]
+        raise ConfigError(f"The saved weights do not fit the policy as its code is now. {cause}") from None
     return SavedPolicy(policy, spec, blueprint["env_steps"])
 
 
-def _refuse_other_calls(node: Any) -> None:
-    """A checkpoint may name torch modules to build, and nothing else to call."""
+def _refuse_other_calls(node: Any, key: str, is_net: bool = False) -> None:
+    """A checkpoint may name torch modules, functions that make a network, and activations. Nothing else."""
     if isinstance(node, dict) and "_target_" in node:
-        name = node["_target_"]
-        try:
-            target = get_object(name)
-        except ImportError:
+        target = located(node["_target_"], f"The run's {key}")
+        builds_a_net = is_net and "_args_" not in node and _is_a_nets_function(target)
+        activation = node.get("_partial_") and getattr(nn.functional, target.__name__, None) is target
+        if not (builds_a_net or activation or (isinstance(target, type) and issubclass(target, nn.Module))):
             raise ConfigError(
-                f"The run's agent needs {name}, which cannot be imported. Add it to PYTHONPATH."
-            ) from None
-        if not (isinstance(target, type) and issubclass(target, nn.Module)):
-            raise ConfigError(f"The checkpoint names {name}, which is no subclass of torch.nn.Module.")
+                f"The checkpoint names {node['_target_']}, which is no subclass of torch.nn.Module, nor a network's "
+                "function. If you trust it, give it as rl.load_policy(run_dir, net=...)."
+            )
     for item in node.values() if isinstance(node, dict) else node if isinstance(node, list) else ():
-        _refuse_other_calls(item)
+        _refuse_other_calls(item, key)
+
+
+def _is_a_nets_function(target: Any) -> bool:
+    """One of the user's own files, or an installed one whose parameters have the documented names."""
+    if not inspect.isfunction(target) or target.__module__.partition(".")[0] == "rl":
+        return False
+    file = Path(target.__code__.co_filename)
+    installed = "site-packages" in file.parts or file.is_relative_to(sysconfig.get_path("stdlib"))
+    own = file.is_file() and not installed
+    return own or list(inspect.signature(target).parameters)[:2] == ["inputs", "outputs"]

@@ -1,7 +1,9 @@
 """Reading a run folder's config back: to resume the run, repeat it, or score its policy."""
 
+import copy
 import json
 import os
+import re
 import sys
 from collections.abc import Iterable
 from pathlib import Path
@@ -9,12 +11,15 @@ from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 
+from rl.config import files
 from rl.config.keys import NUMERICS, differing_keys, essentials, is_free, key_of
-from rl.config.nodes import GROUPS, Config, unknown_key
+from rl.config.nodes import CHOICES, OPEN_SECTIONS, Config, unknown_key
+from rl.config.overrides import unescaped
 from rl.config.secrets import scrubbed_config
 from rl.core.errors import ConfigError
 
 _ABSENT = object()
+_BY_START = re.compile(r"\$\{\s*(now:|hydra:(job|runtime\.output_dir|run\.|sweep\.))")
 
 
 class PastRun:
@@ -22,7 +27,9 @@ class PastRun:
         self.path = Path(path).expanduser().resolve()
         try:
             self.record: dict[str, Any] = json.loads((self.path / "provenance.json").read_bytes())
-            self._config: Any = OmegaConf.load(self.path / "config.yaml")
+            self._config: Any = files.load(self.path / "config.yaml")[0]
+        except ConfigError:
+            raise
         except (OSError, ValueError) as error:
             raise ConfigError(
                 f"{path} is not a run folder: {error}. Give the folder that holds a run's "
@@ -42,6 +49,13 @@ class PastRun:
         """As it stands in the file, where a credential is only a reference."""
         return dict(OmegaConf.to_container(self._config))  # type: ignore[arg-type]
 
+    def templates(self) -> dict[str, str]:
+        """The keys whose values were written to differ from run to run, such as with `${seed}`, as written."""
+        typed = {key_of(o): o.partition("=")[2].strip("'") for o in self.overrides()}
+        return dict(
+            self.record.get("templates", {key: text for key, text in typed.items() if "${seed}" in text})
+        )
+
     def overrides(self) -> list[str]:
         """What the command lines of all its starts, and of a run that it repeats, come to."""
         given = [
@@ -49,7 +63,7 @@ class PastRun:
             *(o for start in self.record["starts"] for o in start["overrides"]),
         ]
         last: dict[str, str] = {}
-        for override in given:
+        for override in map(unescaped, given):
             key = key_of(override)
             before = last.get(key, override)  # A later start writes any key with two pluses.
             last[key] = before[: before.index(key)] + override.lstrip("+~")
@@ -57,7 +71,8 @@ class PastRun:
 
     def differences(self, config: Config) -> list[str]:
         """The keys in which `config` describes another experiment."""
-        return differing_keys(essentials(self.saved()), essentials(scrubbed_config(config)))
+        keys = differing_keys(essentials(self.saved()), essentials(scrubbed_config(config)))
+        return [key for key in keys if not _BY_START.search(str(self.templates().get(key)))]
 
     def may_change(self, override: str) -> bool:
         """Whether it is free, or gives a credential that was not saved."""
@@ -66,19 +81,24 @@ class PastRun:
     def overridden(self, composed: DictConfig, overrides: list[str], resuming: bool) -> Config:
         """The saved config with the command line's values, which are read from `composed`."""
         # Keys that a later release added take their defaults.
-        general = {k: v for k, v in composed.items_ex(resolve=False) if k not in GROUPS}
+        general = {k: v for k, v in composed.items_ex(resolve=False) if k not in (*CHOICES, "callbacks")}
+        general |= {section: {} for section in (*OPEN_SECTIONS, "callbacks")}
         config: Any = OmegaConf.merge(general, self._config)
+        for key, template in () if resuming else self.templates().items():
+            OmegaConf.update(config, key, template, merge=False)
         for override in overrides:
             key, text = key_of(override), override.partition("=")[2]
             if key in ("resume", "repeat"):
                 continue
-            if key in (*GROUPS, "experiment") and key != "logger":
+            if key in CHOICES and key != "logger":
                 self._refuse_change(key, self.record["choices"].get(key), text)
                 continue
             if override.startswith("~"):
                 raise ConfigError(f"{override} cannot remove a key from a saved run. Leave it out.")
             value, saved = OmegaConf.select(composed, key), _saved(config, key)
-            if saved is _ABSENT and not key.startswith("env.kwargs."):
+            if saved is _ABSENT and not key.startswith(
+                ("env.kwargs.", "callbacks.", *(f"{s}." for s in OPEN_SECTIONS))
+            ):
                 raise ConfigError(unknown_key(key, OmegaConf.to_container(config)))  # type: ignore[arg-type]
             if resuming and key == "total_steps":
                 if isinstance(value, (int, float)) and value < saved:
@@ -88,6 +108,8 @@ class PastRun:
             elif resuming and saved != "???" and not is_free(key) and key not in NUMERICS:
                 self._refuse_change(key, None if saved is _ABSENT else saved, value)
             OmegaConf.update(config, key, value, merge=False)
+        if not resuming:
+            self.record["templates"] = templates(config)
         return resolved(config) | {"resume": None, "repeat": None}
 
     def _refuse_change(self, key: str, saved: Any, value: Any) -> None:
@@ -110,6 +132,20 @@ def resolved(config: Any) -> Config:
         raise ConfigError(f"{missing[0]} needs a value. Add {missing[0]}=VALUE to the command.")
     plain: Any = OmegaConf.to_container(config, resolve=True)
     return dict(plain)
+
+
+def templates(config: Any) -> dict[str, str]:
+    """The interpolations whose values differ between the runs of a variant: by the seed, or by the start."""
+    written = essentials(dict(OmegaConf.to_container(config)))  # type: ignore[arg-type]
+    written = {
+        key: text for key, text in written.items() if "${" in str(text) and isinstance(text, (str, list))
+    }
+    if not written or not isinstance(config.seed, int):
+        return {}
+    other = copy.deepcopy(config)
+    other.seed += 1
+    one, two = essentials(resolved(config)), essentials(resolved(other))
+    return {k: text for k, text in written.items() if one.get(k) != two.get(k) or _BY_START.search(str(text))}
 
 
 def add_import_paths(paths: Iterable[str]) -> None:

@@ -20,7 +20,7 @@ class SavedPolicy:
     """
 
     def __init__(self, module: Policy, spec: EnvSpec, env_steps: int) -> None:
-        self.module = module.requires_grad_(False)
+        self.module = module.requires_grad_(False).eval()
         self.spec = spec
         self.observation_space, self.action_space = spec.observation_space, spec.action_space
         if team := spec.team:

@@ -1,10 +1,12 @@
 """`python train.py -m`: a run for every combination of the values."""
 
+import itertools
 import logging
+import math
 from typing import Any
 
-from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
-
+from rl.config.limits import MOST_JOBS
+from rl.config.overrides import unescaped
 from rl.config.secrets import scrubbed_text
 from rl.core import checks
 from rl.core.errors import ConfigError, TrainingError
@@ -17,7 +19,18 @@ def run_grid(sweep: Sweep, overrides: list[Any], max_batch_size: int | None = No
     for override in overrides:
         if override.is_interval_sweep():
             raise ConfigError(f"{override.input_line} is no list. To search it, add hydra/sweeper=optuna.")
-    (jobs,) = BasicSweeper.split_arguments(overrides, None)
+    values = [values_of(override) for override in overrides]
+    if (count := math.prod(map(len, values))) > MOST_JOBS:
+        swept = " x ".join(o.key_or_group for o, own in zip(overrides, values, strict=True) if len(own) > 1)
+        raise ConfigError(
+            f"The sweep over {swept} has {count:,} jobs, and the limit is {MOST_JOBS:,}. Split it."
+        )
+    lines = [
+        [f"{o.get_key_element()}={value}" for value in own] for o, own in zip(overrides, values, strict=True)
+    ]
+    jobs = [list(job) for job in itertools.product(*lines)]
+    if not jobs:
+        raise ConfigError("The sweep has no jobs: one of its ranges is empty.")
     size = None if max_batch_size is None else checks.whole("hydra.sweeper.max_batch_size", max_batch_size)
     sweep.composed(jobs[0])  # So that a misspelt key leaves no folder.
     with sweep.opened():
@@ -31,9 +44,22 @@ def run_grid(sweep: Sweep, overrides: list[Any], max_batch_size: int | None = No
         )
 
 
+def values_of(override: Any) -> list[str]:
+    """As text. A range is measured before it is listed."""
+    if not override.is_sweep_override():
+        return [override.get_value_element_as_str()]
+    if override.is_range_sweep():
+        span = override.value()
+        if not span.step or (span.stop - span.start) / span.step > MOST_JOBS:
+            raise ConfigError(
+                f"{override.input_line} has more values than the limit of {MOST_JOBS:,} jobs. Split it."
+            )
+    return list(override.sweep_string_iterator())
+
+
 def show(outcomes: list[Outcome]) -> None:
     shared = set.intersection(*(set(outcome.overrides) for outcome in outcomes))
     for folder, overrides, score, problem in outcomes:
-        own = scrubbed_text(" ".join(override for override in overrides if override not in shared))
+        own = scrubbed_text(" ".join(unescaped(override) for override in overrides if override not in shared))
         result = f"FAILED. {problem.splitlines()[0]}" if problem else f"{score:.1f}"
         log.info("%s  %s: %s", folder.name, own, result)

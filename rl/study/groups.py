@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from rl.config.keys import essentials, is_free, key_of
+from rl.config.overrides import unescaped
 from rl.runs.folder import read_summary
 from rl.runs.past_run import PastRun
 
@@ -19,7 +20,7 @@ log = logging.getLogger(__name__)
 class Run:
     def __init__(self, path: Path) -> None:
         past, self.path, self.summary = PastRun(path), path, read_summary(path)
-        self.config = essentials(past.saved()) | {"ranks": past.record.get("ranks", 1)}
+        self.config = essentials(past.saved()) | past.templates() | {"ranks": past.record.get("ranks", 1)}
         self.seed: int = int(self.config.pop("seed"))
         self.choices: dict[str, str | None] = past.record["choices"]
         self.config_dirs: list[str] = past.record["import_paths"][:-1]
@@ -45,7 +46,7 @@ class Run:
 
 def cited(overrides: Iterable[str]) -> list[str]:
     """Those that define the variant."""
-    return [o for o in overrides if key_of(o) not in ("seed", "sweep") and not is_free(o)]
+    return [unescaped(o) for o in overrides if key_of(o) not in ("seed", "sweep") and not is_free(o)]
 
 
 @dataclass

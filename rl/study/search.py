@@ -6,17 +6,17 @@ import warnings
 from dataclasses import dataclass
 from typing import Any
 
-from hydra.core.override_parser.types import Transformer
 from omegaconf import OmegaConf
 
 from rl.config.keys import is_free
+from rl.config.limits import MOST_JOBS, refuse_past
 from rl.config.nodes import GROUPS
 from rl.config.secrets import scrubbed_text
 from rl.core import checks
 from rl.core.errors import ArgumentError, ConfigError, TrainingError, needs_extra
 from rl.core.seeding import Role, derived_seed
 from rl.runs.past_run import PastRun
-from rl.study.grid import show
+from rl.study.grid import show, values_of
 from rl.study.sweep import Outcome, Sweep
 from rl.system.files import write_text
 
@@ -53,6 +53,7 @@ class Settings:
             raise ArgumentError(
                 "hydra.sweeper.seeds and fresh_seeds must all differ, or the winner's score is unfair."
             )
+        refuse_past("hydra.sweeper.n_trials", self.n_trials, MOST_JOBS)
         checks.one_of("hydra.sweeper.sampler", self.sampler, ("tpe", "random"))
         checks.flag("hydra.sweeper.prune", self.prune)
 
@@ -98,7 +99,7 @@ def run_search(sweep: Sweep, overrides: list[Any], settings: Settings) -> None:
 def _distribution(override: Any) -> distributions.BaseDistribution:
     if not override.is_interval_sweep():
         # As text, which holds a list or a group's choice as well as a number.
-        return distributions.CategoricalDistribution(list(override.sweep_iterator(Transformer.str)))
+        return distributions.CategoricalDistribution(values_of(override))
     interval = override.value()
     whole = isinstance(interval.start, int) and isinstance(interval.end, int)
     try:
@@ -130,7 +131,7 @@ def _study(sweep: Sweep, space: dict[str, Any], fixed: list[str], settings: Sett
 
 def _next_trials(study: optuna.Study, space: dict[str, Any], settings: Settings) -> list[optuna.Trial]:
     """Those that were interrupted, or else new ones."""
-    trials = [optuna.Trial(study, trial._trial_id) for trial in study.get_trials(states=[TrialState.RUNNING])]
+    trials = [reopened(study, trial) for trial in study.get_trials(states=[TrialState.RUNNING])]
     trials = trials or [
         study.ask() for _ in range(min(settings.n_jobs, settings.n_trials - len(study.trials)))
     ]
@@ -138,8 +139,19 @@ def _next_trials(study: optuna.Study, space: dict[str, Any], settings: Settings)
         proposal = _proposal(study, space, settings, trial.number) | trial.params
         study.sampler = optuna.samplers.PartialFixedSampler(proposal, optuna.samplers.RandomSampler())
         for key, values in space.items():
-            trial._suggest(key, values)
+            if isinstance(values, distributions.CategoricalDistribution):
+                trial.suggest_categorical(key, values.choices)
+            else:
+                whole = isinstance(values, distributions.IntDistribution)
+                (trial.suggest_int if whole else trial.suggest_float)(
+                    key, values.low, values.high, log=values.log
+                )
     return trials
+
+
+def reopened(study: optuna.Study, trial: optuna.trial.FrozenTrial) -> optuna.Trial:
+    """Optuna has no public way to go on with a trial that another process began."""
+    return optuna.Trial(study, trial._trial_id)
 
 
 def _proposal(study: optuna.Study, space: dict[str, Any], settings: Settings, number: int) -> dict[str, Any]:

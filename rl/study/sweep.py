@@ -1,6 +1,7 @@
 """A sweep's folder, and running jobs in it through any of Hydra's launchers."""
 
 import contextlib
+import io
 import logging
 import os
 import signal
@@ -12,15 +13,18 @@ from typing import Any, NamedTuple
 
 import filelock
 from hydra.core.plugins import Plugins
+from hydra.errors import HydraException
 from omegaconf import OmegaConf
 from omegaconf.errors import InterpolationResolutionError
 
+from rl.config.composing import settle_networks
+from rl.config.errors import explained
 from rl.config.keys import key_of
-from rl.config.launch import quoted
+from rl.config.overrides import quoted
 from rl.config.secrets import scrubbed_text
 from rl.core.errors import ConfigError, ManyfoldError, TrainingError
 from rl.runs.folder import read_summary
-from rl.runs.past_run import PastRun, resolved
+from rl.runs.past_run import PastRun, add_import_paths, resolved
 from rl.study.plan import PLAN, Plan
 from rl.system import ranks
 from rl.system.files import write_error
@@ -80,7 +84,10 @@ class Sweep:
 
     def composed(self, overrides: Sequence[str]) -> Any:
         """A job's config. It raises where the overrides are bad."""
-        return self._context.config_loader.load_sweep_config(self._config, list(overrides))
+        try:
+            return self._context.config_loader.load_sweep_config(self._config, list(overrides))
+        except HydraException as error:
+            raise ConfigError(explained(error, overrides)) from None
 
     def run(
         self, jobs: Sequence[list[str]], names: Sequence[str] | None = None, batch: int | None = None
@@ -127,9 +134,11 @@ class Sweep:
         if read_summary(self.path / name).get("status") != "finished":
             return False
         config = self.composed(overrides)
-        task = OmegaConf.masked_copy(config, [key for key in config if key != "hydra"])
         try:
-            return not PastRun(self.path / name).differences(resolved(task))
+            add_import_paths((past := PastRun(self.path / name)).record["import_paths"])
+            settle_networks(config, config.hydra.runtime.choices, overrides)
+            task = OmegaConf.masked_copy(config, [key for key in config if key != "hydra"])
+            return not past.differences(resolved(task))
         except InterpolationResolutionError:  # Such as ${hydra:job.num}. The job itself will tell.
             return False
 
@@ -148,7 +157,7 @@ class Sweep:
             if not (results := _all_slurm_results(error)):
                 raise
         for name, result in zip(jobs, results, strict=True):
-            self._ends[name] = getattr(result, "_return_value", result)
+            self._ends[name] = _returned(result)
         return {}
 
     def _after_a_death(self, jobs: dict[str, list[str]]) -> dict[str, list[str]]:
@@ -182,6 +191,15 @@ class Sweep:
         else:
             problem = end.get("error") or f"Its status is {end.get('status', 'not started')}."
         return Outcome(self.path / name, overrides, None, scrubbed_text(problem))
+
+
+def _returned(result: Any) -> Any:
+    """A job's summary, or why it failed."""
+    try:
+        with contextlib.redirect_stderr(io.StringIO()):  # Hydra would print the overrides, credentials too.
+            return result if isinstance(result, BaseException) else result.return_value
+    except (Exception, SystemExit) as error:
+        return error
 
 
 def _all_slurm_results(error: BaseException) -> list[Any]:

@@ -142,7 +142,9 @@ def _restore(owner: object, name: str, state: Any) -> None:
     elif value is not None and hasattr(value, "load_state_dict"):
         value.load_state_dict(state)
     elif isinstance(value, torch.Tensor) and isinstance(state, torch.Tensor):
-        vars(owner)[name] = value.detach().copy_(state) if value.shape == state.shape else state.to(value.device)
+        vars(owner)[name] = (
+            value.detach().copy_(state) if value.shape == state.shape else state.to(value.device)
+        )
     else:
         vars(owner)[name] = state
 

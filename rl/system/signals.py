@@ -22,6 +22,10 @@ def stop_signals() -> list[int]:
 STOP_SIGNALS = stop_signals()
 
 
+class Interrupted(SystemExit):
+    """A stop signal has ended the run, which has saved what it could."""
+
+
 class Stalled(BaseException):
     """Raised in the main thread, wherever it is stuck. No `Exception`, so that an env's handlers let it pass."""
 

@@ -72,7 +72,9 @@ class Evaluator:
         self.waiting: deque[Score] = deque()
 
     def submit(self, weights: dict[str, Any], row: dict[str, float]) -> None:
-        copies = {n: v.to("cpu", copy=True) if torch.is_tensor(v) else copy.deepcopy(v) for n, v in weights.items()}
+        copies = {
+            n: v.to("cpu", copy=True) if torch.is_tensor(v) else copy.deepcopy(v) for n, v in weights.items()
+        }
         self.waiting.append(Score(row, copies))
 
     def scores(self, wait: bool, stop: StopRequest) -> Iterator[Score]:

@@ -1,30 +1,37 @@
-"""From Hydra's config to a job: which run it is, and its folder, signals and logger."""
+"""From Hydra's config to a run: which one it is, and its folder and signals."""
 
 import contextlib
+import functools
+import gc
 import logging
 import os
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 
+from rl.config.composing import settle_networks
 from rl.config.errors import plain_errors
-from rl.config.nodes import GROUPS, Config, recipe, refuse_unknown_keys
+from rl.config.given import Given
+from rl.config.limits import refuse_large_sizes
+from rl.config.nodes import CHOICES, Config, refuse_unknown_keys
 from rl.core import checks
-from rl.core.errors import ConfigError
+from rl.core.errors import ConfigError, TrainingError
 from rl.core.settings import Settings
-from rl.loggers import Logger
 from rl.runs.folder import RunFolder
-from rl.runs.past_run import PastRun, add_import_paths, resolved
+from rl.runs.past_run import PastRun, add_import_paths, resolved, templates
+from rl.runs.request import Request
 from rl.system import ranks
-from rl.system.messages import show_messages
-from rl.system.signals import StopRequest
+from rl.system.messages import outlive_the_readers, show_messages
+from rl.system.signals import Interrupted, Stalled, StopRequest
 from rl.system.sweep_stop import in_sweep
-from rl.training.job import Job
+
+if TYPE_CHECKING:
+    from rl.training.run import Run
 
 log = logging.getLogger(__name__)
 
@@ -32,20 +39,26 @@ _RESTART_COUNTS = ("SLURM_RESTART_COUNT", "TORCHELASTIC_RESTART_COUNT")
 
 
 @contextlib.contextmanager
-def open_job(composed: DictConfig) -> Iterator[Job]:
-    """Checks all that needs no torch. Whatever the job opens is closed, however it ends."""
+def open_run(composed: DictConfig, given: Given | None = None) -> Iterator["Run"]:
+    """Checks all that needs no torch first. Whatever the run opens is closed, however it ends.
+
+    `given` is what `rl.fit` was given. Without it this is a command, which has its process to itself.
+    """
     show_messages()
-    hydra = HydraConfig.get()
-    path, overrides = Path(hydra.runtime.output_dir), list(hydra.overrides.task)
+    hydra, command = HydraConfig.get(), given is None
+    written: Any = OmegaConf.to_container(hydra.overrides.task)  # With their interpolations.
+    path, overrides = Path(hydra.runtime.output_dir), list(written)
     with contextlib.ExitStack() as cleanup:
         cleanup.callback(_remove_if_empty, path)  # Hydra has made it, and bad input should leave nothing.
+        if command:
+            outlive_the_readers()
         # In a sweep an error must stay an exception, which Hydra holds until the other jobs have run.
-        if hydra.mode != RunMode.MULTIRUN:
+        if command and hydra.mode != RunMode.MULTIRUN:
             cleanup.enter_context(plain_errors())
         cleanup.callback(os.chdir, Path.cwd())
         if ranks.count() > 1:
             path = _joined(path, checks.positive("rank_timeout", composed["rank_timeout"]), cleanup)
-        config, record, resumed = _chosen_run(composed, hydra, path, overrides)
+        config, record, resumed = _chosen_run(composed, hydra, path, overrides, given or {})
         if resumed is None:
             record |= {"id": uuid.uuid4().hex[:12], "starts": [], "ranks": ranks.count()}
         elif resumed != path:
@@ -53,19 +66,44 @@ def open_job(composed: DictConfig) -> Iterator[Job]:
             path = resumed
         refuse_unknown_keys(config)
         settings = Settings.of(config)
-        stop = StopRequest()
+        refuse_large_sizes(config, resumed is not None)
+        stop = StopRequest(in_own_process=command)
         cleanup.callback(stop.pass_on)
         cleanup.callback(stop.close)
         if hydra.mode == RunMode.MULTIRUN and "submitit" not in hydra.launcher["_target_"]:
             cleanup.enter_context(in_sweep(Path(hydra.sweep.dir), stop))
-        folder = cleanup.enter_context(contextlib.closing(_own_folder(path, resumed is not None)))
-        logger = Logger() if ranks.rank() else recipe(config["logger"], "logger")()
-        cleanup.callback(logger.close)
-        yield Job(config, settings, folder, logger, stop, record, overrides, resumed is not None, cleanup)
+        files = cleanup.enter_context(contextlib.closing(_own_folder(path, resumed is not None)))
+
+        from rl.training.run import Run
+
+        if command:
+            _freeze_imports()
+        request = Request(config, settings, files, record, overrides, resumed is not None, given or {})
+        try:
+            with stop.watching():  # Until the run has begun: building its envs may never end.
+                yield Run(request, stop, cleanup)
+        except Stalled:
+            raise Interrupted(128 + (stop.signal or 0)) from None
+        except (MemoryError, RuntimeError) as error:
+            if isinstance(error, RuntimeError) and "can't allocate memory" not in str(error):
+                raise
+            raise TrainingError(
+                "The machine is out of memory. Lower vec.num_envs, agent.rollout_steps, the batch's size, "
+                "buffer.capacity or the network's size."
+            ) from None
+
+
+@functools.cache
+def _freeze_imports() -> None:
+    """Hides what exists now from the garbage collector, which would spend 0.4 s on torch at the exit.
+
+    Only once, or a sweep would keep its earlier jobs' garbage.
+    """
+    gc.freeze()
 
 
 def _chosen_run(
-    composed: DictConfig, hydra: Any, path: Path, overrides: list[str]
+    composed: DictConfig, hydra: Any, path: Path, overrides: list[str], given: Given
 ) -> tuple[Config, dict[str, Any], Path | None]:
     """Its config, its record, and the folder of the run that it continues, if any."""
     resume, repeat = composed.get("resume"), composed.get("repeat")
@@ -80,8 +118,10 @@ def _chosen_run(
             return config, record, past.path
         record["inherited"] = past.overrides()
     else:
-        config, record = resolved(composed), _new_record(hydra)
+        record = _new_record(hydra, given)
         add_import_paths(record["import_paths"])
+        settle_networks(composed, hydra.runtime.choices, overrides, given.get("net"))
+        config, record["templates"] = resolved(composed), templates(composed)
     # A sweep that is run again, or a job that a scheduler has started again, finds its own run.
     again = hydra.mode == RunMode.MULTIRUN or any(
         os.environ.get(name, "0") != "0" for name in _RESTART_COUNTS
@@ -145,11 +185,13 @@ def _remove_if_empty(folder: Path) -> None:
             folder.rmdir()
 
 
-def _new_record(hydra: Any) -> dict[str, Any]:
-    sources = hydra.runtime.config_sources
-    folders = [source.path for source in sources if source.provider == "command-line"]
+def _new_record(hydra: Any, given: Given) -> dict[str, Any]:
+    sources = (source for source in hydra.runtime.config_sources if source.schema == "file")
+    folders = [source.path for source in sources if "command-line" in source.provider]
+    choices = {group: hydra.runtime.choices.get(group) for group in CHOICES if group != "sweep"}
     return {
-        "choices": {group: hydra.runtime.choices.get(group) for group in (*GROUPS, "experiment")},
+        "choices": choices
+        | {key: getattr(own, "__name__", "own") for key, own in given.items() if key in choices},
         "working_directory": str(Path.cwd()),
         "import_paths": [*folders, str(Path.cwd())],
     }

@@ -28,7 +28,7 @@ from rl.system import distributed, ranks
 from rl.system.attributes import IN_WEIGHTS, Attributes
 from rl.system.random_streams import seed_global_streams
 from rl.system.resources import parallel_jobs
-from rl.system.signals import Stalled, StopRequest
+from rl.system.signals import Interrupted, Stalled, StopRequest
 from rl.training import state
 from rl.training.callbacks import Callbacks
 from rl.training.collector import Round, Source
@@ -38,15 +38,12 @@ from rl.training.tally import Tally
 log = logging.getLogger(__name__)
 
 
-class Interrupted(SystemExit):
-    """A stop signal has ended the run, whose checkpoint is written."""
-
-
 class Run:
     def __init__(self, request: Request, stop: StopRequest, cleanup: contextlib.ExitStack) -> None:
         self.request, self.settings, self.files, self.stop = request, request.settings, request.files, stop
         self._cleanup, self._checkpoints = cleanup, Checkpoints(self.files.path)
         self.summary = read_summary(self.files.path)
+        torch.set_num_threads(self.settings.threads)
         self.scored: dict[str, dict[str, float] | None] = {"last": None, "best": None}
         self.best_weights: Tensors | None = None
         self.exact, self._envs_lost, self._saved_at = True, False, -1
@@ -103,13 +100,26 @@ class Run:
             log.info("Interrupted at env step %d. To go on: resume=%s", self.tally.env_steps, folder)
             raise Interrupted(128 + (self.stop.signal or 0))
         if not ranks.rank():
-            steps, seconds, score = (self.summary[key] for key in ("env_steps", "train_seconds", "eval_return"))
-            log.info("Finished %s env steps in %.1f s of training. Evaluation return: %.1f", f"{steps:,}", seconds, score)
+            steps, seconds, score = (
+                self.summary[key] for key in ("env_steps", "train_seconds", "eval_return")
+            )
+            log.info(
+                "Finished %s env steps in %.1f s of training. Evaluation return: %.1f",
+                f"{steps:,}",
+                seconds,
+                score,
+            )
 
     def _prepare(self) -> list[str]:
         """All that may refuse the run, and no change to a file. Returns why a resume is not exact."""
         agent, saved, settings = self.agent, self.saved, self.settings
-        refuse_large_round(settings, self.source.spec, agent.needs.rollout_steps, resuming=saved is not None)
+        refuse_large_round(
+            settings,
+            self.source.spec,
+            agent.needs.rollout_steps,
+            self._device.type == "cpu",
+            resuming=saved is not None,
+        )
         numerics: dict[str, Any] = {"device": self._device.type, "threads": settings.threads}
         numerics |= {"buffer.storage": self.buffer.device.type, "compiled": self.accelerator.inductor}
         numerics |= {"onednn": self.accelerator.onednn} | arithmetic()
@@ -268,9 +278,13 @@ class Run:
             if not self._envs_lost:
                 with self._unless_stuck():
                     envs = self.source.state_dict()
-            if envs is not None or self._saved_at != self.tally.env_steps:  # Or it would replace a better one.
+            if (
+                envs is not None or self._saved_at != self.tally.env_steps
+            ):  # Or it would replace a better one.
                 refuse_unowned(self.agent)
-                self._checkpoints.save(self.tally.env_steps, state.parts(self, envs), self.settings.checkpoint.keep)
+                self._checkpoints.save(
+                    self.tally.env_steps, state.parts(self, envs), self.settings.checkpoint.keep
+                )
                 self._saved_at = self.tally.env_steps
 
     def _end(self) -> str:
@@ -288,7 +302,9 @@ class Run:
         if done and not self.callbacks.have_failed():
             self.callbacks.call("on_end")
         if self.callbacks.have_failed():
-            raise self.callbacks.failure or TrainingError("A callback raised on another rank; see its output.")
+            raise self.callbacks.failure or TrainingError(
+                "A callback raised on another rank; see its output."
+            )
         return "finished" if done else "interrupted"
 
     def _write_summary(self, status: str, error: str | None = None) -> dict[str, Any]:

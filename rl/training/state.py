@@ -88,7 +88,9 @@ def load_learner(run: "Run", saved: dict[str, Any]) -> list[str]:
     if "attributes" not in state:  # Release 0.1 had no modes, and other rules for optimisers and traces.
         own = not all(map(_in_shipped_nets, agent.modules()))
         if own or run.accelerator.inductor:
-            lost.append(f"release 0.1 trained {'agents and networks of your own' if own else 'compiled'} otherwise")
+            lost.append(
+                f"release 0.1 trained {'agents and networks of your own' if own else 'compiled'} otherwise"
+            )
         return lost
     missing = run.attributes.load(state["attributes"]) + run.attributes.unsaved()
     lost += [f"the agent's {path} cannot be saved; keep its state in get_extra_state" for path in missing]

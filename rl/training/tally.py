@@ -78,7 +78,9 @@ class Tally:
     def add_metrics(self, metrics: Tensors, loss_totals: Sequence[Tensor] = ()) -> tuple[list[str], bool]:
         """Returns the metrics that are left out as not finite, and whether the losses' totals are finite."""
         if not isinstance(metrics, dict):
-            raise ConfigError(f"The agent's learn must return a dict of metrics, not {type(metrics).__name__}.")
+            raise ConfigError(
+                f"The agent's learn must return a dict of metrics, not {type(metrics).__name__}."
+            )
         every = [*metrics.values(), *loss_totals]
         try:
             values = distributed.all_reduce_mean(stacked_numbers("", every)).tolist() if every else []

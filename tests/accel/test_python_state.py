@@ -216,7 +216,11 @@ CASES = {
     "global counter": (counted_globally, unchanged, "changes the global CALLS"),
     "list": (remembered, unchanged, "changes self.history"),
     "assignment": (averaged, unchanged, "changes self.tensor"),
-    "iterator": (times(lambda self: next(self.counter)), lambda self, step: step or setattr(self, "counter", itertools.count(1)), "self.counter is a count"),
+    "iterator": (
+        times(lambda self: next(self.counter)),
+        lambda self, step: step or setattr(self, "counter", itertools.count(1)),
+        "self.counter is a count",
+    ),
     "python's stream": (times(lambda self: random.uniform(0, 2)), unchanged, "uses random"),
     "numpy's stream": (times(lambda self: np.random.rand()), unchanged, "uses random"),
     "import": (imported, unchanged, "random"),

@@ -1,0 +1,102 @@
+"""Building the agent that a config describes, with its networks and optimisers."""
+
+import contextlib
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+
+from rl.accel.optimizer import Optimizer
+from rl.agents.separate import SeparateAgents
+from rl.config.allocations import Allocations
+from rl.config.nodes import Config, agent_node, inherited_parameters, keys_of, recipe
+from rl.core import checks
+from rl.core.agent import Agent
+from rl.core.errors import ConfigError
+from rl.core.seeding import Role, derived_seed
+from rl.core.spec import EnvSpec
+from rl.core.team import Team
+from rl.nets.factory import NetFactory
+from rl.nets.preprocessor import Preprocessor
+from rl.nets.target import refuse_stale_targets
+from rl.system.random_streams import seed_global_streams
+
+
+def build_agent(
+    make: Callable[..., Any], config: Config, spec: EnvSpec, device: torch.device, seed: int
+) -> Agent:
+    """`make` is the agent's class with its keys. It seeds the global streams, which the agent draws from."""
+    node = agent_node(config)
+    kind: Any = recipe(node, "agent").target
+    shared = "share_parameters" in node or checks.flag(
+        "agent.share_parameters", config["agent"].get("share_parameters", True)
+    )
+    if spec.team:
+        _check_team(spec.team, kind, shared)
+    make = partial(make, **_networks(config, kind, spec))
+    seed_global_streams(derived_seed(seed, Role.LEARNER))
+    with (
+        keys_of("agent"),
+        Allocations(config, device),
+        contextlib.nullcontext() if device.type == "cpu" else device,
+    ):
+        agent = make(spec=spec) if shared or not spec.team else SeparateAgents(make, spec)
+    if not isinstance(agent, Agent):
+        raise ConfigError(
+            f"agent._target_ must name a subclass of rl.core.agent.Agent, not {type(agent).__name__}."
+        )
+    refuse_stale_targets(agent)
+    if config.get("optimizer"):
+        _choose_optimizer(agent, config["optimizer"])
+    return agent
+
+
+def _networks(config: Config, kind: Any, spec: EnvSpec) -> dict[str, NetFactory]:
+    known, images, nets = inherited_parameters(kind), Preprocessor(spec, False).images, {}
+    if "net" in known and "net" not in config["agent"]:
+        nets["net"] = NetFactory(recipe(config["net"], "net"), images)
+    if own := config.get("critic_net"):
+        if "critic_net" not in known:
+            raise ConfigError(
+                f"{kind.__name__} takes no critic_net. Leave that out, and set its network with net."
+            )
+        node = own if "_target_" in own else config["net"] | own
+        nets["critic_net"] = NetFactory(recipe(node, "critic_net"), images, "critic_net")
+    return nets
+
+
+def _choose_optimizer(agent: Agent, node: Config) -> None:
+    if given := {"lr", "params"} & node.keys():
+        raise ConfigError(f"optimizer.{given.pop()} is the agent's to give. The rate is agent.learning_rate.")
+    kind: Any = None
+    keys = node
+    if "_target_" in node:
+        call = recipe(node, "optimizer")
+        kind, keys = call.target, call.arguments
+        if not (isinstance(kind, type) and issubclass(kind, torch.optim.Optimizer)):
+            raise ConfigError(
+                f"optimizer._target_ must name a torch.optim.Optimizer, not {node['_target_']}."
+            )
+    optimizers = [module for module in agent.modules() if isinstance(module, Optimizer)]
+    if not optimizers:
+        raise ConfigError(
+            f"{type(agent).__name__} builds no rl.accel.optimizer.Optimizer, so the optimizer group would "
+            "change nothing. Leave it out."
+        )
+    for optimizer in optimizers:
+        optimizer.choose(kind, {key: tuple(v) if isinstance(v, list) else v for key, v in keys.items()})
+
+
+def _check_team(team: Team, kind: Any, shared: bool) -> None:
+    if not getattr(kind, "trains_teams", True):
+        raise ConfigError(
+            f"The env has a team of {len(team.agents)}, and {kind.__name__} cannot train teams: its updates "
+            "take no account of agents that leave or join. Use agent=ippo or agent=mappo."
+        )
+    if team.mixed and shared:
+        kinds = ", ".join(dict.fromkeys(map(str, team.action_spaces)))
+        raise ConfigError(
+            f"Shared parameters cannot serve the team's mixed kinds of action ({kinds}). "
+            "Use agent=ippo or agent=mappo with agent.share_parameters=false."
+        )

@@ -1,0 +1,108 @@
+"""Reading config files: as editors save them, within limits, and with errors that name the file."""
+
+import io
+import itertools
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import yaml
+from hydra.plugins.config_source import ConfigResult
+from omegaconf import OmegaConf
+
+from rl.config.limits import MOST_DEPTH, MOST_VALUES
+from rl.core.errors import ConfigError
+
+_includes: dict[Path, list[str]] = {}  # What the defaults of each file that was read name.
+
+
+def load(path: Path) -> tuple[Any, str | None]:
+    """The file's config and its `# @package`, which Hydra overlooks behind a `---` or another comment."""
+    try:
+        stream = io.StringIO(text := path.read_text("utf-8-sig"))
+    except UnicodeDecodeError:
+        raise ConfigError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+    stream.name = str(path)  # For YAML's errors.
+    if "*" in text or len(text) > 2 * MOST_DEPTH:
+        _refuse_endless(stream, path)
+    stream.seek(0)
+    opening = itertools.takewhile(
+        lambda line: line[:1] in "#" or line == "---", map(str.strip, text.splitlines())
+    )
+    packages = [match[1] for line in opening if (match := re.match(r"#\s*@package:?\s+(\S+)", line))]
+    return OmegaConf.load(stream), packages[-1] if packages else None
+
+
+def _refuse_endless(stream: io.StringIO, path: Path) -> None:
+    """From the parser's events, since building what they describe may never end."""
+    sizes: dict[str | None, tuple[int, int]] = {}  # Each anchor's values and depth.
+    opened: list[list[Any]] = [[None, 0, 0]]  # The same for the nodes that are not closed yet.
+    for event in yaml.parse(stream, yaml.CSafeLoader if yaml.__with_libyaml__ else yaml.SafeLoader):
+        values, depth = 0, 0
+        if isinstance(event, yaml.CollectionStartEvent):
+            opened.append([event.anchor, 1, 0])
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchor, values, inner = opened.pop()
+            sizes[anchor] = values, (depth := inner + 1)
+        elif isinstance(event, yaml.AliasEvent):
+            if event.anchor in [node[0] for node in opened]:
+                raise ConfigError(
+                    f"In {path}, the anchor &{event.anchor} holds itself. Remove *{event.anchor} from it."
+                )
+            values, depth = sizes.get(event.anchor, (1, 0))
+        elif isinstance(event, yaml.ScalarEvent):
+            values = 1
+        opened[-1][1:] = opened[-1][1] + values, max(opened[-1][2], depth)
+        if len(opened) - 1 + depth > MOST_DEPTH:
+            raise ConfigError(f"{path} is nested deeper than the limit of {MOST_DEPTH} levels. Flatten it.")
+        if opened[-1][1] > MOST_VALUES:
+            raise ConfigError(
+                f"{path} holds more than the limit of {MOST_VALUES:,} values. Give data by its path."
+            )
+
+
+def endless_includes() -> ConfigError | None:
+    """After Hydra has run out of stack: the file that includes itself, if there is one."""
+
+    def included(file: Path) -> Iterator[Path]:
+        yield from (other for other in _includes if other.as_posix().endswith(tuple(_includes[file])))
+
+    for file in reversed(_includes):
+        reached = dict.fromkeys(included(file))
+        for _ in _includes:
+            reached |= dict.fromkeys(inner for other in list(reached) for inner in included(other))
+        if file in reached:
+            return ConfigError(
+                f"{file} includes itself, through its defaults. Remove the entry that leads back to it."
+            )
+    return None
+
+
+def _note_includes(path: Path, config: Any) -> None:
+    plain: Any = OmegaConf.to_container(config)
+    entries = plain.get("defaults") if isinstance(plain, dict) else None
+    names = []
+    for entry in entries if isinstance(entries, list) else ():
+        for group, choice in entry.items() if isinstance(entry, dict) else [("", entry)]:
+            folder = str(group).rpartition(" ")[2].partition("@")[0]
+            names += [
+                f"{folder}/{str(one).partition('@')[0]}"
+                for one in (choice if isinstance(choice, list) else [choice])
+            ]
+    _includes.pop(path, None)
+    _includes[path] = [f"/{name.strip('/').removesuffix('.yaml')}.yaml" for name in names]
+
+
+def read_with_care() -> None:
+    """Have Hydra read its files through `load`. It has no public hook for that."""
+    from hydra._internal.core_plugins.file_config_source import FileConfigSource
+
+    def load_config(source: Any, config_path: str) -> ConfigResult:
+        path = Path(source.path, config_path.removesuffix(".yaml") + ".yaml")
+        config, package = load(path)
+        if "defaults" in config:
+            _note_includes(path, config)
+        return ConfigResult(source.provider, f"file://{source.path}", config, {"package": package})
+
+    FileConfigSource.load_config = load_config  # type: ignore[method-assign,assignment]

@@ -1,0 +1,91 @@
+"""The command line as people type it, turned into what Hydra reads."""
+
+import itertools
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from rl.config.limits import MOST_DEPTH
+from rl.config.nodes import CHOICES, GROUPS, OPEN_SECTIONS
+from rl.core.errors import ConfigError
+
+_OVERRIDE = re.compile(r"([+~]*)([\w.@/]+)=(.*)", re.DOTALL)
+_FLAGS = (
+    *("--help", "--hydra-help", "--version", "--cfg", "--resolve", "--package", "--run", "--multirun"),
+    *("--shell-completion", "--config-", "--experimental-rerun", "--info"),
+)
+_TAKE_A_VALUE = ("--cfg", "-c", "--package", "-p", "--experimental-rerun", "-cp", "-cn", "-cd")
+_TAKE_A_VALUE_TOO = ("--config-path", "--config-name", "--config-dir")
+_PATH_KEYS = ("resume", "repeat", "init_from", "hydra.run.dir", "hydra.sweep.dir")
+
+# For the sweeper: the overrides that were forced only to get past Hydra's first composition, as typed.
+AS_TYPED: dict[str, str] = {}
+
+
+def separated(arguments: Sequence[str]) -> tuple[list[str], list[str]]:
+    """The overrides, and the flags with their values, which may stand anywhere among them."""
+    overrides: list[str] = []
+    flags: list[str] = []
+    for before, word in itertools.pairwise(["", *arguments]):
+        name = word.partition("=")[0]
+        if re.fullmatch(r"--[a-z][\w.-]*", name) and not name.startswith(_FLAGS):
+            raise ConfigError(
+                f"There is no option {name}. Write a setting as {name[2:].replace('-', '_')}=VALUE."
+            )
+        is_value = before in (*_TAKE_A_VALUE, *_TAKE_A_VALUE_TOO) or (
+            before in ("--info", "-i") and word.replace("-", "").isalpha()
+        )
+        (flags if word.startswith("-") or is_value else overrides).append(word)
+    return overrides, flags
+
+
+def own_folders(flags: Sequence[str]) -> list[Path]:
+    words = [part for word in flags for part in re.split(r"(?<=^--config-dir)=", word)]
+    return [
+        Path(value).resolve() for flag, value in itertools.pairwise(words) if flag in ("--config-dir", "-cd")
+    ]
+
+
+def as_meant(overrides: Sequence[str], multirun: bool) -> list[str]:
+    """Quote text that Hydra's grammar would reject, and add the pluses that nobody could be asked for."""
+    saved_run = any(override.startswith(("resume=", "repeat=")) for override in overrides)
+    sweep = multirun or any(override.startswith(("sweep=", "hydra.mode=MULTIRUN")) for override in overrides)
+    AS_TYPED.clear()
+    meant = []
+    for override in overrides:
+        if match := _OVERRIDE.fullmatch(override):
+            prefix, key, value = match.groups()
+            _refuse_deep(key, value)
+            is_text = (key in _PATH_KEYS and value != "null") or not value.isascii()
+            if is_text and value[:1] not in "'\"[{" and not (multirun and "," in value):
+                value = quoted(value)
+            section, dot, _ = key.partition(".")
+            if prefix != "~" and (
+                (saved_run and key not in CHOICES) or (dot and section in OPEN_SECTIONS and not prefix)
+            ):
+                prefix = "++"
+            elif sweep and prefix in ("", "+") and ((dot and section in GROUPS) or key.startswith("_")):
+                # Hydra first composes without the swept groups, whose keys it then lacks.
+                AS_TYPED[f"++{key}={value}"], prefix = f"{prefix}{key}={value}", "++"
+            override = f"{prefix}{key}={value}"
+        meant.append(override)
+    return meant
+
+
+def _refuse_deep(key: str, value: str) -> None:
+    brackets = re.sub(r"'[^']*'|\"[^\"]*\"", "", value)
+    depths = itertools.accumulate((sign in "[{(") - (sign in "]})") for sign in brackets)
+    if key.count(".") + max(depths, default=0) >= MOST_DEPTH:
+        raise ConfigError(
+            f"The override {key[:60]} is nested deeper than the limit of {MOST_DEPTH} levels. Flatten it."
+        )
+
+
+def quoted(text: str) -> str:
+    """As a value in Hydra's override grammar."""
+    return "'" + re.sub(r"(\\*)('|$)", lambda m: m[1] * 2 + "\\'" * len(m[2]), text) + "'"
+
+
+def unescaped(override: str) -> str:
+    """Hydra's sweepers write `${seed}` with backslashes."""
+    return re.sub(r"\$\\\{.*\\\}", lambda match: re.sub(r"\\([{}:,])", r"\1", match[0]), override)

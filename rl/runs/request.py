@@ -1,0 +1,60 @@
+"""What one start of a run was asked to do, and its record in the run folder."""
+
+import json
+import logging
+from dataclasses import dataclass
+from typing import Any
+
+from omegaconf import OmegaConf
+
+from rl.config.given import Given, with_objects
+from rl.config.nodes import Config
+from rl.config.secrets import scrubbed_config
+from rl.core.settings import Settings
+from rl.loggers import Logger
+from rl.runs.code_changes import changed_modules
+from rl.runs.folder import RunFolder
+from rl.system import ranks
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Request:
+    config: Config
+    settings: Settings
+    files: RunFolder
+    record: dict[str, Any]  # The content of provenance.json.
+    overrides: list[str]
+    resuming: bool
+    given: Given
+
+    def buildable(self) -> Config:
+        """The config with `rl.fit`'s objects in their names' places. Only rank 0 has a logger."""
+        config = with_objects(self.config, self.given)
+        return config | {"logger": {"_target_": "rl.loggers.Logger"}} if ranks.rank() else config
+
+    def blueprint(self) -> dict[str, Any]:
+        """What each checkpoint says of how to build its agent."""
+        nodes = {"agent": scrubbed_config(self.config["agent"]), "net": self.config["net"]}
+        return nodes | {"critic_net": self.config["critic_net"], "import_paths": self.record["import_paths"]}
+
+    def introduce(self, logger: Logger) -> None:
+        choices, public = self.record["choices"], scrubbed_config(self.config)
+        log.info("Run folder: %s\nPreset: %s", self.files.path, self.config["preset"] or "none")
+        self._note_start()
+        self.files.write("config.yaml", OmegaConf.to_yaml(public))
+        logger.begin(self.files.path, self.record["id"], f"{choices['env']}-{choices['agent']}", public)
+
+    def note_idle_start(self) -> None:
+        """A scheduler that starts a finished run again leaves that trace. `resume=` leaves none."""
+        if not ranks.rank() and not any(o.lstrip("+").startswith("resume=") for o in self.overrides):
+            self._note_start()
+
+    def _note_start(self) -> None:
+        from rl.runs.provenance import provenance  # It imports torch.
+
+        self.record["starts"].append(provenance(self.overrides, self.record["import_paths"]))
+        if changed := changed_modules(self.record["starts"][-2:]):
+            log.warning("The code of %s has changed since this run's last start.", changed)
+        self.files.write("provenance.json", json.dumps(self.record, indent=2) + "\n")

@@ -1,0 +1,70 @@
+"""`init_from`: a new run that starts from another's networks and normalisers."""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from rl.accel.optimizer import Optimizer
+from rl.config.nodes import Config
+from rl.core.agent import Agent
+from rl.core.errors import ConfigError
+from rl.core.layout import difference
+from rl.core.spec import EnvSpec
+from rl.runs.checkpoints import Checkpoints
+
+log = logging.getLogger(__name__)
+
+
+def warm_start(agent: Agent, spec: EnvSpec, config: Config) -> None:
+    """Takes all of them or none. Optimisers, counters and exploration stay as this run has built them."""
+    folder = Path(str(config["init_from"])).expanduser()
+    saved = Checkpoints(folder).load("final", ("blueprint", "agent"))
+    fresh = []
+    for path, module in agent.named_modules(remove_duplicate=False):
+        prefix = f"{path}." if path else ""
+        fresh += (
+            [prefix]
+            if isinstance(module, Optimizer)
+            else [prefix + n for n in getattr(module, "fresh_on_warm_start", ())]
+        )
+
+    def inherited(state: dict[str, Any]) -> dict[str, torch.Tensor]:
+        kept = (
+            name
+            for name in state
+            if not any(name == f or (f.endswith(".") and name.startswith(f)) for f in fresh)
+        )
+        return {name: state[name] for name in kept if torch.is_tensor(state[name])}
+
+    ours, theirs = inherited(agent.state_dict()), inherited(saved["agent"])
+    for name in ours | theirs:
+        here, there = (list(own[name].shape) if name in own else "missing" for own in (ours, theirs))
+        if here != there:
+            raise ConfigError(
+                f"init_from={folder} does not fit: the tensor {name} is {there} there and {here} here. Use that "
+                "run's agent and net, as its config.yaml has them, on an env with the same spaces."
+            )
+    _compare_spaces(EnvSpec.from_json(saved["blueprint"]["spec"]), spec, folder)
+    for group in ("net", "critic_net"):
+        before, now = saved["blueprint"].get(group, {}), config[group]
+        for key in (key for key in before | now if key != "_target_" and before.get(key) != now.get(key)):
+            log.warning(
+                "%s.%s was %s in init_from's run and is %s now.", group, key, before.get(key), now.get(key)
+            )
+    with torch.no_grad():
+        for name, tensor in ours.items():
+            tensor.copy_(theirs[name])
+    log.info("Starting from the networks of %s at its env step %d.", folder, saved["blueprint"]["env_steps"])
+
+
+def _compare_spaces(before: EnvSpec, now: EnvSpec, folder: Path) -> None:
+    """Other spaces can give tensors of the same shapes. Other bounds may be the very change to adapt to."""
+    for name in ("observation_space", "action_space"):
+        if found := difference(getattr(now, name), getattr(before, name)):
+            if "bounds (low)" not in found and "bounds (high)" not in found:
+                raise ConfigError(
+                    f"init_from={folder} had another {name}, which its tensors assume: {found}."
+                )
+            log.warning("The %s differs from that of init_from's run: %s.", name, found)

@@ -1,0 +1,139 @@
+"""`rl.fit`: a run in the caller's process, which is left as it was found."""
+
+import contextlib
+import logging
+import os
+import signal
+import threading
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import hydra
+import torch
+from hydra.core.hydra_config import HydraConfig
+from omegaconf import open_dict, read_write
+
+import rl.train
+from rl.config.composing import initialized, search_path
+from rl.config.errors import explaining
+from rl.config.given import Given, name_of
+from rl.config.keys import key_of
+from rl.config.overrides import as_meant, own_folders, quoted, separated
+from rl.core.callback import Callback
+from rl.core.errors import ConfigError
+from rl.runs.loading import remember
+from rl.runs.saved_policy import SavedPolicy
+from rl.system.random_streams import global_streams_kept
+from rl.system.signals import Interrupted
+from rl.training.opening import open_run
+
+_AGENTS = {f"rl.agents.{name}": name for name in ("ppo", "a2c", "dqn", "td3", "sac")}
+_one_at_a_time = threading.RLock()  # Runs would share the process's random streams.
+
+
+class Result(NamedTuple):
+    folder: Path
+    summary: dict[str, Any]
+    policy: SavedPolicy
+
+
+def fitted(
+    words: Sequence[str],
+    objects: dict[str, Any],
+    callbacks: Sequence[Callback],
+    folder: str | os.PathLike[str] | None,
+) -> Result:
+    given = _checked(words, objects, callbacks)
+    overrides, flags = separated(words)
+    folders, config_dir = own_folders(flags), Path(rl.train.__file__).with_name("conf")
+    if others := [
+        flag for flag in flags if flag.startswith("-") and not flag.startswith(("--config-dir", "-cd"))
+    ]:
+        raise ConfigError(f"rl.fit makes one run, and takes no {others[0]}. For a sweep, call it in a loop.")
+    if folder is not None:
+        overrides.append(f"hydra.run.dir={quoted(os.fspath(Path(folder).expanduser()))}")
+    continued = any(key_of(override) in ("resume", "repeat") for override in overrides)
+    overrides = as_meant(overrides if continued else _for_objects(overrides, given), multirun=False)
+
+    with _one_at_a_time, _process_kept(), explaining(overrides, config_dir, folders), initialized(config_dir):
+        composed: Any = hydra.compose("config", [*overrides, *search_path(folders)], return_hydra_config=True)
+        if str(composed.hydra.mode).endswith("MULTIRUN"):
+            raise ConfigError("rl.fit makes one run, and this config is a sweep. Call it in a loop.")
+        HydraConfig.instance().set_config(composed)
+        with read_write(composed.hydra.runtime), open_dict(composed):
+            composed.hydra.runtime.output_dir = os.path.abspath(composed.hydra.run.dir)
+            del composed["hydra"]
+        if not continued:
+            _drop_others_keys(composed, overrides, given)
+        try:
+            with open_run(composed, given) as run:
+                summary = rl.train.train(run)
+        except Interrupted as stop:
+            raise (KeyboardInterrupt() if stop.code == 128 + signal.SIGINT else stop) from None
+        remember(run.files.path, given)
+        return Result(run.files.path, summary, rl.load_policy(run.files.path))
+
+
+def _checked(words: Sequence[str], objects: dict[str, Any], callbacks: Sequence[Callback]) -> Given:
+    if wrong := [word for word in words if not isinstance(word, str)]:
+        raise ConfigError(f'rl.fit takes each override as text, such as "seed=1", not {wrong[0]!r}.')
+    given = {key: value for key, value in objects.items() if value is not None}
+    for key, value in given.items():
+        if not callable(value) or isinstance(value, torch.nn.Module):
+            fix = (
+                f'Write the override "{key}={value}".'
+                if isinstance(value, str)
+                else "It is built more than once."
+            )
+            raise ConfigError(
+                f"rl.fit's {key} must be a class or function, not this {type(value).__name__}. {fix}"
+            )
+    for callback in [callbacks] if isinstance(callbacks, (Callback, type)) else callbacks:
+        if not isinstance(callback, Callback):
+            raise ConfigError(f"rl.fit's callbacks must be instances of rl.Callback, not {callback!r}.")
+        key = f"callbacks.{type(callback).__name__}"
+        given[f"{key}_{len(given)}" if key in given else key] = callback
+    return given
+
+
+def _for_objects(overrides: list[str], given: Given) -> list[str]:
+    """With those that put the objects' names in the config, and that let their keys be set."""
+    keys, first = {key_of(override) for override in overrides}, []
+    if "env" in given and "env" not in keys:  # It has no presets, unless it is given a known env's name too.
+        first.append("env=gym")
+    if "agent" in given and "agent" not in keys:
+        first += [f"agent={name}" for name in _shipped_bases(given["agent"])[:1]]
+    own = [f"++{o}" if o.partition(".")[0] in given and "." in key_of(o) else o for o in overrides]
+    return [*first, *own, *(f"++{key}._target_={quoted(name_of(value))}" for key, value in given.items())]
+
+
+def _shipped_bases(agent: Any) -> list[str]:
+    return [_AGENTS[base.__module__] for base in getattr(agent, "__mro__", ()) if base.__module__ in _AGENTS]
+
+
+def _drop_others_keys(composed: Any, overrides: list[str], given: Given) -> None:
+    """A given env gets only the keys that were typed, as does an agent that is no variant of a chosen one."""
+    keys = [key_of(override) for override in overrides]
+    for group in [
+        group for group in ("env", "agent") if group in given and (group == "env" or group not in keys)
+    ]:
+        for key in [
+            key for key in composed[group] if not any(f"{k}.".startswith(f"{group}.{key}.") for k in keys)
+        ]:
+            with open_dict(composed):
+                del composed[group][key]
+
+
+@contextlib.contextmanager
+def _process_kept() -> Iterator[None]:
+    logger, threads, config = logging.getLogger("rl"), torch.get_num_threads(), HydraConfig.instance().cfg
+    logging_before = logger.handlers, logger.propagate, logger.level
+    try:
+        with global_streams_kept(), torch.enable_grad():
+            yield
+    finally:
+        logger.handlers, logger.propagate, level = logging_before
+        logger.setLevel(level)
+        torch.set_num_threads(threads)
+        HydraConfig.instance().cfg = config
