@@ -1,13 +1,30 @@
 """What collectors and evaluators ask of their envs. The `vec` config group builds one."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 from torch import Tensor
 
 from rl.core.agent import Accelerate
+from rl.core.errors import ConfigError
 from rl.core.rows import Tensors
 from rl.core.spec import EnvSpec
+
+INFO = "info."  # Starts the name of each field that comes from the envs' infos.
+InfoKeys = Sequence[str | tuple[str, Sequence[int]]]  # A scalar's key, or a key and its value's shape.
+InfoShapes = dict[str, tuple[int, ...]]
+
+
+def info_shapes(keys: InfoKeys) -> InfoShapes:
+    shapes: InfoShapes = {}
+    for entry in [keys] if isinstance(keys, str) else keys:
+        match (entry, ()) if isinstance(entry, str) else entry:
+            case str(key), [*sizes] if all(type(size) is int and size > 0 for size in sizes):
+                if shapes.setdefault(key, tuple(sizes)) != tuple(sizes):
+                    raise ConfigError(f"info[{key!r}] is asked for with two shapes.")
+            case _:
+                raise ConfigError(f"An info key must be text or a (key, shape) pair, not {entry!r}.")
+    return shapes
 
 
 class PlayableEnvs(Protocol):
@@ -31,7 +48,13 @@ class TensorEnvs(PlayableEnvs, Protocol):
 
     def accelerate(self, wrap: Accelerate) -> None: ...
 
+    def show_infos(self, shapes: InfoShapes) -> None:
+        """From now on, steps have a float32 field for each of these keys, NaN where an env gave none."""
+
+    def call(self, method: str, /, *args: Any, **kwargs: Any) -> list[Any]:
+        """Each sub-env's result of calling its method. A batched env is one object, with one result."""
+
     def state_dict(self) -> dict[str, Any]: ...
 
-    def restore(self, state: dict[str, Any], seeds: list[int]) -> bool:
-        """Whether all went on exactly. One that cannot starts anew from its seed at the next step."""
+    def restore(self, state: dict[str, Any], seeds: list[int]) -> list[str]:
+        """Why it was not exact, if so. An env that cannot go on starts from its seed at the next step."""

@@ -2,8 +2,7 @@
 
 import contextlib
 import copy
-from collections.abc import Callable, Iterator
-from numbers import Real
+from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
 import gymnasium
@@ -14,7 +13,9 @@ from gymnasium.utils.env_checker import data_equivalence
 from rl.core.errors import ConfigError
 from rl.core.layout import Layout, MisfitError
 from rl.core.spaces import MASK, mask_size
+from rl.envs.contract import BreachError, old_api, one_flag, one_number, wrong_step
 from rl.envs.gym import checked_env
+from rl.envs.streams import Streams
 from rl.envs.teams import TeamEnv
 
 _STEPS = 1000
@@ -22,8 +23,9 @@ _STEPS = 1000
 
 def check_env(make: Callable[[], gymnasium.Env[Any, Any]]) -> None:
     """Play two fresh envs with one seed and the same random actions. Raises `ConfigError`."""
-    first, second = list(_played(make)), _played(make)
-    with contextlib.closing(second):  # type: ignore[type-var]
+    with Streams():  # As in training, the global streams follow the env's seed.
+        first = list(_played(make))
+    with Streams(), contextlib.closing(_played(make)) as second:
         for step, (ours, theirs) in enumerate(zip(first, second, strict=True)):
             if not data_equivalence(ours, theirs, exact=True):
                 raise _fault(
@@ -33,26 +35,34 @@ def check_env(make: Callable[[], gymnasium.Env[Any, Any]]) -> None:
                 )
 
 
-def _played(make: Callable[[], gymnasium.Env[Any, Any]]) -> Iterator[Any]:
-    with checked_env(make(), 0) as env:
-        layout, actions = Layout(env.observation_space), copy.deepcopy(env.action_space)
-        actions.seed(0)
-        result: Any = None
-        ended = True
-        for step in range(_STEPS):
-            result = env.reset(seed=None if step else 0) if ended else env.step(_allowed(actions, result[0]))
-            if type(result) is not tuple or len(result) != (2 if ended else 5):
-                wanted = "observation, info" if ended else "observation, reward, terminated, truncated, info"
-                raise _fault(step, f"{'reset' if ended else 'step'} must return ({wanted})")
-            if isinstance(env, TeamEnv):  # Its slots' padding may lie outside the agents' own bounds.
-                for agent, observation in env.shown.items():
-                    _check_observation(Layout(env.parallel_env.observation_space(agent)), observation, step)
-            else:
-                _check_observation(layout, result[0], step)
-            if not ended:
-                _check_outcome(result[1], result[2], result[3], step)
-            ended = not ended and bool(result[2] or result[3])
-            yield copy.deepcopy(result[:-1])
+def _played(make: Callable[[], gymnasium.Env[Any, Any]]) -> Generator[Any, None, None]:
+    step = 0
+    try:
+        with checked_env(make(), 0) as env:
+            for result in _results(env):
+                yield copy.deepcopy(result)
+                step += 1
+    except BreachError as breach:
+        raise _fault(step, f"it {breach.what}") from None
+
+
+def _results(env: gymnasium.Env[Any, Any]) -> Iterator[Any]:
+    layout, actions = Layout(env.observation_space), copy.deepcopy(env.action_space)
+    actions.seed(0)
+    result: Any = None
+    ended = True
+    for step in range(_STEPS):
+        result = env.reset(seed=None if step else 0) if ended else env.step(_allowed(actions, result[0]))
+        if not isinstance(result, (tuple, list)) or len(result) != (2 if ended else 5):
+            raise old_api("reset", "returns no info") if ended else wrong_step(result)
+        if isinstance(env, TeamEnv):  # Its slots' padding may lie outside the agents' own bounds.
+            for agent, observation in env.shown.items():
+                _check_observation(Layout(env.parallel_env.observation_space(agent)), observation, step)
+        else:
+            _check_observation(layout, result[0], step)
+        outcome = () if ended else _outcome(result[1], result[2], result[3], step)
+        ended = any(outcome[1:])
+        yield result[0], *outcome
 
 
 def _allowed(actions: gymnasium.Space[Any], observation: Any) -> Any:
@@ -80,13 +90,10 @@ def _check_observation(layout: Layout, observation: Any, step: int) -> None:
         raise _fault(step, f"observation{misfit}") from None
 
 
-def _check_outcome(reward: Any, terminated: Any, truncated: Any, step: int) -> None:
-    scalar = isinstance(reward, Real) or (isinstance(reward, np.ndarray) and reward.ndim == 0)
-    if not scalar or not np.isfinite(reward):
-        raise _fault(step, f"the reward must be one finite number, not NaN or an array; it is {reward!r}")
-    for name, flag in (("terminated", terminated), ("truncated", truncated)):
-        if not isinstance(flag, (bool, np.bool_)):
-            raise _fault(step, f"{name} must be a bool, not {flag!r}")
+def _outcome(reward: Any, terminated: Any, truncated: Any, step: int) -> tuple[Any, ...]:
+    if not np.isfinite(number := one_number("reward", reward)):
+        raise _fault(step, f"the reward must be one finite number; it is {reward!r}")
+    return number, one_flag("terminated", terminated), one_flag("truncated", truncated)
 
 
 def _fault(step: int, what: str) -> ConfigError:

@@ -10,6 +10,7 @@ from gymnasium.envs import registration
 
 from rl.core import checks
 from rl.core.errors import ConfigError, SubEnvContractError, missing_extra, suggestion, unsuited_kwargs
+from rl.envs.contract import watch_first_calls
 from rl.envs.teams import as_gymnasium
 from rl.envs.wrappers import WithActionMask
 
@@ -28,6 +29,13 @@ def make_gym(
     try:
         with unsuited_kwargs(id):
             env = gymnasium.make(spec, **(kwargs or {}))
+    except TypeError as error:
+        if "gymnasium.Env" not in str(error):
+            raise
+        raise ConfigError(
+            f"{id} is no gymnasium.Env, as envs of the old gym API are not. Subclass that, with a reset that "
+            "takes seed and options and returns (observation, info), and a step that returns five values."
+        ) from None
     except (gymnasium.error.DependencyNotInstalled, ImportError) as error:
         extra = _EXTRAS.get(".".join(str(spec.entry_point).split(".")[:3]))
         if extra is None:
@@ -66,6 +74,7 @@ def checked_env(env: object, index: int) -> gymnasium.Env[Any, Any]:
         for name in ("observation_space", "action_space"):
             if not isinstance(getattr(env, name, None), gymnasium.Space):
                 raise SubEnvContractError(index, f"needs a gymnasium.Space as its {name}.")
+        watch_first_calls(env)
         return env
     if any(kind.__module__.split(".")[0] == "gym" for kind in type(env).__mro__):
         fix = "It is an env of the old gym package: port it to Gymnasium, or wrap it with shimmy."

@@ -4,7 +4,7 @@ import functools
 import importlib
 import logging
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import gymnasium
@@ -15,10 +15,12 @@ from gymnasium.vector.utils import batch_space
 from rl.core.errors import ConfigError, unsuited_kwargs
 from rl.core.spaces import MASK
 from rl.core.team import Team
+from rl.envs.contract import numbers, one_flag, one_number, watch_first_calls
 
 log = logging.getLogger(__name__)
 
 FLAGS = ("terminated", "truncated", "alive")
+_SCALARS = {bool, int, float, np.bool_, np.float32, np.float64}
 _TURN_BASED = (
     "is turn-based (a PettingZoo AECEnv), and training needs agents that act at the same time. "
     "Use its parallel_env, if it has one."
@@ -30,7 +32,8 @@ class TeamEnv(gymnasium.Env[Any, Any]):
 
     All that differs by agent travels in the observation, as arrays [agent, ...]: `agents` (what they
     see), `rewards`, `terminated`, `truncated` and `alive`, which marks those who act next. An absent
-    agent counts as terminated. `state` is there if the env has one.
+    agent counts as terminated. `state` is there if the env has one. The info has the agents' own
+    entries that `info_shapes` names, as arrays too.
     """
 
     def __init__(self, env: Any) -> None:
@@ -39,6 +42,8 @@ class TeamEnv(gymnasium.Env[Any, Any]):
         agents = tuple(getattr(env, "possible_agents", ()))
         if not agents:
             raise ConfigError("The env needs `possible_agents`, which gives each agent its slot.")
+        self.info_shapes: dict[str, tuple[int, ...]] = {}
+        watch_first_calls(env)
         _, infos = env.reset(seed=0)  # Only a reset shows masks in the infos, and some envs' state.
         own_spaces = (tuple(map(space, agents)) for space in (env.observation_space, env.action_space))
         in_infos = any(isinstance(info, Mapping) and MASK in info for info in infos.values())
@@ -59,12 +64,29 @@ class TeamEnv(gymnasium.Env[Any, Any]):
         seed = int(self.np_random.integers(2**31)) if seed is None else seed
         observations, infos = self.parallel_env.reset(seed=seed, options=options)
         self._acting: list[Any] = []
-        return self._observed(observations, {}, {}, {}, infos), {}
+        return self._observed(observations, {}, {}, {}, infos), self._info(infos)
 
     def step(self, action: Any) -> Any:
-        step = self._observed(*self.parallel_env.step(self.team.unpacked(action, self._acting)))
+        actions = self.team.unpacked(action, self._acting)
+        observations, rewards, terminated, truncated, infos = self.parallel_env.step(actions)
+        step = self._observed(
+            observations,
+            _each(one_number, "reward", rewards),
+            _each(one_flag, "terminated", terminated),
+            _each(one_flag, "truncated", truncated),
+            infos,
+        )
         ended, cut = not self._acting, bool(step["truncated"].any())
-        return step, float(step["rewards"].mean()), ended and not cut, ended and cut, {}
+        return step, float(step["rewards"].mean()), ended and not cut, ended and cut, self._info(infos)
+
+    def _info(self, infos: Any) -> dict[str, np.ndarray]:
+        info = {}
+        for key, shape in self.info_shapes.items():
+            info[key] = values = np.full((len(self.team.agents), *shape), np.nan, np.float32)
+            for slot, agent in enumerate(self.team.agents):
+                if key in (infos.get(agent) or ()):
+                    values[slot] = numbers(f"{agent}'s info[{key!r}]", infos[agent][key], shape)
+        return info
 
     def _observed(self, observations: Any, rewards: Any, terminated: Any, truncated: Any, infos: Any) -> Any:
         agents, acted = self.team.agents, self._acting
@@ -96,6 +118,10 @@ class TeamEnv(gymnasium.Env[Any, Any]):
 
     def close(self) -> None:
         self.parallel_env.close()
+
+
+def _each(one: Callable[[str, Any], Any], name: str, values: Any) -> dict[Any, Any]:
+    return {a: v if type(v) in _SCALARS else one(f"{a}'s {name}", v) for a, v in values.items()}
 
 
 @functools.cache

@@ -8,7 +8,7 @@ import torch
 
 from rl.accel.compile import Accelerator
 from rl.core.agent import Policy
-from rl.core.envs import TensorEnvs
+from rl.core.envs import INFO, InfoKeys, InfoShapes, TensorEnvs, info_shapes
 from rl.core.rows import Tensors, stacked
 from rl.core.seeding import Role, derived_seed, derived_seeds
 from rl.core.spec import EnvSpec
@@ -28,11 +28,22 @@ class Source(Protocol):
     spec: EnvSpec
 
     def start(
-        self, policy: Policy, rollout_steps: int, wrap: Accelerator, state: dict[str, Any] | None
-    ) -> bool:
-        """Reset the envs, or restore a saved state. Returns whether that was exact."""
+        self,
+        policy: Policy,
+        rollout_steps: int,
+        wrap: Accelerator,
+        state: dict[str, Any] | None,
+        info_keys: InfoKeys = (),
+    ) -> list[str]:
+        """Reset the envs, or restore a saved state. Returns why that was not exact; nothing if it was.
+
+        Each of `info_keys` gives the rows a field `info.KEY`, from the info that came with the observation.
+        """
 
     def collect(self) -> Round: ...
+
+    def call(self, method: str, /, *args: Any, **kwargs: Any) -> list[Any]:
+        """Call a method of every env, after any round in flight. The results are in the sub-envs' order."""
 
     def state_dict(self) -> dict[str, Any]: ...
 
@@ -52,16 +63,23 @@ class Collector:
         self._rounds = self._restarts = 0
 
     def start(
-        self, policy: Policy, rollout_steps: int, wrap: Accelerator, state: dict[str, Any] | None
-    ) -> bool:
+        self,
+        policy: Policy,
+        rollout_steps: int,
+        wrap: Accelerator,
+        state: dict[str, Any] | None,
+        info_keys: InfoKeys = (),
+    ) -> list[str]:
         self._policy, self._rollout_steps = policy, rollout_steps
         self._advance, self._wrap = wrap(policy.advance), wrap
         self._envs.accelerate(wrap)
+        if shapes := info_shapes(info_keys):
+            self._envs.show_infos(shapes)
         if state is None:
             self._step = self._envs.reset(derived_seeds(self._seed, Role.TRAIN_ENV, self._indices))
             self._carry = policy.initial_carry(self._shape)
-            return True
-        self._step = {name: field.to(self._device) for name, field in state["step"].items()}
+            return []
+        self._step = {n: field.to(self._device) for n, field in with_infos(state["step"], shapes).items()}
         self._carry = {name: field.to(self._device) for name, field in state["carry"].items()}
         self._rounds = state["rounds"]
         restore_generator(self._generator, state["generator"])
@@ -92,6 +110,9 @@ class Collector:
         acting = perf_counter() - started - in_envs - (self._wrap.seconds - compiling)
         return Round(rows, {"env": in_envs, "acting": acting}, restarts)
 
+    def call(self, method: str, /, *args: Any, **kwargs: Any) -> list[Any]:
+        return self._envs.call(method, *args, **kwargs)
+
     def state_dict(self) -> dict[str, Any]:
         return {
             "step": self._step,
@@ -103,3 +124,13 @@ class Collector:
 
     def close(self) -> None:
         self._envs.close()
+
+
+def with_infos(saved: Tensors, shapes: InfoShapes) -> Tensors:
+    """A saved step or rows, with the info fields that are wanted now. Those that it lacks are NaN."""
+    fields = {name: field for name, field in saved.items() if not name.startswith(INFO)}
+    for key, shape in shapes.items():
+        missing = torch.full((*saved["first"].shape, *shape), torch.nan, dtype=torch.float32)
+        field = saved.get(INFO + key, missing)
+        fields[INFO + key] = field if field.shape == missing.shape else missing
+    return fields

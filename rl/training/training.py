@@ -66,7 +66,7 @@ class Training:
         self.agent.accelerate(self.wrap)
         self.buffer.accelerate(self.wrap)
         policy, steps = self.agent.policy, self.agent.needs.rollout_steps
-        self._envs_exact = self.source.start(policy, steps, self.wrap, saved and saved["source"])
+        self._envs_lost = self.source.start(policy, steps, self.wrap, saved and saved["source"])
 
     def begin(self, saved: dict[str, Any] | None) -> None:
         self.tally = Tally(self.source.spec.agents)
@@ -90,7 +90,7 @@ class Training:
         self.folder.cut_metrics(state["metrics_size"])
         if saved["best"] is not None:
             self._save_best(saved["best"])
-        lost = [] if self._envs_exact else ["some envs could not be restored and start new episodes"]
+        lost = list(self._envs_lost)
         if saved["buffer"] is None:
             lost.append("the buffer was not saved and starts empty")
         for name, before in saved["blueprint"]["numerics"].items():

@@ -12,7 +12,8 @@ import torch
 
 from rl.accel.compile import Accelerator
 from rl.core.agent import Policy
-from rl.core.envs import TensorEnvs
+from rl.core.envs import InfoKeys, TensorEnvs, info_shapes
+from rl.core.errors import ManyfoldError
 from rl.core.rows import Tensors
 from rl.core.settings import Settings
 from rl.core.spec import EnvSpec
@@ -20,7 +21,7 @@ from rl.system import ranks
 from rl.system.helpers import Helper, answers
 from rl.system.process import end_children
 from rl.system.shared import Shapes, SharedMemory
-from rl.training.collector import Collector, Round
+from rl.training.collector import Collector, Round, with_infos
 
 _CPU = torch.device("cpu")
 _HEARTBEAT: Shapes = {"beats": ((1,), np.dtype(np.int64))}
@@ -70,18 +71,26 @@ class Workers:
         return answers(self._helpers, timeout, self._heartbeats)
 
     def start(
-        self, policy: Policy, rollout_steps: int, wrap: Accelerator, state: dict[str, Any] | None
-    ) -> bool:
+        self,
+        policy: Policy,
+        rollout_steps: int,
+        wrap: Accelerator,
+        state: dict[str, Any] | None,
+        info_keys: InfoKeys = (),
+    ) -> list[str]:
         self._own_weights = policy.state_dict()
         self._weights = _mapped(self._weight_memory, _shapes(self._own_weights))
         states = state["workers"] if state else [None] * len(self._helpers)
+        shapes = info_shapes(info_keys)
         if state and state["in_flight"] is not None:
-            self._ready = Round(state["in_flight"], *state.get("in_flight_notes", ({}, 0)))
+            rows = with_infos(state["in_flight"], shapes)
+            self._ready = Round(rows, *state.get("in_flight_notes", ({}, 0)))
         self._compiles = wrap.inductor
         acting = copy.deepcopy(policy).cpu()
         on_cpu = Accelerator(wrap.inductor, onednn=wrap.onednn)
-        arguments = [(acting, rollout_steps, on_cpu, own) for own in states]
-        return all(self._all("start", arguments, starting=True))
+        arguments = [(acting, rollout_steps, on_cpu, own, list(shapes.items())) for own in states]
+        reasons = self._all("start", arguments, starting=True)
+        return list(dict.fromkeys(reason for own in reasons for reason in own))
 
     def collect(self) -> Round:
         started = perf_counter()
@@ -111,6 +120,15 @@ class Workers:
             seconds = {name: sum(own[name] for own in times) / len(times) for name in times[0]}
             self._ready = Round(rows, seconds, sum(restarts))
         return self._ready
+
+    def call(self, method: str, /, *args: Any, **kwargs: Any) -> list[Any]:
+        if self._collecting:
+            self._finished()
+        results = self._all("call", [(method, args, kwargs)] * len(self._helpers))
+        for own in results:
+            if isinstance(own, ManyfoldError):
+                raise own
+        return [result for own in results for result in own]
 
     def state_dict(self) -> dict[str, Any]:
         """A round in flight is finished first, and saved with the workers' state after it."""
@@ -148,10 +166,19 @@ class _Worker:
     def spec(self) -> EnvSpec:
         return self._collector.spec
 
-    def start(self, policy: Policy, rollout_steps: int, wrap: Accelerator, state: Any) -> bool:
+    def start(
+        self, policy: Policy, rollout_steps: int, wrap: Accelerator, state: Any, info_keys: InfoKeys
+    ) -> list[str]:
         self._own_weights = policy.state_dict()
         self._weights = _mapped(self._weight_memory, _shapes(self._own_weights))
-        return self._collector.start(policy, rollout_steps, wrap, state)
+        return self._collector.start(policy, rollout_steps, wrap, state, info_keys)
+
+    def call(self, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any] | ManyfoldError:
+        """An error is an answer too, so that all workers' answers are read and the caller may go on."""
+        try:
+            return self._collector.call(method, *args, **kwargs)
+        except ManyfoldError as error:
+            return error
 
     def collect(self) -> tuple[Shapes | None, dict[str, float], int]:
         for name, shared in self._weights.items():

@@ -12,6 +12,7 @@ from gymnasium.vector import AutoresetMode
 
 from rl.core.errors import ManyfoldError, SubEnvAttributeError, SubEnvContractError, SubEnvError
 from rl.core.layout import Layout, MisfitError
+from rl.envs.contract import BreachError, one_flag, one_number, wrong_step
 from rl.envs.gym import checked_env
 from rl.system.shared import Arrays
 from rl.vec.infos import Infos, Table, detached, table
@@ -22,6 +23,8 @@ Factory = Callable[[], Env]
 Loose = dict[int, list[Any]]
 # What a reset or step gives besides the arrays. Usually nothing, which is cheapest to send.
 Extras = Table | tuple[Infos, Loose] | None
+
+_NUMBERS = {float, int, np.float64, np.float32}
 
 
 class Description(NamedTuple):
@@ -53,6 +56,8 @@ class Block:
             return getattr(self, method)(*arguments)
         except SubEnvContractError:
             raise
+        except BreachError as breach:
+            raise SubEnvContractError(self._cursor[0], f"{breach.what}.") from None
         except MisfitError as error:
             cause = f"gave an observation that does not fit its space: observation{error}."
             raise SubEnvContractError(self._cursor[0], cause) from None
@@ -61,15 +66,6 @@ class Block:
         except Exception as error:
             if method == "build" and isinstance(error, (ManyfoldError, ImportError, gymnasium.error.Error)):
                 raise SubEnvError(self._cursor[0], f"could not be made. {error}") from error
-            if (
-                "to unpack" in str(error)
-                and traceback.extract_tb(error.__traceback__)[-1].filename == __file__
-            ):
-                raise SubEnvContractError(
-                    self._cursor[0],
-                    "follows the old gym API. reset must return (observation, info), and step "
-                    "(observation, reward, terminated, truncated, info).",
-                ) from None
             missing = method == "call" and isinstance(error, AttributeError)
             trace = "".join(traceback.format_exception(error)).rstrip()
             raise (SubEnvAttributeError if missing else SubEnvError)(
@@ -146,7 +142,15 @@ class Block:
                 rewards[row] = 0.0
                 finished[row] = terminations[row] = truncations[row] = False
             else:
-                observation, rewards[row], terminated, truncated, info = env.step(actions[row])
+                result = env.step(actions[row])
+                try:
+                    observation, reward, terminated, truncated, info = result
+                except (TypeError, ValueError):
+                    raise wrong_step(result) from None
+                rewards[row] = reward if type(reward) in _NUMBERS else one_number("reward", reward)
+                if terminated is not False or truncated is not False:
+                    terminated = one_flag("terminated", terminated)
+                    truncated = one_flag("truncated", truncated)
                 terminations[row], truncations[row] = terminated, truncated
                 if terminated or truncated:
                     if self._same_step:

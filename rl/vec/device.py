@@ -1,7 +1,9 @@
 """`vec=gpu`: envs that are batched in torch and never leave the run's device."""
 
+import contextlib
 import inspect
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,12 +12,15 @@ from torch import Tensor
 
 from rl.core import checks
 from rl.core.agent import Accelerate
-from rl.core.envs import TensorEnvs
+from rl.core.envs import InfoShapes, TensorEnvs
 from rl.core.errors import ConfigError
 from rl.core.rows import Tensors, refuse_non_finite
 from rl.core.spec import EnvSpec
 from rl.core.team import Team
+from rl.envs.attributes import Attributes, differences, scan
 from rl.envs.batched import TorchEnv, TorchSimulator
+from rl.envs.calls import FIX, Touched, find_method, listed, not_restored
+from rl.envs.streams import Streams
 from rl.system.random_streams import restore_generator
 
 
@@ -24,19 +29,43 @@ def make_device_envs(
 ) -> TensorEnvs:
     """`env` makes a `TorchEnv` or a `TorchSimulator`."""
     num_envs, target = checks.whole("num_envs", num_envs), getattr(env, "target", env)
-    if inspect.isclass(target) and issubclass(target, TorchSimulator):
-        return SimulatorEnvs(env(num_envs=num_envs, device=device), num_envs, device)
+    simulates = inspect.isclass(target) and issubclass(target, TorchSimulator)
+    make = partial(env, num_envs=num_envs, device=device) if simulates else partial(_rules, env, device)
+    if device.type == "cuda":
+        torch.cuda.init()  # So that its stream is among the env's own.
+    with Streams() as streams:
+        made: Any = make()
+    # No seed is known yet. So if the constructor drew, the first seed builds the env again.
+    again = make if streams.used() else None
+    if simulates:
+        return SimulatorEnvs(made, num_envs, device, again)
+    return AutoresetEnvs(made, num_envs, device, checks.flag("stagger", stagger), again)
+
+
+def _rules(env: Callable[..., Any], device: torch.device) -> TorchEnv:
     with device:
         rules = env()
     if not isinstance(rules, TorchEnv):
         raise ConfigError(f"env.batched must name a TorchEnv or TorchSimulator, not {type(rules).__name__}.")
-    return AutoresetEnvs(rules, num_envs, device, checks.flag("stagger", stagger))
+    return rules
 
 
 class _DeviceEnvs:
+    """`again` builds the env anew, once its seed is known."""
+
     restarts = 0
 
-    def __init__(self, env: TorchEnv | TorchSimulator, num_envs: int, device: torch.device) -> None:
+    def __init__(
+        self,
+        env: TorchEnv | TorchSimulator,
+        num_envs: int,
+        device: torch.device,
+        again: Callable[[], Any] | None,
+    ) -> None:
+        self._env: Any = env
+        self._again, self._streams = again, Streams()
+        self._first_seed: int | None = None
+        self._seed = 0
         self.spec = EnvSpec(env.observation_space, env.action_space, num_envs)
         if isinstance(env, TorchEnv) and (count := len(env.agents)):
             team = Team(env.agents, (env.observation_space,) * count, (env.action_space,) * count)
@@ -46,6 +75,28 @@ class _DeviceEnvs:
         self._dtypes = {name: getattr(torch, kind.name) for name, kind in dtypes.items()}
         self._no = torch.zeros(num_envs, dtype=torch.bool, device=device)
         self._steps = 0
+
+    def _start(self, seed: int, first_seed: int | None = None) -> None:
+        """With the env's own streams in place."""
+        if self._first_seed is None:
+            self._first_seed = seed if first_seed is None else first_seed
+            if self._again is not None:
+                if isinstance(self._env, TorchSimulator):
+                    self._env.close()
+                self._streams.seed(self._first_seed, building=True)
+                self._env = self._again()
+        self._seed = seed
+        self._streams.seed(seed)
+
+    def _common_state(self) -> dict[str, Any]:
+        seeds = {"seed": self._seed, "first_seed": self._first_seed}
+        return seeds | {"steps": self._steps, "streams": self._streams.state_dict()}
+
+    def show_infos(self, shapes: InfoShapes) -> None:
+        raise ConfigError(
+            f"info[{next(iter(shapes))!r}] is asked for, and the batched envs of vec=gpu have no infos. "
+            "Use vec=sync or vec=subproc."
+        )
 
     def _tensors(
         self, observations: Any, rewards: Tensor, terminated: Tensor, truncated: Tensor, first: Tensor
@@ -81,11 +132,26 @@ class AutoresetEnvs(_DeviceEnvs):
     would share one clock, and a short rollout would see only one phase of an episode.
     """
 
-    def __init__(self, rules: TorchEnv, num_envs: int, device: torch.device, stagger: bool) -> None:
-        super().__init__(rules, num_envs, device)
-        self._rules, self._stagger = rules, stagger
+    def __init__(
+        self,
+        rules: TorchEnv,
+        num_envs: int,
+        device: torch.device,
+        stagger: bool,
+        again: Callable[[], Any] | None = None,
+    ) -> None:
+        super().__init__(rules, num_envs, device, again)
+        self._stagger = stagger
+        # Our own rules draw only from their uniforms.
+        self._apart = contextlib.nullcontext() if type(rules).__module__.startswith("rl.") else self._streams
+        self._wrap: Accelerate = lambda function: function
+        self._attributes: Attributes | None = None  # From the first call on.
+        self._accelerated: Callable[..., Any] = self._advance
         self._generator, self._host_generator = torch.Generator(device), np.random.default_rng(0)
-        self._limit = rules.max_episode_steps or 2**31 - 1
+
+    @property
+    def _rules(self) -> TorchEnv:
+        return self._env
 
     def _uniforms(self, count: int) -> Tensor:
         """[count, env], so that each of an env's draws is one dense column once transposed."""
@@ -95,6 +161,11 @@ class AutoresetEnvs(_DeviceEnvs):
         return torch.rand(shape, generator=self._generator, device=self._device)
 
     def reset(self, seeds: list[int]) -> Tensors:
+        with self._streams:
+            self._start(seeds[0])
+            return self._reset(seeds)
+
+    def _reset(self, seeds: list[int]) -> Tensors:
         self._generator.manual_seed(seeds[0])
         self._host_generator = np.random.default_rng(seeds[0])
         self._state = self._rules.start(self._uniforms(self._rules.num_uniforms).T)
@@ -121,9 +192,11 @@ class AutoresetEnvs(_DeviceEnvs):
 
     def step(self, env_actions: Tensor) -> Tensors:
         self._steps += 1
-        self._state, self._clocks, self._finished, step = self._advance(
-            self._state, self._clocks, self._finished, env_actions, self._uniforms(self._rules.num_uniforms)
-        )
+        uniforms = self._uniforms(self._rules.num_uniforms)
+        with self._apart:
+            self._state, self._clocks, self._finished, step = self._accelerated(
+                self._state, self._clocks, self._finished, env_actions, uniforms
+            )
         return step
 
     def _advance(
@@ -137,17 +210,31 @@ class AutoresetEnvs(_DeviceEnvs):
             for name, field in fresh.items()
         }
         clocks = (clocks + 1).masked_fill(finished, 0)
-        terminated, truncated = terminated & ~finished, clocks >= self._limit
+        terminated, truncated = terminated & ~finished, clocks >= (self._rules.max_episode_steps or 2**31 - 1)
         rewards = rewards.masked_fill(finished.unsqueeze(1) if self.spec.team else finished, 0)
         step = self._observed(state, rewards, terminated, truncated, finished)
         return state, clocks, terminated | truncated, step
 
     def accelerate(self, wrap: Accelerate) -> None:
-        self._advance = wrap(self._advance)  # type: ignore[method-assign]
+        self._wrap, self._accelerated = wrap, wrap(self._advance)
+
+    def call(self, method: str, /, *args: Any, **kwargs: Any) -> list[Any]:
+        function = find_method(self._env, method)
+        self._attributes = self._attributes or Attributes(self._env)
+        try:
+            with self._streams:
+                return [function(*args, **kwargs)]
+        finally:
+            self.accelerate(self._wrap)  # A trace holds the Python values that it saw.
 
     def state_dict(self) -> dict[str, Any]:
-        return {
-            "steps": self._steps,
+        with self._streams:
+            state = self._common_state()
+        if self._attributes is not None:
+            now = scan(self._env)
+            changed = self._attributes.changed(scan(self._env, saving=True))
+            state |= {"attributes": changed, "digests": now.digests(), "opaque": now.opaque}
+        return state | {
             "state": self._state,
             "clocks": self._clocks,
             "finished": self._finished,
@@ -155,13 +242,23 @@ class AutoresetEnvs(_DeviceEnvs):
             "host_generator": self._host_generator.bit_generator.state,
         }
 
-    def restore(self, state: dict[str, Any], seeds: list[int]) -> bool:
+    def restore(self, state: dict[str, Any], seeds: list[int]) -> list[str]:
+        with self._streams:
+            self._start(state.get("seed", seeds[0]), state.get("first_seed"))
+            self._streams.load_state_dict(state.get("streams", {}))
         self._steps = state["steps"]
         self._state = {name: field.to(self._device) for name, field in state["state"].items()}
         self._clocks, self._finished = state["clocks"].to(self._device), state["finished"].to(self._device)
         restore_generator(self._generator, state["generator"])
         self._host_generator.bit_generator.state = state["host_generator"]
-        return True
+        if "attributes" not in state:
+            unsaved = self._again is not None and "first_seed" not in state
+            return [not_restored("the checkpoint lacks what the env's constructor drew")] if unsaved else []
+        self._attributes = Attributes(self._env)
+        self._attributes.load(dict(state["attributes"]))
+        self.accelerate(self._wrap)
+        lost = state["opaque"] or differences(state["digests"], scan(self._env).digests())
+        return [not_restored(f"what a call changed may be lost ({listed(lost)}). {FIX}")] if lost else []
 
     def close(self) -> None:
         pass
@@ -170,42 +267,64 @@ class AutoresetEnvs(_DeviceEnvs):
 class SimulatorEnvs(_DeviceEnvs):
     """A `TorchSimulator`. It shows no last observation, so the step into a time-out is masked."""
 
-    def __init__(self, simulator: TorchSimulator, num_envs: int, device: torch.device) -> None:
-        super().__init__(simulator, num_envs, device)
-        self._simulator: Any = simulator
+    def __init__(
+        self,
+        simulator: TorchSimulator,
+        num_envs: int,
+        device: torch.device,
+        again: Callable[[], Any] | None = None,
+    ) -> None:
+        super().__init__(simulator, num_envs, device, again)
+        self._touched = Touched()
         self._spare_seeds: list[int] | None = None
 
     def reset(self, seeds: list[int]) -> Tensors:
         self._spare_seeds = None
-        no, observations = self._no, self._simulator.reset(seeds[0])
+        with self._streams:
+            self._start(seeds[0])
+            no, observations = self._no, self._env.reset(seeds[0])
         return _copied(self._checked(self._tensors(observations, no, no, no, ~no)))
 
     def step(self, env_actions: Tensor) -> Tensors:
         self._steps += 1
         if self._spare_seeds is not None:
             return self.reset(self._spare_seeds)
-        observations, rewards, terminated, truncated = self._simulator.step(env_actions[:, 0])
+        with self._streams:
+            observations, rewards, terminated, truncated = self._env.step(env_actions[:, 0])
         terminated, truncated = terminated.bool(), truncated.bool()
         return _copied(self._tensors(observations, rewards, terminated, truncated, terminated | truncated))
 
     def accelerate(self, wrap: Accelerate) -> None:
         """The simulator's speed is its own affair."""
 
-    def state_dict(self) -> dict[str, Any]:
-        saves = hasattr(self._simulator, "state_dict") and self._spare_seeds is None
-        return {"steps": self._steps, "state": self._simulator.state_dict() if saves else None}
+    def call(self, method: str, /, *args: Any, **kwargs: Any) -> list[Any]:
+        function = find_method(self._env, method)
+        with self._streams, self._touched.watching(self._env):
+            return [function(*args, **kwargs)]
 
-    def restore(self, state: dict[str, Any], seeds: list[int]) -> bool:
+    def state_dict(self) -> dict[str, Any]:
+        saves = hasattr(self._env, "state_dict") and self._spare_seeds is None
+        with self._streams:
+            own = {"state": self._env.state_dict() if saves else None}
+            return own | self._common_state() | {"touched": self._touched.state_dict(self._env)}
+
+    def restore(self, state: dict[str, Any], seeds: list[int]) -> list[str]:
         self._steps = state["steps"]
-        if state["state"] is None:
-            self._spare_seeds = seeds
-            return False
-        self._simulator.reset(seeds[0])
-        self._simulator.load_state_dict(state["state"])
-        return True
+        with self._streams:
+            self._start(state.get("seed", seeds[0]), state.get("first_seed"))
+            if state["state"] is None:
+                self._spare_seeds = seeds
+                return [not_restored(f"{type(self._env).__name__} saved no state. {FIX}")]
+            self._env.reset(seeds[0])
+            self._env.load_state_dict(state["state"])
+            if "streams" not in state and (self._again or self._streams.state_dict()):
+                return [not_restored("the checkpoint lacks the global random streams, which they use")]
+            self._streams.load_state_dict(state.get("streams", {}))
+        return self._touched.restore(self._env, state.get("touched", {}))
 
     def close(self) -> None:
-        self._simulator.close()
+        with self._streams:
+            self._env.close()
 
 
 class EnvsOnHost:
