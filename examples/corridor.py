@@ -14,9 +14,12 @@ class Corridor(gymnasium.Env[np.ndarray, int]):
         self.observation_space = gymnasium.spaces.Box(0, length, (1,), np.float32)
         self.action_space = gymnasium.spaces.Discrete(2)
 
+    def first_position(self) -> int:
+        return int(self.np_random.integers(self.length))
+
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, dict[str, Any]]:
         super().reset(seed=seed)
-        self.position = int(self.np_random.integers(self.length))
+        self.position = self.first_position()
         return np.array([self.position], np.float32), {}
 
     def step(self, action: int) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:

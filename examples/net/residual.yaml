@@ -1,0 +1,3 @@
+_target_: residual_sac.residual
+width: 64
+blocks: 1
