@@ -138,7 +138,9 @@ def _nested(value: Any, key: str) -> Any:
 def located(name: Any, key: str) -> Callable[..., Any]:
     if callable(name):  # Given to `rl.fit`.
         return name
-    if (match := re.fullmatch(r"<__main__\.(\w+)>", str(name))) and hasattr(sys.modules["__main__"], match[1]):
+    if (match := re.fullmatch(r"<__main__\.(\w+)>", str(name))) and hasattr(
+        sys.modules["__main__"], match[1]
+    ):
         return getattr(sys.modules["__main__"], match[1])  # The same script or notebook, run again.
     if str(name).startswith("<"):
         raise ConfigError(

@@ -18,6 +18,7 @@ class Role(IntEnum):
     TEST_ENV = 6  # Apart from EVAL_ENV, on whose episodes the best policy is picked.
     SEARCH = 7
     GLOBAL_STREAMS = 8  # An env's own copy of Python's, NumPy's and torch's, from the env's seed.
+    WORKER = 9  # A worker's global streams.
 
 
 def derived_seed(seed: int, role: Role, index: int = 0) -> int:

@@ -22,6 +22,7 @@ from multiprocessing import connection
 from typing import Any
 
 from rl.system.channel import Channel, ParentChannel
+from rl.system.messages import outlive_the_readers
 from rl.system.shared import SharedMemory
 from rl.system.signals import STOP_SIGNALS
 
@@ -203,6 +204,7 @@ def end_children(children: Sequence[Child], grace: float) -> None:
 
 
 def _run_child(settings: dict[str, Any]) -> None:
+    outlive_the_readers()
     for number in settings["leave"]:
         signal.signal(number, lambda *_: None)  # Unlike SIG_IGN, not inherited by what an env starts.
     if sys.platform == "win32":

@@ -50,7 +50,7 @@ def own_cores() -> int:
 
 
 def usable_memory(root: Path = Path("/")) -> int:
-    """Bytes of host memory that are free, cut to the container's limit."""
+    """Bytes of host memory that are free, cut to the container's limit and to `ulimit -v`."""
     import psutil
 
     memory = int(psutil.virtual_memory().available)
@@ -58,4 +58,6 @@ def usable_memory(root: Path = Path("/")) -> int:
         limit = _read(folder / "memory.max") or _read(folder / "memory.limit_in_bytes")
         if limit.isdigit():
             memory = min(memory, int(limit))
+    if hasattr(psutil, "RLIMIT_AS") and (cap := psutil.Process().rlimit(psutil.RLIMIT_AS)[0]) > 0:
+        memory = min(memory, max(cap - psutil.Process().memory_info().vms, 0))
     return memory

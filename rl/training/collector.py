@@ -9,10 +9,12 @@ import torch
 from rl.accel.compile import Accelerator
 from rl.core.agent import Policy
 from rl.core.envs import INFO, InfoKeys, InfoShapes, TensorEnvs, info_shapes
+from rl.core.errors import ConfigError
 from rl.core.rows import Tensors, stacked
 from rl.core.seeding import Role, derived_seed, derived_seeds
 from rl.core.spec import EnvSpec
 from rl.system import ranks
+from rl.system.attributes import Changes
 from rl.system.random_streams import restore_generator
 
 
@@ -26,6 +28,7 @@ class Source(Protocol):
     """Where rounds come from: a `Collector` in this process, or `Workers`."""
 
     spec: EnvSpec
+    policy_changes: Callable[[], Changes]  # For copies of the policy: what has changed besides its weights.
 
     def start(
         self,
@@ -42,6 +45,9 @@ class Source(Protocol):
 
     def collect(self) -> Round: ...
 
+    def heartbeat(self) -> int:
+        """A number that grows with each step. Any thread may ask."""
+
     def call(self, method: str, /, *args: Any, **kwargs: Any) -> list[Any]:
         """Call a method of every env, after any round in flight. The results are in the sub-envs' order."""
 
@@ -55,7 +61,8 @@ class Collector:
         """`worker` counts the collectors of all ranks. Without workers, each rank has one."""
         worker = ranks.rank() if worker is None else worker
         self.spec = envs.spec
-        self.on_step: Callable[[], None] | None = None
+        self.policy_changes: Callable[[], Changes] = dict
+        self.beats: Any = [0]  # A worker puts shared memory here.
         self._envs, self._device, self._seed = envs, device, seed
         self._indices = range(worker * self.spec.num_envs, (worker + 1) * self.spec.num_envs)
         self._generator = torch.Generator(device).manual_seed(derived_seed(seed, Role.ACTING, worker))
@@ -98,17 +105,19 @@ class Collector:
             steps.append(self._step)
             carries.append(self._carry)
             actions.append(chosen)
-            if self.on_step is not None:
-                self.on_step()
+            self.beats[0] += 1
         rows = stacked(steps)
         self._envs.check(rows)
         rows["actions"] = torch.stack([*actions, torch.zeros_like(actions[0])])
         rows |= {f"carry.{name}": field for name, field in stacked(carries).items()}
-        rows |= self._policy.annotations(rows)
+        rows |= _checked(self._policy.annotations(rows), rows)
         self._rounds += 1
         restarts, self._restarts = self._envs.restarts - self._restarts, self._envs.restarts
         acting = perf_counter() - started - in_envs - (self._wrap.seconds - compiling)
         return Round(rows, {"env": in_envs, "acting": acting}, restarts)
+
+    def heartbeat(self) -> int:
+        return int(self.beats[0])
 
     def call(self, method: str, /, *args: Any, **kwargs: Any) -> list[Any]:
         return self._envs.call(method, *args, **kwargs)
@@ -124,6 +133,17 @@ class Collector:
 
     def close(self) -> None:
         self._envs.close()
+
+
+def _checked(annotations: Tensors, rows: Tensors) -> Tensors:
+    for name, field in annotations.items():
+        if not isinstance(field, torch.Tensor) or field.shape[:3] != rows["first"].shape:
+            found = list(field.shape) if isinstance(field, torch.Tensor) else type(field).__name__
+            raise ConfigError(
+                f"The policy's annotation {name} must be a tensor whose first axes are [time, env, agent], "
+                f"here {list(rows['first'].shape)}, not {found}."
+            )
+    return annotations
 
 
 def with_infos(saved: Tensors, shapes: InfoShapes) -> Tensors:

@@ -11,7 +11,8 @@ from rl.core.agent import Policy
 from rl.core.envs import PlayableEnvs
 from rl.core.rows import Tensors
 from rl.ops.returns import team_metrics
-from rl.system.random_streams import global_streams_kept
+from rl.system.attributes import load_weights
+from rl.system.random_streams import global_streams_kept, seed_global_streams
 
 log = logging.getLogger(__name__)
 
@@ -41,8 +42,11 @@ class Scorer:
     @global_streams_kept()
     def episodes(self, weights: Tensors, stopped: Callable[[], bool] = bool) -> Episodes | None:
         """None if `stopped()` came first."""
-        self._policy.load_state_dict(weights)
+        load_weights(self._policy, weights)
         self._envs = envs = self._envs or self._make_envs()
+        seed_global_streams(self._seeds[0])  # For a policy that draws from them.
+        if stopped():
+            return None
         results: dict[int, tuple[list[float], int]] = {}
         while waiting := [i for i in range(len(self._seeds)) if i not in results][: envs.spec.num_envs]:
             seeds = [self._seeds[waiting[i % len(waiting)]] for i in range(envs.spec.num_envs)]

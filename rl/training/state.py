@@ -1,10 +1,8 @@
 """What a checkpoint holds of a run, and putting it back."""
 
 import hashlib
-import random
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
 import torch
 from torch import nn
 
@@ -12,6 +10,7 @@ from rl.core.errors import ConfigError, TrainingError
 from rl.core.rows import Tensors
 from rl.nets.modes import is_shipped
 from rl.system import distributed, ranks
+from rl.system.random_streams import global_streams, restore_global_streams
 from rl.training.evaluator import Score
 
 if TYPE_CHECKING:
@@ -54,9 +53,7 @@ def parts(run: "Run", source: dict[str, Any] | None) -> dict[str, Any]:
             "tally": run.tally.state_dict(),
             "scored": run.scored,
             "unscored": [tuple(score) for score in run.evaluator.waiting],
-            "random": torch.get_rng_state(),
-            "cuda_random": torch.cuda.get_rng_state() if torch.cuda.is_initialized() else None,
-            "other_random": (random.getstate(), np.random.get_state()),
+            **global_streams(),
             "attributes": run.attributes.changes(),
             "frozen": [name for name, parameter in agent.named_parameters() if not parameter.requires_grad],
             "compile": run.accelerator.histories,
@@ -111,9 +108,4 @@ def load_progress(run: "Run", saved: dict[str, Any]) -> None:
     run.tally.load_state_dict(state["tally"] | ({} if saved["source"] else {"running": None}))
     run.scored, run.best_weights, run.exact = state["scored"], saved["best"], state["exact"]
     run.evaluator.waiting.extend(Score(*score) for score in state["unscored"])
-    torch.set_rng_state(state["random"])
-    if state["cuda_random"] is not None and torch.cuda.is_initialized():
-        torch.cuda.set_rng_state(state["cuda_random"])
-    if "other_random" in state:
-        random.setstate(state["other_random"][0])
-        np.random.set_state(state["other_random"][1])
+    restore_global_streams(state)

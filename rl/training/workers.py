@@ -15,12 +15,16 @@ from rl.core.agent import Policy
 from rl.core.envs import InfoKeys, TensorEnvs, info_shapes
 from rl.core.errors import ManyfoldError
 from rl.core.rows import Tensors
+from rl.core.seeding import Role, derived_seed
 from rl.core.settings import Settings
 from rl.core.spec import EnvSpec
 from rl.system import ranks
+from rl.system.attributes import Changes, apply
 from rl.system.helpers import Helper, answers
 from rl.system.process import end_children
+from rl.system.random_streams import global_streams, restore_global_streams, seed_global_streams
 from rl.system.shared import Shapes, SharedMemory
+from rl.system.signals import STARTING_SECONDS
 from rl.training.collector import Collector, Round, with_infos
 
 _CPU = torch.device("cpu")
@@ -47,6 +51,7 @@ class Workers:
         self._heartbeats = [beats.arrays(_HEARTBEAT)["beats"] for _, beats in self._memories]
         self._helpers: list[Helper] = []
         self._rows: list[Tensors] = []
+        self.policy_changes: Callable[[], Changes] = dict
         self._collecting = False
         self._ready: Round | None = None
         try:
@@ -67,7 +72,7 @@ class Workers:
 
     def _answers(self, starting: bool) -> list[Any]:
         # Starting imports torch, builds simulators and may compile, all without a heartbeat.
-        timeout = self._timeout and (max(self._timeout, 300) if starting else self._timeout)
+        timeout = self._timeout and (max(self._timeout, STARTING_SECONDS) if starting else self._timeout)
         return answers(self._helpers, timeout, self._heartbeats)
 
     def start(
@@ -78,8 +83,8 @@ class Workers:
         state: dict[str, Any] | None,
         info_keys: InfoKeys = (),
     ) -> list[str]:
-        self._own_weights = policy.state_dict()
-        self._weights = _mapped(self._weight_memory, _shapes(self._own_weights))
+        self._policy = policy
+        self._weights = _mapped(self._weight_memory, _shapes(policy.state_dict()))
         states = state["workers"] if state else [None] * len(self._helpers)
         shapes = info_shapes(info_keys)
         if state and state["in_flight"] is not None:
@@ -103,11 +108,15 @@ class Workers:
         rows = {name: field.to(self._device) for name, field in rows.items()}
         return Round(rows, {**seconds, "waiting": perf_counter() - started}, restarts)
 
+    def heartbeat(self) -> int:
+        return sum(int(beats[0]) for beats in self._heartbeats)
+
     def _begin(self) -> None:
+        weights, changes = self._policy.state_dict(), self.policy_changes()
         for name, shared in self._weights.items():
-            shared.copy_(self._own_weights[name])
-        for helper in self._helpers:
-            helper.ask("collect")
+            shared.copy_(weights.pop(name))
+        for helper in self._helpers:  # What is left of the weights is the modules' extra state.
+            helper.ask("collect", dict(weights), changes)
         self._collecting = True
 
     def _finished(self) -> Round:
@@ -154,14 +163,14 @@ class _Worker:
     ) -> None:
         torch.set_num_threads(1)
         self._weight_memory, self._row_memory = weights, rows
-        self._beats = beats.arrays(_HEARTBEAT)["beats"].data
         self._rows: Tensors = {}
         self._collector = Collector(make_envs(_CPU), _CPU, seed, index)
-        self._collector.on_step = self._beat
-        self.state_dict, self.close = self._collector.state_dict, self._collector.close
+        self._collector.beats = beats.arrays(_HEARTBEAT)["beats"].data
+        self.close = self._collector.close
+        seed_global_streams(derived_seed(seed, Role.WORKER, index))  # For a policy that draws from them.
 
-    def _beat(self) -> None:
-        self._beats[0] += 1
+    def state_dict(self) -> dict[str, Any]:
+        return self._collector.state_dict() | {"streams": global_streams(), "compile": self._wrap.histories}
 
     def spec(self) -> EnvSpec:
         return self._collector.spec
@@ -169,8 +178,11 @@ class _Worker:
     def start(
         self, policy: Policy, rollout_steps: int, wrap: Accelerator, state: Any, info_keys: InfoKeys
     ) -> list[str]:
-        self._own_weights = policy.state_dict()
+        self._policy, self._wrap, self._own_weights = policy, wrap, policy.state_dict()
         self._weights = _mapped(self._weight_memory, _shapes(self._own_weights))
+        if state and "streams" in state:
+            restore_global_streams(state["streams"])
+            wrap.histories = state["compile"]
         return self._collector.start(policy, rollout_steps, wrap, state, info_keys)
 
     def call(self, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any] | ManyfoldError:
@@ -180,7 +192,10 @@ class _Worker:
         except ManyfoldError as error:
             return error
 
-    def collect(self) -> tuple[Shapes | None, dict[str, float], int]:
+    def collect(self, extra: dict[str, Any], changes: Changes) -> tuple[Shapes | None, dict[str, float], int]:
+        if extra:
+            self._policy.load_state_dict(extra, strict=False)
+        apply(self._policy, changes)
         for name, shared in self._weights.items():
             self._own_weights[name].copy_(shared)
         rows, seconds, restarts = self._collector.collect()
@@ -193,7 +208,8 @@ class _Worker:
 
 
 def _shapes(tensors: Tensors) -> Shapes:
-    return {n: (tuple(t.shape), torch.empty(0, dtype=t.dtype).numpy().dtype) for n, t in tensors.items()}
+    arrays = {name: tensor for name, tensor in tensors.items() if isinstance(tensor, torch.Tensor)}
+    return {n: (tuple(t.shape), torch.empty(0, dtype=t.dtype).numpy().dtype) for n, t in arrays.items()}
 
 
 def _mapped(memory: SharedMemory, shapes: Shapes) -> Tensors:

@@ -10,6 +10,7 @@ from rl.accel.compile import Accelerator
 from rl.core.agent import Policy
 from rl.core.seeding import Role, derived_seeds
 from rl.core.settings import Evaluation
+from rl.system.signals import StopRequest
 from rl.training.collector import Collector
 from rl.training.evaluator import Evaluator
 from rl.training.scoring import Scorer
@@ -64,14 +65,15 @@ def test_the_evaluators_process_scores_the_weights_it_was_given_while_learning_g
         partial(HostEnvs, Guess, CPU, "sync", 2), policy, 0, Evaluation(1, 4, None, 9, True)
     )
     sides = [env.reset(seed=seed)[0] for seed in derived_seeds(0, Role.EVAL_ENV, range(4))]
-    wanted = []
+    wanted, stop = [], StopRequest()
     for step, push in ((100, -1.0), (200, 1.0)):
         policy.push.fill_(push)
-        evaluator.submit(policy, {"env_steps": step})
-        assert not list(evaluator.scores())  # Its process is still starting.
+        evaluator.submit(policy.state_dict(), {"env_steps": step})
+        assert not list(evaluator.scores(False, stop))  # Its process is still starting.
         wanted += [step, -sum(env.miss(side, push) for side in sides) / 4]
-    got = [row[key] for row, _ in evaluator.scores(wait=True) for key in ("env_steps", "eval/return")]
+    got = [row[key] for row, _ in evaluator.scores(True, stop) for key in ("env_steps", "eval/return")]
     evaluator.close()
+    stop.close()
     assert got == pytest.approx(wanted)
 
 
