@@ -106,7 +106,7 @@ class _Session:
             try:
                 # The lookup of `wandb.login`, which would go on to edit the user's settings file.
                 if wbauth.authenticate_session(host=chosen.base_url, source="manyfold", prompt=False):
-                    return self._begun(wandb.init(**options, mode=mode, settings=settings | limits))
+                    return self._begun(wandb.init(**options, settings=settings | limits))
                 reason = "it has no API key"
             except wandb.Error as error:
                 reason = f"it could not connect ({_first_line(error)})"
