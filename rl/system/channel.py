@@ -25,7 +25,7 @@ def encoded(message: Any) -> bytes:
 
 
 def _framed(data: bytes) -> memoryview:
-    """Never empty: Windows' pipes keep messages apart themselves, but a wait loses one of no bytes."""
+    """Never empty: Windows' pipes keep messages apart themselves, but Wine's lose one of no bytes."""
     return memoryview(len(data).to_bytes(_HEADER, "little") + data)
 
 

@@ -21,9 +21,7 @@ def pip(*arguments):
 def test_the_headline_command_runs_when_installed(way):
     source, site = Path("source").resolve(), Path("site").resolve()
     for folder in ("rl", "conf", "hydra_plugins"):
-        shutil.copytree(
-            ROOT / folder, source / folder, ignore=shutil.ignore_patterns("__pycache__")
-        )
+        shutil.copytree(ROOT / folder, source / folder, ignore=shutil.ignore_patterns("__pycache__"))
     for file in ("train.py", "pyproject.toml", "README.md", ".gitignore"):
         shutil.copy(ROOT / file, source)
     if way == "wheel":
