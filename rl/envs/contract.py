@@ -10,6 +10,7 @@ from gymnasium import spaces
 from rl.core.errors import ManyfoldError
 from rl.envs.layers import is_library, layers
 
+_BOOLS = (bool, np.bool_)
 _FIXES = {
     "reset": "Write `def reset(self, *, seed=None, options=None)`, call `super().reset(seed=seed)` in it, "
     "and return (observation, info)",
@@ -60,7 +61,7 @@ def one_number(name: str, value: Any) -> float:
 
 
 def one_flag(name: str, value: Any) -> bool:
-    return bool(value if isinstance(value, (bool, np.bool_)) else numbers(name, value).item())
+    return bool(value if isinstance(value, _BOOLS) else numbers(name, value).item())
 
 
 def old_api(method: str, what: str) -> BreachError:

@@ -56,6 +56,15 @@ def read() -> tuple[Any, ...]:
     return _PYTHON.tobytes(), PYTHON.gauss_next, _get_bits(), _NUMPY.tobytes(), _RESERVE.tobytes()
 
 
+def read_again(state: tuple[Any, ...]) -> tuple[Any, ...]:
+    """`read()`, which is quicker where nothing has changed since `state` was written."""
+    if _VIEWS is not None:
+        python, reserve, bits, numpy, numpy_reserve = state
+        if python.startswith(_PYTHON) and numpy.startswith(_NUMPY) and numpy_reserve.startswith(_RESERVE):
+            return state if PYTHON.gauss_next is reserve and _get_bits() is bits else read()
+    return read()
+
+
 def write(state: tuple[Any, ...]) -> None:
     if _VIEWS is None:
         random.setstate(state[0])

@@ -73,6 +73,7 @@ class Restorable(gymnasium.Wrapper[Any, Any, Any, Any]):
 
     def _adopt(self) -> None:
         self.env = self._isolation.env
+        self._inner = self.env.unwrapped
         self._step = self.env.step if self.quiet else self._isolation.step
         self._attributes = None if self._native or self._episodic else Attributes(self.env)
 
@@ -96,6 +97,8 @@ class Restorable(gymnasium.Wrapper[Any, Any, Any, Any]):
         return last
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
+        if seed is None and self.quiet:
+            return self._reset(None, options)
         if seed is None:
             return self._isolation.run(self._reset, None, options)
         if options and "restore" in options:
@@ -109,7 +112,7 @@ class Restorable(gymnasium.Wrapper[Any, Any, Any, Any]):
             self._begin(seed)
         result = self._reset(seed, options)
         if seed == self._first_seed and not (self._episodic or self._called or self._waits):
-            now = scan(self.env, whole=False)
+            now = scan(self.env)
             if first:
                 self._at_first = now.digests()
             elif not now.opaque and now.digests() != self._at_first:
@@ -143,6 +146,7 @@ class Restorable(gymnasium.Wrapper[Any, Any, Any, Any]):
             and actions is not None
             and len(actions) < record.steps
             and time.monotonic() < record.until
+            and not self._waits
         ):
             record.events.append((len(actions), "reset", None))
         elif not self._native:
@@ -153,19 +157,19 @@ class Restorable(gymnasium.Wrapper[Any, Any, Any, Any]):
 
     def _new_record(self, seed: int | None) -> _Record:
         record = _Record() if seed is not None else _Record(False, self._random())
-        if self._isolation.has_streams:
+        if not self.quiet and self._isolation.has_streams:
             record.streams = self._isolation.streams.mark()
         if self._attributes is not None:
             now = scan(self.env, saving=True)
             record.attributes = self._attributes.changed(now)
-            if not self._waits and not now.opaque:
+            if not now.opaque:
                 record.steps = min(_SPAN_STEPS + 20 * now.size, _LONGEST_REPLAY // 10)
                 record.until = time.monotonic() + _SPAN_SECONDS
         return record
 
     def _random(self) -> Any:
         """None for an env that has never used its `np_random`."""
-        inner = self.env.unwrapped
+        inner = self._inner
         unused = type(inner).np_random is gymnasium.Env.np_random and inner._np_random is None
         return None if unused else random_state(inner.np_random)
 
@@ -243,7 +247,7 @@ class Restorable(gymnasium.Wrapper[Any, Any, Any, Any]):
     def _restore(self, snapshot: Snapshot, spare_seed: int) -> Any:
         goes_on, causes = False, [f"their episodes were too long to play again, or had just been lost. {FIX}"]
         if self._first_seed is None:
-            seeds = snapshot or {"seed": spare_seed}
+            seeds: Any = snapshot or {"seed": spare_seed}
             self._begin(seeds.get("first_seed", seeds["seed"]))
         if snapshot is not None:
             try:
@@ -267,7 +271,7 @@ class Restorable(gymnasium.Wrapper[Any, Any, Any, Any]):
 
     def _set_random(self, state: Any, streams: Any) -> None:
         if state is not None:
-            set_random_state(self.env.unwrapped.np_random, state)
+            set_random_state(self._inner.np_random, state)
         if streams is not None and self._isolation.has_streams:
             self._isolation.streams.load_state_dict(streams)
 

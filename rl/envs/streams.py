@@ -9,7 +9,7 @@ import numpy as np
 
 from rl.core.seeding import Role
 from rl.envs import global_streams
-from rl.envs.global_streams import AfterTorchImport, Kept, read, write
+from rl.envs.global_streams import AfterTorchImport, Kept, read, read_again, write
 
 Mark = tuple[tuple[Any, ...], list[Any] | None]  # Torch's states are None until it is drawn from.
 
@@ -42,7 +42,7 @@ class Streams:
         self._torch = self._torch_seeded = [g.manual_seed(self._torch_seed).get_state() for g in generators]
         # Until the head changes, the whole state need not be read back after each step.
         self._head = global_streams.torch_head() if len(generators) == 1 else None
-        self._seeded_head = bytearray(self._head or b"")
+        self._entered_head = bytes(self._head or b"")
         if not generators:
             _without_torch = self
         elif self._loaded is not None:
@@ -58,6 +58,7 @@ class Streams:
         write(self._state)
         if self._head is not None:
             self._generators[0].set_state(self._torch[0])
+            self._entered_head = self._head.tobytes()
         elif self._generators:
             for generator, state in zip(self._generators, self._torch, strict=True):
                 generator.set_state(state)
@@ -67,8 +68,8 @@ class Streams:
             _without_torch = self
 
     def leave(self) -> None:
-        self._state = read()
-        if self._generators and (self._head is None or self._seeded_head != self._head):
+        self._state = read_again(self._state)
+        if self._generators and (self._head is None or not self._entered_head.startswith(self._head)):
             self._torch, self._head = [generator.get_state() for generator in self._generators], None
 
     def __enter__(self) -> Self:

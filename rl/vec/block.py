@@ -135,6 +135,8 @@ class Block:
         cursor, start, finished = self._cursor, self._indices.start, self._finished
         rewards, terminations, truncations = self._rewards, self._terminated, self._truncated
         plain, shape, dtype = self._plain
+        if self._same_step:  # Otherwise a sub-env's flags are cleared by its reset.
+            terminations[:] = truncations[:] = np.zeros(len(finished), np.bool_).data
         for row, env in enumerate(self.envs):
             cursor[0] = start + row
             if finished[row]:
@@ -149,17 +151,14 @@ class Block:
                     raise wrong_step(result) from None
                 rewards[row] = reward if type(reward) in _NUMBERS else one_number("reward", reward)
                 if terminated is not False or truncated is not False:
-                    terminated = one_flag("terminated", terminated)
-                    truncated = one_flag("truncated", truncated)
-                terminations[row], truncations[row] = terminated, truncated
-                if terminated or truncated:
-                    if self._same_step:
+                    terminations[row] = terminated = one_flag("terminated", terminated)
+                    truncations[row] = truncated = one_flag("truncated", truncated)
+                    finished[row] = terminated or truncated
+                    if finished[row] and self._same_step:
                         final_observation = self._layouts[row].checked(observation)
                         final = {"final_obs": final_observation, "final_info": detached(info)}
                         observation, info = env.reset()
-                        info = final | info
-                    else:
-                        finished[row] = True
+                        info, finished[row] = final | info, False
             if type(observation) is np.ndarray and observation.dtype == dtype and observation.shape == shape:
                 plain[row] = observation
             else:

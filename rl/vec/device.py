@@ -142,10 +142,11 @@ class AutoresetEnvs(_DeviceEnvs):
     ) -> None:
         super().__init__(rules, num_envs, device, again)
         self._stagger = stagger
-        # Our own rules draw only from their uniforms.
-        self._apart = contextlib.nullcontext() if type(rules).__module__.startswith("rl.") else self._streams
+        self._ours = type(rules).__module__.startswith("rl.")  # And so known to be pure.
+        self._apart = contextlib.nullcontext() if self._ours else self._streams
         self._wrap: Accelerate = lambda function: function
-        self._attributes: Attributes | None = None  # From the first call on.
+        self._attributes: Attributes | None = None
+        self._called = False
         self._accelerated: Callable[..., Any] = self._advance
         self._generator, self._host_generator = torch.Generator(device), np.random.default_rng(0)
 
@@ -163,7 +164,12 @@ class AutoresetEnvs(_DeviceEnvs):
     def reset(self, seeds: list[int]) -> Tensors:
         with self._streams:
             self._start(seeds[0])
+            self._watch_attributes()
             return self._reset(seeds)
+
+    def _watch_attributes(self) -> None:
+        if self._attributes is None and (self._called or not self._ours):
+            self._attributes = Attributes(self._env)
 
     def _reset(self, seeds: list[int]) -> Tensors:
         self._generator.manual_seed(seeds[0])
@@ -220,7 +226,8 @@ class AutoresetEnvs(_DeviceEnvs):
 
     def call(self, method: str, /, *args: Any, **kwargs: Any) -> list[Any]:
         function = find_method(self._env, method)
-        self._attributes = self._attributes or Attributes(self._env)
+        self._called = True
+        self._watch_attributes()
         try:
             with self._streams:
                 return [function(*args, **kwargs)]
@@ -233,7 +240,7 @@ class AutoresetEnvs(_DeviceEnvs):
         if self._attributes is not None:
             now = scan(self._env)
             changed = self._attributes.changed(scan(self._env, saving=True))
-            state |= {"attributes": changed, "digests": now.digests(), "opaque": now.opaque}
+            state |= {"attributes": changed, "digests": now.digests(), "called": self._called}
         return state | {
             "state": self._state,
             "clocks": self._clocks,
@@ -251,14 +258,20 @@ class AutoresetEnvs(_DeviceEnvs):
         self._clocks, self._finished = state["clocks"].to(self._device), state["finished"].to(self._device)
         restore_generator(self._generator, state["generator"])
         self._host_generator.bit_generator.state = state["host_generator"]
-        if "attributes" not in state:
+        self._called = state.get("called", False)
+        self._watch_attributes()
+        if self._attributes is None or "attributes" not in state:
             unsaved = self._again is not None and "first_seed" not in state
             return [not_restored("the checkpoint lacks what the env's constructor drew")] if unsaved else []
-        self._attributes = Attributes(self._env)
         self._attributes.load(dict(state["attributes"]))
         self.accelerate(self._wrap)
-        lost = state["opaque"] or differences(state["digests"], scan(self._env).digests())
-        return [not_restored(f"what a call changed may be lost ({listed(lost)}). {FIX}")] if lost else []
+        now = scan(self._env)  # What cannot be read is constant by contract, unless a call changed it.
+        lost = differences(state["digests"], now.digests()) + (now.opaque if self._called else [])
+        return (
+            [not_restored(f"{listed(lost)}. Keep what changes in the state, or in plain data")]
+            if lost
+            else []
+        )
 
     def close(self) -> None:
         pass

@@ -70,6 +70,7 @@ class HostEnvs:
             self.spec = EnvSpec(seen, vec.single_action_space, vec.num_envs, frame_stack=stack)
         self._upload = None if device.type == "cpu" else _Upload(device)
         self._finished = np.zeros(vec.num_envs, np.bool_)
+        self._dtypes = list(self.spec.observation_dtypes.items())
         self._steps = 0
 
     @property
@@ -129,8 +130,8 @@ class HostEnvs:
                 "truncated": truncated[:, None],
                 "first": first[:, None],
             }
-            parts = self.spec.layout.split(observations)
-            for (name, dtype), part in zip(self.spec.observation_dtypes.items(), parts, strict=True):
+            parts = self.spec.layout.split(observations) if self.spec.layout.nested else (observations,)
+            for (name, dtype), part in zip(self._dtypes, parts, strict=True):
                 arrays[name] = part.astype(dtype, copy=False)[:, None]
         for array in arrays.values():  # Checked at once, before an action made from it can upset the env.
             if array.dtype.kind == "f" and not isfinite(np.vdot(array, array)):
