@@ -28,7 +28,5 @@ class AuxiliaryPPO(PPO):
         loss, metrics = super().loss(batch)
         errors = self.head(self.policy.actor(batch["features"])).squeeze(-1) - batch["returns"]
         auxiliary = (errors.square() * batch["valid"]).sum() / batch["valid"].sum().clamp_min(1)
-        return loss + self.coef * auxiliary, metrics | {
-            "auxiliary_loss": auxiliary,
-            "auxiliary_coef": self.coef,
-        }
+        metrics |= {"auxiliary_loss": auxiliary, "auxiliary_coef": self.coef}
+        return loss + self.coef * auxiliary, metrics

@@ -21,13 +21,6 @@ class FreezeFirstLayer(rl.Callback):
 
 settings = ["env=pendulum", *sys.argv[1:]]
 trained = rl.fit(*settings, net=net)
-tuned = rl.fit(
-    "total_steps=20000",
-    "agent.learning_rate=1e-3",
-    *settings,
-    "+env.kwargs.g=12",
-    f"init_from={trained.folder}",
-    net=net,
-    callbacks=[FreezeFirstLayer()],
-)
+changes = ["+env.kwargs.g=12", f"init_from={trained.folder}", "agent.learning_rate=1e-3", "total_steps=20000"]
+tuned = rl.fit(*changes, *settings, net=net, callbacks=[FreezeFirstLayer()])
 print(f"Return under the stronger gravity: {tuned.summary['eval_return']:.0f}")

@@ -173,6 +173,10 @@ class Informing(Plain):
         return *outcome, info | ({"success": True} if self.time == 5 else {})
 
 
+class Choosing(Informing):
+    action_space = spaces.Discrete(2)
+
+
 class NoSeed(Plain):
     def reset(self):
         return super().reset()
@@ -195,5 +199,5 @@ class FourValues(Plain):
         return *super().step(action)[:3], {}
 
 
-for kind in (Global, Lasting, NoSeed, NoOptions, NoInfo, FourValues):
+for kind in (Plain, Choosing, Global, Lasting, NoSeed, NoOptions, NoInfo, FourValues):
     gymnasium.register(f"{kind.__name__}-v0", f"{__name__}:{kind.__name__}", max_episode_steps=50)

@@ -2,6 +2,7 @@
 
 import copy
 import ctypes
+import itertools
 import os
 import signal
 import sys
@@ -177,7 +178,7 @@ class Faulty(Clock):
 
 
 class Drifting(Clock):
-    """Its state outlives an episode, so replaying the episode cannot bring it back."""
+    """Its state outlives an episode."""
 
     total = 0
 
@@ -197,6 +198,17 @@ class DriftingWithState(Drifting):
         self.total, self.time = state["total"], state["time"]
 
 
+class Counting(Clock):
+    """Its state is in an iterator, which no checkpoint can hold."""
+
+    def __init__(self, length):
+        super().__init__(length)
+        self.numbers = itertools.count()
+
+    def observe(self):
+        return np.float32([next(self.numbers)])
+
+
 class ReadsFile(Clock):
     def __init__(self, path):
         super().__init__(int(Path(path).read_text()))
@@ -205,17 +217,18 @@ class ReadsFile(Clock):
 class Signalling(gymnasium.Wrapper):
     """CartPole or Pendulum, whose `at`-th step sends a signal to the run, once."""
 
-    def __init__(self, id, at, once, pid):
+    def __init__(self, id, at, once, pid, sticks=False):
         super().__init__(gymnasium.make(id))
-        self.at, self.once, self.pid, self.steps = at, once, pid, 0
+        self.at, self.once, self.pid, self.sticks, self.steps = at, once, pid, sticks, 0
 
     def step(self, action):
         self.steps += 1
         if self.steps == self.at and Faulty._claims(self):
             os.kill(self.pid, signal.SIGTERM)
+            time.sleep(60 * self.sticks)
         return super().step(action)
 
 
-for kind in (Sampler, Clock, LongOrShort, Guess, Faulty, Drifting, DriftingWithState, ReadsFile):
+for kind in (Sampler, Clock, LongOrShort, Guess, Faulty, Drifting, DriftingWithState, Counting, ReadsFile):
     gymnasium.register(f"{kind.__name__}-v0", f"{__name__}:{kind.__name__}")
 gymnasium.register("Signalling-v0", lambda inner, **rest: Signalling(inner, **rest))

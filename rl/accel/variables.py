@@ -52,7 +52,7 @@ class Variable:
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> NoReturn:
-        """Its presence lets torch's functions take a variable. The tracer replaces it before this is asked."""
+        """With it, torch's functions take a variable. The tracer replaces that before this is asked."""
         paths = [value._path for value in (*args, *(kwargs or {}).values()) if type(value) is Variable]
         raise Untraceable(f"{paths[0] if paths else 'a number'} changes, and reaches {function.__name__}")
 

@@ -104,8 +104,7 @@ class SAC(ActorCritic):
         entropy = -log_probs.mean()
         loss = -temperature * entropy - action_values(self.critics, features, actions).amin(0).mean()
         metrics = {"actor_loss": loss, "entropy": entropy, "temperature": temperature}
-        if (
-            self.learn_temperature
-        ):  # The two losses share no parameter, so a step on their sum is one on each.
+        if self.learn_temperature:
+            # The two losses share no parameter, so a step on their sum is one on each.
             loss = loss + self.log_temperature * (entropy.detach() - self.target_entropy)
         return loss, metrics

@@ -80,8 +80,8 @@ class PrioritizedBuffer:
         if td_errors is None or td_errors.shape[:1] != slots.shape:
             found = "none" if td_errors is None else f"shape {list(td_errors.shape)}"
             raise ConfigError(
-                f"buffer=per needs a TD error for each of the batch's {len(slots)} transitions, and got {found}. "
-                'Return them among the loss\'s metrics, as "td_errors".'
+                f"buffer=per needs a TD error for each of the batch's {len(slots)} transitions, and got "
+                f'{found}. Return them among the loss\'s metrics, as "td_errors".'
             )
         if td_errors.ndim != 2:
             td_errors = td_errors.reshape(len(slots), -1)

@@ -37,8 +37,8 @@ class Allocations(TorchFunctionMode):
             self._count += math.prod(shape[0] if shape and not isinstance(shape[0], int) else shape)
             if self._count > MOST_PARAMETERS:
                 raise ConfigError(
-                    f"With {self._keys}, the networks have at least {self._count:,} parameters, and the limit "
-                    f"is {MOST_PARAMETERS:,}. Make them smaller."
+                    f"With {self._keys}, the networks have at least {self._count:,} parameters, and the "
+                    f"limit is {MOST_PARAMETERS:,}. Make them smaller."
                 )
             if self._count * _BYTES > self._free:
                 refuse_past_memory(f"Training networks with {self._keys}", self._count * _BYTES, self._free)

@@ -8,6 +8,8 @@ from pathlib import Path
 from typing import Any
 
 import yaml
+from hydra._internal.core_plugins import file_config_source
+from hydra._internal.sources_registry import SourcesRegistry
 from hydra.plugins.config_source import ConfigResult
 from omegaconf import OmegaConf
 
@@ -94,15 +96,17 @@ def _note_includes(path: Path, config: Any) -> None:
     _includes[path] = [f"/{name.strip('/').removesuffix('.yaml')}.yaml" for name in names]
 
 
-def read_with_care() -> None:
-    """Have Hydra read its files through `load`. It has no public hook for that."""
-    from hydra._internal.core_plugins.file_config_source import FileConfigSource
+class FileConfigSource(file_config_source.FileConfigSource):
+    """Under Hydra's name for it, or Hydra would refuse it when it next looks for plugins."""
 
-    def load_config(source: Any, config_path: str) -> ConfigResult:
-        path = Path(source.path, config_path.removesuffix(".yaml") + ".yaml")
+    def load_config(self, config_path: str) -> ConfigResult:
+        path = Path(self.path, config_path.removesuffix(".yaml") + ".yaml")
         config, package = load(path)
         if "defaults" in config:
             _note_includes(path, config)
-        return ConfigResult(source.provider, f"file://{source.path}", config, {"package": package})
+        return ConfigResult(self.provider, f"file://{self.path}", config, {"package": package})
 
-    FileConfigSource.load_config = load_config  # type: ignore[method-assign,assignment]
+
+def read_with_care() -> None:
+    """Have Hydra read its files through `load`. It has no public way to replace its reader."""
+    SourcesRegistry.instance().types["file"] = FileConfigSource

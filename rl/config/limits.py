@@ -37,8 +37,8 @@ def refuse_past(key: str, value: int, most: int) -> None:
 def refuse_past_memory(what: str, size: float, free: int | None = None) -> None:
     if size > (free := usable_memory() if free is None else free):
         raise ConfigError(
-            f"{what} would take at least {size / 2**30:,.1f} GiB, but only {free / 2**30:.1f} GiB of memory is "
-            "free. Lower it."
+            f"{what} would take at least {size / 2**30:,.1f} GiB, but only {free / 2**30:.1f} GiB of memory "
+            "is free. Lower it."
         )
 
 

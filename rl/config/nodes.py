@@ -21,26 +21,12 @@ from rl.system.recipe import Recipe
 Config = dict[str, Any]
 
 GROUPS = ("env", "vec", "agent", "buffer", "net", "logger")
-CHOICES = (
-    *GROUPS,
-    "critic_net",
-    "optimizer",
-    "experiment",
-    "sweep",
-)  # The groups that a run may do without too.
+# With the groups that a run may do without.
+CHOICES = (*GROUPS, "critic_net", "optimizer", "experiment", "sweep")
 OPEN_SECTIONS = ("critic_net", "optimizer")  # Their keys are a class's own, and need no plus.
 _LAYERS = ("tuned", "tuned_vec", "experiment")
-_FACTS = {
-    "spec",
-    "needs",
-    "device",
-    "seed",
-    "inputs",
-    "outputs",
-    "images",
-    "net",
-    "critic_net",
-}  # Arguments that a run supplies.
+# Arguments that a run supplies.
+_FACTS = {"spec", "needs", "device", "seed", "inputs", "outputs", "images", "net", "critic_net"}
 _HYDRA_KEYS = ("_target_", "_partial_", "_args_", "_convert_", "_recursive_")
 
 
@@ -138,9 +124,8 @@ def _nested(value: Any, key: str) -> Any:
 def located(name: Any, key: str) -> Callable[..., Any]:
     if callable(name):  # Given to `rl.fit`.
         return name
-    if (match := re.fullmatch(r"<__main__\.(\w+)>", str(name))) and hasattr(
-        sys.modules["__main__"], match[1]
-    ):
+    match = re.fullmatch(r"<__main__\.(\w+)>", str(name))
+    if match and hasattr(sys.modules["__main__"], match[1]):
         return getattr(sys.modules["__main__"], match[1])  # The same script or notebook, run again.
     if str(name).startswith("<"):
         raise ConfigError(

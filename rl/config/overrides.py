@@ -87,5 +87,6 @@ def quoted(text: str) -> str:
 
 
 def unescaped(override: str) -> str:
-    """Hydra's sweepers write `${seed}` with backslashes."""
+    """Hydra's sweepers write `${seed}` and `module:ID` with backslashes."""
+    override = override if "'" in override or '"' in override else override.replace("\\:", ":")
     return re.sub(r"\$\\\{.*\\\}", lambda match: re.sub(r"\\([{}:,])", r"\1", match[0]), override)

@@ -94,10 +94,11 @@ class _Probe:
     def expect(self, outputs: int, copies: tuple[int, ...]) -> None:
         for batch in (3, 1):
             if (found := self.shape(batch)) != (wanted := (*copies, batch, outputs)):
+                gave, built = found if isinstance(found, str) else list(found), self._name.partition(" ")[2]
                 raise ConfigError(
-                    f"{self._name} must map a batch of shape {[batch, self._inputs]} to one float32 tensor of "
-                    f"shape {list(wanted)}, but gave {found if isinstance(found, str) else list(found)}. It is "
-                    f"built as {self._name.partition(' ')[2]}(inputs={self._inputs}, outputs={outputs})."
+                    f"{self._name} must map a batch of shape {[batch, self._inputs]} to one float32 tensor "
+                    f"of shape {list(wanted)}, but gave {gave}. It is built as "
+                    f"{built}(inputs={self._inputs}, outputs={outputs})."
                 )
 
 

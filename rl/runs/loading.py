@@ -60,8 +60,8 @@ def _refuse_other_calls(node: Any, key: str, is_net: bool = False) -> None:
         activation = node.get("_partial_") and getattr(nn.functional, target.__name__, None) is target
         if not (builds_a_net or activation or (isinstance(target, type) and issubclass(target, nn.Module))):
             raise ConfigError(
-                f"The checkpoint names {node['_target_']}, which is no subclass of torch.nn.Module, nor a network's "
-                "function. If you trust it, give it as rl.load_policy(run_dir, net=...)."
+                f"The checkpoint names {node['_target_']}, which is no subclass of torch.nn.Module, nor a "
+                "network's function. If you trust it, give it as rl.load_policy(run_dir, net=...)."
             )
     for item in node.values() if isinstance(node, dict) else node if isinstance(node, list) else ():
         _refuse_other_calls(item, key)

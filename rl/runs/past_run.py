@@ -50,7 +50,7 @@ class PastRun:
         return dict(OmegaConf.to_container(self._config))  # type: ignore[arg-type]
 
     def templates(self) -> dict[str, str]:
-        """The keys whose values were written to differ from run to run, such as with `${seed}`, as written."""
+        """The values that are meant to differ from run to run, as with `${seed}`, as written."""
         typed = {key_of(o): o.partition("=")[2].strip("'") for o in self.overrides()}
         return dict(
             self.record.get("templates", {key: text for key, text in typed.items() if "${seed}" in text})

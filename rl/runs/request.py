@@ -8,6 +8,7 @@ from typing import Any
 from omegaconf import OmegaConf
 
 from rl.config.given import Given, with_objects
+from rl.config.keys import key_of
 from rl.config.nodes import Config
 from rl.config.secrets import scrubbed_config
 from rl.core.settings import Settings
@@ -48,13 +49,14 @@ class Request:
 
     def note_idle_start(self) -> None:
         """A scheduler that starts a finished run again leaves that trace. `resume=` leaves none."""
-        if not ranks.rank() and not any(o.lstrip("+").startswith("resume=") for o in self.overrides):
-            self._note_start()
+        if not ranks.rank():
+            self._note_start(write="resume" not in map(key_of, self.overrides))
 
-    def _note_start(self) -> None:
+    def _note_start(self, write: bool = True) -> None:
         from rl.runs.provenance import provenance  # It imports torch.
 
         self.record["starts"].append(provenance(self.overrides, self.record["import_paths"]))
         if changed := changed_modules(self.record["starts"][-2:]):
             log.warning("The code of %s has changed since this run's last start.", changed)
-        self.files.write("provenance.json", json.dumps(self.record, indent=2) + "\n")
+        if write:
+            self.files.write("provenance.json", json.dumps(self.record, indent=2) + "\n")

@@ -1,6 +1,7 @@
 """`init_from`: a new run that starts from another's networks and normalisers."""
 
 import logging
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -21,30 +22,19 @@ def warm_start(agent: Agent, spec: EnvSpec, config: Config) -> None:
     """Takes all of them or none. Optimisers, counters and exploration stay as this run has built them."""
     folder = Path(str(config["init_from"])).expanduser()
     saved = Checkpoints(folder).load("final", ("blueprint", "agent"))
-    fresh = []
-    for path, module in agent.named_modules(remove_duplicate=False):
-        prefix = f"{path}." if path else ""
-        fresh += (
-            [prefix]
-            if isinstance(module, Optimizer)
-            else [prefix + n for n in getattr(module, "fresh_on_warm_start", ())]
-        )
+    fresh = tuple(_fresh(agent))
 
     def inherited(state: dict[str, Any]) -> dict[str, torch.Tensor]:
-        kept = (
-            name
-            for name in state
-            if not any(name == f or (f.endswith(".") and name.startswith(f)) for f in fresh)
-        )
-        return {name: state[name] for name in kept if torch.is_tensor(state[name])}
+        return {n: v for n, v in state.items() if torch.is_tensor(v) and not f"{n}.".startswith(fresh)}
 
-    ours, theirs = inherited(agent.state_dict()), inherited(saved["agent"])
+    # The parameters themselves, since an optimiser moves their data when it first takes them.
+    ours, theirs = inherited(agent.state_dict(keep_vars=True)), inherited(saved["agent"])
     for name in ours | theirs:
         here, there = (list(own[name].shape) if name in own else "missing" for own in (ours, theirs))
         if here != there:
             raise ConfigError(
-                f"init_from={folder} does not fit: the tensor {name} is {there} there and {here} here. Use that "
-                "run's agent and net, as its config.yaml has them, on an env with the same spaces."
+                f"init_from={folder} does not fit: the tensor {name} is {there} there and {here} here. "
+                "Use that run's agent and net, as its config.yaml has them, on an env with the same spaces."
             )
     _compare_spaces(EnvSpec.from_json(saved["blueprint"]["spec"]), spec, folder)
     for group in ("net", "critic_net"):
@@ -57,6 +47,14 @@ def warm_start(agent: Agent, spec: EnvSpec, config: Config) -> None:
         for name, tensor in ours.items():
             tensor.copy_(theirs[name])
     log.info("Starting from the networks of %s at its env step %d.", folder, saved["blueprint"]["env_steps"])
+
+
+def _fresh(agent: Agent) -> Iterator[str]:
+    """The paths that a warm start leaves alone, each with a dot at its end."""
+    for path, module in agent.named_modules(remove_duplicate=False):
+        if isinstance(module, Optimizer):
+            yield f"{path}."
+        yield from (f"{path}.{name}.".lstrip(".") for name in getattr(module, "fresh_on_warm_start", ()))
 
 
 def _compare_spaces(before: EnvSpec, now: EnvSpec, folder: Path) -> None:

@@ -20,7 +20,7 @@ _NOT_STATE = object()
 
 
 class Attributes:
-    """Finds the attributes that have changed since it was built, in an object, its modules and its helpers."""
+    """Finds the attributes of an object, its modules and its helpers that have changed since now."""
 
     def __init__(self, root: object) -> None:
         self._root = root

@@ -27,7 +27,7 @@ class Interrupted(SystemExit):
 
 
 class Stalled(BaseException):
-    """Raised in the main thread, wherever it is stuck. No `Exception`, so that an env's handlers let it pass."""
+    """Raised wherever the main thread is stuck. No `Exception`, so that an env's handlers let it pass."""
 
 
 class StopRequest:
@@ -67,7 +67,7 @@ class StopRequest:
 
     @contextlib.contextmanager
     def watching(self, heartbeat: Callable[[], int] = int, timeout: float | None = None) -> Iterator[None]:
-        """Raises `Stalled` inside if the heartbeat stands still: for `timeout`, or for long after a signal."""
+        """Raises `Stalled` inside if the heartbeat stops for `timeout`, or for long after a signal."""
         self._watched = heartbeat, timeout
         try:
             yield

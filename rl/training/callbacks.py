@@ -97,4 +97,4 @@ class Callbacks:
 
 
 def _overrides(callback: Callback, method: str) -> bool:
-    return getattr(type(callback), method) is not getattr(Callback, method)
+    return getattr(getattr(callback, method), "__func__", None) is not getattr(Callback, method)

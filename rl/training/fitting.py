@@ -60,10 +60,7 @@ def fitted(
         composed: Any = hydra.compose("config", [*overrides, *search_path(folders)], return_hydra_config=True)
         if str(composed.hydra.mode).endswith("MULTIRUN"):
             raise ConfigError("rl.fit makes one run, and this config is a sweep. Call it in a loop.")
-        HydraConfig.instance().set_config(composed)
-        with read_write(composed.hydra.runtime), open_dict(composed):
-            composed.hydra.runtime.output_dir = os.path.abspath(composed.hydra.run.dir)
-            del composed["hydra"]
+        _enter_job(composed)
         if not continued:
             _drop_others_keys(composed, overrides, given)
         try:
@@ -75,17 +72,26 @@ def fitted(
         return Result(run.files.path, summary, rl.load_policy(run.files.path))
 
 
+def _enter_job(composed: Any) -> None:
+    """What `hydra.main` does before it calls its function."""
+    HydraConfig.instance().set_config(composed)  # The folder's name may refer to it.
+    with read_write(composed.hydra.runtime):
+        composed.hydra.runtime.output_dir = os.path.abspath(composed.hydra.run.dir)
+    HydraConfig.instance().set_config(composed)
+    with open_dict(composed):
+        del composed["hydra"]
+
+
 def _checked(words: Sequence[str], objects: dict[str, Any], callbacks: Sequence[Callback]) -> Given:
     if wrong := [word for word in words if not isinstance(word, str)]:
         raise ConfigError(f'rl.fit takes each override as text, such as "seed=1", not {wrong[0]!r}.')
     given = {key: value for key, value in objects.items() if value is not None}
     for key, value in given.items():
         if not callable(value) or isinstance(value, torch.nn.Module):
-            fix = (
-                f'Write the override "{key}={value}".'
-                if isinstance(value, str)
-                else "It is built more than once."
+            choice = (
+                f'"env=gym", "env.id={value}"' if key == "env" and "-v" in str(value) else f'"{key}={value}"'
             )
+            fix = f"Write it as {choice}." if isinstance(value, str) else "It is built more than once."
             raise ConfigError(
                 f"rl.fit's {key} must be a class or function, not this {type(value).__name__}. {fix}"
             )

@@ -149,10 +149,8 @@ class Run:
 
     def _begin(self, lost: list[str]) -> None:
         self.tally.restart_clock()
-        if self.saved is None:
-            self.callbacks.write_rows()
-            self.save()  # So that even a run which fails at once can be opened and resumed.
-        else:
+        resuming = self.saved is not None
+        if self.saved is not None:
             state.load_progress(self, self.saved)
             self._checkpoints.roll_back(self.tally.env_steps)
             self.files.cut_metrics(self.saved["run"]["metrics_size"])
@@ -165,6 +163,9 @@ class Run:
         self._write_summary("running")
         if not ranks.rank():
             self._terminal.begin(self.tally.env_steps)
+        if not resuming:
+            self.callbacks.write_rows()
+            self.save()  # So that even a run which fails at once can be opened and resumed.
 
     def _note_inexact(self, reasons: list[str]) -> None:
         if reasons:
@@ -220,8 +221,8 @@ class Run:
         missing, losses_are_finite = self.tally.add_metrics(metrics, self._loss_totals)
         if not losses_are_finite or (missing and state.non_finite_weights(self.agent)):
             raise TrainingError(
-                f"Training diverged at env step {self.tally.env_steps}: {', '.join(missing) or 'a loss'} became "
-                "non-finite. Try a lower agent.learning_rate, or smaller rewards."
+                f"Training diverged at env step {self.tally.env_steps}: {', '.join(missing) or 'a loss'} "
+                "became non-finite. Try a lower agent.learning_rate, or smaller rewards."
             )
 
     def log(self, row: dict[str, float] | None = None) -> None:
@@ -278,9 +279,8 @@ class Run:
             if not self._envs_lost:
                 with self._unless_stuck():
                     envs = self.source.state_dict()
-            if (
-                envs is not None or self._saved_at != self.tally.env_steps
-            ):  # Or it would replace a better one.
+            would_replace_a_better_one = envs is None and self._saved_at == self.tally.env_steps
+            if not would_replace_a_better_one:
                 refuse_unowned(self.agent)
                 self._checkpoints.save(
                     self.tally.env_steps, state.parts(self, envs), self.settings.checkpoint.keep

@@ -101,7 +101,7 @@ def test_a_larger_budget_extends_a_finished_run():
 @pytest.mark.parametrize(
     ("overrides", "reason"),
     [
-        ((*SMALL["sac"], *probe("Drifting", length=7)), "some envs could not be restored"),
+        ((*SMALL["sac"], *probe("Counting", length=7)), "some envs could not be restored"),
         ((*SMALL["sac"], "checkpoint.buffer=false"), "the buffer was not saved"),
     ],
 )

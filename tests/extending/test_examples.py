@@ -1,0 +1,91 @@
+"""The six examples of docs/make-it-yours.md, with `compile` off, traced, and as generated code."""
+
+import ast
+import json
+import re
+from pathlib import Path
+
+import pytest
+import torch
+
+import rl
+from rl.runs.checkpoints import Checkpoints
+from tests.commands import QUICK, ROOT, SMALL, merged, rows, run_here, slow, summary, train
+
+NAMES = ("residual_sac", "auxiliary_ppo", "log_cosh_dqn", "curriculum", "fine_tune", "one_file")
+
+
+@pytest.fixture(params=["eager", "traced", slow("compiled")])
+def compiling(request, capsys):
+    """The override. None of the examples may fall back to running eagerly."""
+    if request.param == "traced":
+        request.getfixturevalue("trace_only")
+    yield f"compile={request.param != 'eager'}"
+    assert "runs as written" not in capsys.readouterr().err
+
+
+def as_documented(name, *overrides):
+    """The command in the example's docstring, and then the overrides."""
+    words = re.search(r"--config-dir examples (.*)", (ROOT / f"examples/{name}.py").read_text())[1].split()
+    return train("run", f"--config-dir={ROOT / 'examples'}", *words, *overrides)
+
+
+def script(name, *overrides):
+    run_here(f"examples/{name}.py", *merged(*QUICK, *overrides))
+    return sorted(Path("runs").iterdir())
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_each_is_short_and_imports_only_public_names(name):
+    text = (ROOT / f"examples/{name}.py").read_text()
+    public = (ROOT / "docs/architecture.md").read_text().partition("## The public interface")[2]
+    assert len(text.splitlines()) <= 40
+    assert f"examples/{name}.py" in (ROOT / "docs/make-it-yours.md").read_text()
+    for node in ast.walk(ast.parse(text)):
+        if isinstance(node, ast.ImportFrom) and node.module.startswith("rl."):
+            assert f"`{node.module}`" in public
+
+
+def test_residual_sac(compiling):
+    as_documented("residual_sac", *SMALL["sac"], compiling, "total_steps=120")
+    weights = Checkpoints(Path("run")).load()["agent"]
+    assert not torch.equal(weights["critics.0.1.layers.0.weight"], weights["critics.1.1.layers.0.weight"])
+    assert "AdamW" in Path("run/config.yaml").read_text()
+
+
+def test_auxiliary_ppo(compiling):
+    as_documented("auxiliary_ppo", *SMALL["ppo"], compiling, "total_steps=400", "log.every=1")
+    logged = rows("run", "learn/auxiliary_coef")
+    befores = [0, *(row["env_steps"] for row in logged[:-1])]
+    assert [row["learn/auxiliary_coef"] for row in logged] == pytest.approx([0.1 - s / 4000 for s in befores])
+    first, last = (Checkpoints(Path("run")).load(which)["agent"]["head.weight"] for which in (0, "final"))
+    assert not torch.equal(first, last)
+
+
+def test_log_cosh_dqn(compiling):
+    settings = (*SMALL["dqn"], compiling, "buffer=per", "agent.loss=huber", "total_steps=66")
+    as_documented("log_cosh_dqn", *settings)
+    train("huber", *settings, "compile=false")
+    ours, huber = (rows(run, "learn/critic_loss")[0]["learn/critic_loss"] for run in ("run", "huber"))
+    assert 0.75 * huber < ours < huber  # Log-cosh lies a little under Huber's loss everywhere.
+
+
+def test_curriculum(compiling, request):
+    workers = 0 if "trace_only" in request.fixturenames else 2  # Workers would generate code.
+    result = as_documented("curriculum", compiling, f"num_workers={workers}", "eval.process=false")
+    assert result["status"] == "finished" and result["env_steps"] < 50_000 and result["eval_return"] >= -15
+    assert [row["curriculum/reach"] for row in rows("run", "curriculum/reach")][:2] == [2, 3]
+    assert rows("run", "train/length")[0]["train/length"] < 15
+
+
+def test_fine_tune(compiling):
+    trained, tuned = script("fine_tune", *SMALL["ppo"], compiling, "total_steps=128")
+    before, after = (rl.load_policy(run).module.actor for run in (trained, tuned))
+    assert torch.equal(before[0].weight, after[0].weight)
+    assert 0 < (before[2].weight - after[2].weight).abs().max() < 0.05
+    assert "+env.kwargs.g=12" in json.loads((tuned / "provenance.json").read_text())["starts"][0]["overrides"]
+
+
+def test_one_file(compiling):
+    (run,) = script("one_file", compiling, "agent.rollout_steps=128", "agent.epochs=4", "total_steps=8000")
+    assert summary(run)["eval_return"] > -15  # Standing still earns -20 on average.

@@ -1,0 +1,111 @@
+"""Each private name of another library that the package relies on. An upgrade that breaks one fails here."""
+
+import inspect
+from pathlib import Path
+
+import gymnasium
+import hydra
+import optuna
+import pytest
+import torch
+from gymnasium import spaces
+
+from rl.accel import products, torch_internals
+from rl.config.composing import initialized
+from rl.core.errors import ConfigError
+from rl.envs import global_streams
+from rl.nets.actions import BoxScaler
+from rl.study.search import reopened
+
+aten = torch.ops.aten
+
+
+def test_torch_traces_with_real_tensors_as_attributes():
+    weight = torch.ones(2)
+    graph = torch_internals.fake_trace(lambda x: x * weight, [torch.zeros(2)], None)
+    weight += 1
+    assert graph(torch.ones(2)).tolist() == [2, 2]
+
+
+def test_torch_shows_each_operation_to_a_mode():
+    seen = []
+
+    class Watching(torch_internals.TorchDispatchMode):
+        def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+            seen.append(operation)
+            return operation(*args, **kwargs or {})
+
+    tensor = torch.zeros(2)
+    with Watching():
+        tensor.neg()
+        with torch_internals.on_real_tensors():
+            tensor.abs()
+    assert seen == [aten.neg.default]
+
+
+def test_torch_tells_of_writes_views_and_storages():
+    one, other = torch.zeros(2), torch.ones(2)
+    assert torch_internals.written_arguments(aten.add_.Tensor, (one, other), {})[0] is one
+    assert not torch_internals.written_arguments(aten.add.Tensor, (one, other), {})
+    assert torch_internals.returns_a_view(aten.t.default) and not torch_internals.returns_a_view(
+        aten.neg.default
+    )
+    assert torch_internals.storage_key(one[1:]) == torch_internals.storage_key(one)
+    assert torch_internals.storage_key(other) != torch_internals.storage_key(one)
+    torch_internals.copy_all([one], [other])
+    assert one.tolist() == [1, 1]
+
+
+@pytest.mark.slow
+def test_torch_compiles_a_graph():
+    graph = torch_internals.fake_trace(lambda x: [x + 1], [torch.zeros(2)], None)
+    assert torch_internals.inductor(graph, [torch.zeros(2)], {})(torch.ones(2))[0].tolist() == [2, 2]
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="This torch has no oneDNN.")
+def test_torch_multiplies_in_onednn():
+    left, right = torch.rand(256, 256), torch.rand(256, 256)
+    torch.testing.assert_close(products.REWRITES[aten.mm.default](left, right), left @ right)
+
+
+def test_torch_moves_a_modules_own_tensors_through_apply():
+    assert BoxScaler(spaces.Box(-1, 1, (1,))).to("meta")(torch.zeros(1, device="meta")).is_meta
+
+
+def test_the_global_streams_can_be_read_in_place():
+    """If this fails, envs run more slowly but give the same results."""
+    assert global_streams.torch_head() is not None
+    assert global_streams._VIEWS is not None
+
+
+def test_gymnasium_keeps_a_generator_and_a_clock_where_snapshots_look():
+    env = gymnasium.wrappers.TimeLimit(gymnasium.make("CartPole-v1").unwrapped, 3)
+    assert env.unwrapped._np_random is None
+    env.reset(seed=0)
+    env._elapsed_steps = 2
+    assert env.step(0)[3]
+
+
+def test_hydra_reads_files_through_our_source():
+    Path("config.yaml").write_text("a: 1", "utf-16")
+    with initialized(Path.cwd()), pytest.raises(ConfigError, match="Save it as UTF-8"):
+        hydra.compose("config")
+
+
+def test_optuna_goes_on_with_a_trial():
+    study = optuna.create_study()
+    study.ask()
+    reopened(study, study.trials[0]).report(1.0, 0)
+    assert study.trials[0].intermediate_values == {0: 1.0}
+
+
+def test_submitits_launcher_keeps_its_jobs_in_a_local_variable():
+    from hydra_plugins.hydra_submitit_launcher.submitit_launcher import BaseSubmititLauncher
+
+    assert "jobs" in BaseSubmititLauncher.launch.__code__.co_varnames
+
+
+def test_wandb_looks_up_a_login_without_a_prompt():
+    from wandb.sdk.lib import wbauth
+
+    assert {"host", "source", "prompt"} <= inspect.signature(wbauth.authenticate_session).parameters.keys()
