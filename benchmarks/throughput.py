@@ -4,18 +4,14 @@ Each contender lives in its own process and trains on for a turn at a time. Its 
 holds any compiling from an empty cache, is stated apart.
 """
 
-import dataclasses
-import multiprocessing
-import os
-import runpy
 import statistics
 import sys
-import tempfile
 import time
 from functools import partial
 from typing import Any, NamedTuple
 
-from benchmarks.common import best, command, compare, in_turns, rate, show
+from benchmarks.common import best, compare, rate, show
+from benchmarks.turns import manyfold, trained_in_turns
 
 TURNS = 5
 
@@ -27,6 +23,10 @@ class Task(NamedTuple):
     turn_steps: int
     theirs: dict[str, Any]
     ours: str
+
+    @property
+    def overrides(self) -> str:
+        return f"env=gym env.id={self.env} vec.num_envs={self.num_envs} {self.ours}"
 
 
 _PPO = "agent=ppo agent.normalize_observations=false agent.normalize_rewards=false"
@@ -85,37 +85,6 @@ def peer(library: str, threads: int, task: Task, pipe: Any) -> None:
         pipe.send((model.num_timesteps - before) / (time.perf_counter() - began))
 
 
-def manyfold(compiled: bool, threads: int, task: Task, pipe: Any) -> None:
-    """The real command and loop, whose budget grows by a turn at a time."""
-    from rl.training import loop
-
-    run = loop.run
-
-    def run_in_turns(training: Any, stop: Any) -> str:
-        tally = training.tally
-        while steps := pipe.recv():
-            before, began = tally.env_steps, tally.train_seconds
-            # A hundredth short, or the rows that episode ends take up would cost a further round.
-            training.settings = dataclasses.replace(training.settings, total_steps=before + steps * 99 // 100)
-            run(training, stop)
-            pipe.send((tally.env_steps - before) / (tally.train_seconds - began))
-        return "finished"
-
-    loop.run = run_in_turns
-    with tempfile.TemporaryDirectory() as folder, open(os.devnull, "w") as quiet:
-        os.environ["TORCHINDUCTOR_CACHE_DIR"], sys.stdout, sys.stderr = f"{folder}/cache", quiet, quiet
-        overrides = (
-            f"env=gym env.id={task.env} vec.num_envs={task.num_envs} compile={compiled} threads={threads}"
-        )
-        sys.argv = command(f"{folder}/run", "eval.episodes=1", *overrides.split(), *task.ours.split())[1:]
-        runpy.run_path(sys.argv[0], run_name="__main__")
-
-
-def turn(pipe: Any, steps: int) -> float:
-    pipe.send(steps)
-    return pipe.recv()
-
-
 def arithmetic_limit() -> float:
     """SAC updates a second on one core, counting only its 16 large products at the best matmul speed."""
     import numpy as np
@@ -131,29 +100,15 @@ def arithmetic_limit() -> float:
 
 
 def main(names: list[str]) -> None:
-    context = multiprocessing.get_context("spawn")
     for name in names:
         task = TASKS[name]
-        makers = {"SBX": partial(peer, "sbx", 1)}  # JAX takes every core.
+        makers = {"SBX": partial(peer, "sbx", 1, task)}  # JAX takes every core.
         for threads in (1, 2):
-            makers[f"SB3, threads={threads}"] = partial(peer, "stable_baselines3", threads)
-            makers[f"Manyfold eager, threads={threads}"] = partial(manyfold, False, threads)
+            makers[f"SB3, threads={threads}"] = partial(peer, "stable_baselines3", threads, task)
+            makers[f"Manyfold eager, threads={threads}"] = partial(manyfold, f"{task.overrides} compile=false threads={threads}")
             if threads == 1 or task.algorithm != "PPO":  # Too small to share out.
-                makers[f"Manyfold compiled, threads={threads}"] = partial(manyfold, True, threads)
-        pipes, first = {}, {}
-        for label, maker in makers.items():
-            pipes[label], other = context.Pipe()
-            context.Process(target=maker, args=(task, other), daemon=True).start()
-            other.close()
-            speed = turn(pipes[label], 2 * task.turn_steps)
-            first[label] = 2 * task.turn_steps / speed
-        samples = in_turns(
-            {label: partial(turn, pipe, task.turn_steps) for label, pipe in pipes.items()}, TURNS
-        )
-        for pipe in pipes.values():
-            pipe.send(None)
-        for process in multiprocessing.active_children():
-            process.join()
+                makers[f"Manyfold compiled, threads={threads}"] = partial(manyfold, f"{task.overrides} compile=true threads={threads}")
+        samples, first = trained_in_turns(makers, task.turn_steps, TURNS)
         show(name, samples, "steps a second")
         for label in first:
             if "SBX" in label or "compiled" in label:

@@ -1,0 +1,66 @@
+"""Trainings that each live in a process of their own, and go on for a turn at a time."""
+
+import dataclasses
+import multiprocessing
+import os
+import runpy
+import sys
+import tempfile
+from collections.abc import Callable, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from benchmarks.common import ROOT, Samples, command, in_turns
+
+
+def manyfold(overrides: str, pipe: Any, root: Path = ROOT) -> None:
+    """The real command and loop of the checkout at `root`, whose budget grows by a turn at a time."""
+    sys.path.insert(0, str(root))
+    if (root / "rl/runtime").exists():  # Release 0.1.
+        from rl.runtime import loop
+
+        name = "run"
+    else:
+        from rl.training import loop
+
+        name = "train"
+    whole = getattr(loop, name)
+
+    def train_in_turns(run: Any, *others: Any) -> str:
+        while steps := pipe.recv():
+            before, began = run.tally.env_steps, run.tally.train_seconds
+            # A hundredth short, or the rows that episode ends take up would cost a further round.
+            run.settings = dataclasses.replace(run.settings, total_steps=before + steps * 99 // 100)
+            whole(run, *others)
+            pipe.send((run.tally.env_steps - before) / (run.tally.train_seconds - began))
+        return "finished"
+
+    setattr(loop, name, train_in_turns)
+    with tempfile.TemporaryDirectory() as folder, open(os.devnull, "w") as quiet:
+        os.environ["TORCHINDUCTOR_CACHE_DIR"], sys.stdout, sys.stderr = f"{folder}/cache", quiet, quiet
+        sys.argv = command(f"{folder}/run", "eval.episodes=1", "eval.max_steps=1", *overrides.split())[1:]
+        runpy.run_path(str(root / "train.py"), run_name="__main__")
+
+
+def _turn(pipe: Any, steps: int) -> float:
+    pipe.send(steps)
+    return pipe.recv()
+
+
+def trained_in_turns(
+    makers: Mapping[str, Callable[[Any], None]], steps: int, turns: int
+) -> tuple[Samples, dict[str, float]]:
+    """Each one's steps a second, and the seconds of a first turn of twice the steps, which may compile."""
+    context, pipes, first = multiprocessing.get_context("spawn"), {}, {}
+    for label, maker in makers.items():
+        pipes[label], other = context.Pipe()
+        context.Process(target=maker, args=(other,), daemon=True).start()
+        other.close()
+        first[label] = 2 * steps / _turn(pipes[label], 2 * steps)
+    samples = in_turns({label: partial(_turn, pipe, steps) for label, pipe in pipes.items()}, turns)
+    for pipe in pipes.values():
+        pipe.send(None)
+    for process in multiprocessing.active_children():
+        process.join()
+    return samples, first
