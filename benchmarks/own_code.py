@@ -40,7 +40,9 @@ def main(wanted: list[str], release: Path) -> None:
         }
         samples, _ = trained_in_turns(makers, task.turn_steps, TURNS)
         show(f"{name}-{mode}", samples, "steps a second")
-        compare("nn.Sequential over the shipped MLP", samples["nn.Sequential"], samples["The shipped MLP"], 0.8)
+        compare(
+            "nn.Sequential over the shipped MLP", samples["nn.Sequential"], samples["The shipped MLP"], 0.8
+        )
         compare("the shipped MLP over release 0.1", samples["The shipped MLP"], samples["Release 0.1"], 0.95)
 
 

@@ -105,9 +105,13 @@ def main(names: list[str]) -> None:
         makers = {"SBX": partial(peer, "sbx", 1, task)}  # JAX takes every core.
         for threads in (1, 2):
             makers[f"SB3, threads={threads}"] = partial(peer, "stable_baselines3", threads, task)
-            makers[f"Manyfold eager, threads={threads}"] = partial(manyfold, f"{task.overrides} compile=false threads={threads}")
+            makers[f"Manyfold eager, threads={threads}"] = partial(
+                manyfold, f"{task.overrides} compile=false threads={threads}"
+            )
             if threads == 1 or task.algorithm != "PPO":  # Too small to share out.
-                makers[f"Manyfold compiled, threads={threads}"] = partial(manyfold, f"{task.overrides} compile=true threads={threads}")
+                makers[f"Manyfold compiled, threads={threads}"] = partial(
+                    manyfold, f"{task.overrides} compile=true threads={threads}"
+                )
         samples, first = trained_in_turns(makers, task.turn_steps, TURNS)
         show(name, samples, "steps a second")
         for label in first:

@@ -16,6 +16,7 @@ from rl.core.errors import ConfigError
 from rl.envs import global_streams
 from rl.nets.actions import BoxScaler
 from rl.study.search import reopened
+from rl.system.states import attributes
 
 aten = torch.ops.aten
 
@@ -54,6 +55,15 @@ def test_torch_tells_of_writes_views_and_storages():
     assert torch_internals.storage_key(other) != torch_internals.storage_key(one)
     torch_internals.copy_all([one], [other])
     assert one.tolist() == [1, 1]
+
+
+def test_torch_tells_of_hooks_and_of_buffers_outside_the_state_dict():
+    tensor, module = torch.zeros(2, requires_grad=True), torch.nn.BatchNorm1d(2)
+    assert not torch_internals.gradient_hooks(tensor)
+    tensor.register_hook(abs)
+    assert torch_internals.gradient_hooks(tensor)
+    module.register_buffer("loose", torch.zeros(2), persistent=False)
+    assert [name for name, value in attributes(module).items() if torch.is_tensor(value)] == ["loose"]
 
 
 @pytest.mark.slow

@@ -13,7 +13,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from rl.accel.arguments import flatten
 from rl.accel.tracing import Untraceable, tracing
@@ -40,6 +40,15 @@ class Accelerator:
         self.histories: dict[str, dict[str, Any]] = {}
         self.inexact: list[str] = []  # Why it may not have made them.
         self._wrapped: Counter[str] = Counter()
+        self.trusted: object = None  # Unless None, the state of shipped code stays as it is while this does.
+
+    def trust(self, module: nn.Module) -> None:
+        """Where all of it is shipped, its guards need run only once until the next call of this.
+
+        Call it again whenever other code has had the module.
+        """
+        packages = {type(part).__module__.partition(".")[0] for part in module.modules()}
+        self.trusted = object() if packages <= {"rl", "torch"} else None
 
     def __call__(self, function: Callable[..., Any]) -> Callable[..., Any]:
         if not self.inductor and not self.capture:
@@ -75,9 +84,12 @@ class _Step:
         return self._function(*args, **kwargs)
 
     def _graph(self, signature: tuple[Any, ...], arguments: Any, numbers: list[Any]) -> "Graph":
-        change = None
+        change, trusted = None, self._accelerator.trusted
         for graph in self._graphs.get(signature, ()):
+            if trusted is not None and graph.checked_under is trusted:
+                return graph
             if (change := graph.change(numbers)) is None:
+                graph.checked_under = None if graph.runs_users_code or numbers else trusted
                 return graph
         from rl.accel.graph import Graph  # Slow to import.
 

@@ -33,6 +33,7 @@ class Graph:
         first_values: dict[str, Any],
     ) -> None:
         self._first_values = first_values
+        self.checked_under: object = None  # The accelerator's `trusted` when the guard last passed.
         tensors: list[Tensor] = []
         self._numbers: list[Any] = []
         flatten(arguments, tensors, self._numbers, [])
@@ -85,6 +86,7 @@ class Graph:
             changed = reads.undo()
         if changed:
             raise Untraceable(f"it changes {changed} in Python")
+        self.runs_users_code = reads.entered_users_code
         self._guard, self._fills = Guard(reads, self._conditions), inputs.fills
         return result
 

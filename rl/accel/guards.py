@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from rl.accel.reads import Reads, is_number
+from rl.accel.torch_internals import gradient_hooks
 
 _requires_grad = operator.attrgetter("requires_grad")
 
@@ -46,6 +47,8 @@ class Guard:
             return "a tensor's .data"
         if list(map(_requires_grad, self._tensors)) != self._trainable:
             return "a tensor's requires_grad"
+        if any(map(gradient_hooks, self._tensors)):
+            return "a tensor's hooks"
         for condition in self._conditions:
             if not condition():
                 return "the outcome of a branch, or an array"

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from rl.accel.torch_internals import TorchDispatchMode, on_real_tensors, written_arguments
+from rl.accel.torch_internals import TorchDispatchMode, drops_nothing, on_real_tensors, written_arguments
 from rl.accel.tracing import Untraceable
 from rl.accel.variables import Variable, reader
 
@@ -128,7 +128,7 @@ class Operations(TorchDispatchMode):
                 if type(tensor) in (Tensor, torch.nn.Parameter):
                     with on_real_tensors():
                         self._before.append((tensor.detach(), tensor.detach().clone()))
-            if torch.Tag.nondeterministic_seeded in tags:
+            if torch.Tag.nondeterministic_seeded in tags and not drops_nothing(operation, args, kwargs):
                 return self._inputs.draw(operation, args, kwargs)
             return operation(*args, **kwargs)
         finally:

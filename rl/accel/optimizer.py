@@ -68,6 +68,10 @@ class Optimizer(nn.Module):
         self._class, self._keys = (kind, keys) if kind else (self._class, self._keys | keys)
         self._rule, self._stepper = None, None
 
+    def unbind(self) -> None:
+        """Before the first step."""
+        self._stepper = None
+
     def given(self) -> list[nn.Parameter]:
         return _unique(_parameters(*self._parts)) if self._parts else self._trained
 
@@ -99,9 +103,11 @@ class Optimizer(nn.Module):
         if closure and closure.default is closure.empty:
             raise ConfigError(f"optimizer {name} needs to evaluate a loss several times. Choose another.")
         try:
-            return self._class(self._trained, lr=self.learning_rate.start, **self._keys)
+            built = self._class(self._trained, lr=self.learning_rate.start, **self._keys)
         except (TypeError, ValueError) as error:
             raise ConfigError(f"optimizer {name} cannot be built: {error}. Change its keys.") from None
+        self._rate_factors = [float(group["lr"]) / self.learning_rate.start for group in built.param_groups]
+        return built
 
     def minimize(self, loss: Tensor, claimed: set[int] | None = None) -> Tensor:
         """Take one step, on the mean gradient of all ranks. Returns its norm before clipping.
@@ -146,8 +152,8 @@ class Optimizer(nn.Module):
         pieces = gradient.split([parameter.numel() for parameter in self._trained])
         for parameter, piece, has_one in zip(self._trained, pieces, reached, strict=True):
             parameter.grad = piece.view_as(parameter).to(parameter.dtype) if has_one else None
-        for group in self._stepper.param_groups:
-            group["lr"] = self.learning_rate.value.item()
+        for group, factor in zip(self._stepper.param_groups, self._rate_factors, strict=True):
+            group["lr"] = factor * self.learning_rate.value.item()
         self._stepper.step()
         self._stepper.zero_grad()
 
@@ -211,9 +217,16 @@ def refuse_unowned(agent: nn.Module) -> None:
         if isinstance(optimizer, Optimizer):
             optimizer.bind()
         owned.update(map(id, optimizer._trained if isinstance(optimizer, Optimizer) else _given(optimizer)))
+    seen = owned.union(map(id, agent.parameters()))
+    for name, module in members(agent, nn.Module).items():
+        if any(p.requires_grad and id(p) not in seen for p in module.parameters()):
+            raise ConfigError(
+                f"The agent's {name} is in a plain list or dict, so it would never train. Use nn.ModuleList "
+                "or nn.ModuleDict, or freeze it with requires_grad_(False)."
+            )
     for name, parameter in learnable(agent).items():
         if parameter.requires_grad and id(parameter) not in owned:
             raise ConfigError(
-                f"No optimiser owns the agent's parameter {name}, so it would never train. Give it to one in "
-                "the agent's constructor, or freeze it with requires_grad_(False)."
+                f"No optimiser owns the agent's parameter {name}, so it would never train. Make it in the "
+                "agent's constructor, or freeze it with requires_grad_(False). Reset a layer in place."
             )

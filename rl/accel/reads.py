@@ -22,6 +22,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from rl.accel.torch_internals import gradient_hooks
 from rl.accel.tracing import Untraceable
 
 # What these packages offer gives the same result for the same arguments.
@@ -107,6 +108,7 @@ class Reads:
         self._namespaces: list[tuple[Any, list[str], str, bool]] = []
         self._seen: dict[int, Any] = {}
         self._importing = 0
+        self.entered_users_code = False
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
@@ -131,6 +133,7 @@ class Reads:
             if module.startswith(_NAMING):
                 self._add_names(set(code.co_names))
             elif _is_users(module):
+                self.entered_users_code = True
                 self._enter(code, frame.f_globals)
         return None
 
@@ -196,6 +199,8 @@ class Reads:
 
     def _visit_data(self, value: Any, path: str) -> bool:
         if isinstance(value, torch.Tensor):
+            if gradient_hooks(value):
+                raise Untraceable(f"{path} has a hook on its gradient")
             self.tensors.append(value)
         elif isinstance(value, np.ndarray) and value.size <= _MOST_VALUES and not value.dtype.hasobject:
             self.arrays.append((value, value.tobytes(), path))

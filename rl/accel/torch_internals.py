@@ -1,5 +1,6 @@
 """Torch's private names that `compile` needs, each in one place. tests/test_private_apis.py tries each."""
 
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -25,6 +26,17 @@ def written_arguments(operation: Any, args: Any, kwargs: dict[str, Any]) -> list
             value = args[place] if place < len(args) else kwargs.get(argument.name)
             found += value if isinstance(value, (list, tuple)) else [] if value is None else [value]
     return found
+
+
+def drops_nothing(operation: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+    """Attention counts as random even without dropout."""
+    given = (
+        dict(zip((argument.name for argument in operation._schema.arguments), args, strict=False)) | kwargs
+    )
+    return "attention" in operation.__name__ and not given.get("dropout_p")
+
+
+gradient_hooks = operator.attrgetter("_backward_hooks")
 
 
 def returns_a_view(operation: Any) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from rl.accel.optimizer import Optimizer
+from rl.accel.optimizer import Optimizer, refuse_unowned
 from rl.agents.separate import SeparateAgents
 from rl.config.allocations import Allocations
 from rl.config.nodes import Config, agent_node, inherited_parameters, keys_of, recipe
@@ -46,10 +46,35 @@ def build_agent(
         raise ConfigError(
             f"agent._target_ must name a subclass of rl.core.agent.Agent, not {type(agent).__name__}."
         )
+    for name, tensor in (*agent.named_parameters(), *agent.named_buffers()):
+        if tensor.dtype == torch.bfloat16:
+            raise ConfigError(
+                f"The agent's {name} is bfloat16, which no checkpoint holds. Keep it float32, and use torch.autocast."
+            )
     refuse_stale_targets(agent)
     if config.get("optimizer"):
         _choose_optimizer(agent, config["optimizer"])
     return agent
+
+
+class AgentCheck:
+    """Each call refuses what has been done to the agent since now and would go wrong in silence."""
+
+    def __init__(self, agent: Agent) -> None:
+        self._agent, self._layers = agent, self._layers_of(agent)
+
+    @staticmethod
+    def _layers_of(agent: Agent) -> set[tuple[str, str]]:
+        return {(name, type(module).__name__) for name, module in agent.policy.named_modules()}
+
+    def __call__(self) -> None:
+        if changed := sorted(self._layers_of(self._agent) ^ self._layers):
+            raise ConfigError(
+                f"The policy's {changed[0][0]} has become another kind of layer, which evaluation and "
+                "the saved policy would lack. Build it so in the net, or in the agent's constructor."
+            )
+        refuse_stale_targets(self._agent)
+        refuse_unowned(self._agent)
 
 
 def _networks(config: Config, kind: Any, spec: EnvSpec) -> dict[str, NetFactory]:

@@ -76,7 +76,8 @@ class _Probe:
         self.changes_inputs = False
 
     def shape(self, batch: int) -> Any:
-        features, training = torch.full((batch, self._inputs), -0.5), self._net.training
+        features = torch.full((batch, self._inputs), -0.5)
+        modes = {module: module.training for module in self._net.modules()}
         try:
             with torch.no_grad():
                 result = self._net.eval()(features)
@@ -85,7 +86,8 @@ class _Probe:
                 f"{self._name} must take float32 features of shape [batch, {self._inputs}]. For "
                 f"{list(features.shape)} it raised {type(error).__name__}: {error}"
             ) from None
-        self._net.train(training)
+        for module, training in modes.items():
+            module.training = training
         self.changes_inputs |= not features.is_meta and bool((features != -0.5).any())
         if not isinstance(result, Tensor):
             return f"a {type(result).__name__}"

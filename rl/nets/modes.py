@@ -1,12 +1,10 @@
 """Training and evaluation mode. An agent rests in evaluation mode, and leaves it only to learn."""
 
+import logging
+
 from torch import nn
 
-# What these compute is the same in both modes, so their flags need not be kept.
-_MODELESS = {
-    *(nn.Sequential, nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.Identity, nn.Flatten),
-    *(nn.Linear, nn.Conv2d, nn.GRUCell, nn.LayerNorm, nn.ReLU, nn.Tanh, nn.ELU, nn.SiLU, nn.GELU),
-}
+log = logging.getLogger(__name__)
 
 
 def is_shipped(kind: type) -> bool:
@@ -16,26 +14,37 @@ def is_shipped(kind: type) -> bool:
 class TrainingMode:
     """A context in which the agent is in training mode. Building it puts the agent in evaluation mode.
 
-    `Module.train` would take a tenth of a small update's time, so it sets only the flags that can matter.
+    A part that is in evaluation mode by then, while its parent is not, stays so. `Module.train` would take a
+    tenth of a small update's time, so it sets only the flags that can matter.
     """
 
     def __init__(self, agent: nn.Module) -> None:
-        self._agent = agent.eval()
+        self._agent = agent
         self._flagged: list[nn.Module] = []
-        self._flag(agent)
+        self._kept: list[nn.Module] = []
+        self._flag(agent, "", deliberate=False)
         self._overridden = any(type(module).train is not nn.Module.train for module in self._flagged)
+        agent.eval()
 
-    def _flag(self, module: nn.Module) -> bool:
+    def _flag(self, module: nn.Module, path: str, deliberate: bool) -> bool:
         if getattr(module, "is_target", False):
             return False
-        inner = [self._flag(child) for child in module.children()]
-        if matters := any(inner) or not (type(module) in _MODELESS or is_shipped(type(module))):
+        if deliberate and not module.training and module is not getattr(self._agent, "policy", None):
+            log.info("The agent's %s was put in evaluation mode, and stays so while it learns.", path)
+            self._kept.append(module)
+            return False
+        children = module.named_children()
+        inner = [self._flag(child, f"{path}.{name}".lstrip("."), module.training) for name, child in children]
+        modeless = type(module) in (nn.ModuleList, nn.ParameterList) or is_shipped(type(module))
+        if matters := any(inner) or not modeless:
             self._flagged.append(module)
         return matters
 
     def _set(self, training: bool) -> None:
         if self._overridden:
             self._agent.train(training)
+            for module in self._kept:
+                module.eval()
         else:
             for module in self._flagged:
                 vars(module)["training"] = training

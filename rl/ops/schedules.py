@@ -27,8 +27,8 @@ class Schedule(nn.Module):
         self.register_buffer("value", torch.tensor(self.start), persistent=False)
 
     def set(self, done: float) -> None:
-        if self._shape != "constant":
-            self.value.fill_(self.start * _SHAPES[self._shape](min(done, 1.0)))
+        """Once a round. `start` may have been changed since."""
+        self.value.fill_(self.start * _SHAPES[self._shape](min(done, 1.0)))
 
 
 def ramp(start: float, end: float, done: float, over: float = 1.0) -> float:

@@ -43,7 +43,8 @@ def open_policy(run_dir: str | os.PathLike[str], which: str | int, given: Given)
         _refuse_other_calls(node, key, is_net=key != "agent")
     spec = EnvSpec.from_json(blueprint["spec"])
     with global_streams_kept():
-        policy = build_agent(recipe(agent_node(config), "agent"), config, spec, torch.device("cpu"), 0).policy
+        make, cpu = recipe(agent_node(config), "agent"), torch.device("cpu")
+        policy = build_agent(make, config, spec, cpu, blueprint.get("seed", 0)).policy
     try:
         load_weights(policy, saved["policy"])
     except RuntimeError as error:

@@ -38,6 +38,7 @@ class Request:
     def blueprint(self) -> dict[str, Any]:
         """What each checkpoint says of how to build its agent."""
         nodes = {"agent": scrubbed_config(self.config["agent"]), "net": self.config["net"]}
+        nodes["seed"] = self.settings.seed  # For what a network draws when it is built.
         return nodes | {"critic_net": self.config["critic_net"], "import_paths": self.record["import_paths"]}
 
     def introduce(self, logger: Logger) -> None:

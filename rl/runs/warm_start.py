@@ -13,7 +13,9 @@ from rl.core.agent import Agent
 from rl.core.errors import ConfigError
 from rl.core.layout import difference
 from rl.core.spec import EnvSpec
+from rl.nets.modes import is_shipped
 from rl.runs.checkpoints import Checkpoints
+from rl.system.attributes import apply
 
 log = logging.getLogger(__name__)
 
@@ -21,7 +23,7 @@ log = logging.getLogger(__name__)
 def warm_start(agent: Agent, spec: EnvSpec, config: Config) -> None:
     """Takes all of them or none. Optimisers, counters and exploration stay as this run has built them."""
     folder = Path(str(config["init_from"])).expanduser()
-    saved = Checkpoints(folder).load("final", ("blueprint", "agent"))
+    saved = Checkpoints(folder).load("final", ("blueprint", "agent", "run"))
     fresh = tuple(_fresh(agent))
 
     def inherited(state: dict[str, Any]) -> dict[str, torch.Tensor]:
@@ -46,6 +48,14 @@ def warm_start(agent: Agent, spec: EnvSpec, config: Config) -> None:
     with torch.no_grad():
         for name, tensor in ours.items():
             tensor.copy_(theirs[name])
+    # What a network computes may also rest on its plain attributes. The agent's own are settings.
+    modules = dict(agent.named_modules())
+    own = {path for path, module in modules.items() if path and not is_shipped(type(module))}
+    attributes = {path: states for path, states in saved["run"].get("attributes", {}).items() if path in own}
+    for name in apply(agent, attributes):
+        raise ConfigError(f"init_from={folder} does not fit: this agent cannot take its {name}.")
+    for optimizer in (module for module in modules.values() if isinstance(module, Optimizer)):
+        optimizer.unbind()  # A callback may yet replace a layer.
     log.info("Starting from the networks of %s at its env step %d.", folder, saved["blueprint"]["env_steps"])
 
 

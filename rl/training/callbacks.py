@@ -25,7 +25,9 @@ class Callbacks:
                 raise ConfigError(f"callbacks.{name} must be a subclass of rl.Callback, not {callback!r}.")
         self._run, self._callbacks = run, callbacks
         self._attributes = {
-            name: Attributes(own) for name, own in callbacks.items() if not _overrides(own, "state_dict")
+            name: Attributes(own, run.agent)
+            for name, own in callbacks.items()
+            if not _overrides(own, "state_dict")
         }
         self.agent, self.buffer, self.folder = run.agent, run.buffer, run.files.path
         self.listen = any(_overrides(callback, "on_evaluation") for callback in callbacks.values())
@@ -57,6 +59,8 @@ class Callbacks:
                 getattr(callback, hook)(self, *arguments)
             except Exception as error:
                 self.failure = self.failure or error
+        if self._callbacks:
+            self._run.accelerator.trust(self.agent)
         if hook != "on_start":
             self.write_rows()
 
@@ -78,7 +82,9 @@ class Callbacks:
 
     def state_dict(self) -> dict[str, Any]:
         return {
-            name: self._attributes[name].changes() if name in self._attributes else callback.state_dict()
+            name: (own.changes(), own.unsaved())
+            if (own := self._attributes.get(name))
+            else callback.state_dict()
             for name, callback in self._callbacks.items()
         }
 
@@ -87,7 +93,8 @@ class Callbacks:
         self.rows, lost = [], []
         for name, callback in self._callbacks.items():
             if name in self._attributes:
-                missing = self._attributes[name].load(state[name]) + self._attributes[name].unsaved()
+                changes, unsaved = state[name]
+                missing = self._attributes[name].load(changes) + unsaved
                 lost += [f"callbacks.{name} has no state_dict that saves its {path}" for path in missing]
             elif _overrides(callback, "load_state_dict"):
                 callback.load_state_dict(state[name])

@@ -10,7 +10,8 @@ from typing import Any
 import torch
 
 from rl.accel.compile import Accelerator
-from rl.accel.optimizer import Optimizer, refuse_unowned
+from rl.accel.optimizer import Optimizer
+from rl.config.agents import AgentCheck
 from rl.config.limits import refuse_large_round
 from rl.config.secrets import scrubbed_config
 from rl.core.agent import Agent, Buffer
@@ -129,13 +130,14 @@ class Run:
                 parameter.data.copy_(distributed.broadcast(parameter.data))
             if ranks.rank():
                 seed_global_streams(derived_seed(settings.seed, Role.LEARNER, ranks.rank()))
-        agent.eval()
+        self._check_agent = AgentCheck(agent)
         self.callbacks.call("on_start")
         self._training_mode = TrainingMode(agent)
         self._shared_statistics = batch_norms(agent) if ranks.count() > 1 else []
         self._loss_totals = [module.loss_total for module in agent.modules() if isinstance(module, Optimizer)]
         lost = state.load_learner(self, saved) if saved else []
-        refuse_unowned(agent)
+        self._check_agent()
+        self.accelerator.trust(agent)
         agent.accelerate(self.accelerator)
         self.buffer.accelerate(self.accelerator)
         self.source.policy_changes = self._policy_attributes.changes
@@ -229,14 +231,15 @@ class Run:
         if row is None:
             self.tally.times["compiling"] = self._compiled_before + self.accelerator.seconds
             row = self.tally.row()
+            self._check_agent()
         if not ranks.rank():
             self.files.log(row)
             self._terminal.log(row)
             self._logger.log(row)
 
     def weights(self) -> dict[str, Any]:
-        """The policy's, with the plain attributes that training has changed in it."""
-        changes = self._policy_attributes.changes()
+        """The policy's, with its plain tensors and the attributes that training has changed."""
+        changes = self._policy_attributes.changes(and_arrays=True)
         return self.agent.policy.state_dict() | ({IN_WEIGHTS: changes} if changes else {})
 
     def evaluate(self) -> None:
@@ -281,7 +284,7 @@ class Run:
                     envs = self.source.state_dict()
             would_replace_a_better_one = envs is None and self._saved_at == self.tally.env_steps
             if not would_replace_a_better_one:
-                refuse_unowned(self.agent)
+                self._check_agent()
                 self._checkpoints.save(
                     self.tally.env_steps, state.parts(self, envs), self.settings.checkpoint.keep
                 )

@@ -54,7 +54,8 @@ def parts(run: "Run", source: dict[str, Any] | None) -> dict[str, Any]:
             "scored": run.scored,
             "unscored": [tuple(score) for score in run.evaluator.waiting],
             **global_streams(),
-            "attributes": run.attributes.changes(),
+            "attributes": run.attributes.changes(and_arrays=True),
+            "unsaved": run.attributes.unsaved(),
             "frozen": [name for name, parameter in agent.named_parameters() if not parameter.requires_grad],
             "compile": run.accelerator.histories,
             "callbacks": run.callbacks.state_dict(),
@@ -89,8 +90,8 @@ def load_learner(run: "Run", saved: dict[str, Any]) -> list[str]:
                 f"release 0.1 trained {'agents and networks of your own' if own else 'compiled'} otherwise"
             )
         return lost
-    missing = run.attributes.load(state["attributes"]) + run.attributes.unsaved()
-    lost += [f"the agent's {path} cannot be saved; keep its state in get_extra_state" for path in missing]
+    missing = run.attributes.load(state["attributes"]) + state["unsaved"]
+    lost += [f"the agent's {path} was not restored; keep that in get_extra_state" for path in missing]
     for name, parameter in agent.named_parameters():
         parameter.requires_grad_(name not in state["frozen"])
     run.accelerator.histories = state["compile"]

@@ -196,6 +196,8 @@ class _Worker:
         if extra:
             self._policy.load_state_dict(extra, strict=False)
         apply(self._policy, changes)
+        if extra or changes or not self._rows:
+            self._wrap.trust(self._policy)
         for name, shared in self._weights.items():
             self._own_weights[name].copy_(shared)
         rows, seconds, restarts = self._collector.collect()

@@ -140,3 +140,16 @@ def test_the_group_and_its_keys_reach_the_agent():
 )
 def test_an_optimizer_that_cannot_serve_is_refused(override, message):
     assert message in refusal(train, "run", *SMALL["ppo"], override)
+
+
+def test_a_class_keeps_the_ratios_between_its_groups_rates():
+    class Grouped(optim.SGD):
+        def __init__(self, parameters, lr):
+            super().__init__([{"params": parameters[:1]}, {"params": parameters[1:], "lr": lr / 10}], lr)
+
+    parameters = [nn.Parameter(torch.zeros(())) for _ in range(2)]
+    optimizer = Optimizer(parameters, 1.0, "linear")
+    optimizer.choose(Grouped, {})
+    optimizer.learning_rate.set(0.5)
+    optimizer.minimize(-sum(parameters))
+    assert [parameter.item() for parameter in parameters] == pytest.approx([0.5, 0.05])

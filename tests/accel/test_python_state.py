@@ -212,6 +212,16 @@ CASES = {
         sets("tensor", lambda step: torch.tensor(1.0 + step)),
         "self.tensor keeps changing",
     ),
+    "gradient hook": (
+        times(lambda self: 1),
+        lambda self, step: step == 4 and self.net[0].weight.register_hook(lambda gradient: 0 * gradient),
+        "has a hook on its gradient",
+    ),
+    "attention": (
+        lambda self, y, _: functional.scaled_dot_product_attention(*[y[None, None]] * 3).square().mean(),
+        unchanged,
+        None,
+    ),
     "counter": (counted, unchanged, "changes self.steps in Python"),
     "global counter": (counted_globally, unchanged, "changes the global CALLS"),
     "list": (remembered, unchanged, "changes self.history"),

@@ -58,9 +58,12 @@ def assert_same_step(matched, optimizer, their_optimizer):
         (place,) = (n for n, parameter in enumerate(optimizer._trained) if parameter is ours)
         state = their_optimizer.state[theirs]
         if "exp_avg" in state:
-            gradient, wanted = optimizer.means, state["exp_avg"] / 0.1
+            gradient, wanted = optimizer.state_dict()["means"], state["exp_avg"] / 0.1
         else:
-            gradient, wanted = (optimizer.squares / 0.01).sqrt(), (state["square_avg"] / 0.01).sqrt()
+            gradient, wanted = (
+                (optimizer.state_dict()["squares"] / 0.01).sqrt(),
+                (state["square_avg"] / 0.01).sqrt(),
+            )
         assert wanted.abs().max() > 1e-4
         close(seen(gradient.split(sizes)[place].view_as(ours)), wanted)
     assert_same_weights(matched)

@@ -174,7 +174,10 @@ def test_a_team_with_memory_exports():
         (("env=pettingzoo", "env.id=nowhere"), "cannot be imported"),
         (("env=mpe", "env.scenario=spread"), "Choose from: collect_treasure, "),
         (("env=mpe", "+env.kwargs.agents=2"), "env.kwargs does not suit"),
-        (("env=mpe", "env.scenario=simple_tag", "vec=gpu"), "only simple_spread is batched"),
+        (
+            ("env=mpe", "env.scenario=simple_tag", "vec=gpu", "vec.num_envs=4"),
+            "only simple_spread is batched",
+        ),
         (("env=highway", "env.id=highway-slow-v0"), "highway-fast-v0"),
         (("env=vizdoom", "env.id=Basic"), "VizdoomBasic-v1"),
         (("env=atari", "env.game=pong"), "Did you mean Pong?"),

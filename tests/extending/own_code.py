@@ -45,6 +45,24 @@ class TwoAxes(nn.Module):
         return self.layer(torch.cat([x, x.softmax(1)], 1).view(len(x), -1))
 
 
+class Fourier(nn.Linear):
+    def __init__(self, inputs, outputs):
+        super().__init__(8, outputs)
+        self.frequencies = torch.randn(inputs, 8)
+
+    def forward(self, x):
+        return super().forward((x @ self.frequencies).sin())
+
+
+class InAList(nn.Module):
+    def __init__(self, inputs, outputs):
+        super().__init__()
+        self.layers, self.last = [nn.Linear(inputs, 4)], nn.Linear(4, outputs)
+
+    def forward(self, x):
+        return self.last(self.layers[0](x))
+
+
 class Squeezing(nn.Linear):
     def forward(self, x):
         return super().forward(x).squeeze()

@@ -9,7 +9,7 @@ from omegaconf import OmegaConf
 
 import rl
 from rl.config.nodes import located
-from tests.commands import ROOT, SMALL, refusal, rows, slow, summary, train
+from tests.commands import QUICK, ROOT, SMALL, refusal, rows, slow, summary, train
 from tests.extending import own_code
 from tests.extending.own_code import named
 from tests.training.test_repeatability import assert_resumes_exactly
@@ -62,6 +62,18 @@ def test_a_diagnostic_that_is_not_finite_is_logged_as_missing():
 def test_a_nan_loss_ends_the_run():
     assert "diverged" in refusal(train, "run", *SMALL["ppo"], named("agent", own_code.NaNLoss))
     assert summary("run")["status"] == "failed"
+
+
+def test_a_callback_can_change_the_learning_rate():
+    class Halving(rl.Callback):
+        def on_round(self, run):
+            run.agent.optimizer.learning_rate.start /= 2
+
+    settings = ("agent.learning_rate=0.008", "agent.learning_rate_schedule=constant", "log.every=1")
+    rl.fit(*QUICK, *SMALL["ppo"], *settings, "total_steps=128", callbacks=[Halving()], folder="run")
+    rl.fit("resume=run", "total_steps=192", callbacks=[Halving()])
+    rates = [row["learn/learning_rate"] for row in rows("run", "learn/kl")]
+    assert rates == pytest.approx([0.008, 0.004, 0.002])
 
 
 @pytest.mark.parametrize("name", ["ppo", "a2c", "dqn", "td3", "sac"])

@@ -29,6 +29,12 @@ def test_a_resumed_run_makes_the_same_calls_and_has_the_same_weights(kind, overr
     assert heard == [(row["env_steps"], 0) for row in rows("cut", "eval/return")]  # Its envs are left alone.
 
 
+def test_a_compiled_shipped_agent_sees_what_a_callback_sets(trace_only):
+    settings = (*LEVELS, named("callbacks.own", Leveller), "total_steps=300")
+    eager, traced = (train(mode, *settings, f"compile={mode}") for mode in ("false", "true"))
+    assert eager["weights_sha256"] == traced["weights_sha256"]
+
+
 def test_a_callbacks_keys_can_be_swept():
     sweep("runs", *LEVELS, named("callbacks.own", Leveller), "+callbacks.own.factor=2,3", "total_steps=100")
     assert [rows(f"runs/{job}", "own/before")[1]["own/before"] for job in "01"] == [2, 3]

@@ -11,10 +11,11 @@ import yaml
 
 import rl
 from rl.core.agent import Progress
+from rl.core.errors import ConfigError
 from rl.nets.factory import NetFactory
 from rl.nets.modes import TrainingMode
 from rl.runs.checkpoints import Checkpoints
-from tests.commands import ROOT, SMALL, refusal, run_here, slow, train
+from tests.commands import QUICK, ROOT, SMALL, refusal, run_here, slow, train
 from tests.extending import own_code
 from tests.extending.own_code import Plain, Tolerant, TwoAxes, named
 from tests.probes import Sampler
@@ -99,6 +100,51 @@ def test_a_saved_policy_with_dropout_is_deterministic_and_resumes_exactly():
     assert not any(module.training for module in policy.module.modules())
 
 
+def test_a_hook_sees_the_mode_and_a_part_that_was_put_in_evaluation_mode_stays_so():
+    def net(inputs, outputs):
+        frozen = torch.nn.BatchNorm1d(inputs).eval()
+        return torch.nn.Sequential(frozen, torch.nn.utils.spectral_norm(torch.nn.Linear(inputs, outputs)))
+
+    one = trial("dqn", net)
+    mode, (frozen, layer) = TrainingMode(one.agent), one.agent.policy.q
+    for _ in range(8):
+        rows = one.collector.collect().rows
+        with mode:
+            one.learn(rows)
+    assert frozen.num_batches_tracked == 0
+    assert torch.linalg.matrix_norm(layer.weight, 2).item() == pytest.approx(1, abs=0.02)
+
+
+def test_what_a_network_drew_outside_its_state_dict_is_in_the_saved_policy_and_a_warm_start():
+    class Acting(rl.Callback):
+        def on_start(self, run):
+            self.on_end(run)
+
+        def on_end(self, run):
+            outputs.append(run.agent.policy.actor(torch.ones(1, 3)).item())
+
+    outputs, settings = [], (*QUICK, *SMALL["ppo"], "total_steps=1")
+    first = rl.fit(*settings, "seed=1", net=own_code.Fourier, callbacks=[Acting()])
+    rl.fit(*settings, "seed=2", f"init_from={first.folder}", net=own_code.Fourier, callbacks=[Acting()])
+    assert outputs[1] == outputs[2] == first.policy.module.actor(torch.ones(1, 3)).item()
+
+
+@pytest.mark.parametrize(
+    ("place", "layer", "message"),
+    [
+        (4, torch.nn.Linear(16, 2), "target is a copy of a network"),
+        (2, torch.nn.Tanh(), "another kind of layer"),
+    ],
+)
+def test_a_layer_that_is_replaced_behind_a_copys_back_is_refused(place, layer, message):
+    class Replacing(rl.Callback):
+        def on_start(self, run):
+            run.agent.policy.q[place] = layer
+
+    with pytest.raises(ConfigError, match=message):
+        rl.fit(*QUICK, *small("dqn"), net=Plain, callbacks=[Replacing()])
+
+
 @pytest.mark.slow
 def test_workers_the_evaluator_and_the_export_use_evaluation_mode():
     noisy = (named("net", Plain), "+net.dropout=0.5", "+net.batch_norm=true")
@@ -116,6 +162,7 @@ def test_workers_the_evaluator_and_the_export_use_evaluation_mode():
         (own_code.fixed_inputs, "must take float32 features of shape [batch, 3]"),
         (own_code.Squeezing, "of shape [3, 1], but gave [3]"),
         (own_code.Pair, "but gave a tuple"),
+        (own_code.InAList, "policy.actor.layers.0 is in a plain list"),
         (own_code.no_module, "must give a torch.nn.Module"),
     ],
 )
