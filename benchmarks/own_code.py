@@ -16,7 +16,7 @@ from benchmarks.common import ROOT, compare, show
 from benchmarks.throughput import TASKS
 from benchmarks.turns import manyfold, trained_in_turns
 
-RELEASE, TURNS = "7d9358a", 15
+RELEASE, TURNS = "7d9358a", 21
 
 
 def sequential(inputs: int, outputs: int, hidden: Sequence[int], activation: str) -> Any:
