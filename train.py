@@ -26,6 +26,7 @@ def train(run: "Run") -> dict[str, Any]:
     from rl.training import loop
     from rl.training.collector import Collector
     from rl.training.evaluator import Evaluator
+    from rl.training.filming import Filming
     from rl.training.workers import Workers
 
     if run.is_over():
@@ -36,7 +37,8 @@ def train(run: "Run") -> dict[str, Any]:
     with keys_of("logger"):
         logger = run.closing(instantiate(nodes.logger)())
 
-    env = EnvRecipes(config, settings)  # Recipes, since each sub-env is built anew, often in another process.
+    # Recipes, since each sub-env is built anew, in its wrappers, and often in another process.
+    env = EnvRecipes(config, settings, stored=run.saved is not None)
     device = chosen_device(settings.device, env.on_device)
     if settings.check_env:
         env.check()
@@ -62,7 +64,14 @@ def train(run: "Run") -> dict[str, Any]:
             callbacks[name] = instantiate(node)()
 
     evaluator = Evaluator(
-        env.for_evaluation(device), agent.policy, seed, settings.eval, settings.worker_timeout
+        env.for_evaluation(device),
+        agent.policy,
+        seed,
+        settings.eval,
+        settings.worker_timeout,
+        further=env.further(spec, device),
+        outcome_keys=settings.log_info,
+        film=Filming(env.for_video(), run.files.path) if settings.eval.video else None,
     )
     with run.started(
         device=device,

@@ -4,19 +4,17 @@ The work is that of `benchmarks.throughput`, on one thread. Arguments pick the c
 """
 
 import itertools
-import subprocess
 import sys
-import tempfile
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from benchmarks.common import ROOT, compare, show
+from benchmarks.common import compare, release, show
 from benchmarks.throughput import TASKS
 from benchmarks.turns import manyfold, trained_in_turns
 
-RELEASE, TURNS = "7d9358a", 21
+TURNS = 21
 
 
 def sequential(inputs: int, outputs: int, hidden: Sequence[int], activation: str) -> Any:
@@ -28,13 +26,13 @@ def sequential(inputs: int, outputs: int, hidden: Sequence[int], activation: str
     return nn.Sequential(*layers[:-1])
 
 
-def main(wanted: list[str], release: Path) -> None:
+def main(wanted: list[str], old: Path) -> None:
     for (name, task), mode in itertools.product(TASKS.items(), ("eager", "compiled")):
         if wanted and not any(text in f"{name}-{mode}" for text in wanted):
             continue
         overrides = f"{task.overrides} compile={mode == 'compiled'}"
         makers = {
-            "Release 0.1": partial(manyfold, overrides, root=release),
+            "Release 0.1": partial(manyfold, overrides, root=old),
             "The shipped MLP": partial(manyfold, overrides),
             "nn.Sequential": partial(manyfold, f"{overrides} net._target_=benchmarks.own_code.sequential"),
         }
@@ -47,7 +45,5 @@ def main(wanted: list[str], release: Path) -> None:
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as folder:
-        archive = subprocess.run(["git", "archive", RELEASE], cwd=ROOT, check=True, capture_output=True)
-        subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
-        main(sys.argv[1:], Path(folder))
+    with release() as folder:
+        main(sys.argv[1:], folder)

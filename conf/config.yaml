@@ -39,17 +39,22 @@ check_env: false      # Check the env before training.
 preset: null          # Set by the preset that loaded.
 
 callbacks: {}         # +callbacks.NAME._target_=a subclass of rl.Callback, with its keys beside it.
+wrappers: {}          # +wrappers.NAME._target_=a Gymnasium wrapper, with its keys. The first is innermost.
+train_wrappers: {}    # The same, outside those, for training alone.
 critic_net: {}
 optimizer: {}
 
 log:
   every: 2_000        # Env steps between rows of metrics.
+  info: []            # Keys of an episode's last info to average. Success rates need none.
 eval:
   every: 20_000       # Env steps; 0 for only at the end.
   episodes: 20
   num_envs: null      # null: as many as vec.num_envs, and at most one for each episode.
   max_steps: 10_000   # An episode that never ends is cut off here.
   process: null       # Evaluate in a process of its own. null: when there are workers.
+  video: false        # Record each evaluation's first episode.
+  envs: {}            # +eval.envs.NAME.KEY=VALUE: a further env, with these keys merged over env.
 checkpoint:
   every: 50_000       # Env steps; 0 for only at the start and the end.
   keep: 3

@@ -10,11 +10,12 @@ import numpy as np
 import rl
 from rl.config.errors import plain_errors
 from rl.config.limits import MOST, refuse_past
+from rl.config.overrides import env_changes
 from rl.core import checks
 from rl.core.errors import ConfigError
 from rl.core.seeding import Role, derived_seeds
 from rl.core.settings import Settings
-from rl.runs.arguments import policy_parser, required
+from rl.runs.arguments import policy_parser
 from rl.runs.past_run import PastRun
 
 _RESAMPLES = 10_000
@@ -29,12 +30,10 @@ def _interval(returns: list[float]) -> tuple[float, float]:
 
 
 def _evaluate(options: argparse.Namespace) -> None:
-    past = PastRun(options.run_dir)
+    past, changes = PastRun(options.run_dir), env_changes(options.overrides)
     video = None if options.video is None else Path(options.video or past.path / "episode.mp4").resolve()
     if video and (video.suffix not in (".mp4", ".gif") or not video.parent.is_dir()):
         raise ConfigError(f"--video must be an .mp4 or .gif file in a folder that exists, not {video}.")
-    if video:
-        required("imageio_ffmpeg", "video")
     episodes = checks.whole("--episodes", options.episodes, least=2)
     refuse_past("--episodes", episodes, MOST["eval.episodes"])
     seeds = derived_seeds(checks.whole("--seed", options.seed, least=0), Role.TEST_ENV, range(episodes))
@@ -42,7 +41,7 @@ def _evaluate(options: argparse.Namespace) -> None:
     import torch
 
     from rl.config.envs import EnvRecipes
-    from rl.runs.video import record
+    from rl.runs.video import record, try_drawing
     from rl.training.scoring import Scorer
 
     torch.set_num_threads(1)
@@ -50,27 +49,34 @@ def _evaluate(options: argparse.Namespace) -> None:
     config, policy = past.config(), rl.load_policy(past.path, options.policy)
     settings = Settings.of(config)
     settings = dataclasses.replace(settings, eval=dataclasses.replace(settings.eval, episodes=episodes))
-    envs = EnvRecipes(config, settings)
+    envs = EnvRecipes(config, settings, stored=True)
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    if changes:
+        envs = envs.changed(changes, "env")
+        envs.refuse_misfit(policy.spec, device, "The changed env")
+    if video:
+        try_drawing(envs.for_video())
     scorer = Scorer(
-        envs.for_evaluation(torch.device("cuda" if torch.cuda.is_available() else "cpu")),
+        envs.for_evaluation(device),
         policy.module,
         seeds,
         settings.eval.max_steps,
+        settings.log_info,
     )
     try:
-        returns, _, team = scorer.episodes(policy.module.state_dict()) or ([], [], {})
+        returns, _, means = scorer.episodes(policy.module.state_dict()) or ([], [], {})
     finally:
         scorer.close()
     mean, (low, high) = float(np.mean(returns)), _interval(returns)
     if options.json:
         result = {"env_steps": policy.env_steps, "mean": mean, "low": low, "high": high, "returns": returns}
-        print(json.dumps(result | team))
+        print(json.dumps(result | means))
     else:
         print(
             f"Mean return {mean:.2f}, 95% confidence interval {low:.2f} to {high:.2f} "
             f"({episodes} episodes; the policy at env step {policy.env_steps:,})"
         )
-        for name, value in team.items():
+        for name, value in means.items():
             print(f"  {name}: {value:.2f}")
     if video:
         record(envs.single, policy, seeds[0], settings.eval.max_steps, video)
@@ -80,6 +86,7 @@ def _evaluate(options: argparse.Namespace) -> None:
 
 def main() -> None:
     parser = policy_parser("rl.evaluate", __doc__)
+    parser.add_argument("overrides", nargs="*", metavar="env.KEY=VALUE", help="score it on a changed env")
     parser.add_argument("--episodes", type=int, default=100, help="default: 100")
     parser.add_argument("--seed", type=int, default=0, help="picks the episodes; default: 0")
     parser.add_argument("--json", action="store_true", help="print one JSON object, with every return")
@@ -87,7 +94,7 @@ def main() -> None:
         "--video", nargs="?", const="", metavar="FILE", help=".mp4 or .gif; default: RUN_DIR/episode.mp4"
     )
     with plain_errors():
-        _evaluate(parser.parse_args())
+        _evaluate(parser.parse_intermixed_args())
 
 
 if __name__ == "__main__":

@@ -33,9 +33,16 @@ def _report(options: argparse.Namespace) -> None:
         from rl.study import figures, tables
 
     groups = grouped(options.folders)
+    drawn, outcomes = figures.figures(groups, options.metric), tables.outcomes(groups)
+    for group in groups:
+        group.score_by(options.metric)
     ranges = tables.score_ranges(groups, _given_ranges(options.normalize, {group.env for group in groups}))
-    made = {"table": tables.results(groups, ranges), "comparisons": tables.comparisons(groups)}
-    drawn, output = figures.figures(groups, options.metric), options.output or options.folders[0] / "report"
+    made = {
+        "table": tables.results(groups, ranges),
+        "comparisons": tables.comparisons(groups),
+        "metrics": outcomes,
+    }
+    output = options.output or options.folders[0] / "report"
     try:
         output.mkdir(parents=True, exist_ok=True)
     except OSError as error:
@@ -51,7 +58,8 @@ def _report(options: argparse.Namespace) -> None:
     print(*(tables.markdown(table) for table in made.values() if table), sep="\n")
     if any(row["Env"] == tables.ALL_ENVS for row in made["table"]):
         print("Normalised by", ", ".join(f"{env}={low:g}:{high:g}" for env, (low, high) in ranges.items()))
-    print(f"Final evaluation returns, with 95% bootstrap intervals. Tables and figures: {output}")
+    what = "evaluation returns" if options.metric == "eval/return" else f"values of {options.metric}"
+    print(f"Final {what}, with 95% bootstrap intervals. Tables and figures: {output}")
 
 
 def main() -> None:
@@ -60,7 +68,9 @@ def main() -> None:
         "folders", nargs="+", type=Path, metavar="DIR", help="a run, or a folder with runs in it"
     )
     parser.add_argument("--output", type=Path, metavar="FOLDER", help="default: report, in the first DIR")
-    parser.add_argument("--metric", default="eval/return", help="what the curves show; default: eval/return")
+    parser.add_argument(
+        "--metric", default="eval/return", help="what the tables and curves show; default: eval/return"
+    )
     parser.add_argument(
         "--normalize",
         action="append",

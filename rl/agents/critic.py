@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from rl.core import checks
 from rl.core.errors import ConfigError
-from rl.core.rows import Tensors
+from rl.core.rows import FINAL, Tensors
 from rl.core.spec import EnvSpec
 from rl.nets.memory import Memory
 from rl.nets.mlp import Net
@@ -82,10 +82,20 @@ class Critic(nn.Module):
             outputs, entering = self.memory.forward(outputs, self.carry, inputs["starts"], axis=0)
             inputs = inputs | {"carry.critic": torch.stack(entering)}
             self.carry.copy_(entering[-1])  # The next round begins with this round's last row.
+        return self._in_reward_units(outputs), inputs
+
+    def final_values(self, rows: Tensors, inputs: Tensors, encoder: Preprocessor) -> Tensor:
+        """Of the observations in the `final` fields, from row 1 on. `inputs` are `over_round`'s."""
+        finals = {n.removeprefix(f"{FINAL}."): f[1:] for n, f in rows.items() if n.startswith(f"{FINAL}.")}
+        outputs = forward_in_chunks(self.net, encoder.segments(finals))
+        if self.memory is not None:
+            before = forward_in_chunks(self.net, _segments(inputs, ("features",)))[:-1]
+            outputs, _ = self.memory.step(outputs, self.memory.step(before, inputs["carry.critic"][:-1])[1])
+        return self._in_reward_units(outputs)
+
+    def _in_reward_units(self, outputs: Tensor) -> Tensor:
         values = outputs.squeeze(-1)
-        if self.moments is not None:
-            values = values / self.moments.scale() + self.moments.mean.float()
-        return values, inputs
+        return values if self.moments is None else values / self.moments.scale() + self.moments.mean.float()
 
     def targets(self, returns: Tensor, valid: Tensor) -> Tensor:
         if self.moments is None:

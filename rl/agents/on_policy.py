@@ -6,7 +6,7 @@ from torch import Generator, Tensor, nn
 from rl.agents.critic import Critic, as_fields
 from rl.core import checks
 from rl.core.agent import Policy
-from rl.core.rows import Tensors, extra_fields, fresh_starts, valid_transitions
+from rl.core.rows import FINAL, Tensors, extra_fields, fresh_starts, valid_transitions
 from rl.core.spec import EnvSpec
 from rl.nets.actions import NEVER, action_mask, stochastic_head
 from rl.nets.memory import Memory
@@ -120,9 +120,14 @@ class Advantages(nn.Module):
             inputs |= {"carry.actor": rows["carry.actor"], "starts": fresh_starts(rows)}
         with evaluation_mode(critic):
             values, inputs = critic.over_round(rows, inputs)
+            bootstraps = critic.final_values(rows, inputs, policy.encoder) if FINAL in rows else None
 
+        if bootstraps is not None:  # Such a time-out is a termination whose reward holds the bootstrap.
+            rows = rows | {"terminated": rows["terminated"] | rows[FINAL]}
         valid = valid_transitions(rows)
         rewards = rows["rewards"][1:] if self.normalizer is None else self.normalizer(rows)
+        if bootstraps is not None:
+            rewards = rewards + self._gamma * bootstraps.where(rows[FINAL][1:], 0.0)
         advantages = returns.advantages(
             rewards, values, valid, ~rows["terminated"][1:], self._gamma, self._lambda
         )

@@ -16,7 +16,7 @@ from rl.buffers.memory import home, large_zeros, slot_bytes
 from rl.core import checks
 from rl.core.agent import Needs
 from rl.core.errors import ArgumentError
-from rl.core.rows import Tensors, Transitions, extra_fields, valid_transitions
+from rl.core.rows import FINAL, Tensors, Transitions, extra_fields, valid_or_timed_out
 from rl.core.spec import EnvSpec, FrameStack
 from rl.ops.returns import n_step_returns
 
@@ -85,13 +85,15 @@ class Ring:
             self._note_fields(extras)
         kept = {name: rows[name] for name in (*self._observations, "actions")}
         kept |= {f"extra.{name}": rows[name] for name in self._extras}
+        if FINAL in rows:
+            kept |= {name: rows[name] for name in (FINAL, *(f"{FINAL}.{n}" for n in self._observations))}
         if self._stack:
             kept |= {name: newest_frames(rows[name]) for name in self._stacked} | {"first": rows["first"]}
         # What a transition earns is stored with its start; the newest row has none yet.
         for name, values in (("rewards", rows["rewards"][1:]), ("continues", ~rows["terminated"][1:])):
             kept[name] = torch.cat([values, torch.zeros_like(values[:1])])
         # The rows just past the newest are the oldest, whose earlier frames are now overwritten.
-        valid = valid_transitions(rows)
+        valid = valid_or_timed_out(rows)
         valid = torch.cat([valid, valid.new_zeros(1 + self._history, *valid.shape[1:])])
         slots = self._slots(self._head, len(valid))
         was_valid = self.fields["valid"][slots].any(-1)
@@ -116,11 +118,22 @@ class Ring:
             discounts, ends = torch.where(continues, self._gamma, self._zero), slots + self._stride
         else:
             window = self._read(slots + self._offsets, "rewards", "valid", "continues")
+            if FINAL in self.fields:  # What follows such a time-out is another episode's.
+                window[1][1:] &= ~self._read(slots + self._offsets[1:], FINAL)[0]
             rewards, discounts, lengths = n_step_returns(window[0], window[1], window[2], self._needs.gamma)
             ends = slots.addcmul(lengths[:, 0], self._stride)
         (actions,), weights = self._read(slots, "actions"), self._ones if weights is None else weights
         batch = Transitions(self._observed(slots), actions, rewards, discounts, self._observed(ends), weights)
+        if FINAL in self.fields:
+            self._use_finals(batch.next_observations, ends)
         return batch if self.device == self._learner else _moved(batch, self._learner)
+
+    def _use_finals(self, observations: Tensors, slots: Tensor) -> None:
+        known, *finals = self._read(slots, FINAL, *(f"{FINAL}.{name}" for name in self._observations))
+        for name, final in zip(self._observations, finals, strict=True):
+            observations[name] = final.where(
+                known.view(*known.shape, *[1] * (final.ndim - 2)), observations[name]
+            )
 
     def _observed(self, slots: Tensor) -> Tensors:
         fields = dict(zip(self._whole, self._read(slots, *self._whole.values()), strict=True))

@@ -14,6 +14,7 @@ from rl.config.nodes import Config, agent_node, inherited_parameters, keys_of, r
 from rl.core import checks
 from rl.core.agent import Agent
 from rl.core.errors import ConfigError
+from rl.core.layout import Layout
 from rl.core.seeding import Role, derived_seed
 from rl.core.spec import EnvSpec
 from rl.core.team import Team
@@ -49,7 +50,8 @@ def build_agent(
     for name, tensor in (*agent.named_parameters(), *agent.named_buffers()):
         if tensor.dtype == torch.bfloat16:
             raise ConfigError(
-                f"The agent's {name} is bfloat16, which no checkpoint holds. Keep it float32, and use torch.autocast."
+                f"The agent's {name} is bfloat16, which no checkpoint holds. "
+                "Keep it float32, and use torch.autocast."
             )
     refuse_stale_targets(agent)
     if config.get("optimizer"):
@@ -118,6 +120,10 @@ def _check_team(team: Team, kind: Any, shared: bool) -> None:
         raise ConfigError(
             f"The env has a team of {len(team.agents)}, and {kind.__name__} cannot train teams: its updates "
             "take no account of agents that leave or join. Use agent=ippo or agent=mappo."
+        )
+    if nested := [space for space in team.action_spaces if Layout(space).nested]:
+        raise ConfigError(
+            f"A team's agents cannot have Dict or Tuple actions, such as {nested[0]}. Flatten them."
         )
     if team.mixed and shared:
         kinds = ", ".join(dict.fromkeys(map(str, team.action_spaces)))

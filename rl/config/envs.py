@@ -4,21 +4,26 @@ import dataclasses
 import logging
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 
 from rl.config.nodes import Config, parameters, recipe
+from rl.config.vector_envs import for_envpool, for_external
 from rl.core import checks
 from rl.core.envs import PlayableEnvs, TensorEnvs
-from rl.core.errors import ConfigError
+from rl.core.errors import ConfigError, ManyfoldError
 from rl.core.settings import Settings
+from rl.core.spec import EnvSpec, compare_spaces
 from rl.envs import classic
 from rl.envs.batched import TorchEnv, TorchSimulator
 from rl.envs.check import check_env
 from rl.envs.gym import find_spec, make_gym
+from rl.envs.wrapped import Wrapped
 from rl.system.recipe import Recipe
 from rl.system.resources import own_cores
 from rl.vec.device import EnvsOnHost, make_device_envs
+from rl.vec.external import ExternalEnvs
 from rl.vec.host import HostEnvs
 
 log = logging.getLogger(__name__)
@@ -27,29 +32,52 @@ _CPU = torch.device("cpu")
 
 
 class EnvRecipes:
-    """The `env` and `vec` groups together."""
+    """The `env` and `vec` groups together, with the wrappers. `stored` is true for a run that has begun."""
 
-    def __init__(self, config: Config, settings: Settings) -> None:
-        self._settings = settings
-        self.single = recipe({k: v for k, v in config["env"].items() if k != "batched"}, "env")
+    def __init__(self, config: Config, settings: Settings, stored: bool = False, key: str = "env") -> None:
+        self._config, self._settings, self._stored = config, settings, stored
         self._vec = recipe(config["vec"], "vec")
+        self._count = checks.whole("vec.num_envs", config["vec"].get("num_envs", 1))
         self.on_device = self._vec.target is make_device_envs
-        self.only_batched = isinstance(self.single.target, type) and issubclass(
-            self.single.target, (TorchEnv, TorchSimulator)
+        self._bare = recipe({k: v for k, v in config["env"].items() if k != "batched"}, key)
+        self.only_batched = isinstance(self._bare.target, type) and issubclass(
+            self._bare.target, (TorchEnv, TorchSimulator)
         )
         if self.only_batched and not self.on_device:
             raise ConfigError("This env is batched in torch, so it needs vec=gpu.")
         if self.on_device and settings.num_workers:
             raise ConfigError("vec=gpu steps all envs beside the learner. Use num_workers=0.")
-        self.for_training = self._batched(config["env"]) if self.on_device else self.single
-        self._count = checks.whole("vec.num_envs", config["vec"].get("num_envs", 1))
+        wrappers, train_wrappers = (
+            tuple(recipe(node, f"{section}.{name}") for name, node in config.get(section, {}).items())
+            for section in ("wrappers", "train_wrappers")
+        )
+        self.single = Wrapped(self._bare, wrappers, strict=not stored)  # As it is evaluated.
+        self.for_training = self._batch() or dataclasses.replace(self.single, train_wrappers=train_wrappers)
+        self._is_batch = not isinstance(self.for_training, Wrapped)
+        if self._is_batch and (given := wrappers + train_wrappers):
+            raise ConfigError(
+                f"{given[0].key} wraps one Gymnasium env, and this vec steps a whole batch at once. "
+                "Use vec=sync, vec=thread or vec=subproc."
+            )
+        if self.only_batched and settings.log_info:
+            raise ConfigError(
+                "log.info reads infos, and an env that is batched in torch has none. Leave it out."
+            )
 
-    def _batched(self, node: Config) -> Recipe:
+    def _batch(self) -> Callable[..., Any] | None:
+        """What makes all the sub-envs at once, for a `vec` that takes them so."""
+        if self.on_device:
+            return self._in_torch(self._config["env"])
+        if self._vec.target is ExternalEnvs:
+            return for_external(self._bare, self._vec.arguments.get("autoreset_mode"))
+        return for_envpool(self._bare) if self._vec.target.__module__ == "rl.vec.envpool" else None
+
+    def _in_torch(self, node: Config) -> Recipe:
         if node.get("batched") is not None:
             return recipe(node["batched"], "env.batched")
         if self.only_batched:
-            return self.single
-        name = find_spec(node["id"]).id if self.single.target is make_gym else str(node["_target_"])
+            return self._bare
+        name = find_spec(node["id"]).id if self._bare.target is make_gym else str(node["_target_"])
         instead = "For a GPU learner with envs on the CPU, use vec=subproc device=cuda."
         if name not in classic.BY_ID:
             raise ConfigError(
@@ -64,28 +92,70 @@ class EnvRecipes:
             raise ConfigError(f"The batched {name} of vec=gpu has no env.kwargs.{unknown}. {instead}")
         return Recipe(classic.BY_ID[name], arguments, key="env")
 
+    @property
+    def has_single(self) -> bool:
+        """Whether `single` makes one Gymnasium env or team."""
+        external = self._vec.target is ExternalEnvs and self._bare.target is not make_gym
+        return not (self.only_batched or external)
+
+    def for_video(self) -> Wrapped:
+        if not self.has_single:
+            raise ConfigError("A video is of one Gymnasium env, and this env is a whole batch.")
+        return self.single
+
     def check(self) -> None:
-        if self.only_batched:
-            raise ConfigError("check_env checks a Gymnasium env, and this env is batched in torch.")
-        check_env(self.single)
+        if not self.has_single:
+            raise ConfigError("check_env checks one Gymnasium env, and this env is a whole batch.")
+        check_env(self.single if self._is_batch else self.for_training)
         log.info("The env passed its check.")
 
     def for_workers(self) -> Callable[[torch.device], TensorEnvs]:
         """Makes one worker's envs. Workers share the cores."""
-        vec = self._vec
-        if vec.arguments.get("num_processes", 0) is None:
-            share = max(own_cores() // self._settings.num_workers, 1)
-            vec = dataclasses.replace(vec, arguments=vec.arguments | {"num_processes": share})
-        return partial(vec, self.for_training)
+        share, given = max(own_cores() // self._settings.num_workers, 1), self._vec.arguments
+        shares = {key: share for key in ("num_processes", "num_threads") if given.get(key, 0) is None}
+        return partial(dataclasses.replace(self._vec, arguments=given | shares), self.for_training)
 
-    def for_evaluation(self, device: torch.device) -> Callable[[], PlayableEnvs]:
+    def for_evaluation(self, device: torch.device, count: int | None = None) -> Callable[[], PlayableEnvs]:
         """Always the real env, if there is one; on the same backend, since it may need that."""
         evaluation = self._settings.eval
-        count = evaluation.num_envs or min(self._count, evaluation.episodes)
+        count = count or evaluation.num_envs or min(self._count, evaluation.episodes)
         if self._vec.arguments.get("backend") == "thread":
             count = evaluation.num_envs or self._count  # They may be the players of one game.
         if self.only_batched:
-            return partial(EnvsOnHost, self.single, device, count)
+            return partial(EnvsOnHost, self._bare, device, count)
         if self.on_device:
             return partial(HostEnvs, self.single, _CPU, "sync", count)
-        return partial(self._vec, self.single, _CPU, num_envs=count)
+        if self._vec.target is ExternalEnvs:
+            count = evaluation.num_envs or self._count  # It may come in one size only.
+        return partial(self._vec, self.for_training if self._is_batch else self.single, _CPU, num_envs=count)
+
+    def changed(self, changes: Config, key: str) -> "EnvRecipes":
+        """With these keys merged over `env`. Another `_target_` takes none of the old keys."""
+        before = self._config["env"]
+        same = changes.get("_target_", before["_target_"]) == before["_target_"]
+        config = self._config | {"env": _merged(before if same else {}, changes)}
+        if self.on_device and not self.only_batched:  # Only the real env is evaluated.
+            config["vec"] = {"_target_": HostEnvs, "backend": "sync", "num_envs": self._count}
+        return EnvRecipes(config, self._settings, self._stored, key)
+
+    def further(self, spec: EnvSpec, device: torch.device) -> dict[str, Callable[[], PlayableEnvs]]:
+        """`eval.envs`. Each is tried now, so that a mistake does not wait for the first evaluation."""
+        makers = {}
+        for name, changes in self._settings.eval.envs.items():
+            recipes = self.changed(changes, key := f"eval.envs.{name}")
+            recipes.refuse_misfit(spec, device, key)
+            makers[name] = recipes.for_evaluation(device)
+        return makers
+
+    def refuse_misfit(self, spec: EnvSpec, device: torch.device, what: str) -> None:
+        try:
+            envs = self.for_evaluation(device, 1)()
+        except ManyfoldError as error:
+            raise ConfigError(f"{what}: {error}") from None
+        envs.close()
+        compare_spaces(spec, envs.spec, what)
+
+
+def _merged(node: Config, changes: Config) -> Config:
+    both = {k for k, v in changes.items() if isinstance(v, dict) and isinstance(node.get(k), dict)}
+    return node | changes | {key: _merged(node[key], changes[key]) for key in both}

@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from rl.config.nodes import Config
+from rl.config.nodes import NAMED_SECTIONS, Config
 
 # A resume may change these, since training's results do not depend on them.
 _FREE = (
-    *("logger", "log", "checkpoint", "eval.every", "eval.process", "check_env"),
+    *("logger", "log", "checkpoint", "eval.every", "eval.process", "eval.video", "check_env"),
     *("worker_timeout", "rank_timeout"),
     *("vec.num_processes", "vec.timeout", "vec.max_restarts"),
 )
@@ -38,6 +38,8 @@ def essentials(config: Config, prefix: str = "") -> dict[str, Any]:
     for name, value in config.items():
         if isinstance(value, dict):
             found |= essentials(value, f"{prefix}{name}.")
+            if not prefix and name in NAMED_SECTIONS and len(value) > 1:
+                found[name] = list(value)  # Their order matters.
         elif not is_free(key := f"{prefix}{name}") and key not in ("preset", "resume", "repeat"):
             found[key] = value
     return found

@@ -24,6 +24,7 @@ GROUPS = ("env", "vec", "agent", "buffer", "net", "logger")
 # With the groups that a run may do without.
 CHOICES = (*GROUPS, "critic_net", "optimizer", "experiment", "sweep")
 OPEN_SECTIONS = ("critic_net", "optimizer")  # Their keys are a class's own, and need no plus.
+NAMED_SECTIONS = ("callbacks", "wrappers", "train_wrappers")  # They hold any number of nodes, in order.
 _LAYERS = ("tuned", "tuned_vec", "experiment")
 # Arguments that a run supplies.
 _FACTS = {"spec", "needs", "device", "seed", "inputs", "outputs", "images", "net", "critic_net"}
@@ -154,10 +155,23 @@ def located(name: Any, key: str) -> Callable[..., Any]:
 def refuse_unknown_keys(config: Config) -> None:
     """A misspelt key in a preset or an experiment file would otherwise do nothing, in silence."""
     known: Config = dict.fromkeys(
-        (*GROUPS, *OPEN_SECTIONS, "callbacks", "preset", "resume", "repeat", "init_from", *_names(Settings))
+        (
+            *GROUPS,
+            *OPEN_SECTIONS,
+            *NAMED_SECTIONS,
+            "preset",
+            "resume",
+            "repeat",
+            "init_from",
+            *_names(Settings),
+        )
     )
-    del known["log_every"]
-    known |= {"log": {"every": None}, "eval": _names(Evaluation), "checkpoint": _names(Checkpointing)}
+    del known["log_every"], known["log_info"]
+    known |= {
+        "log": dict.fromkeys(("every", "info")),
+        "eval": _names(Evaluation),
+        "checkpoint": _names(Checkpointing),
+    }
     for key, value in config.items():
         if key in _LAYERS:
             raise ConfigError(
@@ -166,7 +180,7 @@ def refuse_unknown_keys(config: Config) -> None:
             )
         if key not in known and not str(key).startswith("_"):
             raise ConfigError(unknown_key(str(key), known | {group: config[group] for group in GROUPS}))
-        if key in (*GROUPS, *OPEN_SECTIONS, "callbacks") and not isinstance(value, dict):
+        if key in (*GROUPS, *OPEN_SECTIONS, *NAMED_SECTIONS) and not isinstance(value, dict):
             raise ConfigError(
                 f"{key} is a section, and cannot be {value!r}. Set its keys, or choose its file."
             )
@@ -184,7 +198,7 @@ def _names(section: type) -> Config:
 def unknown_key(key: str, config: Config) -> str:
     """A message that offers the key that was probably meant."""
     section, _, name = key.rpartition(".")
-    if section == "env.kwargs" or key.startswith("callbacks."):
+    if section == "env.kwargs" or key.startswith((*(f"{name}." for name in NAMED_SECTIONS), "eval.envs.")):
         return f"{key} is a new key, so it needs a plus: +{key}=VALUE."
     if section == "buffer" and name in ("alpha", "beta", "final_beta", "epsilon"):
         return f"{key} belongs to prioritized replay. Add buffer=per."

@@ -1,9 +1,14 @@
 """The command line as people type it, turned into what Hydra reads."""
 
+import functools
 import itertools
 import re
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
+
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.errors import HydraException
 
 from rl.config.limits import MOST_DEPTH
 from rl.config.nodes import CHOICES, GROUPS, OPEN_SECTIONS
@@ -90,3 +95,21 @@ def unescaped(override: str) -> str:
     """Hydra's sweepers write `${seed}` and `module:ID` with backslashes."""
     override = override if "'" in override or '"' in override else override.replace("\\:", ":")
     return re.sub(r"\$\\\{.*\\\}", lambda match: re.sub(r"\\([{}:,])", r"\1", match[0]), override)
+
+
+def env_changes(overrides: Sequence[str]) -> dict[str, Any]:
+    """`env.KEY=VALUE` overrides, with or without a plus, as a node to merge over `env`."""
+    changes: dict[str, Any] = {}
+    for text in as_meant(overrides, multirun=False):
+        try:
+            override = OverridesParser.create().parse_override(text)
+        except HydraException:
+            raise ConfigError(f"Cannot read the override {text}. Write env.KEY=VALUE.") from None
+        section, *path = override.key_or_group.split(".")
+        if section != "env" or not path or override.is_delete() or override.is_sweep_override():
+            raise ConfigError(
+                f"Only a key of env can be changed, to one value, as in env.kwargs.g=12; not {text}."
+            )
+        node = functools.reduce(lambda outer, name: outer.setdefault(name, {}), path[:-1], changes)
+        node[path[-1]] = override.value()
+    return changes

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from rl.core.agent import Accelerate
 from rl.core.errors import ConfigError
+from rl.core.outcomes import Outcome
 from rl.core.rows import Tensors
 from rl.core.spec import EnvSpec
 
@@ -29,6 +30,8 @@ def info_shapes(keys: InfoKeys) -> InfoShapes:
 
 class PlayableEnvs(Protocol):
     spec: EnvSpec
+    outcomes: dict[int, Outcome]  # Of the episodes that the last step ended, by sub-env.
+    outcome_keys: Sequence[str]  # The info keys that those have, besides success.
 
     @property
     def close(self) -> Callable[[], None]: ...

@@ -3,6 +3,7 @@
 import contextlib
 import difflib
 from collections.abc import Iterable, Iterator
+from typing import Self
 
 
 class ManyfoldError(Exception):
@@ -28,9 +29,14 @@ class SubEnvError(ManyfoldError, RuntimeError):
         super().__init__(index, cause)
         self.index = index
         self.cause = cause
+        self.kinds: list[tuple[str, str]] = []  # What was raised and its bases, by module and name.
 
     def __str__(self) -> str:
         return f"Sub-env {self.index} {self.cause}"
+
+    def of_kind(self, kind: type) -> Self:
+        self.kinds = [(base.__module__, base.__qualname__) for base in kind.__mro__]
+        return self
 
 
 class SubEnvContractError(SubEnvError, ValueError):

@@ -1,6 +1,7 @@
 """A nested Gymnasium space as a flat list of leaves."""
 
 import copy
+import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -80,6 +81,22 @@ class Layout:
         """The values in a batch that is given as one column for each leaf."""
         return [self.join([column[row] for column in columns]) for row in range(count)]
 
+    def unflattened(self, flat: Any) -> list[Any]:
+        """The leaves, from an array or tensor whose last axis holds them one after another."""
+        parts, start = [], 0
+        for leaf in self.leaves:
+            shape = leaf.space.shape or ()
+            parts.append(
+                flat[..., start : (start := start + math.prod(shape))].reshape((*flat.shape[:-1], *shape))
+            )
+        return parts
+
+    def from_flat(self, flat: np.ndarray) -> Any:
+        """A value or a batch of them, in the space's dtypes."""
+        parts = zip(self.leaves, self.unflattened(flat), strict=True)
+        typed = [(leaf.space, part.astype(leaf.space.dtype)) for leaf, part in parts]
+        return self.join([part[()] if isinstance(space, spaces.Discrete) else part for space, part in typed])
+
     def checked(self, value: Any) -> Any:
         """A copy of one value, in the space's dtypes."""
         parts = [leaf.checked(p) for leaf, p in zip(self.leaves, self.split(value), strict=True)]
@@ -123,7 +140,7 @@ def _join(space: Space[Any], parts: Iterator[Any]) -> Any:
     return next(parts)
 
 
-def difference(found: Space[Any], wanted: Space[Any], path: str = "") -> str | None:
+def difference(found: Space[Any], wanted: Space[Any], path: str = "", box_bounds: bool = True) -> str | None:
     """How two spaces differ, or None. Stricter than `==`, which lets bounds differ a little."""
     where = f"{path} " if path else ""
     children, wanted_children = _children(found), _children(wanted)
@@ -132,10 +149,10 @@ def difference(found: Space[Any], wanted: Space[Any], path: str = "") -> str | N
     if children is not None and wanted_children is not None:
         if children.keys() != wanted_children.keys():
             return f"{where}parts {list(children)} against {list(wanted_children)}"
-        inner = (difference(children[k], wanted_children[k], f"{path}[{k!r}]") for k in children)
+        inner = (difference(children[k], wanted_children[k], f"{path}[{k!r}]", box_bounds) for k in children)
         return next(filter(None, inner), None)
     if isinstance(found, _FIXED_SIZE):
-        for name in ("shape", "dtype", "low", "high", "nvec", "start", "n"):
+        for name in ("shape", "dtype", *("low", "high") * box_bounds, "nvec", "start", "n"):
             ours, theirs = getattr(found, name, 0), getattr(wanted, name, 0)
             if not np.array_equal(ours, theirs):
                 label = name if name in ("shape", "dtype") else f"bounds ({name})"

@@ -23,6 +23,12 @@ Rows are open. Any further field reaches the agent's batches:
 
 A transition is rows t and t+1. An episode's last observation has a row of its own, whose action
 is ignored, so a time-out can bootstrap from it.
+
+A vector env that resets within the step leaves no room for that row. Its next episode's first row has the
+last step's reward and flags, and these fields:
+
+    final.observation...   the last observation, after a time-out
+    final                  whether that is there
 """
 
 from collections.abc import Sequence
@@ -36,6 +42,7 @@ from rl.core.errors import ConfigError, TrainingError
 Tensors = dict[str, Tensor]
 
 _FIXED = ("observation", "rewards", "terminated", "truncated", "first", "actions", "alive", "state")
+FINAL, _FINAL_OBSERVATION = "final", "final.observation"
 
 
 class Transitions(NamedTuple):
@@ -60,6 +67,11 @@ def valid_transitions(rows: Tensors) -> Tensor:
     return ~rows["first"][1:] | rows["terminated"][1:]
 
 
+def valid_or_timed_out(rows: Tensors) -> Tensor:
+    """The valid transitions, and those whose next observation is in the `final` fields."""
+    return valid_transitions(rows) | rows[FINAL][1:] if FINAL in rows else valid_transitions(rows)
+
+
 def real_steps(rows: Tensors) -> Tensor:
     """[time - 1, env, agent]: true where an env took a step, rather than only a reset."""
     return ~rows["first"][1:] if "alive" in rows else valid_transitions(rows) | rows["truncated"][1:]
@@ -73,7 +85,7 @@ def fresh_starts(rows: Tensors) -> Tensor:
 
 
 def extra_fields(rows: Tensors) -> list[str]:
-    return [name for name in rows if name.partition("[")[0] not in _FIXED]
+    return [name for name in rows if name.partition("[")[0] not in (*_FIXED, FINAL, _FINAL_OBSERVATION)]
 
 
 def stacked(steps: Sequence[Tensors]) -> Tensors:

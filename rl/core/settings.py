@@ -1,10 +1,11 @@
 """The config's top-level keys, checked. conf/config.yaml explains them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from rl.core import checks
 from rl.core.errors import ArgumentError
+from rl.core.outcomes import SUCCESS_RATE, checked_keys
 
 
 @dataclass(frozen=True)
@@ -14,6 +15,8 @@ class Evaluation:
     num_envs: int | None
     max_steps: int
     process: bool
+    video: bool = False
+    envs: dict[str, dict[str, Any]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,13 @@ class Settings:
     log_every: int
     eval: Evaluation
     checkpoint: Checkpointing
+    log_info: tuple[str, ...] = ()
+
+    @property
+    def outcomes(self) -> list[str]:
+        """The metrics that follow a return on the console and in the summary, without `train/` or `eval/`."""
+        names = [SUCCESS_RATE, *self.log_info]
+        return names + [f"{env}/{name}" for env in self.eval.envs for name in ("return", *names)]
 
     @classmethod
     def of(cls, config: dict[str, Any]) -> "Settings":
@@ -63,12 +73,15 @@ class Settings:
             check_env=checks.flag("check_env", config["check_env"]),
             clip_rewards=checks.flag("clip_rewards", config.get("clip_rewards", False)),
             log_every=checks.whole("log.every", config["log"]["every"]),
+            log_info=checked_keys(config["log"].get("info")),
             eval=Evaluation(
                 every=_interval("eval.every", evaluation["every"]),
                 episodes=checks.whole("eval.episodes", evaluation["episodes"]),
                 num_envs=None if eval_envs is None else checks.whole("eval.num_envs", eval_envs),
                 max_steps=checks.whole("eval.max_steps", evaluation["max_steps"]),
                 process=apart,
+                video=checks.flag("eval.video", evaluation.get("video", False)),
+                envs=_further_envs(evaluation.get("envs", {})),
             ),
             checkpoint=Checkpointing(
                 every=_interval("checkpoint.every", saving["every"]),
@@ -76,6 +89,12 @@ class Settings:
                 buffer=checks.flag("checkpoint.buffer", saving["buffer"]),
             ),
         )
+
+
+def _further_envs(envs: Any) -> dict[str, dict[str, Any]]:
+    if not isinstance(envs, dict) or not all(isinstance(changes, dict) for changes in envs.values()):
+        raise ArgumentError("eval.envs holds keys of env under a name, as in +eval.envs.heavy.kwargs.g=12.")
+    return {str(name): changes for name, changes in envs.items()}
 
 
 def _interval(name: str, value: Any) -> int:

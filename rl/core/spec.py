@@ -1,5 +1,6 @@
 """What training knows about its envs, and how their observations are named and stored."""
 
+import logging
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -9,9 +10,11 @@ from gymnasium import Space, spaces
 from gymnasium.vector.utils import batch_space
 
 from rl.core.errors import ConfigError
-from rl.core.layout import Layout, Leaf
+from rl.core.layout import Layout, Leaf, difference
 from rl.core.spaces import MASK, mask_size, space_from_json, space_to_json
 from rl.core.team import Team
+
+log = logging.getLogger(__name__)
 
 
 class FrameStack(NamedTuple):
@@ -31,6 +34,7 @@ class EnvSpec:
     team: Team | None = None
     state_space: Space[Any] | None = None  # A team's global state.
     frame_stack: FrameStack | None = None
+    staggered: bool = False  # Whether each sub-env's first episode is cut short.
 
     @classmethod
     def of_team(cls, team: Team, num_envs: int, state_space: Space[Any] | None) -> "EnvSpec":
@@ -42,6 +46,10 @@ class EnvSpec:
     @cached_property
     def layout(self) -> Layout:
         return Layout(self.observation_space)
+
+    @cached_property
+    def action_layout(self) -> Layout:
+        return Layout(self.action_space)
 
     @cached_property
     def observation_fields(self) -> dict[str, Leaf]:
@@ -113,6 +121,18 @@ class EnvSpec:
             return cls.of_team(team, data["num_envs"], space_from_json(data["state_space"]))
         both = (space_from_json(data["observation_space"]), space_from_json(data["action_space"]))
         return cls(*both, data["num_envs"], data["num_agents"])
+
+
+def compare_spaces(trained: EnvSpec, other: EnvSpec, what: str) -> None:
+    """Other spaces can give tensors of the same shapes. Other bounds may be the very change to study."""
+    if trained.agents != other.agents:
+        raise ConfigError(f"{what} has the agents {other.agents}, and the policy is for {trained.agents}.")
+    for name in ("observation_space", "action_space"):
+        ours, theirs = getattr(trained, name), getattr(other, name)
+        if found := difference(theirs, ours, box_bounds=False):
+            raise ConfigError(f"{what} has another {name} than the policy is for: {found}.")
+        if found := difference(theirs, ours):
+            log.warning("%s has another %s than the policy was trained with: %s.", what, name, found)
 
 
 def _fields(name: str, layout: Layout) -> dict[str, Leaf]:

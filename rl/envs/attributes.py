@@ -21,10 +21,11 @@ from rl.envs.plain import (
     is_transparent,
     members,
 )
+from rl.envs.wrappers import FlatActions
 
 _ITSELF = "state_dict()"
 _LIBRARIES = ("builtins", "typing", "abc", "gymnasium.", "pettingzoo.", "rl.")
-_SKIPPED = (wrappers.PassiveEnvChecker, wrappers.OrderEnforcing)
+_SKIPPED = (wrappers.PassiveEnvChecker, wrappers.OrderEnforcing, FlatActions)
 
 
 class Scan(NamedTuple):

@@ -5,12 +5,14 @@ from functools import partial
 from typing import Any
 
 import gymnasium
+from gymnasium import spaces
 
 from rl.envs.contract import watch_first_calls
 from rl.envs.layers import is_quiet
 from rl.envs.streams import Streams
 from rl.envs.teams import TeamEnv, as_gymnasium
 from rl.envs.turns import Turns
+from rl.envs.wrappers import FlatActions
 
 
 class Isolation:
@@ -32,6 +34,8 @@ class Isolation:
         env = as_gymnasium(self._make())
         if isinstance(env, gymnasium.Env):
             watch_first_calls(env)
+            if isinstance(getattr(env, "action_space", None), (spaces.Dict, spaces.Tuple)):
+                return FlatActions(env)
         return env
 
     def build_again(self, seed: int) -> None:

@@ -6,20 +6,25 @@ from typing import Any
 import gymnasium
 from gymnasium import wrappers
 
-from rl.envs.wrappers import Hidden, WithActionMask
+from rl.envs.wrappers import Bookkeeping, FlatActions, Hidden, WithActionMask
 
 # These keep nothing that a later step depends on, but for a time limit's clock.
 STATELESS = {
     *(wrappers.TimeLimit, wrappers.OrderEnforcing, wrappers.PassiveEnvChecker),
     *(wrappers.ClipAction, wrappers.RescaleAction, wrappers.FlattenObservation, wrappers.ClipReward),
-    *(wrappers.RecordEpisodeStatistics, WithActionMask, Hidden),
+    *(wrappers.RecordEpisodeStatistics, WithActionMask, Hidden, FlatActions),
 }
 _EPISODIC = {*STATELESS, wrappers.FrameStackObservation, wrappers.AtariPreprocessing}
 _GYMNASIUM = tuple(f"gymnasium.envs.{name}." for name in ("classic_control", "toy_text", "mujoco", "box2d"))
-_QUIET = (*_GYMNASIUM, "ale_py.", "rl.envs.atari.")
+_SUITES = (
+    *("shimmy.dm_control_compatibility.", "gymnasium_robotics.envs.maze.point_maze."),
+    *("rl.envs.minatar.", "rl.envs.lbf."),
+)
+_QUIET = (*_GYMNASIUM, *_SUITES, "ale_py.", "rl.envs.atari.")
 _SIMULATORS = (
     *("gymnasium.envs.box2d.", "ale_py.", "gymnasium.wrappers.atari_preprocessing."),
     *("vizdoom.", "rl.envs.vizdoom.", "highway_env.", "rl.envs.highway.", "mpe2."),
+    *_SUITES,
 )
 _KNOWN = (*_QUIET, *_SIMULATORS, "rl.envs.teams.", "pettingzoo.utils.")
 
@@ -46,7 +51,11 @@ def _is_from(layer: Any, packages: tuple[str, ...]) -> bool:
 def _all_from(env: Any, packages: tuple[str, ...]) -> bool:
     """A subclass is someone else's code, and so is a method that was replaced."""
     return all(
-        (type(layer) in _EPISODIC or _is_from(getattr(layer, "_rules", layer), packages))
+        (
+            type(layer) in _EPISODIC
+            or isinstance(layer, Bookkeeping)
+            or _is_from(getattr(layer, "_rules", layer), packages)
+        )
         and all(getattr(getattr(layer, name), "__self__", None) is layer for name in ("reset", "step"))
         for layer in layers(env)
     )

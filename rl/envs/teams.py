@@ -33,7 +33,7 @@ class TeamEnv(gymnasium.Env[Any, Any]):
     All that differs by agent travels in the observation, as arrays [agent, ...]: `agents` (what they
     see), `rewards`, `terminated`, `truncated` and `alive`, which marks those who act next. An absent
     agent counts as terminated. `state` is there if the env has one. The info has the agents' own
-    entries that `info_shapes` names, as arrays too.
+    entries that `info_shapes` names, as arrays too, and at an episode's end their other numbers' means.
     """
 
     def __init__(self, env: Any) -> None:
@@ -77,7 +77,17 @@ class TeamEnv(gymnasium.Env[Any, Any]):
             infos,
         )
         ended, cut = not self._acting, bool(step["truncated"].any())
-        return step, float(step["rewards"].mean()), ended and not cut, ended and cut, self._info(infos)
+        info = self._means(infos) | self._info(infos) if ended else self._info(infos)
+        return step, float(step["rewards"].mean()), ended and not cut, ended and cut, info
+
+    def _means(self, infos: Any) -> dict[str, float]:
+        """Of the numbers in the agents' infos."""
+        given: dict[str, list[float]] = {}
+        for agent in self.team.agents:
+            for key, value in (infos.get(agent) or {}).items():
+                if isinstance(value, (int, float, np.number, np.bool_)) and not np.isnan(value):
+                    given.setdefault(key, []).append(float(value))
+        return {key: sum(values) / len(values) for key, values in given.items()}
 
     def _info(self, infos: Any) -> dict[str, np.ndarray]:
         info = {}

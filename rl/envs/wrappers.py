@@ -1,5 +1,6 @@
 """Wrappers for single-agent envs, and what training reads from Gymnasium's."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,6 +9,7 @@ import numpy as np
 from gymnasium import spaces, wrappers
 
 from rl.core.errors import ConfigError
+from rl.core.layout import Layout
 from rl.core.spaces import MASK, flat_mask, mask_size
 from rl.core.spec import FrameStack
 
@@ -53,10 +55,28 @@ class Hidden(gymnasium.ObservationWrapper[Any, Any, Any]):
         return observation[self._shown]
 
 
+class Bookkeeping(gymnasium.Wrapper[Any, Any, Any, Any]):
+    """Changes no observation, reward or flag, and keeps nothing from one episode to the next."""
+
+
+class FlatActions(gymnasium.ActionWrapper[Any, Any, Any]):
+    """Takes the parts of a Dict or Tuple action one after another, as a policy gives them."""
+
+    def __init__(self, env: gymnasium.Env[Any, Any]) -> None:
+        super().__init__(env)
+        self._layout = Layout(env.action_space)
+        size = sum(math.prod(leaf.space.shape or ()) for leaf in self._layout.leaves)
+        self.action_space = spaces.Box(-np.inf, np.inf, (size,), np.float64)
+        self.metadata = env.metadata | {"nested_actions": env.action_space}
+
+    def action(self, action: Any) -> Any:
+        return self._layout.from_flat(action)
+
+
 # These pass each step's observation on, and take one step of the env for each of their own.
 _TRANSPARENT = (
     *(wrappers.TimeLimit, wrappers.OrderEnforcing, wrappers.PassiveEnvChecker, gymnasium.RewardWrapper),
-    *(wrappers.RecordEpisodeStatistics, gymnasium.ActionWrapper),
+    *(wrappers.RecordEpisodeStatistics, gymnasium.ActionWrapper, Bookkeeping),
 )
 
 

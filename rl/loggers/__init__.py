@@ -18,3 +18,8 @@ class Logger:
 
     def close(self) -> None:
         """Always called, even if the run never began."""
+
+
+def video_path(run_dir: Path, env_steps: float) -> Path:
+    """With `eval.video`, an evaluation's clip is there by the time that its row is logged."""
+    return run_dir / "videos" / f"step-{int(env_steps):012d}.mp4"

@@ -3,6 +3,7 @@
 import math
 import sys
 import time
+from collections.abc import Sequence
 from typing import Any
 
 from tqdm import tqdm
@@ -11,8 +12,12 @@ _LINE_SECONDS = 5.0
 
 
 class Terminal:
-    def __init__(self, total_steps: int, name: str | None = None) -> None:
-        """A run that shares the terminal with others prints lines, and its `name` before each."""
+    def __init__(self, total_steps: int, name: str | None = None, outcomes: Sequence[str] = ()) -> None:
+        """A run that shares the terminal with others prints lines, and its `name` before each.
+
+        `outcomes` name the metrics to show beside the returns.
+        """
+        self._shown = ("return", *outcomes)
         self._total, self._prefix = total_steps, f"[{name}] " if name else ""
         self._bar: tqdm[Any] | None = None
         self._returns: dict[str, str] = {}
@@ -33,14 +38,15 @@ class Terminal:
             self._bar.update(min(env_steps, self._total) - self._bar.n)
 
     def log(self, row: dict[str, float]) -> None:
-        for key, label in (("train/return", "return"), ("eval/return", "eval")):
-            if key in row:
-                self._returns[label] = f"{label} {row[key]:.1f}"
+        if "eval/return" in row:
+            self._returns["eval"] = f"eval {self._listed(row, 'eval')}"
+        elif "train/return" in row:
+            self._returns["return"] = self._listed(row, "train")
         returns, steps, now = ", ".join(self._returns.values()), row["env_steps"], time.monotonic()
         if self._bar is not None:
             self._bar.set_postfix_str(returns, refresh=False)
         elif "eval/return" in row:
-            print(f"{self._prefix}step {steps:,}: eval return {row['eval/return']:.1f}", flush=True)
+            print(f"{self._prefix}step {steps:,}: {self._returns['eval']}", flush=True)
         elif now - self._printed >= _LINE_SECONDS:
             self._printed = now
             rate = max(steps - self._start[0], 1) / (now - self._start[1])
@@ -50,6 +56,12 @@ class Terminal:
                 f"{self._prefix}step {steps:,} of {self._total:,}: {shown}, {rate:,.0f} steps/s, {left} left",
                 flush=True,
             )
+
+    def _listed(self, row: dict[str, float], prefix: str) -> str:
+        values = {name: row[key] for name in self._shown if (key := f"{prefix}/{name}") in row}
+        return ", ".join(
+            f"{n} {v:.1f}" if n.endswith("return") else f"{n} {v:.3g}" for n, v in values.items()
+        )
 
     def close(self) -> None:
         if self._bar is not None:

@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from rl.core import checks
-from rl.loggers import Logger
+from rl.loggers import Logger, video_path
 from rl.loggers.wandb_client import Client, ClientError, Part
 
 log = logging.getLogger(__name__)
@@ -48,6 +48,7 @@ class WandbLogger(Logger):
         self._delivery = _Delivery(checks.positive("timeout", timeout))
 
     def begin(self, run_dir: Path, run_id: str, label: str, config: dict[str, Any]) -> None:
+        self._run_dir = run_dir.absolute()
         shared = {key: value for key, value in config.items() if key not in ("seed", "logger")}
         digest = hashlib.sha256(json.dumps(sorted(shared.items()), default=str).encode()).hexdigest()[:6]
         defaults = {
@@ -57,11 +58,12 @@ class WandbLogger(Logger):
         }
         if "WANDB_SWEEP_ID" in os.environ:  # Its agent has chosen the id, and looks for the result there.
             run_id = os.environ.get("WANDB_RUN_ID", run_id)
-        fixed = {"id": run_id, "dir": str(run_dir.absolute()), "config": config}
+        fixed = {"id": run_id, "dir": str(self._run_dir), "config": config}
         self._delivery.begin(defaults | self._options | fixed)
 
     def log(self, row: dict[str, float]) -> None:
-        self._delivery.add(row)
+        clip = video_path(self._run_dir, row["env_steps"]) if "eval/return" in row else None
+        self._delivery.add(row | {"eval/video": str(clip)} if clip and clip.exists() else row)
 
     def finish(self, summary: dict[str, Any]) -> None:
         self._delivery.finish(summary)
@@ -93,7 +95,7 @@ class _Delivery:
         self._thread = threading.Thread(target=self._run, name="wandb", daemon=True)
         self._thread.start()
 
-    def add(self, row: dict[str, float]) -> None:
+    def add(self, row: dict[str, Any]) -> None:
         if self._thread and self._thread.is_alive():
             self._inbox.put(json.dumps(row))
 

@@ -119,7 +119,11 @@ class _Session:
         folder = Path(run.dir).parent
         return Part(folder) if run.offline else Part(folder, run.url, run.summary.get("_step", -1) + 1)
 
-    def log(self, row: dict[str, float]) -> None:
+    def log(self, row: dict[str, Any]) -> None:
+        import wandb
+
+        if "eval/video" in row:
+            row["eval/video"] = wandb.Video(row["eval/video"], format="mp4")
         self._run.log(row)  # Without `step=`, which would drop an evaluation that comes late.
 
     def finish(self, summary: dict[str, Any]) -> None:

@@ -4,6 +4,8 @@ A policy's actions are flat, [..., part]: floats where -1 and 1 are the bounds o
 otherwise choices counted from 0.
 """
 
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -13,8 +15,9 @@ from torch import Generator, Tensor, nn
 
 from rl.core import checks
 from rl.core.errors import ConfigError
+from rl.core.layout import Layout
 from rl.core.rows import Tensors
-from rl.core.spaces import is_bounded
+from rl.core.spaces import MASK, is_bounded
 from rl.core.spec import EnvSpec
 from rl.ops import distributions
 
@@ -154,6 +157,12 @@ class ActionMask(nn.Module):
 def action_mask(spec: EnvSpec, wanted: bool) -> ActionMask | None:
     """A team's masks always count, since they also hide the padding of its smaller action spaces."""
     field = spec.mask_field
+    masks = [name for name in spec.observation_fields if name.startswith(f"observation[{MASK!r}]")]
+    if wanted and masks and spec.action_layout.nested:
+        raise ConfigError(
+            "An action mask cannot serve Dict or Tuple actions. Make the choices one MultiDiscrete, or "
+            "ignore the mask with agent.action_masks=false."
+        )
     return ActionMask(spec, field) if field and (checks.flag("action_masks", wanted) or spec.team) else None
 
 
@@ -166,10 +175,60 @@ def _counts(space: Space[Any]) -> list[int]:
     return [2] * int(np.prod(space.shape)) if isinstance(space, spaces.MultiBinary) else []
 
 
-def stochastic_head(agent: str, space: Space[Any], log_std_init: float) -> GaussianHead | CategoricalHead:
-    if isinstance(space, spaces.Box):
-        return GaussianHead(space, log_std_init)
-    if counts := _counts(space):
-        return CategoricalHead(space, counts)
-    handles = "Box, Discrete, MultiDiscrete or MultiBinary actions"
-    raise refuse_actions(agent, space, handles, "Wrap the env so that it takes one of these.")
+class NestedScaler(nn.Module):
+    """Gives the parts of a Dict or Tuple one after another, as float64, each as its own space has it."""
+
+    def __init__(self, heads: Sequence[GaussianHead | CategoricalHead], widths: list[int]) -> None:
+        super().__init__()
+        self.parts, self._widths = nn.ModuleList(head.scaler for head in heads), widths
+
+    def forward(self, actions: Tensor) -> Tensor:
+        pairs = zip(self.parts, actions.split(self._widths, -1), strict=True)
+        return torch.cat([scaler(own).reshape(own.shape).double() for scaler, own in pairs], -1)
+
+
+class NestedHead(nn.Module):
+    """An independent distribution for each part of a Dict or Tuple. Choices travel as floats."""
+
+    def __init__(self, heads: Sequence[GaussianHead | CategoricalHead], widths: list[int]) -> None:
+        super().__init__()
+        self.parts: Any = nn.ModuleList(heads)
+        self._widths, self._sizes = widths, [head.size for head in heads]
+        self.scaler, self.size = NestedScaler(heads, widths), sum(self._sizes)
+
+    def noise(self, shape: tuple[int, ...], generator: Generator) -> Tensor:
+        return torch.cat([head.noise(shape, generator).reshape(*shape, -1) for head in self.parts], -1)
+
+    def actions(self, outputs: Tensor, noise: Tensor | None) -> Tensor:
+        chosen, noises = [], None if noise is None else noise.split(self._sizes, -1)
+        for place, (head, own) in enumerate(zip(self.parts, outputs.split(self._sizes, -1), strict=True)):
+            own_noise = None if noises is None else noises[place]
+            if own_noise is not None and isinstance(head, CategoricalHead):
+                own_noise = own_noise.unflatten(-1, (self._widths[place], -1))
+            chosen.append(head.actions(own, own_noise).float())
+        return torch.cat(chosen, -1)
+
+    def log_prob_and_entropy(self, outputs: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
+        each = zip(self.parts, outputs.split(self._sizes, -1), actions.split(self._widths, -1), strict=True)
+        pairs = [
+            head.log_prob_and_entropy(own, taken.long() if isinstance(head, CategoricalHead) else taken)
+            for head, own, taken in each
+        ]
+        log_probs, entropies = (torch.stack(parts).sum(0) for parts in zip(*pairs, strict=True))
+        return log_probs, entropies
+
+
+def stochastic_head(
+    agent: str, space: Space[Any], log_std_init: float
+) -> GaussianHead | CategoricalHead | NestedHead:
+    layout = Layout(space)
+    if not layout.leaves or not all(leaf.fixed for leaf in layout.leaves):
+        handles = "Box, Discrete, MultiDiscrete or MultiBinary actions, or a Dict or Tuple of those"
+        raise refuse_actions(agent, space, handles, "Wrap the env so that it takes one of these.")
+    heads: list[GaussianHead | CategoricalHead] = [
+        GaussianHead(own, log_std_init) if isinstance(own, spaces.Box) else CategoricalHead(own, _counts(own))
+        for _, own, _ in layout.leaves
+    ]
+    if not layout.nested:
+        return heads[0]
+    return NestedHead(heads, [math.prod(leaf.space.shape or ()) for leaf in layout.leaves])

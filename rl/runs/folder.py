@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import logging
 import os
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,8 @@ import filelock
 from rl.core.errors import ConfigError
 from rl.system.files import write_error, write_text
 
+log = logging.getLogger(__name__)
+
 
 def read_summary(run_dir: Path) -> dict[str, Any]:
     """Empty for a run that has none yet, or a damaged one."""
@@ -18,6 +21,28 @@ def read_summary(run_dir: Path) -> dict[str, Any]:
         return dict(json.loads((run_dir / "summary.json").read_bytes()))
     except (OSError, ValueError, TypeError):
         return {}
+
+
+def read_rows(run_dir: Path) -> list[dict[str, float]]:
+    """Without a last line that was only half written."""
+    path, rows = run_dir / "metrics.jsonl", []
+    lines = path.read_bytes().splitlines() if path.exists() else []
+    for number, line in enumerate(lines, 1):
+        try:
+            rows.append(dict(json.loads(line)))
+        except (ValueError, TypeError):
+            if number < len(lines):
+                log.warning("Line %d of %s is damaged, and is left out.", number, path)
+    return rows
+
+
+def final_value(run_dir: Path, summary: dict[str, Any], metric: str) -> float | None:
+    """Of a finished run: the last that was logged. An evaluation's must be of the final policy."""
+    if (key := "eval_return" if metric == "eval/return" else metric) in summary and "/" in metric:
+        return summary[key]
+    rows = [row for row in read_rows(run_dir) if metric in row]
+    is_stale = rows and metric.startswith("eval/") and rows[-1]["env_steps"] != summary["env_steps"]
+    return rows[-1][metric] if rows and not is_stale else None
 
 
 class RunFolder:

@@ -50,7 +50,7 @@ def open_policy(run_dir: str | os.PathLike[str], which: str | int, given: Given)
     except RuntimeError as error:
         cause = " ".join(str(error).split())[:300]
         raise ConfigError(f"The saved weights do not fit the policy as its code is now. {cause}") from None
-    return SavedPolicy(policy, spec, blueprint["env_steps"])
+    return SavedPolicy(policy, spec, blueprint["env_steps"], blueprint.get("wrappers", ()))
 
 
 def _refuse_other_calls(node: Any, key: str, is_net: bool = False) -> None:

@@ -27,18 +27,25 @@ class _Flat(nn.Module):
         self._dtypes = {name: _torch_dtype(kind) for name, kind in saved.spec.observation_dtypes.items()}
         self._carry = list(saved.module.initial_carry((1, saved.spec.num_agents)))
         self._team = saved.spec.team is not None
-        self._action_dtype = _torch_dtype(saved.spec.action_space.dtype)
+        self._actions = saved.spec.action_layout
 
     def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
         fields = (field if self._team else field.unsqueeze(1) for field in inputs)
         step = {name: next(fields).to(dtype) for name, dtype in self._dtypes.items()}
         actions, carry = self.policy.act(step, dict(zip(self._carry, fields, strict=True)), None)
-        outputs = self.policy.env_actions(actions).to(self._action_dtype), *carry.values()
+        actions, layout = self.policy.env_actions(actions), self._actions
+        parts = zip(layout.leaves, layout.unflattened(actions) if layout.nested else [actions], strict=True)
+        outputs = *(part.to(_torch_dtype(leaf.space.dtype)) for leaf, part in parts), *carry.values()
         return outputs if self._team else tuple(output.squeeze(1) for output in outputs)
 
 
 def _torch_dtype(dtype: Any) -> torch.dtype:
     return torch.from_numpy(np.empty(0, dtype)).dtype
+
+
+def _dotted(name: str) -> str:
+    """observation['arm'][0] becomes observation.arm.0."""
+    return re.sub(r"\['?(.*?)'?\]", r".\1", name)
 
 
 def exported(saved: SavedPolicy) -> tuple[bytes, str]:
@@ -52,8 +59,8 @@ def exported(saved: SavedPolicy) -> tuple[bytes, str]:
     space.seed(0)
     observations = [space.sample() for _ in range(_CHECKS)]
     columns = zip(*map(spec.layout.split, observations), strict=True)
-    # observation['arm'][0] becomes observation.arm.0
-    names = [re.sub(r"\['?(.*?)'?\]", r".\1", name) for name in spec.observation_fields]
+    names = list(map(_dotted, spec.observation_fields))
+    action_names = [_dotted(f"action{leaf.path}") for leaf in spec.action_layout.leaves]
     feed = {name: np.stack(column) for name, column in zip(names, columns, strict=True)}
     initial = saved.module.initial_carry((_CHECKS, spec.num_agents))
     carry = {f"carry.{name}": (kept if spec.team else kept[:, 0]).numpy() for name, kept in initial.items()}
@@ -68,23 +75,29 @@ def exported(saved: SavedPolicy) -> tuple[bytes, str]:
             flat,
             examples,
             input_names=list(feed),
-            output_names=["action", *(f"next_{name}" for name in carry)],
+            output_names=[*action_names, *(f"next_{name}" for name in carry)],
             dynamic_shapes=(tuple({0: batch} for _ in examples),),
             verbose=False,
         )
+    program.model.doc_string = expects = f"Each row of its batch is {saved.expects}."
     model: bytes = program.model_proto.SerializeToString()
 
     session = onnxruntime.InferenceSession(model, providers=["CPUExecutionProvider"])
-    actions = session.run(["action"], feed)[0]
+    actions, in_slots = session.run(action_names, feed), flat(*examples)[0]
     wrong = 0
-    for observation, action, in_slots in zip(observations, actions, flat(*examples)[0], strict=True):
+    for row, observation in enumerate(observations):
         saved.reset()
-        wrong += not np.allclose(action, in_slots if spec.team else saved(observation), rtol=1e-4, atol=1e-4)
-    chooses = actions.dtype.kind != "f" or spec.team  # Then rounding can break a near tie.
+        parts = [in_slots[row]] if spec.team else spec.action_layout.split(saved(observation))
+        wrong += not all(
+            np.allclose(a[row], b, rtol=1e-4, atol=1e-4) for a, b in zip(actions, parts, strict=True)
+        )
+    chooses = any(part.dtype.kind != "f" for part in actions) or spec.team  # Rounding can break a near tie.
     if wrong > (_CHECKS // 100 if chooses else 0):
         raise ManyfoldError(
             f"Nothing was written: the ONNX model acts otherwise on {wrong} of {_CHECKS} observations."
         )
     ends = (("input", session.get_inputs()), ("output", session.get_outputs()))
     lines = [f"  {kind} {end.name}: {end.type} {end.shape}" for kind, group in ends for end in group]
-    return model, "\n".join([*lines, f"It matches the policy in onnxruntime on {_CHECKS} observations."])
+    return model, "\n".join(
+        [*lines, expects, f"It matches the policy in onnxruntime on {_CHECKS} observations."]
+    )

@@ -13,7 +13,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from rl.config import files
 from rl.config.keys import NUMERICS, differing_keys, essentials, is_free, key_of
-from rl.config.nodes import CHOICES, OPEN_SECTIONS, Config, unknown_key
+from rl.config.nodes import CHOICES, NAMED_SECTIONS, OPEN_SECTIONS, Config, unknown_key
 from rl.config.overrides import unescaped
 from rl.config.secrets import scrubbed_config
 from rl.core.errors import ConfigError
@@ -81,8 +81,11 @@ class PastRun:
     def overridden(self, composed: DictConfig, overrides: list[str], resuming: bool) -> Config:
         """The saved config with the command line's values, which are read from `composed`."""
         # Keys that a later release added take their defaults.
-        general = {k: v for k, v in composed.items_ex(resolve=False) if k not in (*CHOICES, "callbacks")}
-        general |= {section: {} for section in (*OPEN_SECTIONS, "callbacks")}
+        general = {k: v for k, v in composed.items_ex(resolve=False) if k not in (*CHOICES, *NAMED_SECTIONS)}
+        general |= {section: {} for section in (*OPEN_SECTIONS, *NAMED_SECTIONS)}
+        general["eval"] = OmegaConf.masked_copy(
+            composed.eval, [key for key in composed.eval if key != "envs"]
+        )
         config: Any = OmegaConf.merge(general, self._config)
         for key, template in () if resuming else self.templates().items():
             OmegaConf.update(config, key, template, merge=False)
@@ -97,7 +100,7 @@ class PastRun:
                 raise ConfigError(f"{override} cannot remove a key from a saved run. Leave it out.")
             value, saved = OmegaConf.select(composed, key), _saved(config, key)
             if saved is _ABSENT and not key.startswith(
-                ("env.kwargs.", "callbacks.", *(f"{s}." for s in OPEN_SECTIONS))
+                ("env.kwargs.", "eval.envs.", *(f"{s}." for s in (*OPEN_SECTIONS, *NAMED_SECTIONS)))
             ):
                 raise ConfigError(unknown_key(key, OmegaConf.to_container(config)))  # type: ignore[arg-type]
             if resuming and key == "total_steps":

@@ -39,6 +39,7 @@ class Request:
         """What each checkpoint says of how to build its agent."""
         nodes = {"agent": scrubbed_config(self.config["agent"]), "net": self.config["net"]}
         nodes["seed"] = self.settings.seed  # For what a network draws when it is built.
+        nodes["wrappers"] = [node["_target_"] for node in self.config["wrappers"].values()]
         return nodes | {"critic_net": self.config["critic_net"], "import_paths": self.record["import_paths"]}
 
     def introduce(self, logger: Logger) -> None:

@@ -1,6 +1,6 @@
 """A trained policy for one env at a time."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,7 +19,7 @@ class SavedPolicy:
     For a team it maps a dict with the observations of the agents that act to a dict of their actions.
     """
 
-    def __init__(self, module: Policy, spec: EnvSpec, env_steps: int) -> None:
+    def __init__(self, module: Policy, spec: EnvSpec, env_steps: int, wrappers: Sequence[str] = ()) -> None:
         self.module = module.requires_grad_(False).eval()
         self.spec = spec
         self.observation_space, self.action_space = spec.observation_space, spec.action_space
@@ -27,7 +27,13 @@ class SavedPolicy:
             self.observation_space = spaces.Dict(list(zip(team.agents, team.observation_spaces, strict=True)))
             self.action_space = spaces.Dict(list(zip(team.agents, team.action_spaces, strict=True)))
         self.env_steps = env_steps  # How long it had been trained.
+        self.wrappers = list(wrappers)  # The config's, innermost first. Observations must have passed them.
         self.reset()
+
+    @property
+    def expects(self) -> str:
+        after = f", from the env inside {' inside '.join(self.wrappers)}" if self.wrappers else ""
+        return f"one observation of {self.observation_space}{after}"
 
     def reset(self) -> None:
         """Call at the start of each episode; it clears the policy's memory, if it has one."""
@@ -41,8 +47,10 @@ class SavedPolicy:
         try:
             parts = spec.layout.split(spec.layout.checked(observation))
         except MisfitError as misfit:
-            raise ValueError(f"The policy takes one observation, and observation{misfit}.") from None
+            raise ValueError(f"The policy takes {self.expects}, and observation{misfit}.") from None
         actions = self._actions([np.asarray(part)[None] for part in parts], [True])
+        if spec.action_layout.nested:
+            return spec.action_layout.from_flat(actions[0])
         action = actions[0].astype(spec.action_space.dtype)
         return action if isinstance(self.action_space, spaces.Discrete) else np.asarray(action)
 

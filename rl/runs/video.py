@@ -2,39 +2,72 @@
 
 import contextlib
 import os
-from collections.abc import Iterator
+import sys
+from collections.abc import Callable, Iterator
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from rl.config.nodes import parameters
 from rl.core.errors import ConfigError
+from rl.envs.wrapped import Wrapped
 from rl.runs.arguments import required
 from rl.runs.saved_policy import SavedPolicy
-from rl.system.recipe import Recipe
 
 
-def record(make: Recipe, policy: SavedPolicy, seed: int, max_steps: int, path: Path) -> None:
-    imageio = required("imageio.v2", "video")
+@contextlib.contextmanager
+def _drawing(make: Wrapped) -> Iterator[Any]:
+    required("imageio_ffmpeg", "video")
     os.environ.setdefault("SDL_VIDEODRIVER", "offscreen")  # Under "dummy", highway-env draws nothing.
-    known, drawn = parameters(make.target) or (), {"render_mode": "rgb_array"}
-    if "kwargs" in known:
-        env = make(kwargs=(make.arguments.get("kwargs") or {}) | drawn)
+    if sys.platform == "linux" and not os.environ.get("DISPLAY"):
+        os.environ.setdefault("MUJOCO_GL", "egl")  # Its first choice, GLFW, would abort the process.
+    recipe: Any = make.make
+    known, drawn = parameters(recipe.target) or (), {"render_mode": "rgb_array"}
+    if "render_mode" in known:
+        env = make(**drawn)
     else:
-        env = make(**drawn) if "render_mode" in known else make()
+        env = make(kwargs=(recipe.arguments.get("kwargs") or {}) | drawn) if "kwargs" in known else make()
     with contextlib.closing(env):
         if (
             getattr(env, "render_mode", None) != "rgb_array"
             or "rgb_array" not in env.metadata["render_modes"]
         ):
             raise ConfigError(
-                "--video needs an env that takes render_mode='rgb_array', and this one does not."
+                "A video needs an env that takes render_mode='rgb_array', and this one does not."
             )
+        yield env
+
+
+def try_drawing(make: Wrapped) -> None:
+    """Before a run, so that it does not fail at its first evaluation."""
+    with _drawing(make) as env:
+        env.reset(seed=0)
+        try:
+            env.render()
+        except Exception as error:
+            raise ConfigError(
+                f"The env cannot draw here ({type(error).__name__}: {error}). Without a display, MuJoCo "
+                "needs the system's EGL library, or OSMesa and MUJOCO_GL=osmesa."
+            ) from None
+
+
+def record(
+    make: Wrapped,
+    policy: SavedPolicy,
+    seed: int,
+    max_steps: int,
+    path: Path,
+    stopped: Callable[[], bool] = bool,
+) -> None:
+    imageio = required("imageio.v2", "video")
+    with _drawing(make) as env:
         fps = env.metadata.get("render_fps", 30)
         options = {"duration": 1000 / fps} if path.suffix == ".gif" else {"fps": fps, "macro_block_size": 2}
         with imageio.get_writer(path, **options) as video:
             for _ in islice(_played(env, policy, seed), max_steps + 1):
                 video.append_data(env.render())
+                if stopped():
+                    return
 
 
 def _played(env: Any, policy: SavedPolicy, seed: int) -> Iterator[None]:

@@ -11,8 +11,7 @@ from rl.accel.optimizer import Optimizer
 from rl.config.nodes import Config
 from rl.core.agent import Agent
 from rl.core.errors import ConfigError
-from rl.core.layout import difference
-from rl.core.spec import EnvSpec
+from rl.core.spec import EnvSpec, compare_spaces
 from rl.nets.modes import is_shipped
 from rl.runs.checkpoints import Checkpoints
 from rl.system.attributes import apply
@@ -38,7 +37,7 @@ def warm_start(agent: Agent, spec: EnvSpec, config: Config) -> None:
                 f"init_from={folder} does not fit: the tensor {name} is {there} there and {here} here. "
                 "Use that run's agent and net, as its config.yaml has them, on an env with the same spaces."
             )
-    _compare_spaces(EnvSpec.from_json(saved["blueprint"]["spec"]), spec, folder)
+    compare_spaces(EnvSpec.from_json(saved["blueprint"]["spec"]), spec, f"With init_from={folder}, the env")
     for group in ("net", "critic_net"):
         before, now = saved["blueprint"].get(group, {}), config[group]
         for key in (key for key in before | now if key != "_target_" and before.get(key) != now.get(key)):
@@ -65,14 +64,3 @@ def _fresh(agent: Agent) -> Iterator[str]:
         if isinstance(module, Optimizer):
             yield f"{path}."
         yield from (f"{path}.{name}.".lstrip(".") for name in getattr(module, "fresh_on_warm_start", ()))
-
-
-def _compare_spaces(before: EnvSpec, now: EnvSpec, folder: Path) -> None:
-    """Other spaces can give tensors of the same shapes. Other bounds may be the very change to adapt to."""
-    for name in ("observation_space", "action_space"):
-        if found := difference(getattr(now, name), getattr(before, name)):
-            if "bounds (low)" not in found and "bounds (high)" not in found:
-                raise ConfigError(
-                    f"init_from={folder} had another {name}, which its tensors assume: {found}."
-                )
-            log.warning("The %s differs from that of init_from's run: %s.", name, found)

@@ -1,6 +1,5 @@
 """A run as a report sees it, and the runs that differ only in their seed."""
 
-import json
 import logging
 import math
 import shlex
@@ -11,7 +10,7 @@ from typing import Any
 
 from rl.config.keys import essentials, is_free, key_of
 from rl.config.overrides import unescaped
-from rl.runs.folder import read_summary
+from rl.runs.folder import final_value, read_rows, read_summary
 from rl.runs.past_run import PastRun
 
 log = logging.getLogger(__name__)
@@ -26,22 +25,16 @@ class Run:
         self.config_dirs: list[str] = past.record["import_paths"][:-1]
         self.starts: list[dict[str, Any]] = past.record["starts"]
         self.overrides = cited(past.overrides())
-        score = self.summary.get("eval_return")
+        self.score = score = self.summary.get("eval_return")  # What the tables show.
         self.finished = (
             self.summary.get("status") == "finished" and score is not None and math.isfinite(score)
         )
 
     def rows(self) -> list[dict[str, float]]:
-        """Without a last line that was only half written."""
-        path, rows = self.path / "metrics.jsonl", []
-        lines = path.read_bytes().splitlines() if path.exists() else []
-        for number, line in enumerate(lines, 1):
-            try:
-                rows.append(dict(json.loads(line)))
-            except (ValueError, TypeError):
-                if number < len(lines):
-                    log.warning("Line %d of %s is damaged, and the curves leave it out.", number, path)
-        return rows
+        return read_rows(self.path)
+
+    def final(self, metric: str) -> float | None:
+        return final_value(self.path, self.summary, metric)
 
 
 def cited(overrides: Iterable[str]) -> list[str]:
@@ -68,6 +61,13 @@ class Group:
             self.left_out.pop(run.seed, None)
         else:
             self.left_out[run.seed] = "failed" if run.summary.get("status") == "failed" else "unfinished"
+
+    def score_by(self, metric: str) -> None:
+        """Runs that lack it are left out."""
+        for run in self.runs:
+            run.score = run.final(metric)
+        self.left_out |= {run.seed: f"no {metric}" for run in self.runs if run.score is None}
+        self.runs = [run for run in self.runs if run.score is not None]
 
     def setting(self, key: str) -> Any:
         """A group's choice, or a key's value."""

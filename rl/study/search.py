@@ -4,7 +4,7 @@ import logging
 import statistics
 import warnings
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from omegaconf import OmegaConf
 
@@ -13,8 +13,9 @@ from rl.config.limits import MOST_JOBS, refuse_past
 from rl.config.nodes import GROUPS
 from rl.config.secrets import scrubbed_text
 from rl.core import checks
-from rl.core.errors import ArgumentError, ConfigError, TrainingError, needs_extra
+from rl.core.errors import ArgumentError, ConfigError, TrainingError, needs_extra, suggestion
 from rl.core.seeding import Role, derived_seed
+from rl.runs.folder import final_value, read_rows, read_summary
 from rl.runs.past_run import PastRun
 from rl.study.grid import show, values_of
 from rl.study.sweep import Outcome, Sweep
@@ -41,6 +42,8 @@ class Settings:
     sampler_seed: int
     startup_trials: int
     prune: bool
+    metric: str = "eval/return"
+    direction: Literal["maximize", "minimize"] = "maximize"
 
     def __post_init__(self) -> None:
         for name, least in (("n_trials", 1), ("n_jobs", 1), ("sampler_seed", 0), ("startup_trials", 0)):
@@ -55,6 +58,7 @@ class Settings:
             )
         refuse_past("hydra.sweeper.n_trials", self.n_trials, MOST_JOBS)
         checks.one_of("hydra.sweeper.sampler", self.sampler, ("tpe", "random"))
+        checks.one_of("hydra.sweeper.direction", self.direction, ("maximize", "minimize"))
         checks.flag("hydra.sweeper.prune", self.prune)
 
 
@@ -81,6 +85,7 @@ def run_search(sweep: Sweep, overrides: list[Any], settings: Settings) -> None:
             for seed in settings.seeds:
                 names = [f"trials/{trial.number}/seed{seed}" for trial in trials]
                 outcomes = sweep.run([job(trial, seed) for trial in trials], names) if trials else []
+                outcomes = [_scored(outcome, settings.metric) for outcome in outcomes]
                 trials = [
                     t
                     for t, o in zip(trials, outcomes, strict=True)
@@ -93,7 +98,19 @@ def run_search(sweep: Sweep, overrides: list[Any], settings: Settings) -> None:
         best = study.best_trial
         names = [f"winner/trial{best.number}/seed{seed}" for seed in settings.fresh_seeds]
         outcomes = sweep.run([job(best, seed) for seed in settings.fresh_seeds], names)
-        _conclude(sweep, best, outcomes, settings)
+        _conclude(sweep, best, [_scored(outcome, settings.metric) for outcome in outcomes], settings)
+
+
+def _scored(outcome: Outcome, metric: str) -> Outcome:
+    if outcome.score is None:
+        return outcome
+    if (score := final_value(outcome.folder, read_summary(outcome.folder), metric)) is None:
+        logged = {key for row in read_rows(outcome.folder) for key in row}
+        raise ConfigError(
+            f"hydra.sweeper.metric is {metric}, and {outcome.folder} ended without it. "
+            f"{suggestion(metric, logged)}"
+        )
+    return outcome._replace(score=score)
 
 
 def _distribution(override: Any) -> distributions.BaseDistribution:
@@ -115,12 +132,19 @@ def _study(sweep: Sweep, space: dict[str, Any], fixed: list[str], settings: Sett
     url = sqlalchemy.URL.create("sqlite", database=str(sweep.path / "study.db")).render_as_string()
     pruner = optuna.pruners.MedianPruner(max(settings.startup_trials, 1))
     study = optuna.create_study(
-        storage=url, study_name="search", direction="maximize", pruner=pruner, load_if_exists=True
+        storage=url, study_name="search", direction=settings.direction, pruner=pruner, load_if_exists=True
     )
     searched = {key: distributions.distribution_to_json(values) for key, values in space.items()}
     bound = sorted(scrubbed_text(o) for o in fixed if not is_free(o))
-    for name, now in (("ranges", searched), ("overrides", bound), ("seeds", settings.seeds)):
-        if study.trials and (before := study.user_attrs[name]) != now:
+    stored = {"goals": ["maximize", "eval/return"]} | study.user_attrs  # Release 0.1 had no other.
+    goals = [settings.direction, settings.metric]
+    for name, now in (
+        ("ranges", searched),
+        ("overrides", bound),
+        ("seeds", settings.seeds),
+        ("goals", goals),
+    ):
+        if study.trials and (before := stored[name]) != now:
             raise ConfigError(
                 f"The study in {sweep.path} has other {name}, so new trials would not compare: "
                 f"{before}. Give the same, or another hydra.sweep.dir."
@@ -163,7 +187,7 @@ def _proposal(study: optuna.Study, space: dict[str, Any], settings: Settings, nu
     seed = derived_seed(settings.sampler_seed, Role.SEARCH, number)
     startup = settings.startup_trials if settings.sampler == "tpe" else settings.n_trials
     sampler = optuna.samplers.TPESampler(seed=seed, n_startup_trials=startup)
-    copy = optuna.create_study(direction="maximize", sampler=sampler)
+    copy = optuna.create_study(direction=settings.direction, sampler=sampler)
     for trial in study.get_trials(states=[TrialState.COMPLETE, TrialState.PRUNED, TrialState.FAIL]):
         if trial.state is TrialState.FAIL:
             trial.state, trial.intermediate_values = TrialState.PRUNED, {}
@@ -186,7 +210,7 @@ def _goes_on(trial: optuna.Trial, outcome: Outcome, scores: list[float], setting
     if not complete and not (settings.prune and trial.should_prune()):
         return True
     study.tell(trial, mean if complete else None, TrialState.COMPLETE if complete else TrialState.PRUNED)
-    log.info("Trial %d %s %.1f (%s)", trial.number, "scored" if complete else "was pruned at", mean, about)
+    log.info("Trial %d %s %.4g (%s)", trial.number, "scored" if complete else "was pruned at", mean, about)
     return False
 
 
@@ -202,9 +226,9 @@ def _conclude(
         k: v for k, v in past.saved().items() if k not in ("seed", "logger", "preset", "resume", "repeat")
     }
     fresh = (
-        f"{statistics.fmean(scores):.1f} on {len(scores)} fresh seeds" if scores else "no fresh seed finished"
+        f"{statistics.fmean(scores):.4g} on {len(scores)} fresh seeds" if scores else "no fresh seed finished"
     )
-    verdict = f"Trial {best.number} won: {best.value:.1f} on the search's seeds, and {fresh}."
+    verdict = f"Trial {best.number} won: {best.value:.4g} on the search's seeds, and {fresh}."
     (folder := sweep.path / "experiment").mkdir(exist_ok=True)
     text = OmegaConf.to_yaml({"defaults": choices} | pinned)
     write_text(folder / "best.yaml", f"# @package _global_\n# {verdict}\n{text}")

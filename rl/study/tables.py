@@ -21,7 +21,7 @@ ALL_ENVS = "all (normalised)"
 
 
 def _scores(group: Group) -> np.ndarray:
-    return np.array([run.summary["eval_return"] for run in group.runs])
+    return np.array([run.score for run in group.runs])
 
 
 def score_ranges(groups: list[Group], given: Ranges) -> Ranges:
@@ -63,6 +63,25 @@ def results(groups: list[Group], ranges: Ranges) -> Table:
     return table + [row(ALL_ENVS, own, list(map(normalised, own))) for own in _everywhere(groups).values()]
 
 
+def outcomes(groups: list[Group]) -> Table:
+    """The means of the further metrics in the runs' summaries, beside the return. Empty if there are none."""
+    names = dict.fromkeys(
+        key for g in groups for run in g.runs for key in run.summary if key.startswith("eval/")
+    )
+
+    def mean(group: Group, metric: str) -> Estimate:
+        """Over fewer seeds than the row states, it would mislead."""
+        values = [run.final(metric) for run in group.runs]
+        return Estimate(*[math.nan] * 3) if None in values else estimate(statistics.mean, [np.array(values)])
+
+    return [
+        {"Env": group.env, "Variant": group.variant, "Runs": len(group.runs)}
+        | {metric: mean(group, metric) for metric in ("eval/return", *names)}
+        for group in groups
+        if names and group.runs
+    ]
+
+
 def comparisons(groups: list[Group]) -> Table:
     by_env = itertools.groupby((group for group in groups if group.runs), lambda group: group.env)
     cases = [(env, [[group] for group in own]) for env, own in by_env]
@@ -93,7 +112,10 @@ def _text(cell: Any, escaped: Callable[[str, str], str], column: str) -> str:
 def _lines(table: Table, escaped: Callable[[str, str], str]) -> list[list[str]]:
     """The header and the rows, without a column that is empty."""
     columns = [column for column in table[0] if any(row[column] != "" for row in table)]
-    return [columns, *([_text(row[column], escaped, column) for column in columns] for row in table)]
+    return [
+        [escaped(column, "header") if "/" in column else column for column in columns],
+        *([_text(row[column], escaped, column) for column in columns] for row in table),
+    ]
 
 
 def markdown(table: Table) -> str:
@@ -129,7 +151,7 @@ def latex(table: Table) -> str:
         return f"{{}}{text}" if text.startswith(("[", "*")) else text  # They would belong to the \\ before.
 
     header, *rows = _lines([{k: v for k, v in row.items() if k != "Overrides"} for row in table], escaped)
-    layout = "".join("l" if isinstance(table[0][column], str) else "r" for column in header)
+    layout = "".join("l" if isinstance(table[0].get(column), str) else "r" for column in header)
     notes = [f" % {' '.join(row['Overrides'].splitlines())}" if "Overrides" in row else "" for row in table]
     body = [f"{' & '.join(cells)} \\\\{note}" for cells, note in zip(rows, notes, strict=True)]
     top = [f"\\begin{{tabular}}{{{layout}}}", "\\toprule", f"{' & '.join(header)} \\\\", "\\midrule"]

@@ -1,6 +1,6 @@
 """Steps envs with a policy, one round at a time."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from time import perf_counter
 from typing import Any, NamedTuple, Protocol
 
@@ -10,6 +10,7 @@ from rl.accel.compile import Accelerator
 from rl.core.agent import Policy
 from rl.core.envs import INFO, InfoKeys, InfoShapes, TensorEnvs, info_shapes
 from rl.core.errors import ConfigError
+from rl.core.outcomes import Outcome, Totals, totals
 from rl.core.rows import Tensors, stacked
 from rl.core.seeding import Role, derived_seed, derived_seeds
 from rl.core.spec import EnvSpec
@@ -22,6 +23,7 @@ class Round(NamedTuple):
     rows: Tensors  # Row 0 repeats the last round's final row. The final row's action is not chosen yet.
     seconds: dict[str, float]  # Where its time went.
     restarts: int  # Env processes replaced during it.
+    outcomes: Totals = {}  # noqa: RUF012  Of the episodes that ended in it.
 
 
 class Source(Protocol):
@@ -37,10 +39,12 @@ class Source(Protocol):
         wrap: Accelerator,
         state: dict[str, Any] | None,
         info_keys: InfoKeys = (),
+        outcome_keys: Sequence[str] = (),
     ) -> list[str]:
         """Reset the envs, or restore a saved state. Returns why that was not exact; nothing if it was.
 
         Each of `info_keys` gives the rows a field `info.KEY`, from the info that came with the observation.
+        `outcome_keys` are read from each episode's last info.
         """
 
     def collect(self) -> Round: ...
@@ -76,7 +80,9 @@ class Collector:
         wrap: Accelerator,
         state: dict[str, Any] | None,
         info_keys: InfoKeys = (),
+        outcome_keys: Sequence[str] = (),
     ) -> list[str]:
+        self._envs.outcome_keys = outcome_keys
         self._policy, self._rollout_steps = policy, rollout_steps
         self._advance, self._wrap = wrap(policy.advance), wrap
         self._envs.accelerate(wrap)
@@ -97,6 +103,7 @@ class Collector:
     def collect(self) -> Round:
         started, in_envs, compiling = perf_counter(), 0.0, self._wrap.seconds
         steps, carries, actions = [self._step], [self._carry], []
+        outcomes: list[Outcome] = []
         for noise in self._policy.noise((self._rollout_steps, *self._shape), self._generator).unbind():
             chosen, env_actions, self._carry = self._advance(self._step, self._carry, noise)
             acted = perf_counter() - self._wrap.seconds
@@ -105,6 +112,7 @@ class Collector:
             steps.append(self._step)
             carries.append(self._carry)
             actions.append(chosen)
+            outcomes += self._envs.outcomes.values()
             self.beats[0] += 1
         rows = stacked(steps)
         self._envs.check(rows)
@@ -114,7 +122,7 @@ class Collector:
         self._rounds += 1
         restarts, self._restarts = self._envs.restarts - self._restarts, self._envs.restarts
         acting = perf_counter() - started - in_envs - (self._wrap.seconds - compiling)
-        return Round(rows, {"env": in_envs, "acting": acting}, restarts)
+        return Round(rows, {"env": in_envs, "acting": acting}, restarts, totals(outcomes) if outcomes else {})
 
     def heartbeat(self) -> int:
         return int(self.beats[0])

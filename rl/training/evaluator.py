@@ -1,9 +1,8 @@
 """Evaluation during a run: in the learner's process, or in its own so that learning goes on."""
 
 import copy
-import statistics
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -21,10 +20,12 @@ from rl.system.process import end_children
 from rl.system.shared import Shapes, SharedMemory
 from rl.system.signals import Stalled, StopRequest, patience
 from rl.system.stalls import Stalls
-from rl.training.scoring import Episodes, Scorer
+from rl.training.scoring import Scorer
 
 _BACKLOG = 8  # Weights that may wait for the evaluator's process before the learner does.
 _HEARTBEAT: Shapes = {"beats": ((1,), np.dtype(np.int64))}
+
+Film = Callable[[Scorer, float, Callable[[], bool]], None]  # Takes the env step, and whether to stop.
 
 
 class Score(NamedTuple):
@@ -32,25 +33,38 @@ class Score(NamedTuple):
     weights: dict[str, Any]
 
 
-class _BeatingScorer:
-    """Counts its steps where the learner can see them."""
+class _Scorers:
+    """A scorer for each env, by its metrics' prefix. It counts their steps where the learner can see them."""
 
-    def __init__(self, make: Callable[[], Scorer], memory: SharedMemory) -> None:
-        self._scorer, self._beats = make(), memory.arrays(_HEARTBEAT)["beats"].data
-        self.close = self._scorer.close
+    def __init__(
+        self, make: dict[str, Callable[[], Scorer]], film: Film | None, memory: SharedMemory
+    ) -> None:
+        self._scorers = {prefix: own() for prefix, own in make.items()}
+        self._film, self._beats = film, memory.arrays(_HEARTBEAT)["beats"].data
 
-    def episodes(self, weights: dict[str, Any], stopped: Callable[[], bool] = bool) -> Episodes | None:
+    def metrics(self, score: Score, stopped: Callable[[], bool] = bool) -> dict[str, float] | None:
         def beat() -> bool:
             self._beats[0] += 1
             return stopped()
 
-        return self._scorer.episodes(weights, beat)
+        found: dict[str, float] = {}
+        for prefix, scorer in self._scorers.items():
+            if (episodes := scorer.episodes(score.weights, beat)) is None:
+                return None
+            found |= episodes.metrics(prefix)
+        if self._film is not None:
+            self._film(self._scorers["eval"], score.row["env_steps"], beat)
+        return None if stopped() and self._film else found
+
+    def close(self) -> None:
+        for scorer in self._scorers.values():
+            scorer.close()
 
 
 class Evaluator:
     """Scores all weights that it is given, in order, always on the same episodes.
 
-    It counts as hung after `timeout` seconds without a step.
+    `further` are the envs of `eval.envs`, by name. It counts as hung after `timeout` seconds without a step.
     """
 
     def __init__(
@@ -60,12 +74,17 @@ class Evaluator:
         seed: int,
         settings: Evaluation,
         timeout: float | None = None,
+        further: Mapping[str, Callable[[], PlayableEnvs]] | None = None,
+        outcome_keys: Sequence[str] = (),
+        film: Film | None = None,
     ) -> None:
         seeds = derived_seeds(seed, Role.EVAL_ENV, range(settings.episodes))
         self._memory, self._timeout = SharedMemory(), timeout
         self._beats = self._memory.arrays(_HEARTBEAT)["beats"]
-        scorer = partial(Scorer, make_envs, copy.deepcopy(policy).cpu().eval(), seeds, settings.max_steps)
-        make = partial(_BeatingScorer, scorer, self._memory)
+        every = {"eval": make_envs} | {f"eval/{name}": own for name, own in (further or {}).items()}
+        shared = copy.deepcopy(policy).cpu().eval(), seeds, settings.max_steps, outcome_keys
+        scorers: Any = {prefix: partial(Scorer, own, *shared) for prefix, own in every.items()}
+        make = partial(_Scorers, scorers, film, self._memory)
         apart = settings.process and not ranks.rank()  # Only rank 0 evaluates.
         self._scorer = Helper("The evaluator", make, [self._memory]) if apart else make()
         self._asked: Stalls | None = None
@@ -80,22 +99,17 @@ class Evaluator:
     def scores(self, wait: bool, stop: StopRequest) -> Iterator[Score]:
         """Those that are ready; with `wait`, all. It gives up at a stop signal."""
         while self.waiting and not stop.requested():
-            episodes = self._next(wait or len(self.waiting) > _BACKLOG, stop)
-            if episodes is None:
+            metrics = self._next(wait or len(self.waiting) > _BACKLOG, stop)
+            if metrics is None:
                 return
-            (row, weights), (returns, lengths, team) = self.waiting.popleft(), episodes
-            metrics = {
-                "eval/return": statistics.fmean(returns),
-                "eval/return_std": statistics.pstdev(returns),
-                "eval/length": statistics.fmean(lengths),
-            }
-            yield Score(row | metrics | {f"eval/{name}": mean for name, mean in team.items()}, weights)
+            row, weights = self.waiting.popleft()
+            yield Score(row | metrics, weights)
 
     def _next(self, wait: bool, stop: StopRequest) -> Any:
-        if isinstance(self._scorer, _BeatingScorer):
+        if isinstance(self._scorer, _Scorers):
             try:
                 with stop.watching(self._heartbeat, self._timeout):
-                    return self._scorer.episodes(self.waiting[0].weights, stop.requested)
+                    return self._scorer.metrics(self.waiting[0], stop.requested)
             except SubEnvError as error:
                 raise TrainingError(f"The evaluator failed. {error}") from None
             except Stalled:
@@ -103,7 +117,7 @@ class Evaluator:
                     return None
                 raise self._hung() from None
         if self._asked is None:
-            self._scorer.ask("episodes", self.waiting[0].weights)
+            self._scorer.ask("metrics", self.waiting[0])
             self._asked = Stalls()
         while not self._scorer.has_answered(0.1 if wait else 0):
             if self._asked.has_stalled(0, beats := self._heartbeat(), patience(self._timeout, beats)):
@@ -123,7 +137,7 @@ class Evaluator:
         )
 
     def close(self) -> None:
-        if isinstance(self._scorer, _BeatingScorer):
+        if isinstance(self._scorer, _Scorers):
             self._scorer.close()
         else:
             end_children([self._scorer.process], grace=1.0 if self._asked else 5.0)

@@ -82,7 +82,8 @@ class Run:
     ) -> Iterator[None]:
         """Around the loop. It leaves a summary whatever happens, and raises unless the run has finished."""
         self.source, self.agent, self.buffer, self.evaluator = source, agent, buffer, evaluator
-        self.accelerator, self._logger, self.tally = accelerator, logger, Tally(source.spec.agents)
+        self.accelerator, self._logger = accelerator, logger
+        self.tally = Tally(source.spec.agents, self.settings.log_info, source.spec.staggered)
         self.attributes, self._policy_attributes = Attributes(agent), Attributes(agent.policy)
         self._device, self.callbacks = device, Callbacks(self, callbacks)
         lost = self._prepare()
@@ -142,8 +143,11 @@ class Run:
         self.buffer.accelerate(self.accelerator)
         self.source.policy_changes = self._policy_attributes.changes
         steps, envs = agent.needs.rollout_steps, saved and saved["source"]
-        lost += self.source.start(agent.policy, steps, self.accelerator, envs, agent.info_keys)
-        self._terminal = Terminal(settings.total_steps, self.files.path.name if parallel_jobs() > 1 else None)
+        lost += self.source.start(
+            agent.policy, steps, self.accelerator, envs, agent.info_keys, settings.log_info
+        )
+        name = self.files.path.name if parallel_jobs() > 1 else None
+        self._terminal = Terminal(settings.total_steps, name, settings.outcomes)
         self.stop.unwatch()
         if not ranks.rank():
             self.request.introduce(self._logger)
@@ -257,6 +261,7 @@ class Run:
                     for row, weights in self.evaluator.scores(wait, self.stop):
                         self.log(row)
                         rows.append(row)
+                        self._note_missing_infos(row)
                         best, self.scored["last"] = self.scored["best"], row
                         if best is None or row["eval/return"] > best["eval/return"]:
                             self.scored["best"], self.best_weights = row, weights
@@ -269,6 +274,11 @@ class Run:
             raise
         if self.callbacks.listen:
             self.callbacks.on_scores(rows)
+
+    def _note_missing_infos(self, row: dict[str, float]) -> None:
+        for key in self.settings.log_info if self.scored["last"] is None else ():
+            if f"eval/{key}" not in row and f"train/{key}" not in self.tally.outcomes:
+                log.warning("log.info has %s, and no episode's last info has had that key so far.", key)
 
     def _save_best(self) -> None:
         if best := self.scored["best"]:
@@ -324,5 +334,8 @@ class Run:
             "exact": self.exact,
             "error": error,
         }
+        if last and scored_now and saved_now:
+            keys = (f"eval/{name}" for name in self.settings.outcomes)
+            self.summary |= self.tally.outcomes | {key: last[key] for key in keys if key in last}
         self.files.write_summary(self.summary)
         return self.summary

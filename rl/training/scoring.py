@@ -1,7 +1,8 @@
 """Scoring a policy on episodes that are fixed in advance."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from statistics import fmean, pstdev
 from typing import NamedTuple
 
 import numpy as np
@@ -9,6 +10,7 @@ import torch
 
 from rl.core.agent import Policy
 from rl.core.envs import PlayableEnvs
+from rl.core.outcomes import Outcome, totals
 from rl.core.rows import Tensors
 from rl.ops.returns import team_metrics
 from rl.system.attributes import load_weights
@@ -16,13 +18,23 @@ from rl.system.random_streams import global_streams_kept, seed_global_streams
 
 log = logging.getLogger(__name__)
 
+_Episode = tuple[list[float], int, Outcome]  # Each agent's return, the length, and the outcome.
+
 
 class Episodes(NamedTuple):
     """In the order of their seeds."""
 
     returns: list[float]
     lengths: list[int]
-    team: dict[str, float]  # A team's further means.
+    means: dict[str, float]  # A team's further metrics, and the outcomes.
+
+    def metrics(self, prefix: str) -> dict[str, float]:
+        named = {
+            "return": fmean(self.returns),
+            "return_std": pstdev(self.returns),
+            "length": fmean(self.lengths),
+        }
+        return {f"{prefix}/{name}": value for name, value in (named | self.means).items()}
 
 
 class Scorer:
@@ -32,46 +44,59 @@ class Scorer:
     """
 
     def __init__(
-        self, make_envs: Callable[[], PlayableEnvs], policy: Policy, seeds: list[int], max_steps: int
+        self,
+        make_envs: Callable[[], PlayableEnvs],
+        policy: Policy,
+        seeds: list[int],
+        max_steps: int,
+        outcome_keys: Sequence[str] = (),
     ) -> None:
-        self._make_envs, self._policy, self._seeds, self._max_steps = make_envs, policy, seeds, max_steps
-        self._envs: PlayableEnvs | None = None
+        self._outcome_keys = outcome_keys
+        self._make_envs, self.policy, self.seeds, self.max_steps = make_envs, policy, seeds, max_steps
+        self.envs: PlayableEnvs | None = None
         self._warned = False
 
     @torch.no_grad()
     @global_streams_kept()
     def episodes(self, weights: Tensors, stopped: Callable[[], bool] = bool) -> Episodes | None:
         """None if `stopped()` came first."""
-        load_weights(self._policy, weights)
-        self._envs = envs = self._envs or self._make_envs()
-        seed_global_streams(self._seeds[0])  # For a policy that draws from them.
+        load_weights(self.policy, weights)
+        self.envs = envs = self.envs or self._make_envs()
+        envs.outcome_keys = self._outcome_keys
+        seed_global_streams(self.seeds[0])  # For a policy that draws from them.
         if stopped():
             return None
-        results: dict[int, tuple[list[float], int]] = {}
-        while waiting := [i for i in range(len(self._seeds)) if i not in results][: envs.spec.num_envs]:
-            seeds = [self._seeds[waiting[i % len(waiting)]] for i in range(envs.spec.num_envs)]
+        results: dict[int, _Episode] = {}
+        while waiting := [i for i in range(len(self.seeds)) if i not in results][: envs.spec.num_envs]:
+            seeds = [self.seeds[waiting[i % len(waiting)]] for i in range(envs.spec.num_envs)]
             played = zip(waiting, self._play(envs, seeds, stopped), strict=False)
             if stopped():
                 return None
             results |= {episode: result for episode, result in played if result is not None}
-        totals, lengths = zip(*(results[episode] for episode in range(len(self._seeds))), strict=True)
-        by_agent = torch.tensor(totals, dtype=torch.float64)
+        returns, lengths, outcomes = zip(
+            *(results[episode] for episode in range(len(self.seeds))), strict=True
+        )
+        by_agent = torch.tensor(returns, dtype=torch.float64)
         team = {name: each.mean().item() for name, each in team_metrics(envs.spec.agents, by_agent).items()}
-        return Episodes(by_agent.mean(1).tolist(), list(lengths), team)
+        means = {name: total / count for name, (total, count) in totals(outcomes).items()}
+        return Episodes(by_agent.mean(1).tolist(), list(lengths), team | means)
 
     def _play(
         self, envs: PlayableEnvs, seeds: list[int], stopped: Callable[[], bool]
-    ) -> list[tuple[list[float], int] | None]:
+    ) -> list[_Episode | None]:
         """Each sub-env's first episode; None where a restart of its process lost it."""
         step = envs.reset(seeds)
-        carry = self._policy.initial_carry(tuple(step["first"].shape))
-        totals, lengths = np.zeros(step["rewards"].shape), np.zeros(len(seeds), int)
+        carry = self.policy.initial_carry(tuple(step["first"].shape))
+        outcomes: list[Outcome] = [{}] * len(seeds)
+        returns, lengths = np.zeros(step["rewards"].shape), np.zeros(len(seeds), int)
         playing, lost = np.ones(len(seeds), bool), np.zeros(len(seeds), bool)
-        for _ in range(self._max_steps):
-            _, env_actions, carry = self._policy.advance(step, carry, None)
+        for _ in range(self.max_steps):
+            _, env_actions, carry = self.policy.advance(step, carry, None)
             step = envs.step(env_actions)
             ended = (step["terminated"].numpy() | step["truncated"].numpy()).all(-1)
-            totals += step["rewards"].numpy() * playing[:, None]
+            for index, outcome in envs.outcomes.items():
+                outcomes[index] = outcome if playing[index] else outcomes[index]
+            returns += step["rewards"].numpy() * playing[:, None]
             lengths += playing
             lost |= playing & step["first"].numpy()[:, 0] & ~ended
             playing &= ~ended & ~lost
@@ -79,11 +104,11 @@ class Scorer:
                 break
         else:
             if not self._warned:
-                log.warning("An evaluation episode was cut off at eval.max_steps=%d.", self._max_steps)
+                log.warning("An evaluation episode was cut off at eval.max_steps=%d.", self.max_steps)
             self._warned = True
-        results = zip(totals.tolist(), lengths.tolist(), strict=True)
+        results = zip(returns.tolist(), lengths.tolist(), outcomes, strict=True)
         return [None if gone else result for gone, result in zip(lost, results, strict=True)]
 
     def close(self) -> None:
-        if self._envs is not None:
-            self._envs.close()
+        if self.envs is not None:
+            self.envs.close()

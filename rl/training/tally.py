@@ -10,17 +10,23 @@ import torch
 from torch import Tensor
 
 from rl.core.errors import ConfigError
+from rl.core.outcomes import SUCCESS_RATE, UNSHAPED_RETURN, Totals
 from rl.core.rows import Tensors, real_steps, stacked_numbers
 from rl.ops.returns import team_metrics
-from rl.system import distributed
+from rl.system import distributed, ranks
 from rl.training.collector import Round
 
 _PHASES = ("env", "acting", "learning", "waiting", "evaluating", "saving", "compiling")
 
 
 class Tally:
-    def __init__(self, agents: Sequence[str] = ()) -> None:
-        self._agents = agents
+    def __init__(
+        self, agents: Sequence[str] = (), outcome_keys: Sequence[str] = (), staggered: bool = False
+    ) -> None:
+        self._agents, self._outcome_names = agents, (SUCCESS_RATE, UNSHAPED_RETURN, *outcome_keys)
+        self._staggered = staggered
+        self._whole: Tensor | None = None  # If so: the sub-envs that are past their shortened episode.
+        self.outcomes: dict[str, float] = {}  # The newest mean of each.
         self.env_steps = self._episodes = self._restarts = 0
         self.times = dict.fromkeys(_PHASES, 0.0)
         self._sums: dict[str, tuple[float, float]] = {}  # Total and count.
@@ -59,6 +65,8 @@ class Tally:
         bases = torch.cat([sums[:1], sums.gather(0, boundaries.unsqueeze(-1).expand_as(gains))])
         self._running = sums[-1] - bases[-1]
         totals = sums[1:] - bases[:-1]
+        if self._staggered:
+            ended = self._whole_episodes(ended)
         by_name = {"return": totals[..., 0], "length": totals[..., 1]}
         by_name |= team_metrics(self._agents, totals[..., 2:])
         finished = (torch.stack(list(by_name.values()), -1) * ended.unsqueeze(-1)).sum((0, 1))
@@ -68,12 +76,30 @@ class Tally:
         ).tolist()
         for name, total in zip(by_name, episode_sums, strict=True) if episodes else ():
             self._add(f"train/{name}", total, episodes)
+        if episodes:
+            self._add_outcomes(collected.outcomes)
         self.env_steps += int(steps)
         self._episodes += int(episodes)
         self._restarts += int(restarts)
         for phase, seconds in collected.seconds.items():
             self.times[phase] += seconds
         return int(steps)
+
+    def _whole_episodes(self, ended: Tensor) -> Tensor:
+        """No first episode counts, even one that ended before its cut, or short ones would be favoured."""
+        whole = torch.zeros_like(ended[0]) if self._whole is None else self._whole.to(ended.device)
+        self._whole = whole | ended.any(0)
+        return ended & (whole | (ended.cumsum(0) > 1))
+
+    def _add_outcomes(self, outcomes: Totals) -> None:
+        if ranks.count() > 1:
+            own = torch.tensor(
+                [outcomes.get(name, (0, 0)) for name in self._outcome_names], dtype=torch.float64
+            )
+            outcomes = dict(zip(self._outcome_names, distributed.all_reduce_sum(own).tolist(), strict=True))
+        for name, (total, count) in outcomes.items():
+            if count:
+                self._add(f"train/{name}", total, count)
 
     def add_metrics(self, metrics: Tensors, loss_totals: Sequence[Tensor] = ()) -> tuple[list[str], bool]:
         """Returns the metrics that are left out as not finite, and whether the losses' totals are finite."""
@@ -112,6 +138,9 @@ class Tally:
     def row(self) -> dict[str, float]:
         """The means since the last row."""
         row = self.stamp() | {name: total / count for name, (total, count) in self._sums.items()}
+        if (unshaped := row.pop(f"train/{UNSHAPED_RETURN}", None)) is not None:
+            row["train/shaped_return"], row["train/return"] = row["train/return"], unshaped
+        self.outcomes |= {key: row[key] for name in self._outcome_names if (key := f"train/{name}") in row}
         steps, seconds = self._last_row
         row["train/episodes"], row["train/env_restarts"] = self._episodes, self._restarts
         row["time/steps_per_second"] = (self.env_steps - steps) / (row["train_seconds"] - seconds)
@@ -126,6 +155,8 @@ class Tally:
             "sums": self._sums,
             "running": self._running,
             "last_row": self._last_row,
+            "whole": self._whole,
+            "outcomes": self.outcomes,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -133,3 +164,5 @@ class Tally:
         self._began = perf_counter() - state["seconds"]
         self.times |= state["times"]
         self._sums, self._running, self._last_row = state["sums"], state["running"], state["last_row"]
+        self._whole, self.outcomes = state.get("whole"), state.get("outcomes", {})
+        self._staggered &= "whole" in state  # Release 0.1 counted them.

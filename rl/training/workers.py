@@ -2,7 +2,7 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from time import perf_counter
 from typing import Any
@@ -14,6 +14,7 @@ from rl.accel.compile import Accelerator
 from rl.core.agent import Policy
 from rl.core.envs import InfoKeys, TensorEnvs, info_shapes
 from rl.core.errors import ManyfoldError
+from rl.core.outcomes import summed
 from rl.core.rows import Tensors
 from rl.core.seeding import Role, derived_seed
 from rl.core.settings import Settings
@@ -82,6 +83,7 @@ class Workers:
         wrap: Accelerator,
         state: dict[str, Any] | None,
         info_keys: InfoKeys = (),
+        outcome_keys: Sequence[str] = (),
     ) -> list[str]:
         self._policy = policy
         self._weights = _mapped(self._weight_memory, _shapes(policy.state_dict()))
@@ -93,7 +95,9 @@ class Workers:
         self._compiles = wrap.inductor
         acting = copy.deepcopy(policy).cpu()
         on_cpu = Accelerator(wrap.inductor, onednn=wrap.onednn)
-        arguments = [(acting, rollout_steps, on_cpu, own, list(shapes.items())) for own in states]
+        arguments = [
+            (acting, rollout_steps, on_cpu, own, list(shapes.items()), outcome_keys) for own in states
+        ]
         reasons = self._all("start", arguments, starting=True)
         return list(dict.fromkeys(reason for own in reasons for reason in own))
 
@@ -101,12 +105,12 @@ class Workers:
         started = perf_counter()
         if self._ready is None and not self._collecting:
             self._begin()
-        rows, seconds, restarts = self._finished()
+        rows, seconds, restarts, outcomes = self._finished()
         self._ready = None
         if self._lag:
             self._begin()
         rows = {name: field.to(self._device) for name, field in rows.items()}
-        return Round(rows, {**seconds, "waiting": perf_counter() - started}, restarts)
+        return Round(rows, {**seconds, "waiting": perf_counter() - started}, restarts, outcomes)
 
     def heartbeat(self) -> int:
         return sum(int(beats[0]) for beats in self._heartbeats)
@@ -123,11 +127,11 @@ class Workers:
         if self._ready is None:
             results = self._answers(starting=self._compiles and not self._rows)
             self._collecting = False
-            shapes, times, restarts = zip(*results, strict=True)
+            shapes, times, restarts, outcomes = zip(*results, strict=True)
             self._rows = self._rows or [_mapped(memory, shapes[0]) for memory, _ in self._memories]
             rows = {name: torch.cat([own[name] for own in self._rows], 1) for name in self._rows[0]}
             seconds = {name: sum(own[name] for own in times) / len(times) for name in times[0]}
-            self._ready = Round(rows, seconds, sum(restarts))
+            self._ready = Round(rows, seconds, sum(restarts), summed(outcomes))
         return self._ready
 
     def call(self, method: str, /, *args: Any, **kwargs: Any) -> list[Any]:
@@ -176,14 +180,14 @@ class _Worker:
         return self._collector.spec
 
     def start(
-        self, policy: Policy, rollout_steps: int, wrap: Accelerator, state: Any, info_keys: InfoKeys
+        self, policy: Policy, rollout_steps: int, wrap: Accelerator, state: Any, *keys: Any
     ) -> list[str]:
         self._policy, self._wrap, self._own_weights = policy, wrap, policy.state_dict()
         self._weights = _mapped(self._weight_memory, _shapes(self._own_weights))
         if state and "streams" in state:
             restore_global_streams(state["streams"])
             wrap.histories = state["compile"]
-        return self._collector.start(policy, rollout_steps, wrap, state, info_keys)
+        return self._collector.start(policy, rollout_steps, wrap, state, *keys)
 
     def call(self, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any] | ManyfoldError:
         """An error is an answer too, so that all workers' answers are read and the caller may go on."""
@@ -192,7 +196,8 @@ class _Worker:
         except ManyfoldError as error:
             return error
 
-    def collect(self, extra: dict[str, Any], changes: Changes) -> tuple[Shapes | None, dict[str, float], int]:
+    def collect(self, extra: dict[str, Any], changes: Changes) -> tuple[Any, ...]:
+        """The rows' shapes, only the first time, and the rest of the `Round`."""
         if extra:
             self._policy.load_state_dict(extra, strict=False)
         apply(self._policy, changes)
@@ -200,13 +205,13 @@ class _Worker:
             self._wrap.trust(self._policy)
         for name, shared in self._weights.items():
             self._own_weights[name].copy_(shared)
-        rows, seconds, restarts = self._collector.collect()
+        rows, *notes = self._collector.collect()
         shapes = None
         if not self._rows:
             self._rows = _mapped(self._row_memory, shapes := _shapes(rows))
         for name, shared in self._rows.items():
             shared.copy_(rows[name])
-        return shapes, seconds, restarts
+        return shapes, *notes
 
 
 def _shapes(tensors: Tensors) -> Shapes:

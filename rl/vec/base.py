@@ -4,29 +4,45 @@ import contextlib
 import copy
 from collections.abc import Iterator, Sequence
 from numbers import Integral
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from gymnasium import error, spaces
 from gymnasium.vector import AutoresetMode, VectorEnv
-from gymnasium.vector.utils import batch_space
+from gymnasium.vector.utils import batch_differing_spaces, batch_space
 
 from rl.core.errors import SubEnvContractError, SubEnvError
 from rl.core.layout import Layout, MisfitError, difference
 from rl.system.shared import Arrays, Shapes
-from rl.vec.block import Description, Extras, Loose
+from rl.vec.block import Description, Extras, Factory, Loose
+from rl.vec.faults import as_raised
 from rl.vec.infos import Infos, merged, merged_tables, table_rows
 
 Arguments = Sequence[tuple[Any, ...]]  # One tuple for each block.
 Step = tuple[Any, np.ndarray, np.ndarray, np.ndarray, dict[str, Any]]
 
-_NEW, _READY, _STEPPING, _BROKEN, _CLOSED = range(5)
+_NEW, _READY, _BROKEN, _CLOSED = range(4)
+
+
+class Batching(NamedTuple):
+    """Those of `make_vec`'s arguments that every backend has."""
+
+    autoreset_mode: AutoresetMode
+    join_spaces: bool
+    observation_mode: Any
+
+
+class _MaskError(TypeError, ValueError):
+    """Gymnasium raises the one for a wrong dtype, and the other for a wrong shape."""
 
 
 class BlockVectorEnv(VectorEnv[Any, Any, np.ndarray]):
     """What `make_vec` returns."""
 
     restarts = 0  # Child processes replaced so far.
+    copy = True  # What it returns is never written again.
+    raises_own_kinds = True  # Whether a `SubEnvError` is also of the class that the sub-env raised.
+    _survives_faults = False  # Whether a full reset may follow one.
 
     def _start(self, method: str, arguments: Arguments) -> None:
         """Have every block begin one of its methods."""
@@ -43,11 +59,12 @@ class BlockVectorEnv(VectorEnv[Any, Any, np.ndarray]):
     def _shut_down(self, grace: float) -> None:
         raise NotImplementedError
 
-    def _open(self, rows: list[slice], mode: AutoresetMode, join_spaces: bool) -> None:
+    def _open(self, factories: Sequence[Factory], rows: list[slice], batching: Batching) -> None:
         """Build the sub-envs, of which block i has `rows[i]`. Ends a backend's constructor."""
-        self._rows, self.autoreset_mode, self.num_envs = rows, mode, rows[-1].stop
+        self._rows, self.env_fns, self.num_envs = rows, factories, len(factories)
+        self.autoreset_mode, join_spaces, self.observation_mode = batching
         self._no_arguments: Arguments = [()] * len(rows)
-        self._state = _NEW
+        self._state, self._pending = _NEW, ""  # The method that was started and not yet waited for.
         try:
             built = self._run("build", self._no_arguments)
             self._describe([description for block in built for description in block], join_spaces)
@@ -64,11 +81,12 @@ class BlockVectorEnv(VectorEnv[Any, Any, np.ndarray]):
                 cause = f"is the same object as sub-env {twin}. Make a new env in every call."
                 raise SubEnvContractError(index, cause)
             for name in () if join_spaces else ("observation_space", "action_space"):
-                if found := difference(getattr(env, name), getattr(first, name)):
+                bounds = self.observation_mode == "same" or name == "action_space"
+                if found := difference(getattr(env, name), getattr(first, name), box_bounds=bounds):
                     raise SubEnvContractError(
                         index,
                         f"has another {name} than sub-env 0: {found}. "
-                        "Make them equal, or pass join_spaces=True to make_vec.",
+                        "Make them equal, or give make_vec observation_mode='different' or join_spaces=True.",
                     )
         self.metadata = {**first.metadata, "autoreset_mode": self.autoreset_mode}
         self.render_mode, self.spec = first.render_mode, first.spec
@@ -84,6 +102,12 @@ class BlockVectorEnv(VectorEnv[Any, Any, np.ndarray]):
             self.observation_space = batch_space(first.observation_space, self.num_envs)
             self.action_space = batch_space(first.action_space, self.num_envs)
             self._layouts = [Layout(first.observation_space)] * self.num_envs
+        if self.observation_mode == "different":
+            self.observation_space = batch_differing_spaces([env.observation_space for env in envs])
+        elif self.observation_mode != "same":
+            self.observation_space, self.single_observation_space = self.observation_mode
+            if found := difference(first.observation_space, self.single_observation_space, box_bounds=False):
+                raise SubEnvContractError(0, f"has another observation_space than observation_mode: {found}.")
         self._action_layout = Layout(first.action_space, whole=join_spaces)
 
     def _allocate(self) -> None:
@@ -109,7 +133,15 @@ class BlockVectorEnv(VectorEnv[Any, Any, np.ndarray]):
 
     def _run(self, method: str, arguments: Arguments) -> list[Any]:
         self._start(method, arguments)
-        return self._finish()
+        return self._results()
+
+    def _results(self, timeout: float | None = None) -> list[Any]:
+        try:
+            return self._finish(timeout)
+        except SubEnvError as fault:
+            if self.raises_own_kinds and (own := as_raised(fault)) is not fault:
+                raise own from fault.__cause__
+            raise
 
     def reset(
         self,
@@ -118,19 +150,29 @@ class BlockVectorEnv(VectorEnv[Any, Any, np.ndarray]):
         options: dict[str, Any] | None = None,
     ) -> tuple[Any, dict[str, Any]]:
         """With one seed, sub-env i gets `seed + i`. `options["reset_mask"]` picks whom to reset."""
+        self.reset_async(seed, options)
+        return self.reset_wait()
+
+    def reset_async(self, seed: Any = None, options: dict[str, Any] | None = None) -> None:
+        if self._state == _BROKEN and self._survives_faults:
+            self._state = _NEW
         self._require("reset", _NEW, _READY)
         seeds, mask = self._seeds(seed), [True] * self.num_envs
         if options is not None and "reset_mask" in options:
             options = dict(options)
             chosen = np.asarray(options.pop("reset_mask"))
             if chosen.shape != (self.num_envs,) or chosen.dtype != np.bool_:
-                raise ValueError(f"reset_mask must be {self.num_envs} booleans, not {chosen!r}.")
+                raise _MaskError(f"reset_mask must be {self.num_envs} booleans, not {chosen!r}.")
             if self._state == _NEW and not chosen.all():
                 raise error.ResetNeeded("Reset all sub-envs once before using a reset_mask.")
             mask = chosen.tolist()
         self._start("reset", [(seeds[rows], options, mask[rows]) for rows in self._rows])
-        self._state = _BROKEN  # Stays so if anything below fails.
-        infos = self._gathered(self._finish())
+        self._pending = "reset"
+
+    def reset_wait(self, timeout: float | None = None) -> tuple[Any, dict[str, Any]]:
+        self._require_pending("reset")
+        self._state, self._pending = _BROKEN, ""  # Stays so if anything below fails.
+        infos = self._gathered(self._results(timeout))
         self._state = _READY
         return self._batch(), infos
 
@@ -149,7 +191,7 @@ class BlockVectorEnv(VectorEnv[Any, Any, np.ndarray]):
 
     def step_async(self, actions: Any) -> None:
         """Start a step. Bad actions are refused before any sub-env moves."""
-        if self._state != _READY:
+        if self._state != _READY or self._pending:
             self._require("step", _READY)
         if self.autoreset_mode is AutoresetMode.DISABLED:
             self._refuse_finished()
@@ -164,7 +206,7 @@ class BlockVectorEnv(VectorEnv[Any, Any, np.ndarray]):
             self._start("step", self._no_arguments)
         else:
             self._start("step", self._written(actions))
-        self._state = _STEPPING
+        self._pending = "step"
 
     def _refuse_finished(self) -> None:
         finished = np.flatnonzero(self._terminated | self._truncated)
@@ -198,11 +240,10 @@ class BlockVectorEnv(VectorEnv[Any, Any, np.ndarray]):
 
     def step_wait(self, timeout: float | None = None) -> Step:
         """Finish the step. `timeout` replaces the vector env's own for this call."""
-        if self._state != _STEPPING:
-            self._require("step_wait", _NEW, _READY)
-            raise error.NoAsyncCallError("Call step_async before step_wait.", "step")
-        self._state = _BROKEN  # Stays so if anything below fails.
-        results = self._finish(timeout)
+        if self._pending != "step":
+            self._require_pending("step")
+        self._state, self._pending = _BROKEN, ""  # Stays so if anything below fails.
+        results = self._results(timeout)
         infos = self._gathered(results) if any(results) else {}
         self._state = _READY
         terminated, truncated = self._terminated.copy(), self._truncated.copy()
@@ -230,11 +271,21 @@ class BlockVectorEnv(VectorEnv[Any, Any, np.ndarray]):
 
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         """Each sub-env's result of calling the method, or its attribute if that is not callable."""
+        self.call_async(name, *args, **kwargs)
+        return self.call_wait()
+
+    def call_async(self, name: str, /, *args: Any, **kwargs: Any) -> None:
         if name in ("reset", "step", "close"):
             raise ValueError(f"Use the vector env's own {name}(), not call({name!r}).")
-        with self._asking("call"):
-            results = self._run("call", [(name, args, kwargs)] * len(self._rows))
-        return tuple(result for block in results for result in block)
+        self._require("call", _NEW, _READY)
+        self._start("call", [(name, args, kwargs)] * len(self._rows))
+        self._pending = "call"
+
+    def call_wait(self, timeout: float | None = None) -> tuple[Any, ...]:
+        self._require_pending("call")
+        self._pending = ""
+        with self._asking():
+            return tuple(result for block in self._results(timeout) for result in block)
 
     def get_attr(self, name: str) -> tuple[Any, ...]:
         return self.call(name)
@@ -245,13 +296,13 @@ class BlockVectorEnv(VectorEnv[Any, Any, np.ndarray]):
             values = [values] * self.num_envs
         if len(values) != self.num_envs:
             raise ValueError(f"set_attr needs {self.num_envs} values, not {len(values)}.")
-        with self._asking("set_attr"):
+        self._require("set_attr", _NEW, _READY)
+        with self._asking():
             self._run("set_attr", [(name, values[rows]) for rows in self._rows])
 
     @contextlib.contextmanager
-    def _asking(self, what: str) -> Iterator[None]:
+    def _asking(self) -> Iterator[None]:
         """An exception in `call` or `set_attr` leaves the vector env usable; a lost block does not."""
-        self._require(what, _NEW, _READY)
         try:
             yield
         finally:
@@ -273,22 +324,29 @@ class BlockVectorEnv(VectorEnv[Any, Any, np.ndarray]):
     def np_random_seed(self) -> Any:
         return self.get_attr("np_random_seed")
 
+    def _require_pending(self, method: str) -> None:
+        if self._state in (_BROKEN, _CLOSED):
+            self._require(f"{method}_wait")
+        if self._pending != method:
+            raise error.NoAsyncCallError(f"Call {method}_async before {method}_wait.", method)
+
     def _require(self, what: str, *states: int) -> None:
+        if self._pending:
+            raise error.AlreadyPendingCallError(f"Call {self._pending}_wait before {what}.", self._pending)
         if self._state in states:
             return
         if self._state == _NEW:
             raise error.ResetNeeded(f"Call reset before {what}.")
-        if self._state == _STEPPING:
-            raise error.AlreadyPendingCallError(f"Call step_wait before {what}.", "step")
         if self._state == _CLOSED:
             raise error.ClosedEnvironmentError(f"Cannot {what}: the vector env is closed.")
-        raise RuntimeError(f"Cannot {what} after a fault. Close this vector env and make a new one.")
+        fix = "Reset it first" if self._survives_faults else "Close this vector env and make a new one"
+        raise RuntimeError(f"Cannot {what} after a fault. {fix}.")
 
-    def close_extras(self, timeout: float | None = None, terminate: bool = False) -> None:
+    def close_extras(self, timeout: float | None = None, terminate: bool = False, **_: Any) -> None:
         """Sub-envs get `timeout` seconds to close: by default 10, and 1 after a fault."""
         if timeout is None:
             timeout = 10.0 if self._state in (_NEW, _READY) and self._is_idle() else 1.0
-        self._state = _CLOSED
+        self._state, self._pending = _CLOSED, ""
         self._shut_down(0.0 if terminate else timeout)
 
     def __enter__(self) -> Self:
@@ -296,15 +354,3 @@ class BlockVectorEnv(VectorEnv[Any, Any, np.ndarray]):
 
     def __exit__(self, *exception: object) -> None:
         self.close()
-
-
-def hung(index: int, method: str, seconds: float) -> SubEnvError:
-    return SubEnvError(
-        index,
-        f"hung: it timed out in {method} after {seconds:g} s. If it is only slow, raise the timeout.",
-    )
-
-
-def patience(method: str, timeout: float | None) -> float | None:
-    """Building loads libraries and simulators, so it gets far longer than a step."""
-    return max(10 * timeout, 30.0) if timeout is not None and method == "build" else timeout

@@ -65,12 +65,14 @@ class Block:
             raise SubEnvError(self._cursor[0], f"exited with exit code {error.code}.") from error
         except Exception as error:
             if method == "build" and isinstance(error, (ManyfoldError, ImportError, gymnasium.error.Error)):
-                raise SubEnvError(self._cursor[0], f"could not be made. {error}") from error
+                raise SubEnvError(self._cursor[0], f"could not be made. {error}").of_kind(
+                    type(error)
+                ) from error
             missing = method == "call" and isinstance(error, AttributeError)
             trace = "".join(traceback.format_exception(error)).rstrip()
             raise (SubEnvAttributeError if missing else SubEnvError)(
                 self._cursor[0], f"raised {type(error).__name__} in {method}: {error}\n{trace}"
-            ) from error
+            ).of_kind(type(error)) from error
 
     def _each(self, items: Iterable[Any]) -> Iterator[tuple[int, Any]]:
         for index, item in enumerate(items, self._indices.start):

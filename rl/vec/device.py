@@ -1,8 +1,9 @@
 """`vec=gpu`: envs that are batched in torch and never leave the run's device."""
 
 import contextlib
+import dataclasses
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -14,6 +15,7 @@ from rl.core import checks
 from rl.core.agent import Accelerate
 from rl.core.envs import InfoShapes, TensorEnvs
 from rl.core.errors import ConfigError
+from rl.core.outcomes import Outcome
 from rl.core.rows import Tensors, refuse_non_finite
 from rl.core.spec import EnvSpec
 from rl.core.team import Team
@@ -54,6 +56,8 @@ class _DeviceEnvs:
     """`again` builds the env anew, once its seed is known."""
 
     restarts = 0
+    outcomes: dict[int, Outcome] = {}  # noqa: RUF012  They have no infos.
+    outcome_keys: Sequence[str] = ()
 
     def __init__(
         self,
@@ -108,6 +112,13 @@ class _DeviceEnvs:
             step[name] = part.to(dtype)
         return {name: field.unsqueeze(1) for name, field in step.items()}
 
+    def _actions(self, env_actions: Tensor) -> Any:
+        actions, layout = env_actions if self.spec.team else env_actions[:, 0], self.spec.action_layout
+        if not layout.nested:
+            return actions
+        parts = zip(layout.leaves, layout.unflattened(actions), strict=True)
+        return layout.join([part.to(getattr(torch, str(leaf.space.dtype))) for leaf, part in parts])
+
     def _checked(self, step: Tensors) -> Tensors:
         """Broadcasting would let a wrong shape through in silence."""
         for name, field in step.items():
@@ -142,6 +153,7 @@ class AutoresetEnvs(_DeviceEnvs):
     ) -> None:
         super().__init__(rules, num_envs, device, again)
         self._stagger = stagger
+        self.spec = dataclasses.replace(self.spec, staggered=stagger and bool(rules.max_episode_steps))
         self._ours = type(rules).__module__.startswith("rl.")  # And so known to be pure.
         self._apart = contextlib.nullcontext() if self._ours else self._streams
         self._wrap: Accelerate = lambda function: function
@@ -209,7 +221,7 @@ class AutoresetEnvs(_DeviceEnvs):
         self, state: Tensors, clocks: Tensor, finished: Tensor, actions: Tensor, uniforms: Tensor
     ) -> tuple[Tensors, Tensor, Tensor, Tensors]:
         # A sub-env either starts or advances, so the two can share the draws.
-        fresh, actions = self._rules.start(uniforms.T), actions if self.spec.team else actions[:, 0]
+        fresh, actions = self._rules.start(uniforms.T), self._actions(actions)
         moved, rewards, terminated = self._rules.advance(state, actions, uniforms.T)
         state = {
             name: torch.where(finished.view(-1, *[1] * (field.ndim - 1)), field, moved[name])
@@ -303,7 +315,7 @@ class SimulatorEnvs(_DeviceEnvs):
         if self._spare_seeds is not None:
             return self.reset(self._spare_seeds)
         with self._streams:
-            observations, rewards, terminated, truncated = self._env.step(env_actions[:, 0])
+            observations, rewards, terminated, truncated = self._env.step(self._actions(env_actions))
         terminated, truncated = terminated.bool(), truncated.bool()
         return _copied(self._tensors(observations, rewards, terminated, truncated, terminated | truncated))
 
@@ -346,6 +358,7 @@ class EnvsOnHost:
     def __init__(self, env: Callable[..., Any], device: torch.device, num_envs: int) -> None:
         self._envs, self._device = make_device_envs(env, device, num_envs), device
         self.spec, self.close = self._envs.spec, self._envs.close
+        self.outcomes, self.outcome_keys = self._envs.outcomes, self._envs.outcome_keys
 
     def reset(self, seeds: list[int]) -> Tensors:
         return {name: field.cpu() for name, field in self._envs.reset(seeds).items()}

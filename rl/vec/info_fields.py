@@ -1,13 +1,18 @@
-"""Entries of the envs' infos as fields of a step."""
+"""Entries of a vector env's infos: as fields of a step, and as the outcomes of episodes."""
 
+import contextlib
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from rl.core.envs import INFO, InfoShapes
 from rl.core.errors import SubEnvContractError
+from rl.core.outcomes import SUCCESS_RATE, UNSHAPED_RETURN, Outcome
 from rl.core.spec import EnvSpec
 from rl.envs.contract import BreachError, numbers
+
+_UNASKED = {"success": SUCCESS_RATE, "is_success": SUCCESS_RATE, UNSHAPED_RETURN: UNSHAPED_RETURN}
 
 
 def info_fields(infos: dict[str, Any], shapes: InfoShapes, spec: EnvSpec) -> dict[str, np.ndarray]:
@@ -17,7 +22,7 @@ def info_fields(infos: dict[str, Any], shapes: InfoShapes, spec: EnvSpec) -> dic
         fields[INFO + key] = field = np.full((spec.num_envs, spec.num_agents, *shape), np.nan, np.float32)
         if key not in infos:
             continue
-        values, given = infos[key], infos[f"_{key}"]
+        values, given = infos[key], np.asarray(infos.get(f"_{key}", np.ones(spec.num_envs, bool)))
         if f"__{key}" in infos:  # It has taken the place of the mask.
             cause = f"gave info[{'_' + key!r}], which hides who gave info[{key!r}]. Rename one."
             raise SubEnvContractError(int(infos[f"__{key}"].argmax()), cause)
@@ -32,3 +37,37 @@ def info_fields(infos: dict[str, Any], shapes: InfoShapes, spec: EnvSpec) -> dic
             except BreachError as breach:
                 raise SubEnvContractError(index, f"{breach.what}.") from None
     return fields
+
+
+def outcomes(infos: dict[str, Any], ended: np.ndarray, keys: Sequence[str], team: bool) -> dict[int, Outcome]:
+    """For the sub-envs whose episodes have ended. A team's value is the mean over the agents that have it."""
+    if not keys and infos.keys().isdisjoint(_UNASKED):
+        return {}
+    found: dict[int, Outcome] = {}
+    for index in np.flatnonzero(ended).tolist():
+        outcome = found.setdefault(index, {})
+        for key, name in _UNASKED.items():
+            with contextlib.suppress(BreachError):  # It may mean something else in this env.
+                outcome |= _number(infos, key, index, team, name)
+        try:
+            for key in keys:
+                outcome |= _number(infos, key, index, team, key)
+        except BreachError as breach:
+            raise SubEnvContractError(index, f"{breach.what}. log.info takes numbers.") from None
+    return found
+
+
+def _number(infos: Any, key: str, index: int, team: bool, name: str) -> Outcome:
+    """A key with dots may also be a path into nested infos."""
+    for part in [key] if key in infos else key.split("."):
+        if not isinstance(infos, dict) or part not in infos:
+            return {}
+        if f"_{part}" in infos and not infos[f"_{part}"][index]:
+            return {}
+        infos = infos[part]
+    value: Any = dict.fromkeys(infos, ...) if isinstance(infos, dict) else infos[index]
+    if team and np.ndim(value) == 1 and not np.isnan(value).all():
+        value = np.nanmean(value)
+    elif value is None or (team and np.ndim(value) == 1):
+        return {}
+    return {name: float(numbers(f"info[{key!r}]", value).item())}

@@ -8,11 +8,11 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from gymnasium.vector import AutoresetMode
 
 from rl.system.shared import Arrays, Shapes
-from rl.vec.base import Arguments, BlockVectorEnv, hung, patience
+from rl.vec.base import Arguments, Batching, BlockVectorEnv
 from rl.vec.block import Block, Env, Factory
+from rl.vec.faults import hung, patience
 
 
 class _LocalVectorEnv(BlockVectorEnv):
@@ -32,9 +32,11 @@ class _LocalVectorEnv(BlockVectorEnv):
 class SyncVectorEnv(_LocalVectorEnv):
     """One block, stepped by the caller."""
 
-    def __init__(self, factories: Sequence[Factory], mode: AutoresetMode, join_spaces: bool) -> None:
-        self._blocks = [Block(factories, 0, mode, np.zeros(1, np.int64))]
-        self._open([slice(0, len(factories))], mode, join_spaces)
+    _survives_faults = True
+
+    def __init__(self, factories: Sequence[Factory], batching: Batching) -> None:
+        self._blocks = [Block(factories, 0, batching.autoreset_mode, np.zeros(1, np.int64))]
+        self._open(factories, [slice(0, len(factories))], batching)
 
     def _start(self, method: str, arguments: Arguments) -> None:
         self._method, self._arguments = method, arguments[0]
@@ -49,14 +51,8 @@ class SyncVectorEnv(_LocalVectorEnv):
 class ThreadVectorEnv(_LocalVectorEnv):
     """A thread for each sub-env, which builds, steps and closes it."""
 
-    def __init__(
-        self,
-        factories: Sequence[Factory],
-        mode: AutoresetMode,
-        join_spaces: bool,
-        timeout: float | None,
-    ) -> None:
-        self._timeout = timeout
+    def __init__(self, factories: Sequence[Factory], batching: Batching, timeout: float | None) -> None:
+        self._timeout, mode = timeout, batching.autoreset_mode
         self._blocks = [Block([f], i, mode, np.zeros(1, np.int64)) for i, f in enumerate(factories)]
         self._commands: list[queue.SimpleQueue[Any]] = [queue.SimpleQueue() for _ in factories]
         self._replies: queue.SimpleQueue[tuple[int, Any, BaseException | None]] = queue.SimpleQueue()
@@ -69,7 +65,7 @@ class ThreadVectorEnv(_LocalVectorEnv):
         for thread in self._threads:
             thread.start()
         self._dismiss = weakref.finalize(self, _dismiss, self._commands)
-        self._open([slice(i, i + 1) for i in range(len(factories))], mode, join_spaces)
+        self._open(factories, [slice(i, i + 1) for i in range(len(factories))], batching)
 
     def _start(self, method: str, arguments: Arguments) -> None:
         self._method = method
@@ -78,7 +74,7 @@ class ThreadVectorEnv(_LocalVectorEnv):
             commands.put((method, own))
 
     def _finish(self, timeout: float | None = None) -> list[Any]:
-        seconds = patience(self._method, timeout or self._timeout)
+        seconds = patience(self._method, self._timeout if timeout is None else timeout)
         deadline = time.monotonic() + (seconds or 0)
         results: list[Any] = [None] * self.num_envs
         errors: dict[int, BaseException] = {}

@@ -2,15 +2,16 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import cast
+from typing import Any, cast
 
+from gymnasium import Space
 from gymnasium.vector import AutoresetMode
 
 from rl.core import checks
 from rl.core.errors import ArgumentError
 from rl.envs.gym import make_gym
 from rl.system.resources import own_cores
-from rl.vec.base import BlockVectorEnv
+from rl.vec.base import Batching, BlockVectorEnv
 from rl.vec.block import Factory
 from rl.vec.local import SyncVectorEnv, ThreadVectorEnv
 from rl.vec.subproc import SubprocVectorEnv
@@ -26,6 +27,9 @@ def make_vec(
     num_processes: int | None = None,
     timeout: float | None = None,
     max_restarts: int = 0,
+    observation_mode: str | tuple[Space[Any], Space[Any]] = "same",
+    copy: bool = True,
+    shared_memory: bool = True,
 ) -> BlockVectorEnv:
     """A `gymnasium.vector.VectorEnv`.
 
@@ -40,6 +44,8 @@ def make_vec(
         num_processes: For "subproc". Default: the usable cores. Never more than `num_envs`.
         timeout: For "subproc" and "thread": seconds before one sub-env's call counts as hung.
         max_restarts: For "subproc": how many crashed or hung children to replace, in all.
+        observation_mode: As in Gymnasium: "same", "different" bounds, or the batched and the single space.
+        copy, shared_memory: Gymnasium's. Neither changes a result there, and neither has an effect here.
     """
     factories = _factories(env, num_envs)
     if backend == "async":
@@ -50,18 +56,25 @@ def make_vec(
     if not isinstance(autoreset_mode, AutoresetMode):
         modes = [mode.value for mode in AutoresetMode]
         autoreset_mode = AutoresetMode(checks.one_of("autoreset_mode", autoreset_mode, modes))
+    if not isinstance(observation_mode, tuple) or len(observation_mode) != 2:
+        checks.one_of("observation_mode", observation_mode, ("same", "different"))
+    elif not all(isinstance(space, Space) for space in observation_mode):
+        raise TypeError(f"observation_mode must hold two spaces, not {observation_mode!r}.")
+    if join_spaces and observation_mode != "same":
+        raise ArgumentError("observation_mode has no meaning with join_spaces. Give one of them.")
+    batching = Batching(autoreset_mode, join_spaces, observation_mode)
     if backend == "subproc":
         wanted = own_cores() if num_processes is None else num_processes
         processes = min(checks.whole("num_processes", wanted), len(factories))
-        return SubprocVectorEnv(factories, autoreset_mode, join_spaces, processes, timeout, max_restarts)
+        return SubprocVectorEnv(factories, batching, processes, timeout, max_restarts)
     if num_processes is not None or max_restarts:
         name = "max_restarts" if max_restarts else "num_processes"
         raise ArgumentError(f"{name} needs the subproc backend, not {backend}.")
     if backend == "thread":
-        return ThreadVectorEnv(factories, autoreset_mode, join_spaces, timeout)
+        return ThreadVectorEnv(factories, batching, timeout)
     if timeout is not None:
         raise ArgumentError("timeout needs the subproc or thread backend: sync cannot leave a step.")
-    return SyncVectorEnv(factories, autoreset_mode, join_spaces)
+    return SyncVectorEnv(factories, batching)
 
 
 def _factories(env: str | Factory | Sequence[Factory], num_envs: int | None) -> list[Factory]:

@@ -16,8 +16,9 @@ from rl.system.process import Child, end_children
 from rl.system.shared import Arrays, Shapes, SharedMemory
 from rl.system.stalls import Stalls
 from rl.vec import child
-from rl.vec.base import Arguments, BlockVectorEnv, hung, patience
+from rl.vec.base import Arguments, Batching, BlockVectorEnv
 from rl.vec.block import Factory
+from rl.vec.faults import hung, patience
 from rl.vec.mailbox import Mailbox, Watch, cell_shapes
 
 log = logging.getLogger(__name__)
@@ -34,8 +35,7 @@ class SubprocVectorEnv(BlockVectorEnv):
     def __init__(
         self,
         factories: Sequence[Factory],
-        mode: AutoresetMode,
-        join_spaces: bool,
+        batching: Batching,
         num_processes: int,
         timeout: float | None,
         max_restarts: int,
@@ -58,7 +58,7 @@ class SubprocVectorEnv(BlockVectorEnv):
         self._release = weakref.finalize(self, _release, self._children, self._memories)
         self._children += (Child("env", child.serve, self._memories) for _ in rows)
         registry = child.packed_registry()
-        cores = _own_cores(num_processes)
+        mode, cores = batching.autoreset_mode, _own_cores(num_processes)
         self._assignments = [
             child.Assignment(pickled[p], registry, own.start, mode, p, cores[p], cells, shapes, self._memory)
             for p, own in enumerate(rows)
@@ -71,7 +71,12 @@ class SubprocVectorEnv(BlockVectorEnv):
         self._attributes: dict[str, Arguments] = {}
         self._before: tuple[list[Any], list[bool]] | None = None
         self._has_observations = False
-        self._open(rows, mode, join_spaces)
+        self._open(factories, rows, batching)
+
+    @property
+    def processes(self) -> list[Child]:
+        """One for each block, with `pid` and `is_alive()`."""
+        return self._children[:]
 
     def _assign(self, place: int) -> None:
         channel = self._children[place].channel
@@ -103,7 +108,7 @@ class SubprocVectorEnv(BlockVectorEnv):
         if self._watch.all_empty():
             self._waiting.clear()
             return results
-        stalls, waiting, timeout = Stalls(), self._waiting, timeout or self._timeout
+        stalls, waiting, timeout = Stalls(), self._waiting, self._timeout if timeout is None else timeout
         while waiting:
             try:
                 place, result = self._answer(self._watch, waiting, self._method, timeout, stalls)

@@ -18,7 +18,8 @@ from rl.nets import CNN
 from rl.nets.preprocessor import Preprocessor
 from rl.training.collector import Collector
 from rl.vec.device import AutoresetEnvs
-from rl.vec.host import HostEnvs, _Upload
+from rl.vec.host import HostEnvs
+from rl.vec.tensors import _Upload
 from tests.commands import SMALL, train
 from tests.probes import Sampler
 from tests.rollouts import AGENTS, CPU, OFF_POLICY, SMALL_NET, TEAMS, Trial, action_space_for

@@ -62,7 +62,7 @@ def test_the_run_folder(finished_run):
         (["env._target_=nowhere.Env"], "env._target_ is nowhere.Env, which cannot be loaded"),
         (["agent=dqn"], "needs Discrete actions. Try agent=sac"),
         (["agent=sac", "env=cartpole"], "needs a Box with finite bounds. Try agent=dqn"),
-        (probe("Sampler", actions="tuple"), "agent ppo cannot handle the env's action space"),
+        (probe("Sampler", actions="text"), "agent ppo cannot handle the env's action space"),
         (probe("Sampler", observations="text"), "no fixed size"),
         (["vec.num_envs=0"], "vec.num_envs must be a whole number of at least 1, not 0"),
         (["vec=subproc", "vec.timeout=-1"], "vec.timeout must be a number above 0"),

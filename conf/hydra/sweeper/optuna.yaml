@@ -1,6 +1,8 @@
-# Needs the sweep extra. It maximises the mean of eval_return over the seeds.
+# Needs the sweep extra. A trial's score is the mean over its seeds of the metric's final value.
 _target_: hydra_plugins.manyfold.Search
 params: null                  # Overrides, as KEY: VALUES. The command line's beat them.
+metric: eval/return           # Any that is logged, such as eval/success_rate.
+direction: maximize           # or minimize
 n_trials: 20                  # In all. Give more to continue a study.
 n_jobs: 1                     # Trials at a time, for a parallel launcher.
 seeds: [100, 101, 102]        # A trial runs them in turn, and may be pruned after each.

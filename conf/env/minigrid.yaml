@@ -1,0 +1,4 @@
+# Needs the minigrid extra.
+_target_: rl.envs.minigrid.make_minigrid
+id: MiniGrid-DoorKey-5x5-v0
+kwargs: {}

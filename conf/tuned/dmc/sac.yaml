@@ -1,0 +1,14 @@
+# @package _global_
+# Tuned on cartpole-swingup alone. Harder tasks need more steps.
+preset: dmc/sac
+total_steps: 100_000
+agent:
+  rollout_steps: 8
+  replay_ratio: 0.5
+  learning_starts: 2_000
+  n_step: 3
+  tau: 0.01
+  learning_rate: 1e-3
+  temperature: 0.1
+eval:
+  episodes: 10

@@ -1,0 +1,22 @@
+"""The mazes of Gymnasium-Robotics."""
+
+import contextlib
+import io
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import gymnasium
+
+from rl.core.errors import needs_extra
+from rl.envs.gym import make_gym
+
+# On import it prints a notice about its other envs.
+with needs_extra("env=point_maze", "point_maze"), contextlib.redirect_stderr(io.StringIO()):
+    import gymnasium_robotics  # noqa: F401  It registers the ids.
+
+
+def make_point_maze(id: str, kwargs: Mapping[str, Any] | None = None) -> gymnasium.Env[Any, Any]:
+    env = make_gym(id, kwargs)
+    Path(env.get_wrapper_attr("tmp_xml_file_path")).unlink()  # The package would leave one for each env.
+    return env

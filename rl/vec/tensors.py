@@ -1,0 +1,130 @@
+"""A Gymnasium vector env's steps as training sees them: tensors on the run's device."""
+
+import logging
+from collections.abc import Sequence
+from functools import cache
+from math import isfinite
+from typing import Any
+
+import numpy as np
+import torch
+
+from rl.core.agent import Accelerate
+from rl.core.envs import InfoShapes
+from rl.core.outcomes import Outcome
+from rl.core.rows import Tensors, refuse_non_finite
+from rl.core.spaces import MASK
+from rl.core.spec import EnvSpec
+from rl.envs.teams import FLAGS
+from rl.system.shared import packed_arrays, packed_size
+from rl.vec.info_fields import info_fields, outcomes
+
+log = logging.getLogger(__name__)
+
+
+class VectorTensors:
+    """What our own vector envs and those from outside share."""
+
+    def __init__(self, spec: EnvSpec, device: torch.device) -> None:
+        self.spec = spec
+        self.outcomes: dict[int, Outcome] = {}
+        self.outcome_keys: Sequence[str] = ()
+        self._info_shapes: InfoShapes = {}
+        self._upload = None if device.type == "cpu" else _Upload(device)
+        self._finished = np.zeros(spec.num_envs, np.bool_)
+        self._dtypes = list(spec.observation_dtypes.items())
+        self._steps = 0
+
+    def show_infos(self, shapes: InfoShapes) -> None:
+        self._info_shapes = shapes
+
+    def _first_arrays(self, observations: Any, infos: Any) -> dict[str, np.ndarray]:
+        if MASK in infos and self.spec.mask_field is None:
+            _note_unused_mask()
+        self._finished, self.outcomes = np.zeros_like(self._finished), {}
+        no = self._finished
+        return self._arrays(observations, np.zeros(len(no)), no, no, ~no, infos)
+
+    def _note_outcomes(self, infos: Any, ended: np.ndarray) -> None:
+        self.outcomes = outcomes(infos, ended, self.outcome_keys, bool(self.spec.team)) if infos else {}
+
+    def _arrays(
+        self, observations: Any, rewards: np.ndarray, terminated: Any, truncated: Any, first: Any, infos: Any
+    ) -> dict[str, np.ndarray]:
+        if self.spec.team:
+            arrays = self._team_arrays(observations, first)
+        else:
+            arrays = {
+                "rewards": rewards.astype(np.float32)[:, None],
+                "terminated": terminated[:, None],
+                "truncated": truncated[:, None],
+                "first": first[:, None],
+            }
+            parts = self.spec.layout.split(observations) if self.spec.layout.nested else (observations,)
+            for (name, dtype), part in zip(self._dtypes, parts, strict=True):
+                arrays[name] = part.astype(dtype, copy=False)[:, None]
+        for array in arrays.values():  # Checked at once, before an action made from it can upset the env.
+            if array.dtype.kind == "f" and not isfinite(np.vdot(array, array)):
+                refuse_non_finite({n: torch.from_numpy(a[None]) for n, a in arrays.items()}, self._steps)
+        if self._info_shapes:
+            arrays |= info_fields(infos, self._info_shapes, self.spec)
+        return arrays
+
+    def _tensors(self, arrays: dict[str, np.ndarray]) -> Tensors:
+        if self._upload is not None:
+            return self._upload(arrays)
+        return {name: torch.from_numpy(array) for name, array in arrays.items()}
+
+    def _team_arrays(self, step: dict[str, Any], first: np.ndarray) -> dict[str, np.ndarray]:
+        """From the observation of a `TeamEnv`."""
+        spec = self.spec
+        arrays = {name: step[name].astype(np.bool_) for name in FLAGS}
+        arrays |= {"rewards": step["rewards"], "first": first[:, None].repeat(spec.num_agents, 1)}
+        states = [part[:, None] for part in spec.state_layout.split(step.get("state", step["agents"]))]
+        dtypes = spec.observation_dtypes | spec.state_dtypes
+        parts = spec.layout.split(step["agents"]) + states
+        return arrays | {
+            n: part.astype(t, copy=False) for (n, t), part in zip(dtypes.items(), parts, strict=True)
+        }
+
+    def check(self, rows: Tensors) -> None:
+        """Each step was checked as it came."""
+
+    def accelerate(self, wrap: Accelerate) -> None:
+        """There is no tensor code here to compile."""
+
+
+@cache
+def _note_unused_mask() -> None:
+    log.warning(
+        "The env gives info[%r], which is not used. With env=gym, env.action_mask=true uses it.", MASK
+    )
+
+
+class _Upload:
+    """Packs a step's arrays into one pinned buffer and sends it to the device in one copy.
+
+    The buffer is free again by the next step, since fetching that step's actions waits for the copy.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._staged: dict[str, np.ndarray] = {}
+
+    def __call__(self, arrays: dict[str, np.ndarray]) -> Tensors:
+        if not self._staged:
+            shapes = {name: (array.shape, array.dtype) for name, array in arrays.items()}
+            pinned = self._device.type == "cuda"
+            self._host = torch.zeros(packed_size(shapes), dtype=torch.uint8, pin_memory=pinned)
+            self._staged = packed_arrays(shapes, self._host.numpy())
+            self._places = {
+                name: (array.ctypes.data - self._host.data_ptr(), torch.from_numpy(array))
+                for name, array in self._staged.items()
+            }
+        for name, array in arrays.items():
+            self._staged[name][...] = array
+        sent = self._host.to(self._device, non_blocking=True, copy=True)
+        return {
+            name: sent[start : start + like.nbytes].view(like.dtype).view(like.shape)
+            for name, (start, like) in self._places.items()
+        }

@@ -1,0 +1,134 @@
+"""The standard suites."""
+
+import sys
+import tempfile
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from rl.envs.atari import make_atari
+from rl.envs.lbf import Foraging
+from rl.envs.minigrid import make_minigrid
+from rl.envs.point_maze import make_point_maze
+from tests.commands import SMALL, refusal, resume, rows, run_here, slow, train
+from tests.envs.playing import opened, resumed
+
+SUITES = [
+    "env=dmc +env.kwargs.time_limit=0.3",
+    slow("env=dmc env.task=reacher-easy +env.kwargs.time_limit=0.5 vec=subproc"),
+    slow("env=gym env.id=shimmy:dm_control/cartpole-swingup-v0"),
+    slow("env=minigrid +env.kwargs.max_steps=20"),
+    slow("env=minigrid env.id=MiniGrid-Dynamic-Obstacles-5x5-v0"),
+    slow("env=minatar"),
+    slow("env=minatar env.game=asterix"),
+    slow("env=lbf agent=mappo +env.kwargs.max_episode_steps=9"),
+    slow("env=point_maze +env.kwargs.max_episode_steps=20"),
+    *map(slow, ("env=ant", "env=humanoid", "env=swimmer", "env=bipedal_walker")),
+]
+
+
+@pytest.mark.parametrize("suite", SUITES)
+def test_it_trains_resumes_exactly_and_evaluates(suite, capsys):
+    overrides = *SMALL["ppo"], *suite.split(), "eval.max_steps=30", "agent.learning_rate_schedule=constant"
+    whole, _ = train("whole", *overrides, "total_steps=400"), train("run", *overrides, "total_steps=200")
+    result = resume("run", "total_steps=400")
+    assert (result["weights_sha256"], result["exact"]) == (whole["weights_sha256"], True)
+    run_here("rl.evaluate", "run", "--episodes=2")
+    assert "Mean return" in capsys.readouterr().out
+
+
+def test_the_small_suites_are_restored_in_mid_episode():
+    from rl.envs.minatar import MinAtar
+
+    grid = partial(make_minigrid, "MiniGrid-DoorKey-5x5-v0", {"max_steps": 7})
+    for make in (partial(MinAtar, "breakout"), grid, partial(Foraging, "Foraging-5x5-2p-1f-v3")):
+        assert resumed(partial(opened, make), 60, after=60) is None
+
+
+@pytest.mark.parametrize(
+    ("name", "package"),
+    [
+        ("dmc", "dm_control"),
+        slow("minigrid", "minigrid.core.constants"),
+        slow("minatar", "minatar"),
+        slow("lbf", "lbforaging"),
+        slow("point_maze", "gymnasium_robotics"),
+    ],
+)
+def test_an_absent_suite_says_what_to_install(name, package, monkeypatch):
+    monkeypatch.setitem(sys.modules, package, None)
+    monkeypatch.delitem(sys.modules, f"rl.envs.{name}", raising=False)
+    monkeypatch.delattr(f"rl.envs.{name}", raising=False)
+    assert f"pip install -e '.[{name}]'" in refusal(train, "run", f"env={name}")
+
+
+def test_foraging_tells_its_time_limit_from_the_last_food():
+    env = Foraging("Foraging-5x5-2p-1f-v3", {"max_episode_steps": 30})
+    random, ends = np.random.default_rng(0), set()
+    for seed in range(30):
+        first, total = env.reset(seed=seed)[0], 0
+        np.testing.assert_equal(env.reset(seed=seed)[0], first)
+        while env.agents:
+            _, rewards, terminated, truncated, infos = env.step({a: random.integers(6) for a in env.agents})
+            total += sum(rewards.values())
+        ends.add(
+            (round(total), terminated["player_0"], truncated["player_1"], infos["player_0"]["is_success"])
+        )
+    assert ends == {(1, True, False, True), (0, False, True, False)}
+
+
+def test_minigrid_shows_categories_and_success_and_names_a_hidden_mission(caplog):
+    env = make_minigrid("MiniGrid-Empty-5x5-v0")
+    assert env.observation_space.contains(env.reset(seed=0)[0])
+    assert [env.step(action)[4] for action in (2, 2, 1, 2, 2)] == [{}] * 4 + [{"is_success": True}]
+    env = make_minigrid("MiniGrid-GoToDoor-5x5-v0")
+    for seed in range(5):
+        env.reset(seed=seed)
+    assert "mission changes between episodes" in caplog.text
+
+
+def test_a_maze_leaves_no_file(monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(Path.cwd()))
+    make_point_maze("PointMaze_UMaze-v3").close()
+    assert not list(Path().iterdir())
+
+
+def test_atari_starts_with_no_ops_presses_nothing_and_goes_on_after_a_life():
+    env = make_atari("Breakout", sticky_actions=0)
+    assert len({env.reset(seed=seed)[1]["episode_frame_number"] for seed in range(3)}) > 1
+    assert {env.step(0)[4]["lives"] for _ in range(60)} == {5}  # Without FIRE there is no ball.
+    lives, terminated = [], False
+    while not terminated:
+        _, _, terminated, _, info = env.step(1)
+        lives.append(info["lives"])
+    assert sorted(set(lives)) == [0, 1, 2, 3, 4, 5]
+    assert env.unwrapped.ale.getInt("max_num_frames_per_episode") == 108_000
+
+
+@pytest.mark.slow
+def test_atari_logs_the_whole_games_own_score():
+    small = (
+        "vec.num_envs=1",
+        "agent.rollout_steps=500",
+        "agent.minibatch_size=500",
+        "agent.epochs=1",
+        "net.hidden=[8]",
+    )
+    train(
+        "run",
+        "env=atari",
+        "env.game=SpaceInvaders",
+        *small,
+        "total_steps=1000",
+        "log.every=1",
+        "eval.max_steps=5",
+    )
+    games = rows(
+        "run", "train/return"
+    )  # An invader is worth 5 to 30, and three lives last some 300 steps or more.
+    assert games
+    assert all(
+        row["train/length"] > 250 and row["train/return"] % 2.5 == 0 < row["train/return"] for row in games
+    )

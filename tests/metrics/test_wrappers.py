@@ -1,0 +1,69 @@
+import pytest
+
+import rl
+from tests.commands import SMALL, probe, refusal, resume, rows, run_here, slow, team_probe, train
+from tests.metrics.own_envs import OWN, own_env
+
+SHORT = (*SMALL["ppo"], "total_steps=150", "log.every=50")
+CLOCK = (*SHORT, *probe("Clock", length=3))
+
+
+def wrapper(section, name, target, **keys):
+    return [f"+{section}.{name}.{key}={value}" for key, value in {"_target_": target, **keys}.items()]
+
+
+def affine(section, name, **keys):
+    return wrapper(section, name, f"{OWN}.Affine", **keys)
+
+
+@pytest.mark.parametrize("vec", [["vec=sync"], slow(["vec=thread"]), slow(["vec=subproc", "num_workers=2"])])
+def test_wrappers_apply_in_the_order_written_and_shaping_only_in_training(vec):
+    wrappers = *affine("wrappers", "z", plus=1), *affine("wrappers", "a", times=10)
+    result = train("run", *CLOCK, *vec, *affine("train_wrappers", "shape", plus=100), *wrappers)
+    assert result["eval_return"] == 3 * (1 + 1) * 10
+    assert {(r["train/return"], r["train/shaped_return"]) for r in rows("run", "train/return")} == {(60, 360)}
+
+
+def test_a_wrapped_run_resumes_exactly_and_its_policy_says_what_it_expects(capsys):
+    stack = wrapper("wrappers", "stack", "gymnasium.wrappers.FrameStackObservation", stack_size=2)
+    noise = wrapper(
+        "train_wrappers", "sticky", "gymnasium.wrappers.StickyAction", repeat_action_probability=0.5
+    )
+    overrides = *SHORT, "env=cartpole", "agent.learning_rate_schedule=constant", *stack, *noise
+    whole, _ = train("whole", *overrides, "total_steps=300"), train("parts", *overrides)
+    result = resume("parts", "total_steps=300")
+    assert (result["weights_sha256"], result["exact"]) == (whole["weights_sha256"], True)
+    with pytest.raises(ValueError, match=r"(?s)\(2, 4\).*inside gymnasium.wrappers.FrameStackObservation"):
+        rl.load_policy("parts")([0.0] * 4)
+    run_here("rl.evaluate", "parts", "--episodes=2")
+    assert "Mean return" in capsys.readouterr().out
+
+
+NORMALIZE = "gymnasium.wrappers.NormalizeObservation"
+
+
+@pytest.mark.parametrize(
+    ("overrides", "words"),
+    [
+        (wrapper("wrappers", "n", NORMALIZE), "NormalizeObservation|agent.normalize_observations=true"),
+        slow(wrapper("train_wrappers", "n", NORMALIZE), "NormalizeObservation|agent.normalize_observations"),
+        (own_env("normalized"), "NormalizeObservation|agent.normalize_observations=true"),
+        slow(wrapper("wrappers", "n", "gymnasium.wrappers.NormalizeReward"), "agent.normalize_rewards=true"),
+        (["vec=gpu", *affine("wrappers", "mine")], "wrappers.mine|vec=sync"),
+        slow(["vec=envpool", *affine("train_wrappers", "mine")], "train_wrappers.mine|vec=sync"),
+        (
+            wrapper("train_wrappers", "t", "gymnasium.wrappers.TimeAwareObservation"),
+            "train_wrappers.t|under wrappers",
+        ),
+        slow(affine("wrappers", "mine", tims=2), "wrappers.mine|tims"),
+        slow([*team_probe("Shifts"), "agent=ippo", *affine("wrappers", "mine")], "wrappers.mine|PettingZoo"),
+    ],
+)
+def test_a_wrapper_that_cannot_apply_is_refused_by_name(overrides, words):
+    message = refusal(train, "run", *SHORT, *overrides)
+    assert all(word in message for word in words.split("|")), message
+
+
+def test_a_home_made_normalizer_is_named(capsys):
+    train("run", *CLOCK, *wrapper("wrappers", "n", f"{OWN}.OwnNormalizer"))
+    assert "OwnNormalizer seems to keep running statistics" in "".join(capsys.readouterr())
