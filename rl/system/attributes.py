@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import nn
 
-from rl.system.states import SCALARS, Reader, State, UnrestorableError, Writer, attributes, digest
+from rl.system.states import SCALARS, Reader, State, UnrestorableError, Writer, attributes, digest, is_ours
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +37,7 @@ class Attributes:
             for name, value in attributes(owner).items():
                 if type(value) in SCALARS:
                     yield path, name, value, scalars
-                elif not ours or _is_users(value):
+                elif (not ours or _is_users(value)) and not _is_accelerated(owner, name, value):
                     known = known or {id(v): key for key, v in _known(self._saved or self._root).items()}
                     reader = Reader(known)
                     yield path, name, reader(value), reader
@@ -112,6 +112,12 @@ def _known(root: object) -> dict[str, Any]:
     loose = {id(value) for module in modules.values() for value in attributes(module).values()}
     buffers = {name: buffer for name, buffer in root.named_buffers() if id(buffer) not in loose}
     return modules | dict(root.named_parameters()) | buffers
+
+
+def _is_accelerated(owner: object, name: str, value: object) -> bool:
+    """Whether it is what `accelerate` puts in a method's place: that method, or our wrapper of it."""
+    method = getattr(type(owner), name, None)
+    return callable(method) and (is_ours(value) or getattr(value, "__func__", None) is method)
 
 
 def _package(value: object) -> str:

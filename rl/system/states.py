@@ -29,8 +29,9 @@ _OF_EVERY_MODULE = frozenset(vars(nn.Module()))
 _CONTAINERS = (list, tuple, set, frozenset, collections.deque)
 _MAPPINGS = (dict, collections.OrderedDict, collections.Counter, collections.defaultdict)
 _BY_NAME: dict[str, Any] = {kind.__name__: kind for kind in (*_CONTAINERS, *_MAPPINGS, int, float)}
+_CODE = (type, types.FunctionType, types.BuiltinFunctionType, types.MethodType)
 _CONSTANT = (
-    *(type, types.ModuleType, types.FunctionType, types.BuiltinFunctionType, types.MethodType, weakref.ref),
+    *(types.ModuleType, weakref.ref),
     *(functools.partial, pathlib.PurePath, range, slice, logging.Logger, gymnasium.Space),
     *(np.dtype, np.ufunc, torch.dtype, torch.device),
 )
@@ -67,6 +68,8 @@ class Reader:
             return value
         if id(value) in self._known:
             return "known", self._known[id(value)]
+        if isinstance(value, _CODE):  # Not restored, but another one in its place is noticed.
+            return "constant", getattr(value, "__name__", "")
         if id(value) in self._open or isinstance(value, _CONSTANT) or is_ours(value):
             return ("constant",)
         if self._left < 0:
@@ -169,7 +172,7 @@ class Writer:
 
     def __call__(self, state: State, present: Any) -> Any:
         match state:
-            case ("constant",):
+            case ("constant", *_):
                 return present
             case "known", name if name in self._known:
                 return self._known[name]
