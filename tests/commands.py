@@ -81,25 +81,25 @@ def run_here(target, *arguments):
         logger.handlers, logger.propagate = [], True
 
 
-def _single_run(*arguments):
-    """Without the composition by which Hydra learns that it is no sweep: a third of a small run's time."""
+def _command(*arguments):
+    """Without the composition by which Hydra looks for a `hydra.mode`: a third of a small run's time."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Hydra, "get_mode", lambda *_, **__: None)
         run_here("train.py", *arguments)
 
 
 def train(folder, *overrides):
-    _single_run(*merged(*QUICK, *overrides, f"hydra.run.dir={folder}"))
+    _command(*merged(*QUICK, *overrides, f"hydra.run.dir={folder}"))
     return summary(folder)
 
 
 def resume(folder, *overrides):
-    _single_run(f"resume={folder}", *overrides)
+    _command(f"resume={folder}", *overrides)
     return summary(folder)
 
 
 def sweep(folder, *overrides):
-    run_here("train.py", "-m", *merged(*QUICK, *overrides, f"hydra.sweep.dir={folder}"))
+    _command("-m", *merged(*QUICK, *overrides, f"hydra.sweep.dir={folder}"))
 
 
 def refusal(action, *arguments):

@@ -20,7 +20,8 @@ from tests.commands import ROOT, merged, resume, run_here, slow, summary, sweep,
 
 RELEASE = ROOT / "tests/data/release-0.1"
 MAIN = ("ppo", "sac_per_workers", "team")
-OTHERS = ("a2c_gpu", "td3", "d3qn", "separate_team", "reinforce", "my_td3", "my_dqn", "my_net")
+OWN = ("reinforce", "my_td3", "my_dqn", "my_net")
+OTHERS = ("a2c_gpu", "td3", "d3qn", "separate_team")
 
 
 @pytest.fixture(autouse=True)
@@ -39,7 +40,7 @@ def expected(name):
     return json.loads(Path(name, "expected.json").read_text())
 
 
-@pytest.mark.parametrize("name", MAIN + OTHERS)
+@pytest.mark.parametrize("name", [*MAIN, *OWN, *map(slow, OTHERS)])
 def test_a_stored_run_opens_evaluates_resumes_and_groups(name, capsys):
     wanted = expected(name)
     for which in ("final", "best"):
@@ -70,7 +71,7 @@ def test_a_stored_run_opens_evaluates_resumes_and_groups(name, capsys):
     assert result["eval_return"] == pytest.approx(wanted["eval_return_at_420"], rel=1e-3)
 
 
-@pytest.mark.parametrize("name", [*MAIN, "sweep/3", *map(slow, OTHERS)])
+@pytest.mark.parametrize("name", [*MAIN, "sweep/3", *map(slow, OWN + OTHERS)])
 def test_a_stored_run_exports(name, capsys):
     run_here("rl.export", name)
     assert "It matches the policy" in capsys.readouterr().out

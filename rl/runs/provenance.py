@@ -1,6 +1,7 @@
 """What a run was made with: the command, the code, the packages and the machine."""
 
 import contextlib
+import functools
 import os
 import platform
 import re
@@ -58,6 +59,7 @@ def _repository(top: Path) -> dict[str, Any]:
     }
 
 
+@functools.cache
 def _packages() -> dict[str, str]:
     """Parsing each package's whole metadata would add a noticeable wait to every start."""
     found: dict[str, str] = {}

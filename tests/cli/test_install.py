@@ -56,6 +56,7 @@ def test_the_repository_holds_no_symlink():
     assert not [line for line in files.stdout.splitlines() if line.startswith("120000")]
 
 
+@pytest.mark.slow
 def test_the_headline_preset_solves_pendulum():
     """On `sync`, which gives the same bits as `subproc`."""
     result = train("run", "env=pendulum", "eval.every=0", "eval.episodes=100", "eval.num_envs=50")

@@ -51,6 +51,7 @@ def test_a_copied_agent_with_the_originals_preset_trains_as_the_original(copied_
     assert copy["weights_sha256"] == original["weights_sha256"]
 
 
+@pytest.mark.slow
 def test_an_edit_is_noticed_by_a_resume_and_by_the_report(copied_td3, capsys):
     def warnings(action, *arguments):
         capsys.readouterr()

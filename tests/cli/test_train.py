@@ -16,7 +16,20 @@ from omegaconf import OmegaConf
 
 import rl
 from rl.config.nodes import GROUPS, recipe, refuse_unknown_keys
-from tests.commands import QUICK, ROOT, SMALL, Started, probe, refusal, resume, rows, run_here, summary, train
+from tests.commands import (
+    QUICK,
+    ROOT,
+    SMALL,
+    Started,
+    probe,
+    refusal,
+    resume,
+    rows,
+    run_here,
+    slow,
+    summary,
+    train,
+)
 
 TINY = (*SMALL["ppo"], "total_steps=64")
 
@@ -118,6 +131,7 @@ def test_ways_to_write_a_budget(steps):
     assert train("run", *TINY, f"total_steps={steps}", "check_env=true")["env_steps"] == 128
 
 
+@pytest.mark.slow
 def test_every_preset_loads_and_names_real_keys():
     presets = [
         path.relative_to(ROOT / "conf").with_suffix("").parts for path in ROOT.glob("conf/tuned*/**/*.yaml")
@@ -136,6 +150,7 @@ def test_every_preset_loads_and_names_real_keys():
             )
 
 
+@pytest.mark.slow
 def test_the_scores_page_and_the_experiment_files_agree():
     table = re.findall(r"^\| `(\w+)` \| ([\d,]+) \|", (ROOT / "docs/scores.md").read_text(), re.MULTILINE)
     assert {name for name, _ in table} == {p.stem for p in ROOT.glob("conf/experiment/*.yaml")} - {"paper"}
@@ -155,7 +170,7 @@ def test_the_command_line_beats_the_preset(capsys):
     assert "Preset: pendulum/ppo" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("vec", ["sync", "subproc", "gpu"])
+@pytest.mark.parametrize("vec", ["sync", slow("subproc"), slow("gpu")])
 def test_an_env_and_an_agent_from_outside_the_repository(vec):
     outside = shutil.copytree(ROOT / "examples", Path("my things é").resolve())
     overrides = ("env=corridor", "agent=reinforce", "agent.rollout_steps=32", "vec.num_envs=8", f"vec={vec}")
@@ -167,6 +182,7 @@ def test_an_env_and_an_agent_from_outside_the_repository(vec):
     assert resume("runs é/it's (1)", "total_steps=5300")["exact"]
 
 
+@pytest.mark.slow
 def test_relative_paths_keep_their_meaning_in_children_and_on_resume(monkeypatch):
     Path("length.txt").write_text("4")
     assert train("run", *TINY, *probe("ReadsFile", path="length.txt"), "vec=subproc")["eval_return"] == 4

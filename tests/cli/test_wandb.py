@@ -188,7 +188,7 @@ def test_a_server_that_never_answers_holds_up_nothing(server, key, caplog, monke
     assert server.runs["id1"].rows == numbered(numbers)
 
 
-@pytest.mark.parametrize("fault", ["silent", "refusing", slow("down")])
+@pytest.mark.parametrize("fault", [slow("silent"), "refusing", slow("down")])
 def test_a_server_that_goes_away_midway_gets_the_rest_later(server, key, caplog, fault):
     def go_away():
         has_rows(server, 2)
@@ -215,7 +215,8 @@ def test_an_offline_start_that_is_uploaded_after_an_online_one_keeps_the_last_su
     assert caplog.messages[-1].startswith("W&B: http")
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, slow(signal.SIGKILL)])
+@pytest.mark.slow
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
 def test_when_a_signal_ends_wandbs_core_each_row_still_arrives_once(server, key, caplog, number):
     """Slurm sends SIGTERM to every process of a job."""
 
@@ -278,14 +279,15 @@ def test_a_run_that_is_stopped_while_the_server_is_silent_exits_and_leaves_nothi
         assert uploaded.summary["weights_sha256"] == summary("run")["weights_sha256"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("command", "mode", "outcome"),
     [
         ("offline", None, "offline"),
-        slow("offline", "online", "online"),
-        slow("disabled", None, "nothing"),
-        slow("online", "offline", "offline"),
-        slow("online", "disabled", "nothing"),
+        ("offline", "online", "online"),
+        ("disabled", None, "nothing"),
+        ("online", "offline", "offline"),
+        ("online", "disabled", "nothing"),
     ],
 )
 def test_wandbs_own_mode_counts_unless_one_is_given(server, key, caplog, command, mode, outcome):
@@ -311,6 +313,7 @@ def test_a_failed_run_is_finished_as_failed(server, key):
     assert (run.exit_code, run.summary["status"]) == (1, "failed")
 
 
+@pytest.mark.slow
 def test_a_wandb_failure_does_not_cost_the_run(monkeypatch, capfd):
     monkeypatch.setenv("WANDB_BASE_URL", "not a url")
     assert train("run", *LOGGED)["status"] == "finished"

@@ -20,7 +20,7 @@ from rl.envs.spread import SimpleSpread
 from rl.envs.vizdoom import Doom
 from rl.vec.device import AutoresetEnvs
 from rl.vec.host import HostEnvs
-from tests.commands import SMALL, Started, has_logged, resume, rows, run_here, summary, train, until
+from tests.commands import SMALL, Started, has_logged, resume, rows, run_here, slow, summary, train, until
 from tests.rollouts import CPU
 
 
@@ -159,22 +159,26 @@ TINY = ("net.convolutions=[[4,8,8]]", "net.hidden=[]")
     "overrides",
     [
         ("env=mpe", "env.scenario=simple_speaker_listener", "+env.kwargs.max_cycles=7", "agent=mappo", *PPO),
-        ("env=cleanup", "env.max_episode_steps=7", "agent=mappo", *PPO),
+        slow(("env=cleanup", "env.max_episode_steps=7", "agent=mappo", *PPO)),
         ("env=harvest", "env.max_episode_steps=7", "agent=ippo", "vec=gpu", *PPO),
-        (
-            "env=highway",
-            "env.num_agents=2",
-            "+env.config={vehicles_count:1,duration:7,observation:{vehicles_count:2}}",
-            "agent=ippo",
-            *PPO,
+        slow(
+            (
+                "env=highway",
+                "env.num_agents=2",
+                "+env.config={vehicles_count:1,duration:7,observation:{vehicles_count:2}}",
+                "agent=ippo",
+                *PPO,
+            )
         ),
-        ("env=vizdoom", "env.frame_skip=30", *TINY, *PPO),
-        (
-            *SMALL["dqn"],
-            "env=atari",
-            "agent.learning_starts=20",
-            "+env.kwargs.max_num_frames_per_episode=50",
-            *TINY,
+        slow(("env=vizdoom", "env.frame_skip=30", *TINY, *PPO)),
+        slow(
+            (
+                *SMALL["dqn"],
+                "env=atari",
+                "agent.learning_starts=20",
+                "+env.kwargs.max_num_frames_per_episode=50",
+                *TINY,
+            )
         ),
     ],
     ids=["mpe", "cleanup", "harvest", "highway", "vizdoom", "atari"],

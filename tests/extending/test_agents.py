@@ -39,7 +39,8 @@ def test_a_parameter_that_no_optimizer_owns_is_an_error():
     ("agent", "overrides"),
     [
         ("dqn", ("buffer=uniform",)),
-        ("dqn", ("buffer=per", "agent.n_step=3", "num_workers=1", "eval.process=false")),
+        ("dqn", ("buffer=per", "agent.n_step=3")),
+        slow("dqn", ("buffer=per", "agent.n_step=3", "num_workers=1", "eval.process=false")),
         ("ppo", ("agent.normalize_observations=false",)),
         slow("ppo", ("agent.normalize_observations=false", "num_workers=2", "vec=subproc")),
     ],

@@ -13,8 +13,9 @@ LEVELS = (*SMALL["ppo"], "env=gym", "env.id=tests.habits:Plain-v0")
 @pytest.mark.parametrize(
     ("kind", "overrides", "envs"),
     [
-        (Leveller, ("vec=subproc", "vec.num_processes=1"), 4),
-        (SavingLeveller, (), 4),
+        (Leveller, (), 4),
+        slow(Leveller, ("vec=subproc", "vec.num_processes=1"), 4),
+        slow(SavingLeveller, (), 4),
         slow(Leveller, ("num_workers=2", "policy_lag=1", "vec.num_envs=2"), 4),
     ],
 )

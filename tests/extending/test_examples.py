@@ -24,6 +24,10 @@ def compiling(request, capsys):
     assert "runs as written" not in capsys.readouterr().err
 
 
+# `make test` runs these eagerly alone.
+longer = pytest.mark.parametrize("compiling", ["eager", slow("traced"), slow("compiled")], indirect=True)
+
+
 def as_documented(name, *overrides):
     """The command in the example's docstring, and then the overrides."""
     words = re.search(r"--config-dir examples (.*)", (ROOT / f"examples/{name}.py").read_text())[1].split()
@@ -70,6 +74,7 @@ def test_log_cosh_dqn(compiling):
     assert 0.75 * huber < ours < huber  # Log-cosh lies a little under Huber's loss everywhere.
 
 
+@longer
 def test_curriculum(compiling, request):
     workers = 0 if "trace_only" in request.fixturenames else 2  # Workers would generate code.
     result = as_documented("curriculum", compiling, f"num_workers={workers}", "eval.process=false")
@@ -78,6 +83,7 @@ def test_curriculum(compiling, request):
     assert rows("run", "train/length")[0]["train/length"] < 15
 
 
+@longer
 def test_fine_tune(compiling):
     trained, tuned = script("fine_tune", *SMALL["ppo"], compiling, "total_steps=128")
     before, after = (rl.load_policy(run).module.actor for run in (trained, tuned))
@@ -86,6 +92,7 @@ def test_fine_tune(compiling):
     assert "+env.kwargs.g=12" in json.loads((tuned / "provenance.json").read_text())["starts"][0]["overrides"]
 
 
+@longer
 def test_one_file(compiling):
     (run,) = script("one_file", compiling, "agent.rollout_steps=128", "agent.epochs=4", "total_steps=8000")
     assert summary(run)["eval_return"] > -15  # Standing still earns -20 on average.

@@ -5,10 +5,10 @@ import torch
 
 import rl
 from rl.runs.checkpoints import Checkpoints
-from tests.commands import SMALL, probe, refusal, resume, train
+from tests.commands import SMALL, probe, refusal, resume, slow, train
 
 
-@pytest.mark.parametrize("agent", ["ppo", "sac", "dqn"])
+@pytest.mark.parametrize("agent", [slow("ppo"), "sac", slow("dqn")])
 def test_it_takes_the_networks_and_normalisers_and_nothing_else(agent):
     settings = (*SMALL[agent], "agent.normalize_observations=true", "total_steps=150")
     train("old", *settings)

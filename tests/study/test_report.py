@@ -78,6 +78,7 @@ def read(name):
     return list(csv.DictReader(Path(f"runs/report/{name}.csv").read_text().splitlines()))
 
 
+@pytest.mark.slow
 def test_the_table_across_envs_and_the_comparisons(copy):
     scores = {
         ("a", 1): [0, 1, 2, 13],
@@ -110,6 +111,7 @@ def test_the_table_across_envs_and_the_comparisons(copy):
         )
 
 
+@pytest.mark.slow
 def test_a_rows_overrides_repeat_it_also_after_a_repeat_and_a_resume():
     train(
         "first",

@@ -22,6 +22,7 @@ def trials(folder):
     return optuna.load_study(study_name="search", storage=f"sqlite:///{folder}/study.db").trials
 
 
+@pytest.mark.slow
 def test_trials_are_scored_pruned_and_survive_a_crash_and_the_winner_is_an_experiment():
     space = ("agent.learning_rate=tag(log,interval(1e-4,0.1))", "agent.epochs=int(interval(1,2))")
     space += ("agent.gamma=choice(0.9,0.95,7)", "net.hidden=[4],[4,4]")

@@ -51,6 +51,7 @@ def test_a_failed_job_is_reported_and_the_rest_run(capsys):
     assert "3 (failed), 4 (failed)" in table("sweep")
 
 
+@pytest.mark.slow
 def test_a_sweep_that_is_run_again_skips_resumes_and_grows():
     def settings(at, seeds):
         stopping = probe("Signalling", inner="Pendulum-v1", at=at, once="sent", pid=os.getpid())
@@ -69,11 +70,13 @@ def test_a_sweep_that_is_run_again_skips_resumes_and_grows():
     assert table("grown") == table("whole")
 
 
+@pytest.mark.slow
 def test_a_subdir_may_name_each_jobs_own_values():
     sweep("sweep", *SHORT, "seed=3,4", "hydra.sweep.subdir=seed${seed}-job${hydra.job.num}")
     assert sorted(path.name for path in Path().glob("sweep/*/")) == ["seed3-job0", "seed4-job1"]
 
 
+@pytest.mark.slow
 def test_a_job_does_not_take_over_a_run_with_other_settings():
     Path("own/experiment").mkdir(parents=True)
     for gamma in (0.9, 0.8):

@@ -58,7 +58,7 @@ class Stamping(Policy):
         return actions * 0
 
 
-@pytest.mark.parametrize(("lag", "stamps"), [(0, [1, 2, 3]), (1, [1, 1, 2])])
+@pytest.mark.parametrize(("lag", "stamps"), [slow(0, [1, 2, 3]), (1, [1, 1, 2])])
 def test_workers_own_fixed_columns_and_lag_by_exactly_so_much(lag, stamps):
     settings = Settings(0, 1, "cpu", 1, "false", 2, lag, None, 1, False, False, 1, None, None)
     workers, policy = (
@@ -183,6 +183,7 @@ def assert_survives_kills(count, *overrides):
     return during_saves
 
 
+@pytest.mark.slow
 def test_a_few_sigkills():
     assert_survives_kills(
         2, *SMALL["sac"], "buffer=per", "vec=subproc", "vec.num_processes=1", "total_steps=1500"

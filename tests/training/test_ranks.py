@@ -51,6 +51,7 @@ def shas(folder):
     return [summary(Path(folder, part))["weights_sha256"] for part in ("", "ranks/1")]
 
 
+@pytest.mark.slow
 def test_an_averaged_update_equals_one_on_the_joined_batch():
     finished("-m", "tests.one_update", "rank")
     first, second = (torch.load(f"rank{rank}") for rank in (0, 1))

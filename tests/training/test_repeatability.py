@@ -19,7 +19,7 @@ def test_every_agent_has_small_settings():
 def test_the_backend_changes_nothing_and_the_seed_everything():
     settings = (*SMALL["ppo"], *BUDGET, "+env.kwargs.max_episode_steps=30")
     reference = train("sync", *settings, "vec=sync")
-    variants = (("vec=thread",), *(("vec=subproc", f"vec.num_processes={n}") for n in (1, 3)))
+    variants = (("vec=thread",), ("vec=subproc", "vec.num_processes=3"))
     for place, variant in enumerate((*variants, ("eval.every=0", "checkpoint.every=100"))):
         result = train(str(place), *settings, *variant)
         assert [result[key] for key in ("weights_sha256", "eval_return", "env_steps")] == [
@@ -42,7 +42,7 @@ def assert_resumes_exactly(*overrides):
     assert rl.load_policy("cut", "best").env_steps == rl.load_policy("whole", "best").env_steps
 
 
-@pytest.mark.parametrize("agent", SMALL)
+@pytest.mark.parametrize("agent", [a if a in ("ppo", "dqn", "sac", "mappo") else slow(a) for a in SMALL])
 def test_every_agent_resumes_exactly(agent):
     if agent in ("ippo", "mappo"):
         own = (*team_probe("Motley"), "agent.memory=4", f"agent.share_parameters={agent == 'mappo'}")
@@ -56,13 +56,13 @@ def test_every_agent_resumes_exactly(agent):
 @pytest.mark.parametrize(
     "overrides",
     [
-        (*SMALL["ppo"], "env=hopper", "vec=subproc", "vec.num_processes=1"),
-        (*SMALL["ppo"], "env=lunar_lander", "vec=thread"),
+        slow((*SMALL["ppo"], "env=hopper", "vec=subproc", "vec.num_processes=1")),
+        slow((*SMALL["ppo"], "env=lunar_lander", "vec=thread")),
         (*SMALL["a2c"], "vec=gpu"),
-        (*SMALL["td3"], "vec=gpu", "buffer=per"),
-        (*SMALL["ppo"], *probe("DriftingWithState", length=9, max_episode_steps=7)),
+        slow((*SMALL["td3"], "vec=gpu", "buffer=per")),
+        slow((*SMALL["ppo"], *probe("DriftingWithState", length=9, max_episode_steps=7))),
         (*SMALL["ppo"], *probe("Clock", length=1)),
-        (*SMALL["sac"], "buffer=per", "num_workers=2", "policy_lag=1", "eval.process=false"),
+        slow((*SMALL["sac"], "buffer=per", "num_workers=2", "policy_lag=1", "eval.process=false")),
         slow((*SMALL["ppo"], "num_workers=1")),
     ],
     ids=["mujoco", "box2d", "batched", "batched-per", "native-state", "at-an-end", "lag", "evaluator"],

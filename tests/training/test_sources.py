@@ -117,6 +117,7 @@ def test_a_compiled_batched_env_sees_what_a_call_changed():
         assert steps(envs, 1)["rewards"].sum() == 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("resumes", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_workers_finish_the_round_in_flight_before_a_call(resumes):
     settings = SimpleNamespace(num_workers=2, policy_lag=1, worker_timeout=120, seed=0)

@@ -43,7 +43,7 @@ def test_an_evaluator_that_sticks_is_named_and_the_weights_are_saved(apart):
 
 
 @pytest.mark.parametrize(
-    ("hook", "number"), [("on_start", "SIGHUP"), ("on_round", "SIGHUP"), ("on_evaluation", "SIGTERM")]
+    ("hook", "number"), [slow("on_start", "SIGHUP"), ("on_round", "SIGHUP"), slow("on_evaluation", "SIGTERM")]
 )
 def test_a_signal_checkpoints_in_every_phase(hook, number):
     number, settings = getattr(signal, number).value, (*SMALL["ppo"], "total_steps=256", "eval.every=128")

@@ -44,6 +44,10 @@ def backend(request):
     return request.param
 
 
+# For tests of many cases, which would each start children.
+in_process = pytest.mark.parametrize("backend", ["sync", "thread", slow("subproc")])
+
+
 def same(ours, theirs):
     return data_equivalence(ours, theirs, exact=True)
 
@@ -218,6 +222,7 @@ class Gives(Sampler):
         ("text", 5, "must be a value of Text"),
     ],
 )
+@in_process
 def test_an_observation_that_does_not_fit(backend, space, value, cause):
     with make_vec([partial(Gives, space, v) for v in (None, value, None)], backend=backend) as envs:
         envs.reset()
@@ -234,6 +239,7 @@ def test_an_observation_that_does_not_fit(backend, space, value, cause):
         (spaces.Discrete(2), "kind"),
     ],
 )
+@in_process
 def test_unequal_spaces_are_refused(backend, other, cause):
     factories = [partial(Sampler, spaces.Dict(arm=space)) for space in (UNIT, UNIT, other)]
     with pytest.raises(ValueError, match=rf"Sub-env 2 has another observation_space .*\['arm'\] {cause}"):

@@ -44,7 +44,7 @@ def with_fault(fault, **options):
         *((backend, "sys_exit", "exit code 7") for backend in ("sync", "thread", "subproc")),
         ("subproc", "exit", "exit code 7"),
         ("subproc", "kill", "SIGKILL"),
-        ("subproc", "hang_with_gil", "timed out in step after 1 s"),
+        slow("subproc", "hang_with_gil", "timed out in step after 1 s"),
         ("thread", "hang", "timed out in step after 1 s"),
     ],
 )
@@ -126,7 +126,11 @@ def test_the_timeout_is_for_each_sub_env_not_for_the_block():
 
 @pytest.mark.parametrize(
     ("mode", "fault"),
-    [(AutoresetMode.NEXT_STEP, "kill"), (AutoresetMode.SAME_STEP, "hang"), (AutoresetMode.DISABLED, "raise")],
+    [
+        (AutoresetMode.NEXT_STEP, "kill"),
+        slow(AutoresetMode.SAME_STEP, "hang"),
+        (AutoresetMode.DISABLED, "raise"),
+    ],
 )
 def test_a_restart_truncates_the_lost_episodes(mode, fault, caplog):
     options = {"autoreset_mode": mode, "num_processes": 2, "timeout": 1, "max_restarts": 1}

@@ -1,7 +1,9 @@
 # @package _global_
-# Tuned on cartpole-swingup alone. Harder tasks need more steps.
+# Tuned on cartpole-swingup alone. Harder tasks need more steps, and a wider network.
 preset: dmc/sac
 total_steps: 100_000
+net:
+  hidden: [128, 128]
 agent:
   rollout_steps: 8
   replay_ratio: 0.5

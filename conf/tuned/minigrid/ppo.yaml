@@ -1,7 +1,7 @@
 # @package _global_
 # Tuned on DoorKey-5x5 alone.
 preset: minigrid/ppo
-total_steps: 100_000
+total_steps: 150_000
 vec:
   num_envs: 8
 agent:
