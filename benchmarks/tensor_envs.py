@@ -71,8 +71,7 @@ def beside_envpool() -> None:
 
     for name, count in POOLS:
         pool = envpool.make_gymnasium(name, num_envs=count)
-        dtype = pool.spec.action_array_spec["action"].dtype
-        actions = itertools.cycle([a.astype(dtype) for a in _actions(pool.action_space, count)])
+        actions = itertools.cycle(_actions(pool.action_space, count))
         pool.reset()
         own = partial(rate, lambda pool=pool, actions=actions: pool.step(next(actions)), count, 0.1)
         ours = stepper(EnvPoolEnvs(partial(make_pool, name, {}), torch.device("cpu"), count))

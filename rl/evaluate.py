@@ -17,6 +17,7 @@ from rl.core.seeding import Role, derived_seeds
 from rl.core.settings import Settings
 from rl.runs.arguments import policy_parser
 from rl.runs.past_run import PastRun
+from rl.system.display import draw_offscreen
 
 _RESAMPLES = 10_000
 
@@ -34,6 +35,8 @@ def _evaluate(options: argparse.Namespace) -> None:
     video = None if options.video is None else Path(options.video or past.path / "episode.mp4").resolve()
     if video and (video.suffix not in (".mp4", ".gif") or not video.parent.is_dir()):
         raise ConfigError(f"--video must be an .mp4 or .gif file in a folder that exists, not {video}.")
+    if video:
+        draw_offscreen()
     episodes = checks.whole("--episodes", options.episodes, least=2)
     refuse_past("--episodes", episodes, MOST["eval.episodes"])
     seeds = derived_seeds(checks.whole("--seed", options.seed, least=0), Role.TEST_ENV, range(episodes))

@@ -15,6 +15,7 @@ from rl.envs.teams import as_gymnasium
 from rl.envs.wrappers import WithActionMask
 
 _EXTRAS = {"gymnasium.envs.box2d": "box2d", "gymnasium.envs.mujoco": "mujoco"}
+_NAMESPACES = {"dm_control": "shimmy", "ALE": "ale_py"}  # The modules that register their ids.
 
 
 def make_gym(
@@ -49,6 +50,7 @@ def make_gym(
 def find_spec(id: str) -> registration.EnvSpec:
     """The registry's entry for an id, which may be written `module:ID` or lack its version."""
     module, _, name = str(id).rpartition(":")
+    module = module or _NAMESPACES.get(name.partition("/")[0], "")
     try:
         if module:
             importlib.import_module(module)

@@ -1,8 +1,6 @@
 """Recording one episode of a saved policy."""
 
 import contextlib
-import os
-import sys
 from collections.abc import Callable, Iterator
 from itertools import islice
 from pathlib import Path
@@ -18,9 +16,6 @@ from rl.runs.saved_policy import SavedPolicy
 @contextlib.contextmanager
 def _drawing(make: Wrapped) -> Iterator[Any]:
     required("imageio_ffmpeg", "video")
-    os.environ.setdefault("SDL_VIDEODRIVER", "offscreen")  # Under "dummy", highway-env draws nothing.
-    if sys.platform == "linux" and not os.environ.get("DISPLAY"):
-        os.environ.setdefault("MUJOCO_GL", "egl")  # Its first choice, GLFW, would abort the process.
     recipe: Any = make.make
     known, drawn = parameters(recipe.target) or (), {"render_mode": "rgb_array"}
     if "render_mode" in known:

@@ -26,6 +26,7 @@ from rl.runs.folder import RunFolder
 from rl.runs.past_run import PastRun, add_import_paths, resolved, templates
 from rl.runs.request import Request
 from rl.system import ranks
+from rl.system.display import draw_offscreen
 from rl.system.messages import outlive_the_readers, show_messages
 from rl.system.signals import Interrupted, Stalled, StopRequest
 from rl.system.sweep_stop import in_sweep
@@ -66,6 +67,8 @@ def open_run(composed: DictConfig, given: Given | None = None) -> Iterator["Run"
             path = resumed
         refuse_unknown_keys(config)
         settings = Settings.of(config)
+        if settings.eval.video:
+            draw_offscreen()
         refuse_large_sizes(config, resumed is not None)
         stop = StopRequest(in_own_process=command)
         cleanup.callback(stop.pass_on)

@@ -40,7 +40,6 @@ class EnvPoolEnvs(VectorTensors):
         self._settings = {"num_envs": count, "num_threads": min(threads, count)}
         self._pool = env(num_envs=1, num_threads=1)
         super().__init__(EnvSpec(self._pool.observation_space, self._pool.action_space, count), device)
-        self._action_dtype = self._pool.spec.action_array_spec["action"].dtype
         self._spare_seeds: list[int] | None = None
 
     def reset(self, seeds: list[int]) -> Tensors:
@@ -53,9 +52,7 @@ class EnvPoolEnvs(VectorTensors):
         if self._spare_seeds is not None:
             return self.reset(self._spare_seeds)
         actions = (env_actions if self._upload is None else env_actions.cpu()).numpy()[:, 0]
-        observations, rewards, terminated, truncated, infos = self._pool.step(
-            actions.astype(self._action_dtype)
-        )
+        observations, rewards, terminated, truncated, infos = self._pool.step(actions)
         first, self._finished = self._finished, np.logical_or(terminated, truncated)
         self._note_outcomes(infos, self._finished)
         return self._tensors(self._arrays(observations, rewards, terminated, truncated, first, infos))

@@ -1,10 +1,12 @@
 """The standard suites."""
 
+import ctypes.util
 import sys
 import tempfile
 from functools import partial
 from pathlib import Path
 
+import imageio.v2 as imageio
 import numpy as np
 import pytest
 
@@ -12,13 +14,13 @@ from rl.envs.atari import make_atari
 from rl.envs.lbf import Foraging
 from rl.envs.minigrid import make_minigrid
 from rl.envs.point_maze import make_point_maze
-from tests.commands import SMALL, refusal, resume, rows, run_here, slow, train
+from tests.commands import SMALL, Started, refusal, resume, rows, run_here, slow, train
 from tests.envs.playing import opened, resumed
 
 SUITES = [
     "env=dmc +env.kwargs.time_limit=0.3",
     slow("env=dmc env.task=reacher-easy +env.kwargs.time_limit=0.5 vec=subproc"),
-    slow("env=gym env.id=shimmy:dm_control/cartpole-swingup-v0"),
+    slow("env=gym env.id=dm_control/cartpole-swingup-v0"),
     slow("env=minigrid +env.kwargs.max_steps=20"),
     slow("env=minigrid env.id=MiniGrid-Dynamic-Obstacles-5x5-v0"),
     slow("env=minatar"),
@@ -37,6 +39,17 @@ def test_it_trains_resumes_exactly_and_evaluates(suite, capsys):
     assert (result["weights_sha256"], result["exact"]) == (whole["weights_sha256"], True)
     run_here("rl.evaluate", "run", "--episodes=2")
     assert "Mean return" in capsys.readouterr().out
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not ctypes.util.find_library("EGL"), reason="needs the system's EGL library")
+@pytest.mark.parametrize("name", ["dmc", "ant", "point_maze", "minigrid", "minatar"])
+def test_it_is_filmed_without_a_display(name):
+    overrides = *SMALL["ppo"], f"env={name}", "total_steps=1", "eval.max_steps=4", "eval.video=true"
+    with Started.training("run", *overrides, DISPLAY=None, MUJOCO_GL=None) as run:
+        assert run.wait() == 0, run.output
+    (clip,) = Path("run/videos").iterdir()
+    assert imageio.get_reader(clip).get_data(0).std() > 5
 
 
 def test_the_small_suites_are_restored_in_mid_episode():
