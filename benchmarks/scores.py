@@ -29,6 +29,13 @@ CASES: list[tuple[str, int, float | None]] = [
     ("env=vizdoom vec=subproc", 4, 50),
     ("env=highway", 1, 18),
     ("env=harvest agent=ippo vec=gpu", 1, 0),
+    ("env=dmc agent=sac", 3, 800),
+    ("env=minigrid", 3, 0.9),
+    *(
+        (f"env=cartpole vec=external vec.autoreset_mode={m}", 3, 450)
+        for m in ("next_step", "same_step", "disabled")
+    ),
+    ("env=cartpole vec=envpool", 3, 450),
     ("env=pendulum vec=gpu", 5, -200),
     *(
         (f"env={env} vec=gpu", 3, None)
@@ -51,8 +58,12 @@ def main(wanted: list[str]) -> None:
             median, steps = statistics.median(returns), max(summary["env_steps"] for summary in summaries)
             misses = target is not None and median < target
             missed |= misses
-            by_seed = ", ".join(f"{value:.0f}" for value in returns)
-            print(f"| `{overrides}` | {steps:,} | {median:.0f} | {by_seed} |{' MISSED' * misses}", flush=True)
+            digits = 2 if abs(median) < 2 else 0
+            by_seed = ", ".join(f"{value:.{digits}f}" for value in returns)
+            print(
+                f"| `{overrides}` | {steps:,} | {median:.{digits}f} | {by_seed} |{' MISSED' * misses}",
+                flush=True,
+            )
     sys.exit(missed)
 
 

@@ -42,6 +42,11 @@ def _report(options: argparse.Namespace) -> None:
         "comparisons": tables.comparisons(groups),
         "metrics": outcomes,
     }
+    if options.metric != "eval/return":
+        made |= {
+            name: [{"Metric": options.metric} | row for row in made[name]]
+            for name in ("table", "comparisons")
+        }
     output = options.output or options.folders[0] / "report"
     try:
         output.mkdir(parents=True, exist_ok=True)

@@ -143,7 +143,7 @@ class Advantages(nn.Module):
             if name not in ("log_probs", "carry.actor"):
                 batch[name], batch[f"next.{name}"] = (
                     _zeroed(rows[name][:-1], valid),
-                    _zeroed(rows[name][1:], valid),
+                    _zeroed(rows.get(f"{FINAL}.{name}", rows[name])[1:], valid),
                 )
         batch |= {"advantages": advantages, "returns": critic.targets(targets, valid), "valid": valid.float()}
         fit = losses.explained_variance(values.flatten(), targets.flatten(), batch["valid"].flatten())

@@ -29,6 +29,7 @@ def slot_bytes(spec: EnvSpec) -> int:
     for name, leaf in spec.observation_fields.items():
         frames = stack.size if stack and name.startswith(stack.field) else 1
         observation += math.prod(leaf.space.shape or ()) * spec.observation_dtypes[name].itemsize // frames
+    observation *= 1 + spec.finals
     return spec.num_agents * (observation + 4 * math.prod(spec.action_space.shape or (2,)) + _SMALL_FIELDS)
 
 

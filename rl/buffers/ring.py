@@ -86,7 +86,7 @@ class Ring:
         kept = {name: rows[name] for name in (*self._observations, "actions")}
         kept |= {f"extra.{name}": rows[name] for name in self._extras}
         if FINAL in rows:
-            kept |= {name: rows[name] for name in (FINAL, *(f"{FINAL}.{n}" for n in self._observations))}
+            kept |= {name: field for name, field in rows.items() if name.partition(".")[0] == FINAL}
         if self._stack:
             kept |= {name: newest_frames(rows[name]) for name in self._stacked} | {"first": rows["first"]}
         # What a transition earns is stored with its start; the newest row has none yet.
@@ -134,6 +134,8 @@ class Ring:
             observations[name] = final.where(
                 known.view(*known.shape, *[1] * (final.ndim - 2)), observations[name]
             )
+        for name in (name for name in self._extras if f"{FINAL}.{name}" in self.fields):
+            (observations[name],) = self._read(slots, f"{FINAL}.{name}")
 
     def _observed(self, slots: Tensor) -> Tensors:
         fields = dict(zip(self._whole, self._read(slots, *self._whole.values()), strict=True))

@@ -40,6 +40,9 @@ def recipe(node: Any, key: str) -> Recipe:
     known = parameters(target)
     for name in arguments:
         if known is not None and name not in known:
+            if key.startswith("eval.envs."):
+                fix = f"For the env's constructor, write +{key}.kwargs.{name}." if "kwargs" in known else ""
+                raise ConfigError(f"{key}.{name} is no key of env. {fix or suggestion(name, known)}")
             raise ConfigError(unknown_key(f"{key}.{name}", {key: dict.fromkeys(sorted({*known} - _FACTS))}))
     if node.get("_recursive_", True):
         arguments = _nested(arguments, key)

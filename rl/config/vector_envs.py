@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
+from gymnasium.wrappers import TransformObservation
 
 from rl.config.nodes import keys_of, parameters
 from rl.core.errors import ConfigError
@@ -12,6 +13,7 @@ from rl.envs.gym import make_gym
 from rl.envs.wrapped import Wrapped
 from rl.system.recipe import Recipe
 from rl.vec.external import autoreset_mode_of
+from rl.vec.infos import detached
 
 # env=atari's keys by EnvPool's names, and its settings that make the same protocol.
 _ATARI = {
@@ -39,7 +41,12 @@ def for_external(env: Recipe, autoreset_mode: Any) -> Callable[..., Any]:
 
 
 def _gymnasiums_own(env: Recipe, mode: AutoresetMode, num_envs: int) -> SyncVectorEnv:
-    return SyncVectorEnv([Wrapped(env)] * num_envs, autoreset_mode=mode)
+    def make() -> Any:
+        """It would keep an array that the env writes again at its reset as `final_obs`."""
+        single = Wrapped(env)()
+        return TransformObservation(single, detached, None) if mode is AutoresetMode.SAME_STEP else single
+
+    return SyncVectorEnv([make] * num_envs, autoreset_mode=mode)
 
 
 def for_envpool(env: Recipe) -> Callable[..., Any]:

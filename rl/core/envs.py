@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
+import numpy as np
 from torch import Tensor
 
 from rl.core.agent import Accelerate
@@ -32,6 +33,9 @@ class PlayableEnvs(Protocol):
     spec: EnvSpec
     outcomes: dict[int, Outcome]  # Of the episodes that the last step ended, by sub-env.
     outcome_keys: Sequence[str]  # The info keys that those have, besides success.
+
+    def outcomes_so_far(self, chosen: np.ndarray) -> dict[int, Outcome]:
+        """As if the last step had ended these sub-envs' episodes."""
 
     @property
     def close(self) -> Callable[[], None]: ...

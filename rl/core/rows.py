@@ -29,6 +29,7 @@ last step's reward and flags, and these fields:
 
     final.observation...   the last observation, after a time-out
     final                  whether that is there
+    final.info.KEY         from the step's info, where `info.KEY` is from the reset's
 """
 
 from collections.abc import Sequence
@@ -42,7 +43,7 @@ from rl.core.errors import ConfigError, TrainingError
 Tensors = dict[str, Tensor]
 
 _FIXED = ("observation", "rewards", "terminated", "truncated", "first", "actions", "alive", "state")
-FINAL, _FINAL_OBSERVATION = "final", "final.observation"
+FINAL = "final"
 
 
 class Transitions(NamedTuple):
@@ -85,7 +86,7 @@ def fresh_starts(rows: Tensors) -> Tensor:
 
 
 def extra_fields(rows: Tensors) -> list[str]:
-    return [name for name in rows if name.partition("[")[0] not in (*_FIXED, FINAL, _FINAL_OBSERVATION)]
+    return [name for name in rows if name.partition("[")[0] not in _FIXED and name.partition(".")[0] != FINAL]
 
 
 def stacked(steps: Sequence[Tensors]) -> Tensors:

@@ -35,6 +35,7 @@ class EnvSpec:
     state_space: Space[Any] | None = None  # A team's global state.
     frame_stack: FrameStack | None = None
     staggered: bool = False  # Whether each sub-env's first episode is cut short.
+    finals: bool = False  # Whether the rows have `final` fields.
 
     @classmethod
     def of_team(cls, team: Team, num_envs: int, state_space: Space[Any] | None) -> "EnvSpec":

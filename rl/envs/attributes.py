@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from gymnasium import wrappers
 
-from rl.envs.layers import is_simulator, layers, saves_itself
+from rl.envs.layers import is_simulator, layers, saves_all_inside, saves_itself
 from rl.envs.plain import (
     LARGE,
     SCALARS,
@@ -69,7 +69,7 @@ def scan(env: Any, whole: bool = True, by_state_dict: bool = True, saving: bool 
                 opaque.append(f"{shown} holds {error}")
             except Exception as error:  # A structure too deep to walk, or a `state_dict` before any reset.
                 opaque.append(f"{shown} raised {type(error).__name__} when read")
-        if native:
+        if native and saves_all_inside(layer):
             break
     return Scan(trees, names, opaque, freeze.nodes)
 

@@ -8,6 +8,7 @@ from gymnasium import wrappers
 
 from rl.envs.wrappers import Bookkeeping, FlatActions, Hidden, WithActionMask
 
+ONLY_ITSELF = "_saves_only_itself"  # Marks a wrapper from the config.
 # These keep nothing that a later step depends on, but for a time limit's clock.
 STATELESS = {
     *(wrappers.TimeLimit, wrappers.OrderEnforcing, wrappers.PassiveEnvChecker),
@@ -84,3 +85,8 @@ def is_library(layer: Any, method: str) -> bool:
 
 def saves_itself(value: Any) -> bool:
     return hasattr(type(value), "state_dict") and hasattr(type(value), "load_state_dict")
+
+
+def saves_all_inside(layer: Any) -> bool:
+    """Whether its `state_dict` answers for the layers inside it too."""
+    return saves_itself(layer) and not vars(layer).get(ONLY_ITSELF)

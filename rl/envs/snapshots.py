@@ -16,7 +16,7 @@ from rl.envs.attributes import Attributes, differences, scan, shared_digests
 from rl.envs.calls import FIX, Touched, copied, find_method, listed, not_restored
 from rl.envs.contract import as_array, one_flag
 from rl.envs.isolated import Isolation
-from rl.envs.layers import STATELESS, is_episodic, is_simulator, layers, saves_itself
+from rl.envs.layers import STATELESS, is_episodic, is_simulator, layers, saves_all_inside, saves_itself
 from rl.envs.plain import Freezer, OpaqueError, Thawer, digest, random_state, set_random_state
 from rl.envs.turns import Turns
 from rl.envs.wrappers import frame_stack
@@ -353,7 +353,7 @@ class Restorable(gymnasium.Wrapper[Any, Any, Any, Any]):
 
 def _saves_itself(env: gymnasium.Env[Any, Any]) -> bool:
     """Whether it has a `state_dict`, and no wrapper around that which may hold state of its own."""
-    return saves_itself(next(layer for layer in layers(env) if type(layer) not in STATELESS))
+    return saves_all_inside(next(layer for layer in layers(env) if type(layer) not in STATELESS))
 
 
 def restorable(make: Callable[[], Any], turns: Turns | None = None) -> Any:

@@ -1,10 +1,13 @@
 """PettingZoo's parallel envs as Gymnasium envs, so that every vector backend can step a team."""
 
+import contextlib
 import functools
 import importlib
 import logging
+import math
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from statistics import fmean
 from typing import Any
 
 import gymnasium
@@ -15,11 +18,12 @@ from gymnasium.vector.utils import batch_space
 from rl.core.errors import ConfigError, unsuited_kwargs
 from rl.core.spaces import MASK
 from rl.core.team import Team
-from rl.envs.contract import numbers, one_flag, one_number, watch_first_calls
+from rl.envs.contract import BreachError, numbers, one_flag, one_number, watch_first_calls
 
 log = logging.getLogger(__name__)
 
 FLAGS = ("terminated", "truncated", "alive")
+OUTCOMES = "outcomes"
 _SCALARS = {bool, int, float, np.bool_, np.float32, np.float64}
 _TURN_BASED = (
     "is turn-based (a PettingZoo AECEnv), and training needs agents that act at the same time. "
@@ -33,7 +37,8 @@ class TeamEnv(gymnasium.Env[Any, Any]):
     All that differs by agent travels in the observation, as arrays [agent, ...]: `agents` (what they
     see), `rewards`, `terminated`, `truncated` and `alive`, which marks those who act next. An absent
     agent counts as terminated. `state` is there if the env has one. The info has the agents' own
-    entries that `info_shapes` names, as arrays too, and at an episode's end their other numbers' means.
+    entries that `info_shapes` names, as arrays too. At an episode's end, its `outcomes` are the means of
+    the numbers in the info that each agent got at its own last step.
     """
 
     def __init__(self, env: Any) -> None:
@@ -64,10 +69,11 @@ class TeamEnv(gymnasium.Env[Any, Any]):
         seed = int(self.np_random.integers(2**31)) if seed is None else seed
         observations, infos = self.parallel_env.reset(seed=seed, options=options)
         self._acting: list[Any] = []
+        self._last_infos: dict[Any, dict[str, float]] = {}
         return self._observed(observations, {}, {}, {}, infos), self._info(infos)
 
     def step(self, action: Any) -> Any:
-        actions = self.team.unpacked(action, self._acting)
+        actions = self.team.unpacked(action, acted := self._acting)
         observations, rewards, terminated, truncated, infos = self.parallel_env.step(actions)
         step = self._observed(
             observations,
@@ -77,19 +83,20 @@ class TeamEnv(gymnasium.Env[Any, Any]):
             infos,
         )
         ended, cut = not self._acting, bool(step["truncated"].any())
-        info = self._means(infos) | self._info(infos) if ended else self._info(infos)
+        for agent in acted:
+            if agent not in self._acting:
+                self._last_infos[agent] = dict(_numbers_in(infos.get(agent) or {}))
+        info = self._info(infos) | (
+            {OUTCOMES: self._means()} if ended and any(self._last_infos.values()) else {}
+        )
         return step, float(step["rewards"].mean()), ended and not cut, ended and cut, info
 
-    def _means(self, infos: Any) -> dict[str, float]:
-        """Of the numbers in the agents' infos."""
-        given: dict[str, list[float]] = {}
-        for agent in self.team.agents:
-            for key, value in (infos.get(agent) or {}).items():
-                if isinstance(value, (int, float, np.number, np.bool_)) and not np.isnan(value):
-                    given.setdefault(key, []).append(float(value))
-        return {key: sum(values) / len(values) for key, values in given.items()}
+    def _means(self) -> dict[str, float]:
+        every = list(self._last_infos.values())
+        keys = dict.fromkeys(key for own in every for key in own)
+        return {key: fmean(own[key] for own in every if key in own) for key in keys}
 
-    def _info(self, infos: Any) -> dict[str, np.ndarray]:
+    def _info(self, infos: Any) -> dict[str, Any]:
         info = {}
         for key, shape in self.info_shapes.items():
             info[key] = values = np.full((len(self.team.agents), *shape), np.nan, np.float32)
@@ -128,6 +135,16 @@ class TeamEnv(gymnasium.Env[Any, Any]):
 
     def close(self) -> None:
         self.parallel_env.close()
+
+
+def _numbers_in(info: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, float]]:
+    for key, value in info.items():
+        if isinstance(value, Mapping):
+            yield from _numbers_in(value, f"{prefix}{key}.")
+        elif value is not None:
+            with contextlib.suppress(BreachError):
+                if math.isfinite(number := float(numbers(str(key), value).item())):
+                    yield f"{prefix}{key}", number
 
 
 def _each(one: Callable[[str, Any], Any], name: str, values: Any) -> dict[Any, Any]:

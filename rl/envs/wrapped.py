@@ -1,19 +1,21 @@
 """An env in the config's `wrappers` and `train_wrappers`."""
 
 import functools
+import itertools
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
 import gymnasium
 from gymnasium import wrappers
+from gymnasium.spaces import Box
 
 from rl.core.errors import ConfigError
-from rl.core.layout import difference
+from rl.core.layout import Layout, difference
 from rl.core.outcomes import UNSHAPED_RETURN
 from rl.envs.contract import one_flag, one_number, watch_first_calls
-from rl.envs.layers import is_library, layers
+from rl.envs.layers import ONLY_ITSELF, is_library, layers, saves_itself
 from rl.envs.wrappers import Bookkeeping
 from rl.system.recipe import Recipe
 
@@ -25,29 +27,46 @@ _INSTEAD = {"observation": "agent.normalize_observations=true", "reward": "agent
 class UnshapedReturn(Bookkeeping):
     """Inside the training wrappers: sums the rewards that evaluation would see."""
 
-    total = 0.0
+    total, ended, was_reset = 0.0, True, False
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
+        self.total, self.ended, self.was_reset = 0.0, False, True
+        return self.env.reset(seed=seed, options=options)
 
     def step(self, action: Any) -> Any:
         result = self.env.step(action)
         self.total += one_number("reward", result[1])
+        self.ended = one_flag("terminated", result[2]) or one_flag("truncated", result[3])
         return result
 
 
 class WithUnshapedReturn(Bookkeeping):
-    """Outside them: puts that sum into an episode's last info."""
+    """Outside them: puts that sum into an episode's last info.
 
-    def __init__(self, env: gymnasium.Env[Any, Any], inner: UnshapedReturn) -> None:
+    A training wrapper may end an episode early and then reset the env, as a time limit does, or let it go
+    on, as after a lost life. Such an end has a sum only once the wrappers have shown which they do.
+    """
+
+    def __init__(self, env: gymnasium.Env[Any, Any], inner: UnshapedReturn, known_to_reset: bool) -> None:
         super().__init__(env)
-        self._inner = inner
+        self._inner, self._ended_early = inner, False
+        self._resets, self._goes_on = known_to_reset, False
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
+        self._inner.was_reset = False
         result = self.env.reset(seed=seed, options=options)
-        self._inner.total = 0.0
+        if self._ended_early:
+            self._resets |= self._inner.was_reset
+            self._goes_on |= not self._inner.was_reset
+        self._ended_early = False
         return result
 
     def step(self, action: Any) -> Any:
         observation, reward, terminated, truncated, info = result = self.env.step(action)
         if not (one_flag("terminated", terminated) or one_flag("truncated", truncated)):
+            return result
+        self._ended_early = not self._inner.ended
+        if self._ended_early and (self._goes_on or not self._resets):
             return result
         return observation, reward, terminated, truncated, (info or {}) | {UNSHAPED_RETURN: self._inner.total}
 
@@ -78,9 +97,11 @@ class Wrapped:
         for wrapper in self.train_wrappers:
             env = _applied(env, wrapper)
             _refuse_other_spaces(env, evaluated, wrapper.key)
-        own = (layer for layer in layers(env) if isinstance(layer, gymnasium.ObservationWrapper))
-        refuse_running_statistics(own, self.strict)
-        return WithUnshapedReturn(env, inner)
+        outer = list(itertools.takewhile(lambda layer: layer is not inner, layers(env)))
+        refuse_running_statistics((layer for layer in outer if _normalized(layer) != "reward"), self.strict)
+        return WithUnshapedReturn(
+            env, inner, all(is_library(layer, "reset") and is_library(layer, "step") for layer in outer)
+        )
 
 
 def _applied(env: Any, wrapper: Recipe) -> Any:
@@ -98,28 +119,42 @@ def _applied(env: Any, wrapper: Recipe) -> Any:
         raise ConfigError(f"The keys of {wrapper.key} do not suit its class: {error}.") from None
     if not hasattr(wrapped, "step"):
         raise ConfigError(f"{wrapper.key} must return an env, not {type(wrapped).__name__}.")
+    if wrapped is not env and saves_itself(wrapped):  # It was not written for this env.
+        vars(wrapped)[ONLY_ITSELF] = True
     return wrapped
 
 
 def _refuse_other_spaces(env: Any, evaluated: Any, key: str) -> None:
     """Noise may widen an observation's bounds, which no policy reads."""
     for name in ("observation_space", "action_space"):
-        loose = name == "observation_space"
-        if found := difference(getattr(env, name), getattr(evaluated, name), box_bounds=not loose):
+        ours, theirs = getattr(env, name), getattr(evaluated, name)
+        widened = name == "observation_space" and not isinstance(env, wrappers.RescaleObservation)
+        widened = widened and not difference(ours, theirs, box_bounds=False) and _holds(ours, theirs)
+        if not widened and (found := difference(ours, theirs)):
             raise ConfigError(
                 f"{key} changes the {name} ({found}), so the policy would not fit the env that it is "
                 "evaluated on. Put it under wrappers."
             )
 
 
-def refuse_running_statistics(every: Iterator[Any], strict: bool) -> None:
+def _holds(wide: Any, narrow: Any) -> bool:
+    pairs = zip(Layout(wide).leaves, Layout(narrow).leaves, strict=True)
+    boxes = [(a.space, b.space) for a, b in pairs if isinstance(a.space, Box) and isinstance(b.space, Box)]
+    return all((a.low <= b.low).all() and (a.high >= b.high).all() for a, b in boxes)
+
+
+def running_statistics(wrapper: str, what: str) -> str:
+    return (
+        f"The wrapper {wrapper} keeps running statistics, which evaluation and the saved policy would lack, "
+        f"so they would act wrongly. Remove it, and use {_INSTEAD[what]}."
+    )
+
+
+def refuse_running_statistics(every: Iterable[Any], strict: bool) -> None:
     """Evaluation's envs would start with no statistics, and a saved policy would have none."""
     for layer in every:
         if what := _normalized(layer):
-            message = (
-                f"The wrapper {type(layer).__name__} keeps running statistics, which evaluation and the "
-                f"saved policy would lack, so they would act wrongly. Remove it, and use {_INSTEAD[what]}."
-            )
+            message = running_statistics(type(layer).__name__, what)
             if strict and _surely_running(layer):
                 raise ConfigError(message)
             _warn(message if _surely_running(layer) else message.replace(" keeps ", " seems to keep "))

@@ -83,7 +83,8 @@ class Run:
         """Around the loop. It leaves a summary whatever happens, and raises unless the run has finished."""
         self.source, self.agent, self.buffer, self.evaluator = source, agent, buffer, evaluator
         self.accelerator, self._logger = accelerator, logger
-        self.tally = Tally(source.spec.agents, self.settings.log_info, source.spec.staggered)
+        shaped = bool(self.request.config["train_wrappers"])
+        self.tally = Tally(source.spec.agents, self.settings.log_info, source.spec.staggered, shaped)
         self.attributes, self._policy_attributes = Attributes(agent), Attributes(agent.policy)
         self._device, self.callbacks = device, Callbacks(self, callbacks)
         lost = self._prepare()

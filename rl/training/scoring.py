@@ -10,7 +10,7 @@ import torch
 
 from rl.core.agent import Policy
 from rl.core.envs import PlayableEnvs
-from rl.core.outcomes import Outcome, totals
+from rl.core.outcomes import Outcome, note_unmarked_failures, totals
 from rl.core.rows import Tensors
 from rl.ops.returns import team_metrics
 from rl.system.attributes import load_weights
@@ -78,6 +78,7 @@ class Scorer:
         )
         by_agent = torch.tensor(returns, dtype=torch.float64)
         team = {name: each.mean().item() for name, each in team_metrics(envs.spec.agents, by_agent).items()}
+        note_unmarked_failures(totals(outcomes), len(outcomes))
         means = {name: total / count for name, (total, count) in totals(outcomes).items()}
         return Episodes(by_agent.mean(1).tolist(), list(lengths), team | means)
 
@@ -103,6 +104,8 @@ class Scorer:
             if not playing.any() or stopped():
                 break
         else:
+            for index, outcome in envs.outcomes_so_far(playing).items():
+                outcomes[index] = outcome
             if not self._warned:
                 log.warning("An evaluation episode was cut off at eval.max_steps=%d.", self.max_steps)
             self._warned = True

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from rl.core.errors import ConfigError
-from rl.core.outcomes import SUCCESS_RATE, UNSHAPED_RETURN, Totals
+from rl.core.outcomes import SUCCESS_RATE, UNSHAPED_RETURN, Totals, note_unmarked_failures
 from rl.core.rows import Tensors, real_steps, stacked_numbers
 from rl.ops.returns import team_metrics
 from rl.system import distributed, ranks
@@ -21,10 +21,14 @@ _PHASES = ("env", "acting", "learning", "waiting", "evaluating", "saving", "comp
 
 class Tally:
     def __init__(
-        self, agents: Sequence[str] = (), outcome_keys: Sequence[str] = (), staggered: bool = False
+        self,
+        agents: Sequence[str] = (),
+        outcome_keys: Sequence[str] = (),
+        staggered: bool = False,
+        shaped: bool = False,
     ) -> None:
         self._agents, self._outcome_names = agents, (SUCCESS_RATE, UNSHAPED_RETURN, *outcome_keys)
-        self._staggered = staggered
+        self._staggered, self._shaped = staggered, shaped
         self._whole: Tensor | None = None  # If so: the sub-envs that are past their shortened episode.
         self.outcomes: dict[str, float] = {}  # The newest mean of each.
         self.env_steps = self._episodes = self._restarts = 0
@@ -77,7 +81,7 @@ class Tally:
         for name, total in zip(by_name, episode_sums, strict=True) if episodes else ():
             self._add(f"train/{name}", total, episodes)
         if episodes:
-            self._add_outcomes(collected.outcomes)
+            self._add_outcomes(collected.outcomes, episodes)
         self.env_steps += int(steps)
         self._episodes += int(episodes)
         self._restarts += int(restarts)
@@ -91,12 +95,14 @@ class Tally:
         self._whole = whole | ended.any(0)
         return ended & (whole | (ended.cumsum(0) > 1))
 
-    def _add_outcomes(self, outcomes: Totals) -> None:
+    def _add_outcomes(self, outcomes: Totals, episodes: float) -> None:
         if ranks.count() > 1:
             own = torch.tensor(
                 [outcomes.get(name, (0, 0)) for name in self._outcome_names], dtype=torch.float64
             )
             outcomes = dict(zip(self._outcome_names, distributed.all_reduce_sum(own).tolist(), strict=True))
+        if not self._shaped:  # A training wrapper's own ends have no flag.
+            note_unmarked_failures(outcomes, episodes)
         for name, (total, count) in outcomes.items():
             if count:
                 self._add(f"train/{name}", total, count)
@@ -138,8 +144,10 @@ class Tally:
     def row(self) -> dict[str, float]:
         """The means since the last row."""
         row = self.stamp() | {name: total / count for name, (total, count) in self._sums.items()}
-        if (unshaped := row.pop(f"train/{UNSHAPED_RETURN}", None)) is not None:
-            row["train/shaped_return"], row["train/return"] = row["train/return"], unshaped
+        unshaped = row.pop(f"train/{UNSHAPED_RETURN}", None)
+        if self._shaped and "train/return" in row:
+            row["train/shaped_return"] = row.pop("train/return")
+            row |= {} if unshaped is None else {"train/return": unshaped}
         self.outcomes |= {key: row[key] for name in self._outcome_names if (key := f"train/{name}") in row}
         steps, seconds = self._last_row
         row["train/episodes"], row["train/env_restarts"] = self._episodes, self._restarts

@@ -112,6 +112,9 @@ class _DeviceEnvs:
             step[name] = part.to(dtype)
         return {name: field.unsqueeze(1) for name, field in step.items()}
 
+    def outcomes_so_far(self, chosen: Any) -> dict[int, Outcome]:
+        return {}
+
     def _actions(self, env_actions: Tensor) -> Any:
         actions, layout = env_actions if self.spec.team else env_actions[:, 0], self.spec.action_layout
         if not layout.nested:
@@ -359,6 +362,7 @@ class EnvsOnHost:
         self._envs, self._device = make_device_envs(env, device, num_envs), device
         self.spec, self.close = self._envs.spec, self._envs.close
         self.outcomes, self.outcome_keys = self._envs.outcomes, self._envs.outcome_keys
+        self.outcomes_so_far = self._envs.outcomes_so_far
 
     def reset(self, seeds: list[int]) -> Tensors:
         return {name: field.cpu() for name, field in self._envs.reset(seeds).items()}

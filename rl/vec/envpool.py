@@ -21,6 +21,10 @@ with needs_extra("vec=envpool", "envpool"):
 def make_pool(id: str, kwargs: Mapping[str, Any], **settings: Any) -> Any:
     if id not in (known := envpool.list_all_envs()):
         raise ConfigError(f"EnvPool has no {id}. {suggestion(id, known, most=0)} Or use vec=subproc.")
+    for taken in kwargs.keys() & {"batch_size", "num_envs", "num_threads", "seed", "env_seed"}:
+        raise ConfigError(
+            f"env.kwargs.{taken} is for vec=envpool to set, from seed and the keys of vec. Remove it."
+        )
     keys = envpool.make_spec(id).config._fields
     for unknown in kwargs.keys() - keys:
         raise ConfigError(f"EnvPool's {id} has no env.kwargs.{unknown}. {suggestion(unknown, keys)}")

@@ -1,6 +1,7 @@
 """`vec=external`: a vector env that is not ours, in any autoreset mode."""
 
 import contextlib
+import copy
 import functools
 import logging
 from collections.abc import Callable
@@ -11,24 +12,28 @@ import numpy as np
 import torch
 from gymnasium.utils.env_checker import data_equivalence
 from gymnasium.vector import AutoresetMode, VectorEnv
+from gymnasium.wrappers import vector as wrappers
 
 from rl.core import checks
 from rl.core.errors import ConfigError, SubEnvContractError
-from rl.core.layout import Layout, MisfitError
+from rl.core.layout import MisfitError
 from rl.core.rows import FINAL, Tensors
 from rl.core.spec import EnvSpec
 from rl.envs.calls import FIX, not_restored
 from rl.envs.contract import as_array
-from rl.envs.layers import saves_itself
+from rl.envs.layers import layers, saves_itself
 from rl.envs.streams import Streams
-from rl.envs.wrapped import refuse_running_statistics
+from rl.envs.wrapped import refuse_running_statistics, running_statistics
 from rl.vec.base import BlockVectorEnv
-from rl.vec.infos import merged
+from rl.vec.info_fields import info_fields
+from rl.vec.infos import detached
+from rl.vec.last_steps import MaskOption, as_columns, entry, of_the_step, overlaid
 from rl.vec.tensors import VectorTensors
 
 log = logging.getLogger(__name__)
 
-_TAKE_A_SEED_EACH = (gymnasium.vector.SyncVectorEnv, gymnasium.vector.AsyncVectorEnv, BlockVectorEnv)
+_OF_SINGLE_ENVS = (gymnasium.vector.SyncVectorEnv, gymnasium.vector.AsyncVectorEnv, BlockVectorEnv)
+_STATELESS = (wrappers.ClipAction, wrappers.RescaleAction, wrappers.ClipReward, wrappers.FlattenObservation)
 
 
 def autoreset_mode_of(value: Any) -> AutoresetMode:
@@ -59,9 +64,12 @@ class ExternalEnvs(VectorTensors):
             getattr(self._vec, "close", bool)()
             raise
         spaces = self._vec.single_observation_space, self._vec.single_action_space
-        super().__init__(EnvSpec(*spaces, self._vec.num_envs), device)
+        super().__init__(
+            EnvSpec(*spaces, self._vec.num_envs, finals=self._mode is not AutoresetMode.NEXT_STEP), device
+        )
         self._spare_seeds: list[int] | None = None
-        self._seed_is_checked = False
+        self._probed = self._wrapper_changes = False
+        self._reset_keys: set[str] = set()
 
     def _check(self, num_envs: int, wanted: AutoresetMode | None) -> None:
         vec = self._vec
@@ -85,28 +93,40 @@ class ExternalEnvs(VectorTensors):
                 f"{self._name} states the autoreset mode {mode.value}. Leave out vec.autoreset_mode."
             )
         self._mode = mode
-        layers = [vec]
-        while isinstance(layers[-1], gymnasium.vector.VectorWrapper):
-            layers.append(layers[-1].env)
-        refuse_running_statistics(iter(layers), strict=True)
+        every = [vec]
+        while isinstance(every[-1], gymnasium.vector.VectorWrapper):
+            every.append(every[-1].env)
+        refuse_running_statistics(every + _inner_layers(vec.unwrapped), strict=True)
+        self._saver: Any = next(layer for layer in every if type(layer) not in _STATELESS)
 
-    def _seeded(self, seeds: list[int]) -> Any:
-        each = isinstance(self._vec.unwrapped, _TAKE_A_SEED_EACH)
+    def _seeded(self, vec: Any, seeds: list[int]) -> Any:
+        each = isinstance(vec.unwrapped, _OF_SINGLE_ENVS)
         with self._streams:
             self._streams.seed(seeds[0])
-            observations, infos = self._vec.reset(seed=seeds if each else seeds[0] % 2**31)
-        return self._copied(observations), infos
+            observations, infos = vec.reset(seed=seeds if each else seeds[0] % 2**31)
+        return copy.deepcopy(observations), as_columns(infos)
+
+    def _probe(self, seeds: list[int]) -> None:
+        """Finds out by resets whether it follows its seed, and whether its `final_obs` can be believed."""
+        vec, self._probed = self._vec, True
+        (first, infos), (second, _) = (self._seeded(vec, seeds) for _ in range(2))
+        self._reset_keys = set(infos)
+        if not data_equivalence(self._copied(first), self._copied(second), exact=True):
+            _note(f"{self._name} does not follow its seed, so this run cannot be repeated.")
+        elif self._mode is AutoresetMode.SAME_STEP and vec is not vec.unwrapped:
+            inner, self._wrapper_changes = self._seeded(vec.unwrapped, seeds)[0], True
+            with contextlib.suppress(ConfigError):  # It does not even fit the wrapper's space.
+                self._wrapper_changes = not data_equivalence(
+                    self._copied(first), self._copied(inner), exact=True
+                )
 
     def reset(self, seeds: list[int]) -> Tensors:
-        observations, infos = self._seeded(seeds)
-        if not self._seed_is_checked:
-            self._seed_is_checked, first = True, observations
-            observations, infos = self._seeded(seeds)
-            if not data_equivalence(first, observations, exact=True):
-                _note(f"{self._name} does not follow its seed, so this run cannot be repeated.")
+        if not self._probed:
+            self._probe(seeds)
+        observations, infos = self._seeded(self._vec, seeds)
         self._spare_seeds = None
-        arrays = self._first_arrays(observations, infos)
-        return self._tensors(arrays if self._mode is AutoresetMode.NEXT_STEP else arrays | self._finals({}))
+        arrays = self._first_arrays(self._copied(observations), infos)
+        return self._tensors(arrays | self._finals({}, infos) if self.spec.finals else arrays)
 
     def _copied(self, observations: Any) -> Any:
         """It may write its next step into the same arrays, or give tensors."""
@@ -121,7 +141,8 @@ class ExternalEnvs(VectorTensors):
         with self._streams:
             observations, *outcome, infos = self._vec.step(actions)
         rewards, terminated, truncated = (as_array(each).reshape(self.spec.num_envs) for each in outcome)
-        return self._copied(observations), rewards, terminated.astype(bool), truncated.astype(bool), infos
+        flags = terminated.astype(bool), truncated.astype(bool)
+        return self._copied(observations), rewards.copy(), *flags, as_columns(infos)
 
     def step(self, env_actions: torch.Tensor) -> Tensors:
         self._steps += 1
@@ -136,26 +157,45 @@ class ExternalEnvs(VectorTensors):
             self._note_outcomes(infos, ended)
             return self._tensors(self._arrays(observations, rewards, terminated, truncated, first, infos))
 
-        finals, timeouts = {}, np.flatnonzero(truncated & ~terminated).tolist()
+        last, last_infos, timeouts = observations, infos, np.flatnonzero(truncated & ~terminated).tolist()
         if self._mode is AutoresetMode.SAME_STEP:
-            last = infos.get("final_obs", infos.get("final_observation"))
-            finals = (
-                {} if last is None else {index: _entry(last, index, self.spec.layout) for index in timeouts}
-            )
-            if timeouts and last is None:
-                _note(
-                    f"{self._name} gives no info['final_obs'], so a time-out's last step is not learned from."
-                )
-            infos = _with_final_infos(infos, ended)
+            last = self._final_observations(infos) if timeouts else None
+            last_infos = of_the_step(infos, ended, self._reset_keys)
         elif ended.any():
-            finals = {index: _entry(observations, index, self.spec.layout) for index in timeouts}
-            with self._streams:
-                observations = self._copied(self._vec.reset(options={"reset_mask": ended.copy()})[0])
-        self._note_outcomes(infos, ended)
+            last_infos = detached(infos)
+            observations, infos = self._partly_reset(observations, ended)
+            infos = overlaid(last_infos, infos, ended)
+        finals = {} if last is None else {index: entry(last, index, self.spec.layout) for index in timeouts}
+        self._note_outcomes(last_infos, ended)
         arrays = self._arrays(observations, rewards, terminated, truncated, ended, infos)
-        return self._tensors(arrays | self._finals(finals))
+        return self._tensors(arrays | self._finals(finals, last_infos))
 
-    def _finals(self, observations: dict[int, Any]) -> dict[str, np.ndarray]:
+    def _final_observations(self, infos: dict[str, Any]) -> Any:
+        last = infos.get("final_obs", infos.get("final_observation"))
+        if last is not None and not self._wrapper_changes:
+            return last
+        cause = (
+            f"{self._name} gives no info['final_obs']"
+            if last is None
+            else f"A wrapper changes {self._name}'s observations, and maybe not its info['final_obs']"
+        )
+        _note(f"{cause}, so a time-out's last step is not learned from. Next-step autoreset avoids that.")
+        return None
+
+    def _partly_reset(self, before: Any, ended: np.ndarray) -> tuple[Any, dict[str, Any]]:
+        with self._streams:
+            observations, infos = self._vec.reset(options=MaskOption(reset_mask=ended.copy()))
+        observations, split = self._copied(observations), self.spec.layout.split
+        parts = zip(split(before), split(observations), strict=True)
+        bare = self._vec is self._vec.unwrapped  # A wrapper may add noise.
+        if bare and not all(np.array_equal(old[~ended], new[~ended]) for old, new in parts):
+            raise ConfigError(
+                f"{self._name} has autoreset disabled, and its reset also changed sub-envs that "
+                "options['reset_mask'] leaves out. Make it reset only those that the mask marks."
+            )
+        return observations, as_columns(infos)
+
+    def _finals(self, observations: dict[int, Any], infos: dict[str, Any]) -> dict[str, np.ndarray]:
         spec = self.spec
         known = np.zeros((spec.num_envs, 1), np.bool_)
         fields = {
@@ -170,7 +210,8 @@ class ExternalEnvs(VectorTensors):
                 field[index, 0] = as_array(part)
                 if not np.isfinite(field[index]).all():
                     raise SubEnvContractError(index, "gave a non-finite last observation. Fix the env.")
-        return fields | {FINAL: known}
+        of_infos = info_fields(infos, self._info_shapes, spec)
+        return fields | {FINAL: known} | {f"{FINAL}.{name}": field for name, field in of_infos.items()}
 
     def call(self, method: str, /, *args: Any, **kwargs: Any) -> list[Any]:
         """A method of the vector env itself, with one result, or else of its sub-envs."""
@@ -183,18 +224,20 @@ class ExternalEnvs(VectorTensors):
 
     def state_dict(self) -> dict[str, Any]:
         with self._streams:
-            saves = saves_itself(self._vec) and self._spare_seeds is None
-            own = {"state": self._vec.state_dict(), "streams": self._streams.state_dict()} if saves else {}
+            saves = saves_itself(self._saver) and self._spare_seeds is None
+            own = {"state": self._saver.state_dict(), "streams": self._streams.state_dict()} if saves else {}
         return own | {"steps": self._steps, "finished": self._finished}
 
     def restore(self, state: dict[str, Any], seeds: list[int]) -> list[str]:
         self._steps = state["steps"]
         if "state" not in state:
             self._spare_seeds = seeds
-            return [not_restored(f"{self._name} saves no state, and starts new episodes. {FIX}")]
-        self._seeded(seeds)
+            return [
+                not_restored(f"{type(self._saver).__name__} saves no state, and starts new episodes. {FIX}")
+            ]
+        self.reset(seeds)
         with self._streams:
-            self._vec.load_state_dict(state["state"])
+            self._saver.load_state_dict(state["state"])
             self._streams.load_state_dict(state["streams"])
         self._finished = np.array(state["finished"])
         return []
@@ -204,37 +247,17 @@ class ExternalEnvs(VectorTensors):
             self._vec.close()
 
 
+def _inner_layers(vec: Any) -> list[Any]:
+    """Its first sub-env's. Of one in another process, only Gymnasium's statistics can be found."""
+    if hasattr(vec, "envs"):
+        return list(layers(vec.envs[0]))
+    if isinstance(vec, _OF_SINGLE_ENVS) and any(vec.call("has_wrapper_attr", "update_running_mean")):
+        what = "observation" if any(vec.call("has_wrapper_attr", "obs_rms")) else "reward"
+        if any(vec.get_attr("update_running_mean")):
+            raise ConfigError(running_statistics(f"Normalize{what.title()}", what))
+    return []
+
+
 @functools.cache
 def _note(message: str) -> None:
     log.warning("%s", message)
-
-
-def _entry(batch: Any, index: int, layout: Layout) -> Any:
-    """One sub-env's observation, from a batch or from an array of observations."""
-    if not layout.nested or isinstance(batch, (list, np.ndarray)):
-        return batch[index]
-    return layout.join([part[index] for part in layout.split(batch)])
-
-
-def _with_final_infos(infos: dict[str, Any], ended: np.ndarray) -> dict[str, Any]:
-    """For the sub-envs that have ended, their last step's infos in place of their reset's."""
-    last = infos.get("final_info")
-    if last is None:
-        return infos
-    if not isinstance(last, dict):  # Before Gymnasium 1.0 it was one dict for each sub-env.
-        last = merged([(index, last[index]) for index in np.flatnonzero(ended).tolist()], len(ended))
-    return _overlaid({key: v for key, v in infos.items() if "final_" not in key}, last, ended)
-
-
-def _overlaid(infos: dict[str, Any], last: dict[str, Any], ended: np.ndarray) -> dict[str, Any]:
-    found: dict[str, Any] = {}
-    for key in (key for key in infos | last if not (key.startswith("_") and key[1:] in infos | last)):
-        masks = [own.get(f"_{key}", np.full(len(ended), key in own)) for own in (infos, last)]
-        found[f"_{key}"] = np.where(ended, masks[1], masks[0])
-        if key not in infos or key not in last:
-            found[key] = (infos | last)[key]
-        elif isinstance(last[key], dict):
-            found[key] = _overlaid(infos[key], last[key], ended)
-        else:
-            found[key] = [(last if over else infos)[key][index] for index, over in enumerate(ended)]
-    return found

@@ -106,7 +106,7 @@ class HostEnvs(VectorTensors):
             for name in (*FLAGS, "rewards") if self.spec.team else ():
                 observations[name][lost] = 0
         self._steps += 1
-        if infos or self.outcomes:
+        if infos or self._infos or self.outcomes:
             self._note_outcomes(infos, terminated | truncated)
         return self._tensors(self._arrays(observations, rewards, terminated, truncated, first, infos))
 

@@ -39,8 +39,8 @@ def info_fields(infos: dict[str, Any], shapes: InfoShapes, spec: EnvSpec) -> dic
     return fields
 
 
-def outcomes(infos: dict[str, Any], ended: np.ndarray, keys: Sequence[str], team: bool) -> dict[int, Outcome]:
-    """For the sub-envs whose episodes have ended. A team's value is the mean over the agents that have it."""
+def outcomes(infos: dict[str, Any], ended: np.ndarray, keys: Sequence[str]) -> dict[int, Outcome]:
+    """For the sub-envs whose episodes have ended."""
     if not keys and infos.keys().isdisjoint(_UNASKED):
         return {}
     found: dict[int, Outcome] = {}
@@ -48,16 +48,16 @@ def outcomes(infos: dict[str, Any], ended: np.ndarray, keys: Sequence[str], team
         outcome = found.setdefault(index, {})
         for key, name in _UNASKED.items():
             with contextlib.suppress(BreachError):  # It may mean something else in this env.
-                outcome |= _number(infos, key, index, team, name)
+                outcome |= _number(infos, key, index, name)
         try:
             for key in keys:
-                outcome |= _number(infos, key, index, team, key)
+                outcome |= _number(infos, key, index, key)
         except BreachError as breach:
             raise SubEnvContractError(index, f"{breach.what}. log.info takes numbers.") from None
     return found
 
 
-def _number(infos: Any, key: str, index: int, team: bool, name: str) -> Outcome:
+def _number(infos: Any, key: str, index: int, name: str) -> Outcome:
     """A key with dots may also be a path into nested infos."""
     for part in [key] if key in infos else key.split("."):
         if not isinstance(infos, dict) or part not in infos:
@@ -65,9 +65,9 @@ def _number(infos: Any, key: str, index: int, team: bool, name: str) -> Outcome:
         if f"_{part}" in infos and not infos[f"_{part}"][index]:
             return {}
         infos = infos[part]
+    if np.isscalar(infos):  # Of the whole batch, and of no episode.
+        return {}
     value: Any = dict.fromkeys(infos, ...) if isinstance(infos, dict) else infos[index]
-    if team and np.ndim(value) == 1 and not np.isnan(value).all():
-        value = np.nanmean(value)
-    elif value is None or (team and np.ndim(value) == 1):
+    if value is None:
         return {}
     return {name: float(numbers(f"info[{key!r}]", value).item())}

@@ -15,7 +15,7 @@ from rl.core.outcomes import Outcome
 from rl.core.rows import Tensors, refuse_non_finite
 from rl.core.spaces import MASK
 from rl.core.spec import EnvSpec
-from rl.envs.teams import FLAGS
+from rl.envs.teams import FLAGS, OUTCOMES
 from rl.system.shared import packed_arrays, packed_size
 from rl.vec.info_fields import info_fields, outcomes
 
@@ -30,6 +30,7 @@ class VectorTensors:
         self.outcomes: dict[int, Outcome] = {}
         self.outcome_keys: Sequence[str] = ()
         self._info_shapes: InfoShapes = {}
+        self._infos: dict[str, Any] = {}  # The last step's.
         self._upload = None if device.type == "cpu" else _Upload(device)
         self._finished = np.zeros(spec.num_envs, np.bool_)
         self._dtypes = list(spec.observation_dtypes.items())
@@ -46,7 +47,11 @@ class VectorTensors:
         return self._arrays(observations, np.zeros(len(no)), no, no, ~no, infos)
 
     def _note_outcomes(self, infos: Any, ended: np.ndarray) -> None:
-        self.outcomes = outcomes(infos, ended, self.outcome_keys, bool(self.spec.team)) if infos else {}
+        self._infos = infos.get(OUTCOMES, {}) if self.spec.team else infos
+        self.outcomes = outcomes(self._infos, ended, self.outcome_keys)
+
+    def outcomes_so_far(self, chosen: np.ndarray) -> dict[int, Outcome]:
+        return outcomes(self._infos, chosen, self.outcome_keys)
 
     def _arrays(
         self, observations: Any, rewards: np.ndarray, terminated: Any, truncated: Any, first: Any, infos: Any

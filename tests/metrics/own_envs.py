@@ -6,6 +6,7 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
+from pettingzoo import ParallelEnv
 
 from tests.probes import Clock
 
@@ -79,6 +80,71 @@ class Panel(gymnasium.Env):
         return self.lamp, -float(miss), True, False, {}
 
 
+class Race(ParallelEnv):
+    """The hare succeeds and leaves after two steps. The tortoise times out after four."""
+
+    metadata, possible_agents = {"name": "race"}, ("hare", "tortoise")
+
+    def observation_space(self, agent):
+        return spaces.Discrete(1)
+
+    action_space = observation_space
+
+    def reset(self, seed=None, options=None):
+        self.agents, self.time = list(self.possible_agents), 0
+        return dict.fromkeys(self.agents, 0), {}
+
+    def step(self, actions):
+        self.time += 1
+        won = {agent: agent == "hare" and self.time == 2 for agent in actions}
+        self.agents = [agent for agent in actions if not won[agent] and self.time < 4]
+        infos = {
+            agent: {"is_success": won[agent], "stats": {"time": np.array([self.time])}} for agent in actions
+        }
+        zeros = dict.fromkeys(actions, 0)
+        return zeros, zeros, won, dict.fromkeys(actions, self.time == 4), infos
+
+
+class Lives(gymnasium.Wrapper):
+    """Ends an episode every two steps, and resets the env only when its game is over."""
+
+    over, observation = True, None
+
+    def reset(self, **kwargs):
+        return (
+            self.env.reset(**kwargs)
+            if self.over or kwargs.get("seed") is not None
+            else (self.observation, {})
+        )
+
+    def step(self, action):
+        self.observation, reward, self.over, truncated, info = self.env.step(action)
+        return self.observation, reward, self.over or self.observation[0] % 2 == 0, truncated, info
+
+
+class Levels(gymnasium.Wrapper):
+    """Saves its own state, and knows nothing of the env's."""
+
+    level = 0
+
+    def step(self, action):
+        self.level += 1
+        observation, reward, *rest = self.env.step(action)
+        return observation, reward + self.level / 100, *rest
+
+    def state_dict(self):
+        return {"level": self.level}
+
+    def load_state_dict(self, state):
+        self.level = state["level"]
+
+
+class OnlySuccesses(gymnasium.Wrapper):
+    def step(self, action):
+        *rest, info = self.env.step(action)
+        return *rest, {"is_success": True} if info["is_success"] is True else {}
+
+
 def vector(num_envs, mode="NextStep", **kwargs):
     return SyncVectorEnv([lambda: Errands(**kwargs)] * num_envs, autoreset_mode=mode)
 
@@ -105,6 +171,25 @@ class NativeClocks(gymnasium.vector.VectorEnv):
         self.shown[over, 0] = 0
         infos = {"final_obs": last, "_final_obs": over} if self.shows_last else {}
         return self.shown, actions.astype(float), np.zeros_like(over), over, infos
+
+
+class Reusing(NativeClocks):
+    """Autoreset is disabled. Sub-env i pays 1 after 2 + i steps, in arrays that its reset clears."""
+
+    def __init__(self, num_envs, obeys_mask=True):
+        super().__init__(num_envs)
+        self.metadata, self.obeys_mask = {"autoreset_mode": AutoresetMode.DISABLED}, obeys_mask
+        self.paid = np.zeros(num_envs)
+
+    def reset(self, *, seed=None, options=None):
+        chosen = options["reset_mask"] if options and self.obeys_mask else slice(None)
+        self.shown[chosen] = self.paid[chosen] = 0
+        return self.shown, {}
+
+    def step(self, actions):
+        self.shown += 1
+        self.paid[:] = over = self.shown[:, 0] >= 2 + np.arange(self.num_envs)
+        return self.shown, self.paid, over, np.zeros_like(over), {"is_success": self.paid}
 
 
 class SavedClocks(NativeClocks):

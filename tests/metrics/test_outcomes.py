@@ -2,14 +2,19 @@
 
 import csv
 import json
+from functools import partial
 from pathlib import Path
 
 import imageio.v2 as imageio
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from rl.core import outcomes
+from rl.training.scoring import Scorer
+from rl.vec.host import HostEnvs
 from tests.commands import SMALL, probe, refusal, resume, rows, run_here, slow, sweep, train
-from tests.metrics.own_envs import own_env, own_vector
+from tests.metrics.own_envs import Errands, OnlySuccesses, Race, own_env, own_vector
+from tests.rollouts import AGENTS, CPU, Trial
 
 SHORT = (*SMALL["ppo"], "total_steps=200", "log.every=60", "eval.episodes=12")
 ERRANDS = (*SHORT, *own_env("Errands"))
@@ -46,6 +51,7 @@ def test_an_outcome_is_of_the_last_step_and_of_the_episodes_that_have_it(vec, ca
         slow(["log.info=[return]"], "names another metric"),
         (["+eval.envs.other.id=CartPole-v1"], "eval.envs.other has another observation_space"),
         slow(["+eval.envs.other.kwargs.lenghts=[4]"], "lenghts"),
+        slow(["+eval.envs.other.lengths=[4]"], "+eval.envs.other.kwargs.lengths"),
         slow(["eval.video=true"], "render_mode"),
     ],
 )
@@ -162,3 +168,28 @@ def test_staggered_first_episodes_are_not_counted():
 @pytest.mark.slow
 def test_an_env_with_no_success_key_has_no_rate():
     assert not [key for key in train("run", *SHORT, *probe("Clock")) if "success" in key]
+
+
+def scored(make, max_steps=9, keys=()):
+    trial = Trial(AGENTS["ppo"], make)
+    scorer = Scorer(
+        partial(HostEnvs, make, CPU, "sync", 4), trial.agent.policy, list(range(8)), max_steps, keys
+    )
+    return scorer.episodes(trial.agent.policy.state_dict()).means
+
+
+def test_a_cut_off_episode_counts_with_its_info_at_the_cut():
+    assert scored(partial(Errands, [5]), 2, ["cost"])["cost"] == -100
+
+
+def test_successes_beside_unmarked_episodes_are_questioned(caplog):
+    outcomes._note_unmarked_failures.cache_clear()
+    scored(Errands)
+    assert not caplog.text
+    assert scored(lambda: OnlySuccesses(Errands())) == {"success_rate": 1}
+    assert "make the env give False" in caplog.text
+
+
+def test_a_teams_outcome_has_each_agents_own_last_step():
+    means = scored(Race, keys=["stats.time"])
+    assert (means["success_rate"], means["stats.time"]) == (0.5, 3)

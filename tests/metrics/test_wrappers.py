@@ -1,8 +1,17 @@
+from functools import partial
+
+import numpy as np
 import pytest
+from gymnasium import spaces, wrappers
 
 import rl
+from rl.core.errors import ConfigError
+from rl.envs.wrapped import Wrapped
+from rl.system.recipe import Recipe
 from tests.commands import SMALL, probe, refusal, resume, rows, run_here, slow, team_probe, train
-from tests.metrics.own_envs import OWN, own_env
+from tests.envs.playing import opened, resumed
+from tests.metrics.own_envs import OWN, Levels, own_env
+from tests.probes import Clock, Sampler
 
 SHORT = (*SMALL["ppo"], "total_steps=150", "log.every=50")
 CLOCK = (*SHORT, *probe("Clock", length=3))
@@ -18,8 +27,8 @@ def affine(section, name, **keys):
 
 @pytest.mark.parametrize("vec", [["vec=sync"], slow(["vec=thread"]), slow(["vec=subproc", "num_workers=2"])])
 def test_wrappers_apply_in_the_order_written_and_shaping_only_in_training(vec):
-    wrappers = *affine("wrappers", "z", plus=1), *affine("wrappers", "a", times=10)
-    result = train("run", *CLOCK, *vec, *affine("train_wrappers", "shape", plus=100), *wrappers)
+    both = *affine("wrappers", "z", plus=1), *affine("wrappers", "a", times=10)
+    result = train("run", *CLOCK, *vec, *affine("train_wrappers", "shape", plus=100), *both)
     assert result["eval_return"] == 3 * (1 + 1) * 10
     assert {(r["train/return"], r["train/shaped_return"]) for r in rows("run", "train/return")} == {(60, 360)}
 
@@ -67,3 +76,26 @@ def test_a_wrapper_that_cannot_apply_is_refused_by_name(overrides, words):
 def test_a_home_made_normalizer_is_named(capsys):
     train("run", *CLOCK, *wrapper("wrappers", "n", f"{OWN}.OwnNormalizer"))
     assert "OwnNormalizer seems to keep running statistics" in "".join(capsys.readouterr())
+
+
+def test_lives_do_not_cut_up_the_logged_return():
+    train("run", *SHORT, *probe("Clock", length=6), *wrapper("train_wrappers", "lives", f"{OWN}.Lives"))
+    assert {(row["train/return"], row["train/shaped_return"]) for row in rows("run", "train/return")} == {
+        (6, 2)
+    }
+
+
+def test_a_wrappers_state_dict_does_not_stand_for_the_envs():
+    make = Wrapped(partial(Clock, 5), (Recipe(Levels, {}, key="wrappers.levels"),))
+    assert resumed(partial(opened, make), 8) is None
+
+
+def test_a_training_wrapper_may_widen_the_observations_but_not_rescale_them():
+    def made(kind, **keys):
+        return Wrapped(partial(Sampler, "unit"), (), (Recipe(kind, keys, key="train_wrappers.mine"),))()
+
+    made(wrappers.TransformObservation, func=abs, observation_space=spaces.Box(-2, 2, (1,)))
+    with pytest.raises(ConfigError, match="changes the observation_space"):
+        made(wrappers.TransformObservation, func=abs, observation_space=spaces.Box(0, 1, (1,)))
+    with pytest.raises(ConfigError, match="changes the observation_space"):
+        made(wrappers.RescaleObservation, min_obs=np.float32(-9), max_obs=np.float32(9))

@@ -4,26 +4,29 @@ from functools import partial
 
 import pytest
 import torch
+from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorWrapper
+from gymnasium.wrappers import vector as wrappers
 
 from rl.accel.compile import Accelerator
 from rl.buffers.prioritized import PrioritizedBuffer
 from rl.buffers.uniform import UniformBuffer
 from rl.core.agent import Progress
+from rl.core.errors import ConfigError
 from rl.core.rows import real_steps
 from rl.training.collector import Collector
 from rl.vec.external import ExternalEnvs
 from tests.commands import SMALL, refusal, resume, rows, run_here, slow, train
-from tests.metrics.own_envs import NativeClocks, own_vector, vector
+from tests.metrics.own_envs import NativeClocks, Reusing, normalized, own_vector, vector
 from tests.rollouts import AGENTS, CPU, RECURRENT, SMALL_NET
 
 MODES = ("NextStep", "SameStep", "Disabled")
 
 
-def collecting(make_agent, make_vector, **settings):
+def collecting(make_agent, make_vector, info_keys=(), outcome_keys=(), **settings):
     torch.manual_seed(0)
     collector = Collector(ExternalEnvs(make_vector, CPU, 2), CPU, 0)
     agent = make_agent(collector.spec, SMALL_NET, **settings)
-    collector.start(agent.policy, agent.needs.rollout_steps, Accelerator(), None)
+    collector.start(agent.policy, agent.needs.rollout_steps, Accelerator(), None, info_keys, outcome_keys)
     return agent, collector
 
 
@@ -82,6 +85,59 @@ def test_a_time_out_without_a_last_observation_is_left_out_and_named(caplog):
     assert "NativeClocks does not follow its seed" in caplog.text
 
 
+@pytest.mark.parametrize("mode", MODES)
+def test_an_info_is_of_its_own_observation_and_a_vector_wrappers_of_the_step(mode):
+    def make(num_envs):
+        envs = vector(num_envs, mode, lengths=[3, 5], actions="discrete", cost=7)
+        return wrappers.DictInfoToList(wrappers.RecordEpisodeStatistics(envs))
+
+    agent, collector = collecting(
+        AGENTS["dqn"], make, ["cost"], ["episode.r", "deep.twice"], rollout_steps=40
+    )
+    new, _, _, totals = collector.collect()
+    assert totals["episode.r"] == (totals["deep.twice"][0] / 2, totals["deep.twice"][1])
+    buffer = UniformBuffer(collector.spec, agent.needs, CPU, 0, 80)
+    buffer.add(new, Progress(80, 0, 0))
+    batch, _ = buffer.sample()
+    assert batch.observations["info.cost"].unique().tolist() == [-100]
+    assert torch.equal(batch.next_observations["info.cost"] == 7, batch.discounts == 0)
+    agent, collector = collecting(AGENTS["ppo"], make, ["cost"])
+    batch, _ = agent.advantages(collector.collect().rows, agent.policy, agent.critic)
+    valid = batch["valid"].bool()
+    assert [batch[name][valid].unique().tolist() for name in ("info.cost", "next.info.cost")] == [
+        [-100],
+        [-100, 7],
+    ]
+
+
+def test_a_partial_reset_loses_nothing_and_must_be_partial():
+    new, _, _, totals = collecting(AGENTS["ppo"], Reusing)[1].collect()
+    assert (new["rewards"].sum((0, 2)).tolist(), totals["success_rate"]) == ([4, 2], (6, 6))
+    with pytest.raises(ConfigError, match="reset_mask"):
+        collecting(AGENTS["ppo"], partial(Reusing, obeys_mask=False))[1].collect()
+
+
+def test_a_last_observation_that_may_have_missed_a_wrapper_is_not_used(caplog):
+    class Scaled(VectorWrapper):
+        def reset(self, **kwargs):
+            observations, infos = self.env.reset(**kwargs)
+            return observations / 10, infos
+
+        def step(self, actions):
+            observations, *rest = self.env.step(actions)
+            return observations / 10, *rest
+
+    new = collecting(AGENTS["ppo"], lambda num_envs: Scaled(NativeClocks(num_envs)))[1].collect().rows
+    assert new["truncated"].any() and not new["final"].any()
+    assert "A wrapper changes NativeClocks's observations" in caplog.text
+
+
+@pytest.mark.parametrize("kind", [SyncVectorEnv, slow(AsyncVectorEnv)])
+def test_running_statistics_in_the_sub_envs_are_refused(kind):
+    with pytest.raises(ConfigError, match=r"NormalizeObservation.*agent\.normalize_observations"):
+        ExternalEnvs(lambda num_envs: kind([normalized] * num_envs), CPU, 2)
+
+
 @pytest.mark.parametrize("agent", ["ppo", slow("dqn")])
 def test_a_vector_env_with_a_state_dict_resumes_exactly(agent):
     constant = "agent.learning_rate_schedule=constant", *["agent.final_epsilon=1"] * (agent == "dqn")
@@ -118,6 +174,7 @@ def test_they_repeat_and_say_that_a_resume_is_not_exact(vec, capsys):
             "states the autoreset mode SameStep",
         ),
         slow(own_vector("Errands"), "takes num_envs"),
+        slow(["vec=envpool", "+env.kwargs.batch_size=1"], "is for vec=envpool to set"),
         slow(["vec=envpool", "+env.kwargs.g=3"], "has no env.kwargs.g"),
         slow(["vec=envpool", "env=gym", "env.id=tests.probes:Clock-v0"], "EnvPool has no"),
     ],

@@ -8,9 +8,10 @@ agent:
   rollout_steps: 8
   replay_ratio: 0.5
   learning_starts: 2_000
-  n_step: 3
-  tau: 0.01
-  learning_rate: 1e-3
+  n_step: 5
+  tau: 0.02
+  learning_rate: 2e-3
+  learning_rate_schedule: linear
   temperature: 0.1
 eval:
   episodes: 10
