@@ -85,8 +85,11 @@ def compiled(graph: fx.GraphModule, examples: list[Tensor], state: list[Tensor])
     return lambda inputs: list(run(*inputs, *state))
 
 
-def captured(run: Runner, examples: list[Tensor], state: list[Tensor]) -> Runner:
-    """`state` is what a run changes; it is put back after the runs that capturing needs."""
+def captured(run: Runner, examples: list[Tensor], state: list[Tensor], graphs: list[Any]) -> Runner:
+    """`state` is what a run changes; it is put back after the runs that capturing needs.
+
+    `graphs` gets the CUDA graph, to keep and to free.
+    """
     saved = [tensor.clone() for tensor in state]
     stream = torch.cuda.Stream()
     stream.wait_stream(torch.cuda.current_stream())
@@ -94,7 +97,7 @@ def captured(run: Runner, examples: list[Tensor], state: list[Tensor]) -> Runner
         for _ in range(2):
             run(examples)
     torch.cuda.current_stream().wait_stream(stream)
-    graph = torch.cuda.CUDAGraph()
+    graphs.append(graph := torch.cuda.CUDAGraph())
     with torch.cuda.graph(graph):
         outputs = run(examples)
     for tensor, before in zip(state, saved, strict=True):

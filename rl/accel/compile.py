@@ -41,6 +41,14 @@ class Accelerator:
         self.inexact: list[str] = []  # Why it may not have made them.
         self._wrapped: Counter[str] = Counter()
         self.trusted: object = None  # Unless None, the state of shipped code stays as it is while this does.
+        self.cuda_graphs: list[Any] = []
+
+    def close(self) -> None:
+        """Frees the CUDA graphs. Left to the garbage collector, one could break a later capture, and one
+        that holds NCCL's calls must go before its process group.
+        """
+        while self.cuda_graphs:
+            self.cuda_graphs.pop().reset()
 
     def trust(self, module: nn.Module) -> None:
         """Where all of it is shipped, its guards need run only once until the next call of this.

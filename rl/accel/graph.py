@@ -53,7 +53,8 @@ class Graph:
                         else backends.plain(graph, state)
                     )
                     if accelerator.capture:
-                        self._run = backends.captured(self._run, examples, backends.written(graph, state))
+                        written = backends.written(graph, state)
+                        self._run = backends.captured(self._run, examples, written, accelerator.cuda_graphs)
         except Exception as error:  # If the step itself is at fault, it raises again when it runs eagerly.
             cause = str(error).strip().partition("\n")[0][:200]
             raise Untraceable(f"torch cannot compile it ({type(error).__name__}: {cause})") from None

@@ -151,7 +151,7 @@ class Gridworld(TorchEnv):
         board = board.scatter(1, self.apple_cells * state["apples"], APPLE)
         board = board.scatter(1, self.river_cells * state["waste"], WASTE)
         board = board.scatter(1, state["clean"], CLEAN_BEAM).scatter(1, state["fire"], FIRE_BEAM)
-        board[:, 0] = FLOOR
+        board[:, 0].fill_(FLOOR)  # An assignment would copy from a CPU scalar, which no capture can hold.
         return board.scatter(1, state["cells"], self._agent_codes.expand_as(state["cells"]))
 
     def observe(self, state: Tensors) -> Tensor:

@@ -4,6 +4,7 @@ Every rank must make the same calls in the same order. Tensors on a GPU go by NC
 """
 
 import contextlib
+import functools
 from collections.abc import Iterator
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -16,16 +17,16 @@ from rl.system import ranks
 
 T = TypeVar("T")
 
-_size = 1
+_size, _timeout = 1, timedelta()
 _lost: list[str] = []
 
 
 @contextlib.contextmanager
 def process_group(timeout: float) -> Iterator[None]:
-    global _size
-    backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
+    global _size, _timeout
+    _timeout = timedelta(seconds=timeout)
     with _contact():
-        distributed.init_process_group(backend, timeout=timedelta(seconds=timeout))
+        distributed.init_process_group("gloo", timeout=_timeout)
     # As an operator, so that a traced or compiled update holds it as one opaque step.
     library = torch.library.Library("manyfold", "DEF")
     library.define("all_reduce_sum(Tensor values) -> Tensor")
@@ -42,7 +43,14 @@ def process_group(timeout: float) -> Iterator[None]:
         raise
     finally:
         _size = 1
+        _nccl.cache_clear()
         distributed.destroy_process_group()
+
+
+@functools.cache
+def _nccl() -> Any:
+    """Made at its first use, so that a run on the CPU needs no NCCL even where there is a GPU."""
+    return distributed.new_group(backend="nccl", timeout=_timeout)
 
 
 @contextlib.contextmanager
@@ -61,7 +69,7 @@ def _contact() -> Iterator[None]:
 def _all_reduced(values: Tensor) -> Tensor:
     values = values.clone(memory_format=torch.contiguous_format)
     with _contact():
-        distributed.all_reduce(values)
+        distributed.all_reduce(values, group=_nccl() if values.is_cuda else None)
     return values
 
 
@@ -97,5 +105,5 @@ def broadcast(value: T) -> T:
     assert isinstance(value, Tensor)
     result = value.detach().clone(memory_format=torch.contiguous_format)
     with _contact():
-        distributed.broadcast(result, 0)
+        distributed.broadcast(result, 0, _nccl() if result.is_cuda else None)
     return result

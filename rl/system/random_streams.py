@@ -19,7 +19,10 @@ def restore_generator(generator: torch.Generator, state: torch.Tensor) -> None:
 
 
 def seed_global_streams(seed: int) -> None:
-    torch.manual_seed(seed)
+    """A GPU's only if it is in use: `torch.manual_seed` would also seed, later, those that are not."""
+    torch.default_generator.manual_seed(seed)
+    if torch.cuda.is_initialized():
+        torch.cuda.manual_seed(seed)
     np.random.seed(seed)
     random.seed(seed)
 

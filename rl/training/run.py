@@ -82,7 +82,10 @@ class Run:
     ) -> Iterator[None]:
         """Around the loop. It leaves a summary whatever happens, and raises unless the run has finished."""
         self.source, self.agent, self.buffer, self.evaluator = source, agent, buffer, evaluator
-        self.accelerator, self._logger = accelerator, logger
+        self.accelerator, self._logger = self.closing(accelerator), logger
+        if device.type == "cuda":  # By default cuDNN does not repeat, and its convolutions round to TF32.
+            flags = torch.backends.cudnn.flags(True, benchmark=False, deterministic=True, allow_tf32=False)
+            self._cleanup.enter_context(flags)
         shaped = bool(self.request.config["train_wrappers"])
         self.tally = Tally(source.spec.agents, self.settings.log_info, source.spec.staggered, shaped)
         self.attributes, self._policy_attributes = Attributes(agent), Attributes(agent.policy)

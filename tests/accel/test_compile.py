@@ -170,3 +170,15 @@ def test_one_packed_upload_carries_a_whole_step():
         steps.append([envs.reset([1, 2, 3]), *(envs.step(torch.zeros(3, 1, 1)) for _ in range(5))])
     torch.testing.assert_close(*steps, rtol=0, atol=0)
     assert len({field.untyped_storage().data_ptr() for field in steps[1][-1].values()}) == 1
+
+
+@pytest.mark.parametrize("rules", [*classic.BY_ID.values(), *(rules for rules, _ in BATCHED_TEAMS)])
+def test_no_batched_env_makes_a_tensor_of_a_python_number(rules):
+    """It would be on the CPU, and a CUDA graph would freeze or refuse it."""
+    rules = rules()
+    uniforms, sample = torch.rand(2, rules.num_uniforms), torch.as_tensor(rules.action_space.sample())
+    actions = sample.expand(2, *[len(rules.agents)] * bool(rules.agents), *sample.shape)
+    with torch.profiler.profile() as profile:
+        rules.observe(rules.advance(rules.start(uniforms), actions, uniforms)[0])
+    names = {event.name for event in profile.events()}
+    assert "aten::add" in names and "aten::lift_fresh" not in names

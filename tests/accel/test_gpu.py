@@ -68,3 +68,13 @@ def test_a_gpu_run_resumes_and_its_policy_opens_on_the_cpu(overrides):
     assert (summary["status"], summary["exact"]) == ("finished", True)
     policy = rl.load_policy("run")
     assert policy.action_space.contains(policy(policy.observation_space.sample()))
+
+
+def test_a_convolutional_run_repeats_and_leaves_the_gpu_as_it_was():
+    overrides = *SMALL["ppo"], "env=harvest", "agent=ippo", "vec=gpu", "total_steps=300", "eval.max_steps=5"
+    first, second = (train(name, *overrides, "device=cuda", "compile=auto") for name in "ab")
+    assert first["weights_sha256"] == second["weights_sha256"]
+    assert not torch.backends.cudnn.deterministic
+    before = torch.cuda.get_rng_state()
+    rl.load_policy("a")
+    assert torch.equal(torch.cuda.get_rng_state(), before)
