@@ -5,6 +5,7 @@ from pathlib import Path
 
 import gymnasium
 import hydra
+import numpy as np
 import optuna
 import pytest
 import torch
@@ -119,3 +120,15 @@ def test_wandb_looks_up_a_login_without_a_prompt():
     from wandb.sdk.lib import wbauth
 
     assert {"host", "source", "prompt"} <= inspect.signature(wbauth.authenticate_session).parameters.keys()
+
+
+@pytest.mark.parametrize("name", ["CartPole-v1", "Pendulum-v1"])
+def test_envpools_bare_step_is_its_step(name):
+    from rl.vec.envpool import bare_step, make_pool
+
+    ours, theirs = (make_pool(name, {"max_episode_steps": 12}, num_envs=3, seed=0) for _ in range(2))
+    ours.reset(), theirs.reset()
+    step, space = bare_step(ours), gymnasium.vector.utils.batch_space(ours.action_space, 3)
+    space.seed(0)
+    for actions in (space.sample() for _ in range(60)):
+        np.testing.assert_equal(step(actions)[:4], theirs.step(actions)[:4])

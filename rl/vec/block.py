@@ -1,5 +1,6 @@
 """A block: neighbouring sub-envs that one thread or process steps in turn, into common arrays."""
 
+import itertools
 import os
 import traceback
 import warnings
@@ -134,19 +135,19 @@ class Block:
             ]
             actions = self._action_layout.unbatched(columns, len(self.envs))
         infos: Infos = []
-        cursor, start, finished = self._cursor, self._indices.start, self._finished
+        cursor, finished = self._cursor, self._finished
         rewards, terminations, truncations = self._rewards, self._terminated, self._truncated
         plain, shape, dtype = self._plain
         if self._same_step:  # Otherwise a sub-env's flags are cleared by its reset.
             terminations[:] = truncations[:] = np.zeros(len(finished), np.bool_).data
-        for row, env in enumerate(self.envs):
-            cursor[0] = start + row
+        for row, index, env, action in zip(itertools.count(), self._indices, self.envs, actions):
+            cursor[0] = index
             if finished[row]:
                 observation, info = env.reset()
                 rewards[row] = 0.0
                 finished[row] = terminations[row] = truncations[row] = False
             else:
-                result = env.step(actions[row])
+                result = env.step(action)
                 try:
                     observation, reward, terminated, truncated, info = result
                 except (TypeError, ValueError):
@@ -166,7 +167,7 @@ class Block:
             else:
                 self._write(row, observation)
             if info:
-                infos.append((start + row, info.copy()))
+                infos.append((index, info.copy()))
         return self._extras(infos) if infos or self._loose else None
 
     def _extras(self, infos: Infos) -> Extras:

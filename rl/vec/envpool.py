@@ -1,5 +1,6 @@
 """`vec=envpool`: EnvPool's C++ version of an env."""
 
+import operator
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -31,6 +32,25 @@ def make_pool(id: str, kwargs: Mapping[str, Any], **settings: Any) -> Any:
     return envpool.make_gymnasium(id, **kwargs, **settings)
 
 
+def bare_step(pool: Any) -> Callable[[np.ndarray], Any] | None:
+    """`pool.step` without infos, if its observation is one array.
+
+    It goes by EnvPool's private names, as the Python around them takes longer than a few cheap envs.
+    """
+    keys, ids = list(pool._state_keys), pool.all_env_ids
+    if "obs" not in keys or any("success" in key for key in keys):
+        return None
+    pick = operator.itemgetter(*map(keys.index, ("obs", "reward", "done", "trunc")))
+    send, receive, dtype = pool._send, pool._recv, pool.spec.action_array_spec["action"].dtype
+
+    def step(actions: np.ndarray) -> Any:
+        send([ids, ids, actions.astype(dtype, order="C")])
+        observations, rewards, done, truncated = pick(receive())
+        return observations, rewards, done & ~truncated, truncated, {}
+
+    return step
+
+
 class EnvPoolEnvs(VectorTensors):
     """`env` is `make_pool` with an id. EnvPool takes seeds only when it is built, and saves no state."""
 
@@ -49,6 +69,8 @@ class EnvPoolEnvs(VectorTensors):
     def reset(self, seeds: list[int]) -> Tensors:
         self._spare_seeds = None
         self._pool = self._make(seed=[seed % 2**31 for seed in seeds], **self._settings)
+        reads_infos = self.outcome_keys or self._info_shapes
+        self._step = (not reads_infos and bare_step(self._pool)) or self._pool.step
         return self._tensors(self._first_arrays(*self._pool.reset()))
 
     def step(self, env_actions: torch.Tensor) -> Tensors:
@@ -56,9 +78,10 @@ class EnvPoolEnvs(VectorTensors):
         if self._spare_seeds is not None:
             return self.reset(self._spare_seeds)
         actions = (env_actions if self._upload is None else env_actions.cpu()).numpy()[:, 0]
-        observations, rewards, terminated, truncated, infos = self._pool.step(actions)
+        observations, rewards, terminated, truncated, infos = self._step(actions)
         first, self._finished = self._finished, np.logical_or(terminated, truncated)
-        self._note_outcomes(infos, self._finished)
+        if infos:
+            self._note_outcomes(infos, self._finished)
         return self._tensors(self._arrays(observations, rewards, terminated, truncated, first, infos))
 
     def call(self, method: str, /, *args: Any, **kwargs: Any) -> list[Any]:

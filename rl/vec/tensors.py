@@ -34,6 +34,8 @@ class VectorTensors:
         self._upload = None if device.type == "cpu" else _Upload(device)
         self._finished = np.zeros(spec.num_envs, np.bool_)
         self._dtypes = list(spec.observation_dtypes.items())
+        dtypes = spec.observation_dtypes | (spec.state_dtypes if spec.team else {})
+        self._floats = ["rewards", *(name for name, dtype in dtypes.items() if dtype.kind == "f")]
         self._steps = 0
 
     def show_infos(self, shapes: InfoShapes) -> None:
@@ -68,8 +70,8 @@ class VectorTensors:
             parts = self.spec.layout.split(observations) if self.spec.layout.nested else (observations,)
             for (name, dtype), part in zip(self._dtypes, parts, strict=True):
                 arrays[name] = part.astype(dtype, copy=False)[:, None]
-        for array in arrays.values():  # Checked at once, before an action made from it can upset the env.
-            if array.dtype.kind == "f" and not isfinite(np.vdot(array, array)):
+        for name in self._floats:  # Checked at once, before an action made from it can upset the env.
+            if not isfinite(np.vdot(array := arrays[name], array)):
                 refuse_non_finite({n: torch.from_numpy(a[None]) for n, a in arrays.items()}, self._steps)
         if self._info_shapes:
             arrays |= info_fields(infos, self._info_shapes, self.spec)
@@ -78,7 +80,7 @@ class VectorTensors:
     def _tensors(self, arrays: dict[str, np.ndarray]) -> Tensors:
         if self._upload is not None:
             return self._upload(arrays)
-        return {name: torch.from_numpy(array) for name, array in arrays.items()}
+        return dict(zip(arrays, map(torch.from_numpy, arrays.values()), strict=True))
 
     def _team_arrays(self, step: dict[str, Any], first: np.ndarray) -> dict[str, np.ndarray]:
         """From the observation of a `TeamEnv`."""

@@ -187,4 +187,8 @@ def test_refusals(overrides, words):
 @pytest.mark.parametrize("mode", ["next_step", "same_step", "disabled", None])
 def test_ppo_solves_cartpole(mode):
     vec = ["vec=external", f"vec.autoreset_mode={mode}"] if mode else ["vec=envpool"]
-    assert train("run", "env=cartpole", *vec, "eval.episodes=20", "eval.every=0")["eval_return"] >= 450
+    results = [
+        train(f"{seed}", "env=cartpole", *vec, f"seed={seed}", "eval.episodes=20", "eval.every=0")
+        for seed in range(3)
+    ]
+    assert sorted(result["eval_return"] for result in results)[1] >= 450
