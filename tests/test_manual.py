@@ -44,7 +44,7 @@ def blocks():
         for number, text in enumerate(re.findall(r"```bash\n(.*?)```", page.read_text(), re.DOTALL)):
             lines = [line for line in text.splitlines() if re.match(r"python (train|-m rl)|torchrun", line)]
             light = [line for line in lines if not any(word in line for word in HEAVY)]
-            if "train.py -m" in text or page.stem not in ("README", "runs", "metrics"):
+            if "train.py -m" in text or page.stem not in ("README",):
                 light = []  # A report needs the sweep before it, and other tests cover the other pages' keys.
             if light:
                 yield pytest.param(light, id=f"{page.stem}-{number}")

@@ -74,7 +74,7 @@ class _DeviceEnvs:
         if isinstance(env, TorchEnv) and (count := len(env.agents)):
             team = Team(env.agents, (env.observation_space,) * count, (env.action_space,) * count)
             self.spec = EnvSpec.of_team(team, num_envs, env.state_space)
-        self._device = device
+        self._device, self._action_layout = device, self.spec.action_layout  # Not first made inside a trace.
         dtypes = self.spec.observation_dtypes | self.spec.state_dtypes
         self._dtypes = {name: getattr(torch, kind.name) for name, kind in dtypes.items()}
         self._no = torch.zeros(num_envs, dtype=torch.bool, device=device)
@@ -116,7 +116,7 @@ class _DeviceEnvs:
         return {}
 
     def _actions(self, env_actions: Tensor) -> Any:
-        actions, layout = env_actions if self.spec.team else env_actions[:, 0], self.spec.action_layout
+        actions, layout = env_actions if self.spec.team else env_actions[:, 0], self._action_layout
         if not layout.nested:
             return actions
         parts = zip(layout.leaves, layout.unflattened(actions), strict=True)

@@ -20,7 +20,7 @@ from rl.training.collector import Collector
 from rl.vec.device import AutoresetEnvs
 from rl.vec.host import HostEnvs
 from rl.vec.tensors import _Upload
-from tests.commands import SMALL, train
+from tests.commands import SMALL, slow, train
 from tests.probes import Sampler
 from tests.rollouts import AGENTS, CPU, OFF_POLICY, SMALL_NET, TEAMS, Trial, action_space_for
 
@@ -57,9 +57,8 @@ def test_one_traced_graph_trains_as_eager_does(name, trace_only):
     assert_same_training(name, Accelerator(inductor=True))
 
 
-@pytest.mark.parametrize(
-    "name", ["ppo", *(pytest.param(n, marks=pytest.mark.slow) for n in AGENTS if n != "ppo")]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("name", AGENTS)
 def test_compiled_code_trains_as_eager_does(name):
     assert_same_training(name, Accelerator(inductor=True))
 
@@ -142,7 +141,11 @@ class OnlyOnMeta(TorchDispatchMode):
 
 
 @pytest.mark.parametrize(
-    ("name", "buffer"), [*((n, UniformBuffer) for n in AGENTS), *((n, PrioritizedBuffer) for n in OFF_POLICY)]
+    ("name", "buffer"),
+    [
+        case if case in (("ppo", UniformBuffer), ("sac", PrioritizedBuffer)) else slow(*case)
+        for case in (*((n, UniformBuffer) for n in AGENTS), *((n, PrioritizedBuffer) for n in OFF_POLICY))
+    ],
 )
 def test_rollouts_and_updates_stay_on_the_device(name, buffer, meta):
     rules = classic.Acrobot() if "qn" in name or name == "a2c" else classic.Pendulum()

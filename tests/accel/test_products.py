@@ -63,6 +63,7 @@ def test_a_wide_network_has_its_eager_gradients(copies, generated):
     torch.testing.assert_close(results, step(inputs))
 
 
+@pytest.mark.slow
 def test_a_resume_keeps_the_library_that_the_run_began_with(monkeypatch):
     monkeypatch.setattr(backends, "compiled", lambda graph, examples, state: backends.plain(graph, state))
     wide = (*SMALL["dqn"], "net.hidden=[256,256]", "agent.batch_size=32", "compile=true", "total_steps=80")

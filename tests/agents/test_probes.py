@@ -9,8 +9,9 @@ from rl.agents.off_policy import action_values
 from rl.buffers.prioritized import PrioritizedBuffer
 from rl.nets import MLP
 from rl.runs.saved_policy import SavedPolicy
+from tests.commands import slow
 from tests.probes import Clock, Guess, Sampler
-from tests.rollouts import AGENTS, OFF_POLICY, ON_POLICY, Trial, action_space_for
+from tests.rollouts import AGENTS, ON_POLICY, Trial, action_space_for
 
 
 def learned_values(name, env, times, **settings):
@@ -54,8 +55,9 @@ def test_n_step_prioritized_replay_finds_the_same_values():
 @pytest.mark.parametrize(
     ("name", "actions"),
     [
-        *((n, a) for n in ON_POLICY for a in ("box", "discrete", "multi_discrete", "multi_binary")),
-        *((name, "discrete" if "qn" in name else "box") for name in OFF_POLICY),
+        *(("ppo", a) for a in ("box", "discrete", "multi_discrete", "multi_binary")),
+        *(slow("a2c", a) for a in ("box", "discrete", "multi_discrete", "multi_binary")),
+        *(("dqn", "discrete"), slow("d3qn", "discrete"), ("sac", "box"), ("td3", "box"), slow("ddpg", "box")),
     ],
 )
 def test_the_best_action_is_found_in_the_envs_own_units(name, actions):

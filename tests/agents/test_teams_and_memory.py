@@ -183,6 +183,7 @@ def test_masks_from_the_command_line(capsys):
     assert "env.action_mask=true uses it" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("agent", ["ppo", slow("dqn")])
 def test_a_cnn_finds_an_image_inside_a_dict(agent):
     spot = ("env=gym", "env.id=tests.team_probes:Spot-v0", "net=cnn_small", "net.convolutions=[[8,2,2]]")
@@ -229,6 +230,7 @@ def test_sac_takes_a_cnn_and_rewards_are_clipped_only_for_learning():
     assert (last["learn/q"], last["train/return"] < -500) == (pytest.approx(-1, abs=0.2), True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [

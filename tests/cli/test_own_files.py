@@ -11,6 +11,7 @@ from rl.runs import code_changes
 from tests.commands import ROOT, SMALL, refusal, resume, run_here, train
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("file", "fix"), [("agent/ppo.yaml", "Rename it"), ("tuned/pendulum/ppo.yaml", "an experiment file")]
 )

@@ -47,6 +47,7 @@ def test_bad_arguments(finished_run, command, arguments, message):
     assert "Give the folder" in refusal(run_here, command, "nowhere")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("agent", "observations", "actions", "inputs"),
     [

@@ -18,10 +18,10 @@ from tests.commands import SMALL, Started, refusal, resume, rows, run_here, slow
 from tests.envs.playing import opened, resumed
 
 SUITES = [
-    "env=dmc +env.kwargs.time_limit=0.3",
+    slow("env=dmc +env.kwargs.time_limit=0.3"),
     slow("env=dmc env.task=reacher-easy +env.kwargs.time_limit=0.5 vec=subproc"),
     slow("env=gym env.id=dm_control/cartpole-swingup-v0"),
-    slow("env=minigrid +env.kwargs.max_steps=20"),
+    "env=minigrid +env.kwargs.max_steps=20",
     slow("env=minigrid env.id=MiniGrid-Dynamic-Obstacles-5x5-v0"),
     slow("env=minatar"),
     slow("env=minatar env.game=asterix"),

@@ -155,6 +155,7 @@ def test_workers_the_evaluator_and_the_export_use_evaluation_mode():
     np.testing.assert_allclose(actions, list(map(rl.load_policy("whole"), observations)), atol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("net", "message"),
     [

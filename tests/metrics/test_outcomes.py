@@ -136,7 +136,8 @@ def test_tensorboard_has_each_row_once_also_after_a_resume():
     assert b"rollout_steps: 16" in read.Tensors("config/text_summary")[0].tensor_proto.string_val[0]
 
 
-@pytest.mark.parametrize("apart", [False, slow(True)])
+@pytest.mark.slow
+@pytest.mark.parametrize("apart", [False, True])
 def test_each_evaluation_leaves_a_clip_without_a_display(apart, monkeypatch):
     monkeypatch.delenv("DISPLAY", raising=False)
     overrides = *SHORT, "env=cartpole", "eval.episodes=1", "eval.every=120", f"eval.process={apart}"

@@ -64,6 +64,7 @@ def test_an_interrupted_study_goes_on_as_an_unbroken_one():
     assert len({trial.params["agent.learning_rate"] for trial in trials("cut")}) == 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [

@@ -42,6 +42,7 @@ def table(folder):
     return Path(folder, "report/table.csv").read_text()
 
 
+@pytest.mark.slow
 def test_a_failed_job_is_reported_and_the_rest_run(capsys):
     message = refusal(sweep, "sweep", *SHORT, "agent.gamma=7,0.9", "seed=3,4")
     assert "2 of 4 jobs did not finish" in message

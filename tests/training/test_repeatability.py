@@ -42,7 +42,7 @@ def assert_resumes_exactly(*overrides):
     assert rl.load_policy("cut", "best").env_steps == rl.load_policy("whole", "best").env_steps
 
 
-@pytest.mark.parametrize("agent", [a if a in ("ppo", "dqn", "sac", "mappo") else slow(a) for a in SMALL])
+@pytest.mark.parametrize("agent", [a if a in ("ppo", "dqn", "sac") else slow(a) for a in SMALL])
 def test_every_agent_resumes_exactly(agent):
     if agent in ("ippo", "mappo"):
         own = (*team_probe("Motley"), "agent.memory=4", f"agent.share_parameters={agent == 'mappo'}")
@@ -88,6 +88,7 @@ def test_a_signal_stops_the_run_and_it_goes_on_as_if_never_stopped():
     assert curve("cut") == curve("whole")
 
 
+@pytest.mark.slow
 def test_a_larger_budget_extends_a_finished_run():
     settings = (*SMALL["sac"], "agent.learning_rate_schedule=constant")
     train("halves", *settings, "total_steps=300")

@@ -101,6 +101,7 @@ def check_against_hand(backend, mode, observations, actions, count, longest, see
 @pytest.mark.parametrize(
     "mode", [AutoresetMode.NEXT_STEP, slow(AutoresetMode.SAME_STEP), slow(AutoresetMode.DISABLED)]
 )
+@in_process
 def test_generated_spaces_match_envs_stepped_by_hand(backend, mode):
     @settings(max_examples=4 if backend == "subproc" else 25)
     @given(any_space, any_space, st.integers(1, 5), st.integers(1, 6), st.integers(0, 1000))

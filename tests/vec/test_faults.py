@@ -73,6 +73,7 @@ def test_a_death_is_reported_while_another_child_is_stuck():
     assert not env_processes()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("method", "command"),
     [
