@@ -85,7 +85,7 @@ def team_training(rules, make, wrap, device=CPU):
 BATCHED_TEAMS = [(SimpleSpread, "mappo"), (partial(Cleanup, 2), "mappo-gru"), (partial(Harvest, 2), "ippo")]
 
 
-@pytest.mark.parametrize(("rules", "name"), BATCHED_TEAMS)
+@pytest.mark.parametrize(("rules", "name"), [BATCHED_TEAMS[0], *(slow(*case) for case in BATCHED_TEAMS[1:])])
 @pytest.mark.parametrize("generated", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_teams_train_the_same_traced_and_compiled(rules, name, generated, request, caplog):
     if not generated:

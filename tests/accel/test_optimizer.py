@@ -108,6 +108,7 @@ def test_two_optimizers_both_change_a_parameter_that_they_share():
     assert shared.item() == pytest.approx(0.33)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "overrides",
     [

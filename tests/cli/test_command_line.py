@@ -41,6 +41,7 @@ def test_flags_stand_anywhere(capsys):
     assert "seed: 7" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_the_seed_in_an_interpolation_leaves_one_group_whose_overrides_repeat_it(capsys):
     sweep("runs", *TINY, *probe("Clock", length="${seed}"), "seed=10,11,12")
     assert [summary(f"runs/{job}")["eval_return"] for job in "012"] == [10, 11, 12]
@@ -113,6 +114,7 @@ def test_a_size_past_its_limit_is_refused_by_name(words, key):
     assert not list(Path().rglob("*.*"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("words", "key"), [TOO_LARGE_HERE[0], *(slow(*case) for case in TOO_LARGE + TOO_LARGE_HERE[1:])]
 )

@@ -14,6 +14,7 @@ from rl.core.seeding import Role, derived_seeds
 from tests.commands import SMALL, probe, refusal, run_here, slow, train
 
 
+@pytest.mark.slow
 def test_evaluate_gives_the_mean_its_interval_and_a_video(capsys):
     train("run", *SMALL["a2c"], "total_steps=300", "eval.every=100")
     capsys.readouterr()

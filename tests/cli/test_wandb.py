@@ -173,7 +173,8 @@ def test_with_no_key_or_a_refused_one_it_is_offline_and_one_command_uploads_all(
     assert [row["_step"] for row in run.history] == [0, 1, 2, 3]
 
 
-@pytest.mark.parametrize("fault", ["silent", slow("down"), slow("closed")])
+@pytest.mark.slow
+@pytest.mark.parametrize("fault", ["silent", "down", "closed"])
 def test_a_server_that_never_answers_holds_up_nothing(server, key, caplog, monkeypatch, fault):
     broken, numbers = Server(), list(range(1500))  # More than a pipe holds.
     broken.state = fault

@@ -160,7 +160,7 @@ TINY = ("net.convolutions=[[4,8,8]]", "net.hidden=[]")
     [
         ("env=mpe", "env.scenario=simple_speaker_listener", "+env.kwargs.max_cycles=7", "agent=mappo", *PPO),
         slow(("env=cleanup", "env.max_episode_steps=7", "agent=mappo", *PPO)),
-        ("env=harvest", "env.max_episode_steps=7", "agent=ippo", "vec=gpu", *PPO),
+        slow(("env=harvest", "env.max_episode_steps=7", "agent=ippo", "vec=gpu", *PPO)),
         slow(
             (
                 "env=highway",

@@ -84,6 +84,7 @@ def test_unequal_spaces_are_padded_and_mapped_back():
     assert (actions["a"].tolist(), actions["b"].tolist()) == ([3], [-3, -1])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arguments", "shared"),
     [
@@ -151,6 +152,7 @@ def test_a_team_with_memory_exports():
         assert actions[0] == pytest.approx(np.array(list(policy(seen).values())), rel=1e-3, abs=1e-7)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [

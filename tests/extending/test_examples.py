@@ -74,7 +74,7 @@ def test_log_cosh_dqn(compiling):
     assert 0.75 * huber < ours < huber  # Log-cosh lies a little under Huber's loss everywhere.
 
 
-@longer
+@pytest.mark.slow
 def test_curriculum(compiling, request):
     workers = 0 if "trace_only" in request.fixturenames else 2  # Workers would generate code.
     result = as_documented("curriculum", compiling, f"num_workers={workers}", "eval.process=false")

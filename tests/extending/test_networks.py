@@ -185,6 +185,7 @@ def test_a_function_is_a_net_and_gets_none_of_the_presets_values(own_file):
     assert rl.load_policy("run")([1, 0, 0]).shape == (1,)
 
 
+@pytest.mark.slow
 def test_a_presets_values_reach_only_the_network_that_they_were_tuned_for(capsys):
     def printed(*overrides):
         run_here("train.py", "agent=sac", *overrides, "--cfg", "job")

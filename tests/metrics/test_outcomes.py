@@ -80,6 +80,7 @@ def table(name):
     return list(csv.DictReader(Path("runs/report", f"{name}.csv").read_text().splitlines()))
 
 
+@pytest.mark.slow
 def test_a_report_tabulates_any_metric():
     results = [train(f"runs/{seed}", *ERRANDS, *FURTHER, f"seed={seed}") for seed in range(2)]
     run_here("rl.report", "runs", "--metric", "eval/success_rate")

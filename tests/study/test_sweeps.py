@@ -94,6 +94,7 @@ def test_a_restarted_slurm_job_resumes_itself(monkeypatch):
     assert (train("run", *SHORT)["status"], starts("run")) == ("finished", 2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [

@@ -12,10 +12,7 @@ from tests.commands import CONTINUOUS, DQN_FAMILY, SMALL, Started, has_logged, r
 GRID = list(itertools.product((*DQN_FAMILY, *CONTINUOUS), ("uniform", "per"), ("sync", "subproc"), (0, 2)))
 # `make test` has these. Its resume tests have DQN.
 COVERING = {
-    ("double_dqn", "uniform", "sync", 0),
-    ("dueling_dqn", "per", "sync", 0),
     ("d3qn", "per", "sync", 0),
-    ("ddpg", "uniform", "sync", 0),
     ("td3", "uniform", "sync", 0),
     ("sac", "per", "sync", 0),
 }

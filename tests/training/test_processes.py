@@ -58,7 +58,8 @@ class Stamping(Policy):
         return actions * 0
 
 
-@pytest.mark.parametrize(("lag", "stamps"), [slow(0, [1, 2, 3]), (1, [1, 1, 2])])
+@pytest.mark.slow
+@pytest.mark.parametrize(("lag", "stamps"), [(0, [1, 2, 3]), (1, [1, 1, 2])])
 def test_workers_own_fixed_columns_and_lag_by_exactly_so_much(lag, stamps):
     settings = Settings(0, 1, "cpu", 1, "false", 2, lag, None, 1, False, False, 1, None, None)
     workers, policy = (

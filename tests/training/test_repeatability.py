@@ -99,6 +99,7 @@ def test_a_larger_budget_extends_a_finished_run():
     assert extended["weights_sha256"] == train("whole", *settings, "total_steps=600")["weights_sha256"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("overrides", "reason"),
     [

@@ -71,6 +71,7 @@ def test_a_signal_saves_the_weights_even_if_an_env_is_stuck(overrides, monkeypat
     assert (result["status"], result["exact"]) == ("finished", False)
 
 
+@pytest.mark.slow
 def test_a_closed_output_loses_nothing():
     settings = (*QUICK, *SMALL["ppo"], "total_steps=640", "log.every=64", "hydra.run.dir=run")
     reader, writer = os.pipe()

@@ -112,6 +112,7 @@ def test_generated_spaces_match_envs_stepped_by_hand(backend, mode):
 
 
 @pytest.mark.parametrize("mode", AutoresetMode)
+@in_process
 def test_every_kind_of_space_at_once(backend, mode):
     everything = spaces.Dict(fixed=spaces.Dict(SPACES), loose=spaces.Tuple(LOOSE))
     check_against_hand(backend, mode, everything, everything, count=3, longest=3, seed=1)
@@ -353,6 +354,7 @@ def test_threads_step_at_the_same_time():
         assert envs.step(ZEROS)[1].tolist() == [1, 1, 1]
 
 
+@pytest.mark.slow
 def test_a_script_needs_no_main_guard_and_children_stay_light(tmp_path):
     (tmp_path / "script.py").write_text(
         "import multiprocessing, os, sys, gymnasium\n"
