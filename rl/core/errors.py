@@ -2,6 +2,8 @@
 
 import contextlib
 import difflib
+import functools
+import logging
 from collections.abc import Iterable, Iterator
 from typing import Self
 
@@ -45,6 +47,12 @@ class SubEnvContractError(SubEnvError, ValueError):
 
 class SubEnvAttributeError(SubEnvError, AttributeError):
     """A sub-env lacks the attribute that was asked for."""
+
+
+@functools.cache
+def warn_once(message: str) -> None:
+    """Once in a process, however many sub-envs or episodes have the cause."""
+    logging.getLogger(__name__).warning("%s", message)
 
 
 def missing_extra(what: str, extra: str) -> ConfigError:

@@ -1,14 +1,10 @@
 """What an episode's last info says of it, such as whether it was a success."""
 
-import functools
-import logging
 import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from rl.core.errors import ArgumentError
-
-log = logging.getLogger(__name__)
+from rl.core.errors import ArgumentError, warn_once
 
 SUCCESS_RATE, UNSHAPED_RETURN = "success_rate", "unshaped_return"
 _TAKEN = ("return", "return_std", "shaped_return", "length", "episodes", "env_restarts", "video")
@@ -45,12 +41,7 @@ def summed(parts: Iterable[Mapping[str, tuple[float, float]]]) -> Totals:
 def note_unmarked_failures(found: Totals, episodes: float) -> None:
     successes, marked = found.get(SUCCESS_RATE, (0, 0))
     if 0 < successes == marked < episodes:
-        _note_unmarked_failures()
-
-
-@functools.cache
-def _note_unmarked_failures() -> None:
-    log.warning(
-        "Some episodes end without is_success or success in their info, and success_rate leaves them out. "
-        "If they are failures, the rate is too high: make the env give False there."
-    )
+        warn_once(
+            "Some episodes end without is_success or success in their info, and success_rate leaves them "
+            "out. If they are failures, the rate is too high: make the env give False there."
+        )

@@ -1,7 +1,5 @@
 """MiniGrid (Chevalier-Boisvert et al., 2023), as the agent's own view of the grid."""
 
-import functools
-import logging
 import os
 from collections.abc import Mapping
 from typing import Any
@@ -10,14 +8,12 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 
-from rl.core.errors import needs_extra
+from rl.core.errors import needs_extra, warn_once
 from rl.envs.gym import make_gym
 
 os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
 with needs_extra("env=minigrid", "minigrid"):
     from minigrid.core.constants import COLOR_TO_IDX, OBJECT_TO_IDX, STATE_TO_IDX
-
-log = logging.getLogger(__name__)
 
 
 def make_minigrid(id: str, kwargs: Mapping[str, Any] | None = None) -> gymnasium.Env[Any, Any]:
@@ -37,7 +33,10 @@ class _View(gymnasium.Wrapper[Any, Any, Any, Any]):
     def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
         observation, info = self.env.reset(seed=seed, options=options)
         if self._mission not in (None, observation["mission"]):
-            _note_missions()
+            warn_once(
+                "This env's mission changes between episodes, and env=minigrid does not show it. "
+                "Use env=gym env.id=minigrid:ID, with a wrapper that encodes the mission."
+            )
         self._mission = observation["mission"]
         return observation["image"], info
 
@@ -46,11 +45,3 @@ class _View(gymnasium.Wrapper[Any, Any, Any, Any]):
         if terminated or truncated:
             info = info | {"is_success": float(reward) > 0}
         return observation["image"], reward, terminated, truncated, info
-
-
-@functools.cache
-def _note_missions() -> None:
-    log.warning(
-        "This env's mission changes between episodes, and env=minigrid does not show it. "
-        "Use env=gym env.id=minigrid:ID, with a wrapper that encodes the mission."
-    )

@@ -1,9 +1,7 @@
 """PettingZoo's parallel envs as Gymnasium envs, so that every vector backend can step a team."""
 
 import contextlib
-import functools
 import importlib
-import logging
 import math
 import sys
 from collections.abc import Callable, Iterator, Mapping
@@ -15,12 +13,10 @@ import numpy as np
 from gymnasium import Space, spaces
 from gymnasium.vector.utils import batch_space
 
-from rl.core.errors import ConfigError, unsuited_kwargs
+from rl.core.errors import ConfigError, unsuited_kwargs, warn_once
 from rl.core.spaces import MASK
 from rl.core.team import Team
 from rl.envs.contract import BreachError, numbers, one_flag, one_number, watch_first_calls
-
-log = logging.getLogger(__name__)
 
 FLAGS = ("terminated", "truncated", "alive")
 OUTCOMES = "outcomes"
@@ -118,7 +114,9 @@ class TeamEnv(gymnasium.Env[Any, Any]):
                 f"The env gave info[{MASK!r}] only after its first reset. Give it at the reset too."
             )
         if any(reward and agent not in acted for agent, reward in rewards.items()):
-            _note_idle_rewards()
+            warn_once(
+                "The env rewards an agent that did not act. That is logged, but no agent learns from it."
+            )
         alive, cut_off = (np.array([a in group for a in agents], np.int8) for group in (self._acting, cut))
         self.shown = {agent: observations[agent] for agent in (*self._acting, *cut)}
         step = {
@@ -149,11 +147,6 @@ def _numbers_in(info: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str
 
 def _each(one: Callable[[str, Any], Any], name: str, values: Any) -> dict[Any, Any]:
     return {a: v if type(v) in _SCALARS else one(f"{a}'s {name}", v) for a, v in values.items()}
-
-
-@functools.cache
-def _note_idle_rewards() -> None:
-    log.warning("The env rewards an agent that did not act. That is logged, but no agent learns from it.")
 
 
 def _state_space(env: Any) -> Space[Any] | None:

@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import logging
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -11,15 +10,13 @@ import gymnasium
 from gymnasium import wrappers
 from gymnasium.spaces import Box
 
-from rl.core.errors import ConfigError
+from rl.core.errors import ConfigError, warn_once
 from rl.core.layout import Layout, difference
 from rl.core.outcomes import UNSHAPED_RETURN
 from rl.envs.contract import one_flag, one_number, watch_first_calls
 from rl.envs.layers import ONLY_ITSELF, is_library, layers, saves_itself
 from rl.envs.wrappers import Bookkeeping
 from rl.system.recipe import Recipe
-
-log = logging.getLogger(__name__)
 
 _INSTEAD = {"observation": "agent.normalize_observations=true", "reward": "agent.normalize_rewards=true"}
 
@@ -157,12 +154,7 @@ def refuse_running_statistics(every: Iterable[Any], strict: bool) -> None:
             message = running_statistics(type(layer).__name__, what)
             if strict and _surely_running(layer):
                 raise ConfigError(message)
-            _warn(message if _surely_running(layer) else message.replace(" keeps ", " seems to keep "))
-
-
-@functools.cache
-def _warn(message: str) -> None:
-    log.warning("%s", message)
+            warn_once(message if _surely_running(layer) else message.replace(" keeps ", " seems to keep "))
 
 
 def _normalized(layer: Any) -> str | None:

@@ -78,8 +78,9 @@ class Scorer:
         )
         by_agent = torch.tensor(returns, dtype=torch.float64)
         team = {name: each.mean().item() for name, each in team_metrics(envs.spec.agents, by_agent).items()}
-        note_unmarked_failures(totals(outcomes), len(outcomes))
-        means = {name: total / count for name, (total, count) in totals(outcomes).items()}
+        found = totals(outcomes)
+        note_unmarked_failures(found, len(outcomes))
+        means = {name: total / count for name, (total, count) in found.items()}
         return Episodes(by_agent.mean(1).tolist(), list(lengths), team | means)
 
     def _play(

@@ -2,8 +2,6 @@
 
 import contextlib
 import copy
-import functools
-import logging
 from collections.abc import Callable
 from typing import Any
 
@@ -15,7 +13,7 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.wrappers import vector as wrappers
 
 from rl.core import checks
-from rl.core.errors import ConfigError, SubEnvContractError
+from rl.core.errors import ConfigError, SubEnvContractError, warn_once
 from rl.core.layout import MisfitError
 from rl.core.rows import FINAL, Tensors
 from rl.core.spec import EnvSpec
@@ -29,8 +27,6 @@ from rl.vec.info_fields import info_fields
 from rl.vec.infos import detached
 from rl.vec.last_steps import MaskOption, as_columns, entry, of_the_step, overlaid
 from rl.vec.tensors import VectorTensors
-
-log = logging.getLogger(__name__)
 
 _OF_SINGLE_ENVS = (gymnasium.vector.SyncVectorEnv, gymnasium.vector.AsyncVectorEnv, BlockVectorEnv)
 _STATELESS = (wrappers.ClipAction, wrappers.RescaleAction, wrappers.ClipReward, wrappers.FlattenObservation)
@@ -112,7 +108,7 @@ class ExternalEnvs(VectorTensors):
         (first, infos), (second, _) = (self._seeded(vec, seeds) for _ in range(2))
         self._reset_keys = set(infos)
         if not data_equivalence(self._copied(first), self._copied(second), exact=True):
-            _note(f"{self._name} does not follow its seed, so this run cannot be repeated.")
+            warn_once(f"{self._name} does not follow its seed, so this run cannot be repeated.")
         elif self._mode is AutoresetMode.SAME_STEP and vec is not vec.unwrapped:
             inner, self._wrapper_changes = self._seeded(vec.unwrapped, seeds)[0], True
             with contextlib.suppress(ConfigError):  # It does not even fit the wrapper's space.
@@ -179,7 +175,7 @@ class ExternalEnvs(VectorTensors):
             if last is None
             else f"A wrapper changes {self._name}'s observations, and maybe not its info['final_obs']"
         )
-        _note(f"{cause}, so a time-out's last step is not learned from. Next-step autoreset avoids that.")
+        warn_once(f"{cause}, so a time-out's last step is not learned from. Next-step autoreset avoids that.")
         return None
 
     def _partly_reset(self, before: Any, ended: np.ndarray) -> tuple[Any, dict[str, Any]]:
@@ -256,8 +252,3 @@ def _inner_layers(vec: Any) -> list[Any]:
         if any(vec.get_attr("update_running_mean")):
             raise ConfigError(running_statistics(f"Normalize{what.title()}", what))
     return []
-
-
-@functools.cache
-def _note(message: str) -> None:
-    log.warning("%s", message)

@@ -1,8 +1,6 @@
 """A Gymnasium vector env's steps as training sees them: tensors on the run's device."""
 
-import logging
 from collections.abc import Sequence
-from functools import cache
 from math import isfinite
 from typing import Any
 
@@ -11,6 +9,7 @@ import torch
 
 from rl.core.agent import Accelerate
 from rl.core.envs import InfoShapes
+from rl.core.errors import warn_once
 from rl.core.outcomes import Outcome
 from rl.core.rows import Tensors, refuse_non_finite
 from rl.core.spaces import MASK
@@ -18,8 +17,6 @@ from rl.core.spec import EnvSpec
 from rl.envs.teams import FLAGS, OUTCOMES
 from rl.system.shared import packed_arrays, packed_size
 from rl.vec.info_fields import info_fields, outcomes
-
-log = logging.getLogger(__name__)
 
 
 class VectorTensors:
@@ -43,7 +40,10 @@ class VectorTensors:
 
     def _first_arrays(self, observations: Any, infos: Any) -> dict[str, np.ndarray]:
         if MASK in infos and self.spec.mask_field is None:
-            _note_unused_mask()
+            warn_once(
+                f"The env gives info[{MASK!r}], which is not used. "
+                "With env=gym, env.action_mask=true uses it."
+            )
         self._finished, self.outcomes = np.zeros_like(self._finished), {}
         no = self._finished
         return self._arrays(observations, np.zeros(len(no)), no, no, ~no, infos)
@@ -99,13 +99,6 @@ class VectorTensors:
 
     def accelerate(self, wrap: Accelerate) -> None:
         """There is no tensor code here to compile."""
-
-
-@cache
-def _note_unused_mask() -> None:
-    log.warning(
-        "The env gives info[%r], which is not used. With env=gym, env.action_mask=true uses it.", MASK
-    )
 
 
 class _Upload:

@@ -9,7 +9,7 @@ import imageio.v2 as imageio
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from rl.core import outcomes
+from rl.core.errors import warn_once
 from rl.training.scoring import Scorer
 from rl.vec.host import HostEnvs
 from tests.commands import SMALL, probe, refusal, resume, rows, run_here, slow, sweep, train
@@ -185,7 +185,7 @@ def test_a_cut_off_episode_counts_with_its_info_at_the_cut():
 
 
 def test_successes_beside_unmarked_episodes_are_questioned(caplog):
-    outcomes._note_unmarked_failures.cache_clear()
+    warn_once.cache_clear()
     scored(Errands)
     assert not caplog.text
     assert scored(lambda: OnlySuccesses(Errands())) == {"success_rate": 1}
