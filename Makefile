@@ -28,7 +28,12 @@ lint: .venv/.has-test .venv/.has-lint
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench-setup: .venv/.has-bench
+bench-setup: .venv/.has-bench .venv-peers/.has-peers
+
+.venv-peers/.has-peers: benchmarks/peers.txt
+	$(PYTHON) -m venv .venv-peers
+	.venv-peers/bin/python -m pip install --quiet -r $<
+	@touch $@
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -38,7 +38,8 @@ def manyfold(overrides: str, pipe: Any, root: Path = ROOT) -> None:
 
     setattr(loop, name, train_in_turns)
     with tempfile.TemporaryDirectory() as folder, open(os.devnull, "w") as quiet:
-        os.environ["TORCHINDUCTOR_CACHE_DIR"], sys.stdout, sys.stderr = f"{folder}/cache", quiet, quiet
+        os.environ["MANYFOLD_CACHE"] = os.environ["TORCHINDUCTOR_CACHE_DIR"] = f"{folder}/cache"
+        sys.stdout = sys.stderr = quiet
         sys.argv = command(f"{folder}/run", "eval.episodes=1", "eval.max_steps=1", *overrides.split())[1:]
         runpy.run_path(str(root / "train.py"), run_name="__main__")
 

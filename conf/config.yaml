@@ -26,6 +26,7 @@ device: auto          # auto (a GPU only for vec=gpu), cpu, cuda or cuda:N
 threads: 1            # Torch's threads in the learner. More pay off for wide networks.
 clip_rewards: false   # Learn from each reward's sign. Logged returns are never clipped.
 compile: auto         # auto, false, true or cudagraphs
+precision: fp32       # Of the learner's wide products: fp32, tf32 (on a GPU) or bf16.
 
 num_workers: 0        # Rollout processes, each with its own vec. 0: the learner collects.
 policy_lag: 0         # 1: workers collect the next round while the learner learns.

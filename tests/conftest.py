@@ -34,7 +34,17 @@ def finished_run(tmp_path_factory):
 
 @pytest.fixture
 def trace_only(monkeypatch):
-    """The traced graph, run as it is. Generating its C++ takes half a minute for each agent."""
-    from rl.accel import backends
+    """The trace, run as it is. Building its C++ takes a second or so for each step."""
+    from rl.accel import graph
+    from tests.accel.stand_ins import Interpreted
 
-    monkeypatch.setattr(backends, "compiled", lambda graph, examples, state: backends.plain(graph, state))
+    monkeypatch.setattr(graph, "Program", Interpreted)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_cache(tmp_path_factory):
+    """One for all of pytest's processes, and not the user's."""
+    base = tmp_path_factory.getbasetemp()
+    os.environ["MANYFOLD_CACHE"] = str(
+        (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "cache"
+    )

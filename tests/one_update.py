@@ -5,7 +5,6 @@ from functools import partial
 
 import torch
 
-from rl.accel import backends
 from rl.accel.compile import Accelerator
 from rl.agents.ppo import PPO
 from rl.agents.sac import SAC
@@ -39,7 +38,6 @@ def states(part, wrap):
 
 
 if __name__ == "__main__":
-    backends.compiled = lambda graph, examples, state: backends.plain(graph, state)
     with distributed.process_group(60):
         own = slice(8 * ranks.rank(), 8 * ranks.rank() + 8)
         torch.save(

@@ -1,6 +1,7 @@
 """Each private name of another library that the package relies on. An upgrade that breaks one fails here."""
 
 import inspect
+import sys
 from pathlib import Path
 
 import gymnasium
@@ -11,7 +12,8 @@ import pytest
 import torch
 from gymnasium import spaces
 
-from rl.accel import products, torch_internals
+from rl.accel import torch_internals
+from rl.accel.cpp import blas
 from rl.config.composing import initialized
 from rl.core.errors import ConfigError
 from rl.envs import global_streams
@@ -22,17 +24,10 @@ from rl.system.states import attributes
 aten = torch.ops.aten
 
 
-def test_torch_traces_with_real_tensors_as_attributes():
-    weight = torch.ones(2)
-    graph = torch_internals.fake_trace(lambda x: x * weight, [torch.zeros(2)], None)
-    weight += 1
-    assert graph(torch.ones(2)).tolist() == [2, 2]
-
-
 def test_torch_shows_each_operation_to_a_mode():
     seen = []
 
-    class Watching(torch_internals.TorchDispatchMode):
+    class Watching(torch_internals.DispatchMode):
         def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
             seen.append(operation)
             return operation(*args, **kwargs or {})
@@ -40,20 +35,16 @@ def test_torch_shows_each_operation_to_a_mode():
     tensor = torch.zeros(2)
     with Watching():
         tensor.neg()
-        with torch_internals.on_real_tensors():
+        with torch_internals.unrecorded():
             tensor.abs()
     assert seen == [aten.neg.default]
 
 
-def test_torch_tells_of_writes_views_and_storages():
+def test_torch_tells_of_writes_and_arguments():
     one, other = torch.zeros(2), torch.ones(2)
     assert torch_internals.written_arguments(aten.add_.Tensor, (one, other), {})[0] is one
     assert not torch_internals.written_arguments(aten.add.Tensor, (one, other), {})
-    assert torch_internals.returns_a_view(aten.t.default) and not torch_internals.returns_a_view(
-        aten.neg.default
-    )
-    assert torch_internals.storage_key(one[1:]) == torch_internals.storage_key(one)
-    assert torch_internals.storage_key(other) != torch_internals.storage_key(one)
+    assert torch_internals.named_arguments(aten.add.Tensor, (1, 2), {}) == {"self": 1, "other": 2, "alpha": 1}
     torch_internals.copy_all([one], [other])
     assert one.tolist() == [1, 1]
 
@@ -67,16 +58,9 @@ def test_torch_tells_of_hooks_and_of_buffers_outside_the_state_dict():
     assert [name for name, value in attributes(module).items() if torch.is_tensor(value)] == ["loose"]
 
 
-@pytest.mark.slow
-def test_torch_compiles_a_graph():
-    graph = torch_internals.fake_trace(lambda x: [x + 1], [torch.zeros(2)], None)
-    assert torch_internals.inductor(graph, [torch.zeros(2)], {})(torch.ones(2))[0].tolist() == [2, 2]
-
-
-@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="This torch has no oneDNN.")
-def test_torch_multiplies_in_onednn():
-    left, right = torch.rand(256, 256), torch.rand(256, 256)
-    torch.testing.assert_close(products.REWRITES[aten.mm.default](left, right), left @ right)
+@pytest.mark.skipif(sys.platform != "linux", reason="other builds may hide it")
+def test_torch_and_numpy_each_lend_their_blas():
+    assert blas.of_torch() and blas.of_numpy()
 
 
 def test_torch_moves_a_modules_own_tensors_through_apply():

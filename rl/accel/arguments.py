@@ -8,8 +8,13 @@ from torch import Tensor
 from rl.accel.tracing import Untraceable
 
 
-def flatten(value: Any, tensors: list[Tensor], numbers: list[Any], signature: list[Any]) -> None:
-    """Of a dict, tuple or list. `signature` gets all that the tensors' and numbers' values leave open."""
+def flatten(
+    value: Any, tensors: list[Tensor], numbers: list[Any], signature: list[Any], objects: bool = False
+) -> None:
+    """Of a dict, tuple or list. `signature` gets all that the tensors' and numbers' values leave open.
+
+    With `objects`, any other thing is known by its identity.
+    """
     signature.append(len(value))
     if isinstance(value, dict):
         signature += value
@@ -20,15 +25,17 @@ def flatten(value: Any, tensors: list[Tensor], numbers: list[Any], signature: li
                 raise Untraceable(
                     "a tensor that it takes or returns carries a gradient; detach it if none is needed"
                 )
-            tensors.append(item.contiguous())
+            tensors.append(item)
             signature += item.shape, item.dtype
         elif isinstance(item, (dict, tuple, list)):
-            flatten(item, tensors, numbers, signature)
+            flatten(item, tensors, numbers, signature, objects)
         elif item is None or isinstance(item, (bool, str)):
             signature.append(item)
         elif isinstance(item, (int, float)):
             numbers.append(item)
             signature.append(item.__class__)
+        elif objects:
+            signature.append(id(item))
         else:
             raise Untraceable(f"it takes or returns a {type(item).__name__}")
 
@@ -37,9 +44,12 @@ def rebuilt(template: Any, tensors: Iterator[Tensor], numbers: Iterator[Any]) ->
     if isinstance(template, Tensor):
         return next(tensors)
     if isinstance(template, dict):
-        return {key: rebuilt(item, tensors, numbers) for key, item in template.items()}
+        return {
+            key: next(tensors) if type(item) is Tensor else rebuilt(item, tensors, numbers)
+            for key, item in template.items()
+        }
     if isinstance(template, (tuple, list)):
         return getattr(type(template), "_make", type(template))(
             [rebuilt(i, tensors, numbers) for i in template]
         )
-    return template if template is None or isinstance(template, (bool, str)) else next(numbers)
+    return next(numbers) if isinstance(template, (int, float)) and type(template) is not bool else template

@@ -1,16 +1,12 @@
 """Where a run computes, and whether it compiles."""
 
 import logging
-import os
-import shutil
-import sys
-import sysconfig
-from pathlib import Path
 from typing import Any
 
 import torch
 
 from rl.accel.compile import Accelerator
+from rl.accel.cpp import blas, cache
 from rl.core.agent import Needs
 from rl.core.errors import ConfigError
 from rl.core.settings import Settings
@@ -21,7 +17,7 @@ log = logging.getLogger(__name__)
 
 # What compiling saves on a CPU, and what it costs with a cold cache, in seconds. The choice must
 # not rest on a timing or on the cache, since compiled code rounds differently.
-_SAVED_PER_UPDATE, _SAVED_PER_ACTING_STEP, _COMPILE_COST = 1e-3, 6e-5, 35.0
+_SAVED_PER_UPDATE, _SAVED_PER_ACTING_STEP, _COMPILE_COST = 1e-3, 1e-4, 7.0
 
 
 def chosen_device(name: str, batched_envs: bool) -> torch.device:
@@ -50,33 +46,22 @@ def chosen_accelerator(
     mode, on_gpu = settings.compile, device.type == "cuda"
     if mode == "cudagraphs" and not on_gpu:
         raise ConfigError("compile=cudagraphs needs a GPU. Use compile=true or compile=false.")
-    inductor = mode == "true"
+    compiles = mode == "true"
     if mode == "auto" and saved is not None:
-        inductor = saved["blueprint"]["numerics"]["compiled"]
+        compiles = saved["blueprint"]["numerics"]["compiled"]
     elif mode == "auto" and not on_gpu:  # On a GPU, capture alone gains most, and takes a second.
         per_step = needs.updates_per_step * _SAVED_PER_UPDATE + _SAVED_PER_ACTING_STEP / spec.num_envs
-        inductor = settings.total_steps * per_step > _COMPILE_COST
-    if inductor and not _has_compiler():
-        log.info("No C++ compiler with Python's headers was found, so this run is not compiled.")
-        inductor = False
-    if inductor:
-        log.info("Compiling; the first rounds can take a minute. compile=false skips that.")
-    began_with_mkl = saved is not None and not saved["blueprint"]["numerics"].get("onednn")
-    onednn = inductor and not on_gpu and not began_with_mkl and _onednn_pays()
-    return Accelerator(inductor, capture=on_gpu and mode != "false", onednn=onednn)
+        compiles = settings.total_steps * per_step > _COMPILE_COST
+    if compiles and cache.compiler() is None:
+        log.info("No C++ compiler was found, so this run is not compiled. Install g++, or name one in CXX.")
+        compiles = False
+    return Accelerator(compiles, capture=on_gpu and mode != "false")
 
 
-def _onednn_pays() -> bool:
-    """Torch multiplies with MKL, which on AMD's processors with AVX-512 can take twice as long."""
-    processor: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()  # Not in every torch.
-    return (
-        "AMD" in processor.get("cpu_name", "")
-        and torch.backends.cpu.get_cpu_capability() == "AVX512"
-        and torch.backends.mkldnn.is_available()
-    )
-
-
-def _has_compiler() -> bool:
-    default = {"win32": "cl", "darwin": "clang++"}.get(sys.platform, "g++")
-    headers = Path(sysconfig.get_path("include"), "Python.h")
-    return shutil.which(os.environ.get("CXX", default)) is not None and headers.exists()
+def numerics(accelerator: Accelerator) -> dict[str, Any]:
+    """What of it decides the rounding."""
+    on_cpu = accelerator.compiles and not accelerator.capture
+    return {
+        "compiled": accelerator.compiles,
+        "blas": "+".join(each.name for each in blas.chosen()) if on_cpu else None,
+    }

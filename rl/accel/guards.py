@@ -8,6 +8,7 @@ from torch import Tensor
 
 from rl.accel.reads import Reads, is_number
 from rl.accel.torch_internals import gradient_hooks
+from rl.accel.tracing import BRANCH
 
 _requires_grad = operator.attrgetter("requires_grad")
 
@@ -49,9 +50,13 @@ class Guard:
             return "a tensor's requires_grad"
         if any(map(gradient_hooks, self._tensors)):
             return "a tensor's hooks"
+        return None
+
+    def other_branch(self) -> str | None:
+        """The rest of the check, which holds only if nothing else has changed."""
         for condition in self._conditions:
             if not condition():
-                return "the outcome of a branch, or an array"
+                return BRANCH
         return None
 
 

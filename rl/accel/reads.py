@@ -32,11 +32,12 @@ _PURE = {
 }
 _IMPURE_BUILTINS = {"print", "open", "input", "eval", "exec", "globals", "breakpoint", "__import__"}
 _IMPURE_NAMES = {"random", "seed", "manual_seed", "Generator", "fork_rng", "set_rng_state", "load", "save"}
+_IMPURE_NAMES |= {"get_rng_state", "get_state", "set_state", "initial_seed"}
 _REFLECTION = {"getattr", "hasattr", "setattr", "vars", "__dict__", "attrgetter", "asdict", "astuple"}
 # Their code reads nothing that changes but attributes.
 _NAMING = (
     *("rl.agents", "rl.nets", "rl.envs", "rl.vec", "rl.buffers", "rl.core", "rl.ops", "rl.accel.flat"),
-    *("rl.accel.optimizer", "torch.nn", "torch.distributions", "gymnasium.spaces"),
+    *("rl.accel.optimizer", "rl.training", "torch.nn", "torch.distributions", "gymnasium.spaces"),
 )
 _CONSTANT = (
     *(
@@ -54,6 +55,7 @@ _CONSTANT = (
         np.ufunc,
     ),
     *(torch.dtype, torch.device, torch.layout, torch.memory_format, torch.finfo, types.GenericAlias),
+    torch.Generator,  # A trace holds the draws, and not the numbers drawn.
     *(types.MethodDescriptorType, types.WrapperDescriptorType, types.MemberDescriptorType),
     *(types.GetSetDescriptorType, type(collections.namedtuple("_", "field").field)),  # type: ignore[attr-defined]
 )
@@ -125,7 +127,7 @@ class Reads:
 
     def _on_call(self, frame: types.FrameType, event: str, argument: Any) -> Any:
         code, module = frame.f_code, str(frame.f_globals.get("__name__"))
-        if code.co_name == "<module>":
+        if code.co_name == "<module>" or module == "importlib._bootstrap":
             self._importing += 1
             return self._in_import
         if not self._importing and id(code) not in self._seen:
@@ -166,7 +168,7 @@ class Reads:
 
     def _follow(self, holder: Any, keys: list[str], path: str, users: bool) -> None:
         for key in keys:
-            reflected = self._reflects and not key.startswith("__" if users else "_")
+            reflected = self._reflects and not key.startswith(("__", "_abc_") if users else "_")
             if reflected or key in self._names or key in ("__call__", "forward"):
                 self._add_slot(holder, key, f"{path}.{key}")
 
@@ -318,7 +320,8 @@ def _contents(container: Any) -> Any:
 
 def _is_users(module: str) -> bool:
     package = module.partition(".")[0]
-    return package not in _PURE and package not in sys.stdlib_module_names
+    made_by_python = module.startswith("namedtuple_")
+    return package not in _PURE and package not in sys.stdlib_module_names and not made_by_python
 
 
 def _is_transparent(kind: type) -> bool:

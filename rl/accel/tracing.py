@@ -4,6 +4,7 @@ from collections.abc import Callable
 from contextvars import ContextVar
 
 tracing: ContextVar[bool] = ContextVar("tracing", default=False)
+BRANCH = "the outcome of a branch, or an array"  # A kind of change, as a guard names it.
 
 
 class Untraceable(BaseException):

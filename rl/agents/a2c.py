@@ -6,7 +6,7 @@ from rl.accel.optimizer import Optimizer
 from rl.agents.critic import Critic, features
 from rl.agents.on_policy import Advantages, StochasticPolicy
 from rl.core import checks
-from rl.core.agent import Agent, Buffer, Needs, Progress
+from rl.core.agent import Accelerate, Agent, Buffer, Needs, Progress
 from rl.core.rows import Tensors, detached
 from rl.core.spec import EnvSpec
 from rl.nets.mlp import Net
@@ -58,6 +58,10 @@ class A2C(Agent):
         self.optimizer.learning_rate.set(progress.before)
         batch, metrics = self.advantages(buffer.rollout, self.policy, self.critic)
         return {**self.update(batch), **metrics, "learning_rate": self.optimizer.learning_rate.value}
+
+    def accelerate(self, wrap: Accelerate) -> None:
+        super().accelerate(wrap)
+        self.advantages.accelerate(wrap)
 
     def update(self, batch: Tensors) -> Tensors:
         loss, metrics = self.loss(dict(batch))

@@ -3,15 +3,17 @@
 import math
 from collections.abc import Iterator
 from functools import cached_property
+from itertools import starmap
 from typing import Any
 
 import torch
 from gymnasium import spaces
 from torch import Generator, Tensor, nn
 
+from rl.accel.compile import Unit, as_unit
 from rl.accel.optimizer import Optimizer
 from rl.core import checks
-from rl.core.agent import Agent, Buffer, Needs, Policy, Progress
+from rl.core.agent import Accelerate, Agent, Buffer, Needs, Policy, Progress
 from rl.core.rows import Tensors, Transitions, detached, mean_metrics
 from rl.core.spaces import is_bounded
 from rl.core.spec import EnvSpec
@@ -19,6 +21,7 @@ from rl.nets.actions import BoxScaler, refuse_actions
 from rl.nets.modes import evaluation_mode
 from rl.nets.preprocessor import Preprocessor
 from rl.nets.target import Target
+from rl.ops.schedules import set_to
 
 
 class UpdateSchedule(nn.Module):
@@ -48,9 +51,10 @@ class UpdateSchedule(nn.Module):
 
     def due(self, buffer: Buffer, progress: Progress) -> Iterator[int]:
         """The numbers, counted from 1 over the run, of the updates that this round has earned."""
-        self._steps += min(max(buffer.steps_added - self.learning_starts, 0), progress.new_steps)
+        own = vars(self)  # A module's own way to set an attribute is slow.
+        own["_steps"] += min(max(buffer.steps_added - self.learning_starts, 0), progress.new_steps)
         while self.updates + 1 <= self._steps * self.needs.updates_per_step + 1e-9:
-            self.updates += 1
+            own["updates"] += 1
             yield self.updates
 
     def get_extra_state(self) -> dict[str, int]:
@@ -72,20 +76,26 @@ class ReplayAgent(Agent):
             optimizer.learning_rate.set(progress.before)
         policy: Any = self.policy
         policy.encoder.observe(buffer.rollout)
-        updates = []
-        for number in self.replay.due(buffer, progress):
-            batch, slots = buffer.sample()
-            td_errors, metrics = self.learn_from(batch, number)
-            buffer.update_priorities(slots, td_errors)
-            updates.append(metrics)
+        calls, replayed = ((buffer, number) for number in self.replay.due(buffer, progress)), self._replayed
+        updates = replayed.each(calls) if isinstance(replayed, Unit) else list(starmap(replayed, calls))
         return mean_metrics(updates) | self.explore(progress)
+
+    def _replayed(self, buffer: Buffer, number: int) -> Tensors:
+        batch, slots = buffer.sample()
+        td_errors, metrics = self.learn_from(batch, number)
+        buffer.update_priorities(slots, td_errors)
+        return metrics
+
+    def accelerate(self, wrap: Accelerate) -> None:
+        super().accelerate(wrap)
+        vars(self)["_replayed"] = as_unit(wrap, self._replayed)
 
     @cached_property
     def _optimizers(self) -> list[Optimizer]:
         return [module for module in self.modules() if isinstance(module, Optimizer)]
 
     def learn_from(self, batch: Transitions, number: int) -> tuple[Tensor | None, Tensors]:
-        """The run's `number`-th update: TD errors and metrics. It calls `update`, the part that compiles."""
+        """The run's `number`-th update: TD errors and metrics. It calls `update`, which can compile alone."""
         raise NotImplementedError
 
     def explore(self, progress: Progress) -> Tensors:
@@ -142,7 +152,7 @@ class ActorCritic(ReplayAgent):
         return metrics.pop("td_errors", None), metrics
 
     def explore(self, progress: Progress) -> Tensors:
-        self.policy.warming_up.fill_(self.replay.updates == 0)
+        set_to(self.policy.warming_up, self.replay.updates == 0)
         return {}
 
 

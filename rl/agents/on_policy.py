@@ -3,9 +3,10 @@
 import torch
 from torch import Generator, Tensor, nn
 
+from rl.accel.compile import as_unit
 from rl.agents.critic import Critic, as_fields
 from rl.core import checks
-from rl.core.agent import Policy
+from rl.core.agent import Accelerate, Policy
 from rl.core.rows import FINAL, Tensors, extra_fields, fresh_starts, valid_transitions
 from rl.core.spec import EnvSpec
 from rl.nets.actions import NEVER, action_mask, stochastic_head
@@ -103,6 +104,9 @@ class Advantages(nn.Module):
         if checks.flag("normalize_rewards", normalize_rewards):
             self.normalizer = RewardNormalizer((spec.num_envs, spec.num_agents), self._gamma)
 
+    def accelerate(self, wrap: Accelerate) -> None:
+        vars(self)["_batch"] = as_unit(wrap, self._batch)
+
     @torch.no_grad()
     def forward(self, rows: Tensors, policy: StochasticPolicy, critic: Critic) -> tuple[Tensors, Tensors]:
         """The batch and metrics. Masked samples hold zeros, and `valid` is 0 there.
@@ -111,6 +115,11 @@ class Advantages(nn.Module):
         `actions`, `log_probs`, `advantages`, `returns` and `valid`. Any further field of the rows is there
         under its name, and as it was one step later under `next.NAME`.
         """
+        if self._has_batch_norm is None:
+            self._has_batch_norm = bool(batch_norms(policy) or batch_norms(critic))
+        return self._batch(rows, policy, critic)
+
+    def _batch(self, rows: Tensors, policy: StochasticPolicy, critic: Critic) -> tuple[Tensors, Tensors]:
         policy.encoder.observe(rows)
         inputs = as_fields("features", policy.encoder.segments(rows))
         inputs |= {name: rows[name] for name in ("actions", "log_probs")}
@@ -134,8 +143,6 @@ class Advantages(nn.Module):
         values = values[:-1].where(valid, 0.0)
         targets = advantages + values
         batch = {name: _zeroed(field[:-1], valid) for name, field in inputs.items()}
-        if self._has_batch_norm is None:
-            self._has_batch_norm = bool(batch_norms(policy) or batch_norms(critic))
         if self._has_batch_norm:
             seen = [name for name in batch if name.partition(".")[0] in ("features", "state")]
             batch |= {name: _filled(batch[name], valid) for name in seen}

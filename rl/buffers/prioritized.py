@@ -1,12 +1,14 @@
 """Prioritized experience replay (Schaul et al., 2016), the proportional kind."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from rl.accel.compile import as_unit
 from rl.buffers.ring import Ring
 from rl.buffers.sum_trees import SumTrees
 from rl.core import checks
@@ -51,13 +53,18 @@ class PrioritizedBuffer:
         self._generator = torch.Generator(ring.device).manual_seed(seed)
         self._highest = torch.ones((), dtype=torch.float64, device=ring.device)
         self._beta = torch.full((), self._betas[0], dtype=torch.float64, device=ring.device)
+        self._accelerated: Callable[[Tensors], tuple[Tensor, Tensor]] = self._store
 
     def add(self, rows: Tensors, progress: Progress) -> None:
         self.rollout = rows
         self.steps_added += progress.new_steps
         self._beta.fill_(ramp(*self._betas, progress.after))
+        self.trees.assign(*(self._accelerated if self.ring.prepare(rows) else self._store)(rows))
+
+    def _store(self, rows: Tensors) -> tuple[Tensor, Tensor]:
+        """Returns the slots, and their priorities."""
         slots, _, is_valid = self.ring.add(rows)
-        self.trees.assign(slots, is_valid * self._highest)
+        return slots, is_valid * self._highest
 
     def sample(self) -> tuple[Transitions, Tensor]:
         uniforms = torch.rand(
@@ -106,7 +113,9 @@ class PrioritizedBuffer:
 
     def accelerate(self, wrap: Accelerate) -> None:
         """On a GPU the trees are hundreds of tiny kernels, which pay most for being captured."""
+        self._accelerated = as_unit(wrap, self._store)
         if self.device.type == "cuda":
+            self.trees.assign = wrap(self.trees.assign)  # type: ignore[method-assign]
             self._draw = wrap(self._draw)  # type: ignore[method-assign]
             self._prioritize_on_device = wrap(self._prioritize_on_device)  # type: ignore[method-assign]
 

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rl.accel.tracing import tracing
 from rl.buffers.frames import earlier_frames, frame_ages, newest_frames
 from rl.buffers.memory import home, large_zeros, slot_bytes
 from rl.core import checks
@@ -51,7 +52,9 @@ class Ring:
         self._stride, self._gamma, self._zero = (
             torch.tensor(number, device=self.device) for number in (self.num_envs, needs.gamma, 0.0)
         )
-        self._head = 0  # Counts on for ever; the newest row is `_head % length`.
+        # It counts on for ever; the newest row is `_head % length`.
+        self._head = torch.zeros((), dtype=torch.int64, device=self.device)
+        self._given: set[str] = set()
 
     def _use_stack(self, stack: FrameStack | None) -> None:
         self._stack, self._history = stack, stack.size - 1 if stack else 0
@@ -71,18 +74,23 @@ class Ring:
         if self.device.type == "cpu":
             self._arrays[name] = self.fields[name].numpy()
 
+    def prepare(self, rows: Tensors) -> bool:
+        """Before `add`: all that changes more than tensors. Returns whether the fields are as last time."""
+        if rows.keys() == self._given:
+            return True
+        self._given = set(rows)
+        if self._stack and not self._head:
+            earlier = {name: earlier_frames(rows[name]) for name in self._stacked}
+            self._write(self._slots(self._history), earlier)
+            self._head += self._history
+        self._note_fields(extra_fields(rows))
+        return False
+
     def add(self, rows: Tensors) -> tuple[Tensor, Tensor, Tensor]:
         """Store a round, whose row 0 repeats the newest row and gives it its action.
 
         Returns the slots written, and whether each held and now holds the start of a transition.
         """
-        if self._stack and not self._head:
-            self._write(
-                self._slots(0, self._history), {name: earlier_frames(rows[name]) for name in self._stacked}
-            )
-            self._head = self._history
-        if (extras := extra_fields(rows)) != self._extras:
-            self._note_fields(extras)
         kept = {name: rows[name] for name in (*self._observations, "actions")}
         kept |= {f"extra.{name}": rows[name] for name in self._extras}
         if FINAL in rows:
@@ -95,14 +103,18 @@ class Ring:
         # The rows just past the newest are the oldest, whose earlier frames are now overwritten.
         valid = valid_or_timed_out(rows)
         valid = torch.cat([valid, valid.new_zeros(1 + self._history, *valid.shape[1:])])
-        slots = self._slots(self._head, len(valid))
+        slots = self._slots(len(valid))
         was_valid = self.fields["valid"][slots].any(-1)
         self._write(slots, kept | {"valid": valid})
-        self._head += len(rows["first"]) - 1
+        self._head.add_(len(rows["first"]) - 1)
         return slots, was_valid, valid.flatten(0, 1).any(-1).to(self.device)
 
-    def _slots(self, row: int, rows: int) -> Tensor:
-        return torch.arange(row * self.num_envs, (row + rows) * self.num_envs, device=self.device) % self.size
+    def _slots(self, rows: int) -> Tensor:
+        """From the newest row on."""
+        return (
+            torch.arange(rows * self.num_envs, device=self.device).addcmul_(self._head, self._stride)
+            % self.size
+        )
 
     def _write(self, slots: Tensor, rows: Tensors) -> None:
         for name, values in rows.items():
@@ -154,20 +166,24 @@ class Ring:
         return fields
 
     def _read(self, slots: Tensor, *names: str) -> list[Tensor]:
-        """Slots past the end wrap around. On a CPU, NumPy does this in half of torch's time."""
-        if self._arrays:
-            places = slots.numpy()
-            return [torch.from_numpy(self._arrays[name].take(places, 0, mode="wrap")) for name in names]
+        """Slots past the end wrap around."""
+        if slots.is_cpu and not tracing.get():
+            return self._read_in_numpy(slots.numpy(), names)
         slots = slots % self.size
         return [self.fields[name][slots] for name in names]
 
+    def _read_in_numpy(self, places: np.ndarray, names: tuple[str, ...]) -> list[Tensor]:
+        """In half of torch's time."""
+        return [torch.from_numpy(self._arrays[name].take(places, 0, mode="wrap")) for name in names]
+
     def state_dict(self) -> dict[str, Any]:
         """Views of the filled part, not copies."""
-        filled = min(self._head + 1, self.length) * self.num_envs
-        return {"head": self._head, "fields": {name: values[:filled] for name, values in self.fields.items()}}
+        head = int(self._head)
+        filled = min(head + 1, self.length) * self.num_envs
+        return {"head": head, "fields": {name: values[:filled] for name, values in self.fields.items()}}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._head = state["head"]
+        self._head.fill_(state["head"])
         if self._stack and self._head and "first" not in state["fields"]:
             self._use_stack(None)  # The first checkpoints hold whole stacks, and such a run goes on so.
             self._allocate("valid", self.fields["valid"])

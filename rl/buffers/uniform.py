@@ -1,11 +1,13 @@
 """Uniform replay; for an on-policy agent, just the newest rollout."""
 
 import logging
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from rl.accel.compile import as_unit
 from rl.buffers.ring import Ring
 from rl.core.agent import Accelerate, Needs, Progress
 from rl.core.rows import Tensors, Transitions
@@ -44,12 +46,15 @@ class UniformBuffer:
         self._queue = torch.zeros(ring.size + 1, dtype=torch.int64, device=ring.device)
         self._oldest = torch.zeros((), dtype=torch.int64, device=ring.device)
         self._count = torch.zeros_like(self._oldest)
+        self._accelerated: Callable[[Tensors], None] = self._store
 
     def add(self, rows: Tensors, progress: Progress) -> None:
         self.rollout = rows
         self.steps_added += progress.new_steps
-        if self._needs.on_policy:
-            return
+        if not self._needs.on_policy:
+            (self._accelerated if self.ring.prepare(rows) else self._store)(rows)
+
+    def _store(self, rows: Tensors) -> None:
         slots, was_valid, is_valid = self.ring.add(rows)
         places = (self._oldest + self._count - 1 + is_valid.cumsum(0)) % self.ring.size
         self._queue.index_copy_(0, places.where(is_valid, self.ring.size), slots * is_valid)
@@ -70,8 +75,8 @@ class UniformBuffer:
         """Uniform replay has none."""
 
     def accelerate(self, wrap: Accelerate) -> None:
-        if not self._needs.on_policy and self.device.type == "cuda":
-            self._draw = wrap(self._draw)  # type: ignore[method-assign]
+        if not self._needs.on_policy:
+            self._accelerated, self._draw = as_unit(wrap, self._store), as_unit(wrap, self._draw)  # type: ignore[method-assign]
 
     def state_dict(self) -> dict[str, Any]:
         if self._needs.on_policy:

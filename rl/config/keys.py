@@ -18,6 +18,7 @@ _ADDED: dict[str, Any] = {
     **dict.fromkeys(("agent.normalize_values", "agent.center_images"), False),
     "env.frame_stack": 1,
     "init_from": None,
+    "precision": "fp32",
     "agent.memory": 0,
     "agent.sequence_length": 16,
 }

@@ -120,6 +120,16 @@ def mean_metrics(updates: Sequence[Tensors]) -> Tensors:
     return {n: stacked_numbers(n, [m[n] for m in updates if n in m]).nanmean() for n in names}
 
 
+def mean_of_stacks(metrics: dict[str, Any]) -> Tensors:
+    """The same, where each is a tensor with the updates on its first axis, or one number for all."""
+    return {
+        name: values.nanmean()
+        if isinstance(values, Tensor) and values.ndim == 1 and values.is_floating_point()
+        else stacked_numbers(name, values.unbind() if isinstance(values, Tensor) else [values]).nanmean()
+        for name, values in metrics.items()
+    }
+
+
 def refuse_non_finite(rows: Tensors, first_step: int) -> None:
     """`first_step` is how many times each sub-env had been stepped at row 0."""
     for name, values in rows.items():

@@ -43,6 +43,7 @@ class Settings:
     eval: Evaluation
     checkpoint: Checkpointing
     log_info: tuple[str, ...] = ()
+    precision: str = "fp32"
 
     @property
     def outcomes(self) -> list[str]:
@@ -66,6 +67,7 @@ class Settings:
             device=str(config["device"]),
             threads=checks.whole("threads", config["threads"]),
             compile=checks.one_of("compile", str(config["compile"]).lower(), modes),
+            precision=checks.one_of("precision", config.get("precision", "fp32"), ("fp32", "tf32", "bf16")),
             num_workers=workers,
             policy_lag=lag,
             worker_timeout=checks.optional_positive("worker_timeout", config["worker_timeout"]),

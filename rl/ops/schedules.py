@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -28,7 +29,13 @@ class Schedule(nn.Module):
 
     def set(self, done: float) -> None:
         """Once a round. `start` may have been changed since."""
-        self.value.fill_(self.start * _SHAPES[self._shape](min(done, 1.0)))
+        set_to(self.value, float(np.float32(self.start * _SHAPES[self._shape](min(done, 1.0)))))
+
+
+def set_to(tensor: Tensor, number: float) -> None:
+    """`fill_` for one element. On a CPU, seeing that it has that value already is much faster."""
+    if not tensor.is_cpu or tensor.item() != number:
+        tensor.fill_(number)
 
 
 def ramp(start: float, end: float, done: float, over: float = 1.0) -> float:

@@ -1,12 +1,14 @@
 """Steps envs with a policy, one round at a time."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from time import perf_counter
 from typing import Any, NamedTuple, Protocol
 
 import torch
+from torch import Tensor
 
-from rl.accel.compile import Accelerator
+from rl.accel.compile import Accelerator, Step, as_unit
 from rl.core.agent import Policy
 from rl.core.envs import INFO, InfoKeys, InfoShapes, TensorEnvs, info_shapes
 from rl.core.errors import ConfigError
@@ -17,6 +19,7 @@ from rl.core.spec import EnvSpec
 from rl.system import ranks
 from rl.system.attributes import Changes
 from rl.system.random_streams import restore_generator
+from rl.training.direct import Arrays, DirectRollout, tensors
 
 
 class Round(NamedTuple):
@@ -24,6 +27,8 @@ class Round(NamedTuple):
     seconds: dict[str, float]  # Where its time went.
     restarts: int  # Env processes replaced during it.
     outcomes: Totals = {}  # noqa: RUF012  Of the episodes that ended in it.
+    check: Callable[[], None] | None = None  # Of the envs' values, if it is put off until one is not finite.
+    arrays: Arrays | None = None  # The rows in NumPy, if they are at hand.
 
 
 class Source(Protocol):
@@ -85,12 +90,23 @@ class Collector:
         self._envs.outcome_keys = outcome_keys
         self._policy, self._rollout_steps = policy, rollout_steps
         self._advance, self._wrap = wrap(policy.advance), wrap
+        self._act, self._unroll = policy.advance, getattr(self._envs, "unroll", None)
+        annotates = getattr(policy.annotations, "__func__", None) is not Policy.annotations
+        self._annotate = as_unit(wrap, policy.annotations) if annotates else None
         self._envs.accelerate(wrap)
         if shapes := info_shapes(info_keys):
             self._envs.show_infos(shapes)
+        lost = self._begin(state, shapes)
+        self._direct = None
+        in_numpy = hasattr(self._envs, "step_arrays") and self._device.type == "cpu" and not wrap.capture
+        if in_numpy and isinstance(self._advance, Step):
+            self._direct = DirectRollout(self._advance, self._envs, self._step, self._carry, self.beats)
+        return lost
+
+    def _begin(self, state: dict[str, Any] | None, shapes: InfoShapes) -> list[str]:
         if state is None:
             self._step = self._envs.reset(derived_seeds(self._seed, Role.TRAIN_ENV, self._indices))
-            self._carry = policy.initial_carry(self._shape)
+            self._carry = self._policy.initial_carry(self._shape)
             return []
         self._step = {n: field.to(self._device) for n, field in with_infos(state["step"], shapes).items()}
         self._carry = {name: field.to(self._device) for name, field in state["carry"].items()}
@@ -99,12 +115,42 @@ class Collector:
         spare = derived_seed(self._seed, Role.RESTART, self._rounds)
         return self._envs.restore(state["envs"], derived_seeds(spare, Role.TRAIN_ENV, self._indices))
 
-    @torch.no_grad()
     def collect(self) -> Round:
-        started, in_envs, compiling = perf_counter(), 0.0, self._wrap.seconds
-        steps, carries, actions = [self._step], [self._carry], []
+        with torch.no_grad():
+            return self._collect()
+
+    def _collect(self) -> Round:
+        started, compiling = perf_counter(), self._wrap.seconds
+        noises = self._policy.noise((self._rollout_steps, *self._shape), self._generator)
         outcomes: list[Outcome] = []
-        for noise in self._policy.noise((self._rollout_steps, *self._shape), self._generator).unbind():
+        arrays = None
+        if unrolled := self._unroll and self._unroll(self._act, self._step, self._carry, noises):
+            self._step, self._carry, (steps, carries, actions) = unrolled
+            self.beats[0] += len(noises)
+            rows, in_envs = self._rows(steps, carries, actions, self._step, self._carry), 0.0
+        elif self._direct is not None:
+            arrays, in_envs = self._direct.collect(noises, outcomes)
+            rows = tensors(arrays)
+        else:
+            rows, in_envs = self._step_by_step(noises, outcomes)
+        check = partial(self._envs.check, rows) if self._wrap.capture else None
+        if check is None:
+            self._envs.check(rows)
+        if self._annotate is not None:
+            rows = rows | _checked(self._annotate(rows), rows)
+        self._rounds += 1
+        restarts, self._restarts = self._envs.restarts - self._restarts, self._envs.restarts
+        seconds = {
+            "env": in_envs,
+            "acting": perf_counter() - started - in_envs - (self._wrap.seconds - compiling),
+        }
+        ended = totals(outcomes) if outcomes else {}
+        return Round(rows, seconds, restarts, ended, check, arrays)
+
+    def _step_by_step(self, noises: Tensor, outcomes: list[Outcome]) -> tuple[Tensors, float]:
+        """The rows, and the seconds spent in the envs."""
+        steps, carries, actions, in_envs = [self._step], [self._carry], [], 0.0
+        for noise in noises.unbind():
             chosen, env_actions, self._carry = self._advance(self._step, self._carry, noise)
             acted = perf_counter() - self._wrap.seconds
             self._step = self._envs.step(env_actions)
@@ -115,14 +161,16 @@ class Collector:
             outcomes += self._envs.outcomes.values()
             self.beats[0] += 1
         rows = stacked(steps)
-        self._envs.check(rows)
         rows["actions"] = torch.stack([*actions, torch.zeros_like(actions[0])])
-        rows |= {f"carry.{name}": field for name, field in stacked(carries).items()}
-        rows |= _checked(self._policy.annotations(rows), rows)
-        self._rounds += 1
-        restarts, self._restarts = self._envs.restarts - self._restarts, self._envs.restarts
-        acting = perf_counter() - started - in_envs - (self._wrap.seconds - compiling)
-        return Round(rows, {"env": in_envs, "acting": acting}, restarts, totals(outcomes) if outcomes else {})
+        return rows | {f"carry.{name}": field for name, field in stacked(carries).items()}, in_envs
+
+    @staticmethod
+    def _rows(steps: Tensors, carries: Tensors, actions: Tensor, step: Tensors, carry: Tensors) -> Tensors:
+        """With the last row, whose action is not chosen yet."""
+        pairs = {name: (field, step[name]) for name, field in steps.items()}
+        pairs["actions"] = actions, torch.zeros_like(actions[0])
+        pairs |= {f"carry.{name}": (field, carry[name]) for name, field in carries.items()}
+        return {name: torch.cat([field, last.unsqueeze(0)]) for name, (field, last) in pairs.items()}
 
     def heartbeat(self) -> int:
         return int(self.beats[0])
@@ -131,6 +179,8 @@ class Collector:
         return self._envs.call(method, *args, **kwargs)
 
     def state_dict(self) -> dict[str, Any]:
+        if self._direct is not None:
+            self._step, self._carry = tensors(self._direct.step), tensors(self._direct.carry)
         return {
             "step": self._step,
             "carry": self._carry,

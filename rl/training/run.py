@@ -3,12 +3,13 @@
 import contextlib
 import logging
 import shlex
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from time import perf_counter
 from typing import Any
 
 import torch
 
+from rl.accel import choice, precision
 from rl.accel.compile import Accelerator
 from rl.accel.optimizer import Optimizer
 from rl.config.agents import AgentCheck
@@ -83,9 +84,8 @@ class Run:
         """Around the loop. It leaves a summary whatever happens, and raises unless the run has finished."""
         self.source, self.agent, self.buffer, self.evaluator = source, agent, buffer, evaluator
         self.accelerator, self._logger = self.closing(accelerator), logger
-        if device.type == "cuda":  # By default cuDNN does not repeat, and its convolutions round to TF32.
-            flags = torch.backends.cudnn.flags(True, benchmark=False, deterministic=True, allow_tf32=False)
-            self._cleanup.enter_context(flags)
+        self._cleanup.enter_context(precision.for_the_run(self.settings.precision, device))
+        self._precision = precision.while_learning(self.settings.precision)
         shaped = bool(self.request.config["train_wrappers"])
         self.tally = Tally(source.spec.agents, self.settings.log_info, source.spec.staggered, shaped)
         self.attributes, self._policy_attributes = Attributes(agent), Attributes(agent.policy)
@@ -127,8 +127,8 @@ class Run:
             resuming=saved is not None,
         )
         numerics: dict[str, Any] = {"device": self._device.type, "threads": settings.threads}
-        numerics |= {"buffer.storage": self.buffer.device.type, "compiled": self.accelerator.inductor}
-        numerics |= {"onednn": self.accelerator.onednn} | arithmetic()
+        numerics |= {"buffer.storage": self.buffer.device.type}
+        numerics |= choice.numerics(self.accelerator) | arithmetic()
         self.blueprint = self.request.blueprint() | {"spec": self.source.spec.to_json(), "numerics": numerics}
         if ranks.count() > 1:  # The same first weights, and from then on draws of its own.
             for parameter in agent.parameters():
@@ -145,6 +145,8 @@ class Run:
         self.accelerator.trust(agent)
         agent.accelerate(self.accelerator)
         self.buffer.accelerate(self.accelerator)
+        self.tally.accelerate(self.accelerator)
+        self.tally.on_non_finite = self._refuse_divergence
         self.source.policy_changes = self._policy_attributes.changes
         steps, envs = agent.needs.rollout_steps, saved and saved["source"]
         lost += self.source.start(
@@ -202,24 +204,25 @@ class Run:
 
     def collect(self) -> Round | None:
         """None if the envs are stuck after a stop signal."""
-        with self._unless_stuck():
-            return self.source.collect()
-        return None
+        return self._unless_stuck(self.source.collect)
 
-    @contextlib.contextmanager
-    def _unless_stuck(self) -> Iterator[None]:
+    def _unless_stuck(self, ask: Callable[[], Any]) -> Any:
         try:
-            with self.stop.watching(self.source.heartbeat):
-                yield
+            self.stop.watch(self.source.heartbeat)
+            try:
+                return ask()
+            finally:
+                self.stop.unwatch()
         except Stalled:
             if ranks.count() > 1:  # The others are waiting for a sum, and cannot save with this one.
                 raise
             self._envs_lost = True
+            return None
 
     @contextlib.contextmanager
     def learning(self) -> Iterator[None]:
         began = perf_counter() - self.accelerator.seconds
-        with self._training_mode:
+        with self._training_mode, self._precision:
             yield
         for layer in self._shared_statistics:
             for statistic in (layer.get_buffer("running_mean"), layer.get_buffer("running_var")):
@@ -227,8 +230,10 @@ class Run:
         self.tally.times["learning"] += perf_counter() - self.accelerator.seconds - began
 
     def add_metrics(self, metrics: Tensors) -> None:
+        self.tally.add_metrics(metrics, self._loss_totals)
+
+    def _refuse_divergence(self, missing: list[str], losses_are_finite: bool) -> None:
         """A non-finite loss or weight stops the run, before a checkpoint could save its cause."""
-        missing, losses_are_finite = self.tally.add_metrics(metrics, self._loss_totals)
         if not losses_are_finite or (missing and state.non_finite_weights(self.agent)):
             raise TrainingError(
                 f"Training diverged at env step {self.tally.env_steps}: {', '.join(missing) or 'a loss'} "
@@ -252,6 +257,7 @@ class Run:
 
     def evaluate(self) -> None:
         """Once for each env step."""
+        self.tally.settle()
         newest = self.evaluator.waiting[-1].row if self.evaluator.waiting else self.scored["last"]
         if not ranks.rank() and (newest is None or newest["env_steps"] != self.tally.env_steps):
             self.evaluator.submit(self.weights(), self.tally.stamp())
@@ -292,10 +298,7 @@ class Run:
     def save(self) -> None:
         with self.tally.timing("saving"):
             self._note_inexact(self.accelerator.inexact)
-            envs = None
-            if not self._envs_lost:
-                with self._unless_stuck():
-                    envs = self.source.state_dict()
+            envs = None if self._envs_lost else self._unless_stuck(self.source.state_dict)
             would_replace_a_better_one = envs is None and self._saved_at == self.tally.env_steps
             if not would_replace_a_better_one:
                 self._check_agent()

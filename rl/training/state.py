@@ -80,12 +80,12 @@ def load_learner(run: "Run", saved: dict[str, Any]) -> list[str]:
     if saved["source"] is None:
         lost.append("the envs were stuck when the run stopped, and start new episodes")
     for name, before in saved["blueprint"]["numerics"].items():
-        if before != (now := run.blueprint["numerics"][name]):
+        if before != (now := run.blueprint["numerics"].get(name, before)):
             lost.append(f"{name} was {before} and is now {now}")
 
     if "attributes" not in state:  # Release 0.1 had no modes, and other rules for optimisers and traces.
         own = not all(map(_in_shipped_nets, agent.modules()))
-        if own or run.accelerator.inductor:
+        if own or run.accelerator.compiles:
             lost.append(
                 f"release 0.1 trained {'agents and networks of your own' if own else 'compiled'} otherwise"
             )

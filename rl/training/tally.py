@@ -2,19 +2,21 @@
 
 import contextlib
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from time import perf_counter
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from rl.accel.compile import Accelerator, as_unit
 from rl.core.errors import ConfigError
 from rl.core.outcomes import SUCCESS_RATE, UNSHAPED_RETURN, Totals, note_unmarked_failures
-from rl.core.rows import Tensors, real_steps, stacked_numbers
+from rl.core.rows import Tensors, stacked_numbers
 from rl.ops.returns import team_metrics
 from rl.system import distributed, ranks
 from rl.training.collector import Round
+from rl.training.episodes import MARKS, episode_sums, quiet_steps
 
 _PHASES = ("env", "acting", "learning", "waiting", "evaluating", "saving", "compiling")
 
@@ -36,6 +38,13 @@ class Tally:
         self._sums: dict[str, tuple[float, float]] = {}  # Total and count.
         self._running: Tensor | None = None  # Each open episode's return, length and returns by agent.
         self._last_row = (0, 0.0)
+        self._episode_names = ["return", "length", *team_metrics(agents, torch.zeros(len(agents)))]
+        self._count: Callable[..., Any] = episode_sums
+        self._puts_off = self._is_open = False
+        self._alone = ranks.count() == 1
+        self._unread: tuple[list[str], Tensor] | None = None
+        # Gets the metrics that are left out as not finite, and whether the losses are finite.
+        self.on_non_finite: Callable[[list[str], bool], None] = lambda missing, finite: None
         self.restart_clock()
 
     def restart_clock(self) -> None:
@@ -53,47 +62,61 @@ class Tally:
     def train_seconds(self) -> float:
         return self.seconds - self.times["evaluating"] - self.times["saving"]
 
+    def accelerate(self, wrap: Accelerator) -> None:
+        self._count, self._puts_off = as_unit(wrap, episode_sums), wrap.capture
+
     def add_round(self, collected: Round) -> int:
-        """Returns the round's real env steps, over all ranks."""
+        """Returns the round's real env steps, over all ranks. On a GPU, this is the round's one wait."""
+        for phase, seconds in collected.seconds.items():
+            self.times[phase] += seconds
         rows = collected.rows
-        real = real_steps(rows)[..., 0]
-        ended = (rows["terminated"][1:] | rows["truncated"][1:]).all(-1)
-        gains = torch.stack([rows["rewards"][1:].mean(-1) * real, real], -1).double()
-        if self._agents:
-            gains = torch.cat([gains, rows["rewards"][1:] * real.unsqueeze(-1)], -1)
-        running = torch.zeros_like(gains[0]) if self._running is None else self._running.to(gains.device)
-        # An episode's sum is the running sum at its end less that at the boundary before it.
-        sums = torch.cat([torch.zeros_like(gains[:1]), running + gains.cumsum(0)])
-        times = torch.arange(1, len(sums), device=gains.device).unsqueeze(-1)
-        boundaries = ((ended | rows["first"][1:, :, 0]) * times).cummax(0).values
-        bases = torch.cat([sums[:1], sums.gather(0, boundaries.unsqueeze(-1).expand_as(gains))])
-        self._running = sums[-1] - bases[-1]
-        totals = sums[1:] - bases[:-1]
-        if self._staggered:
-            ended = self._whole_episodes(ended)
-        by_name = {"return": totals[..., 0], "length": totals[..., 1]}
-        by_name |= team_metrics(self._agents, totals[..., 2:])
-        finished = (torch.stack(list(by_name.values()), -1) * ended.unsqueeze(-1)).sum((0, 1))
-        counts = torch.stack([real.sum(), ended.sum(), finished.new_full((), collected.restarts)])
-        *episode_sums, steps, episodes, restarts = distributed.all_reduce_sum(
-            torch.cat([finished, counts])
-        ).tolist()
-        for name, total in zip(by_name, episode_sums, strict=True) if episodes else ():
-            self._add(f"train/{name}", total, episodes)
+        if not self._is_open:
+            self._open_episodes(rows["first"])
+        if self._alone and not collected.restarts and (steps := quiet_steps(collected.arrays, self._running)):
+            self.env_steps += steps
+            return steps
+        marks = {name: rows[name] for name in MARKS if name in rows}
+        assert self._running is not None
+        sums, self._running, self._whole = self._count(marks, self._running, self._whole, bool(self._agents))
+        if not self._alone:
+            sums = distributed.all_reduce_sum(torch.cat([sums, sums.new_full((1,), collected.restarts)]))
+        if collected.check is None and self._unread is None:
+            values = sums.tolist()
+        else:
+            values = self._read_together(sums, collected)
+        restarts = collected.restarts if self._alone else values.pop()
+        *totals, steps, episodes = values
         if episodes:
+            for name, total in zip(self._episode_names, totals, strict=True):
+                self._add(f"train/{name}", total, episodes)
             self._add_outcomes(collected.outcomes, episodes)
         self.env_steps += int(steps)
         self._episodes += int(episodes)
         self._restarts += int(restarts)
-        for phase, seconds in collected.seconds.items():
-            self.times[phase] += seconds
         return int(steps)
 
-    def _whole_episodes(self, ended: Tensor) -> Tensor:
-        """No first episode counts, even one that ended before its cut, or short ones would be favoured."""
-        whole = torch.zeros_like(ended[0]) if self._whole is None else self._whole.to(ended.device)
-        self._whole = whole | ended.any(0)
-        return ended & (whole | (ended.cumsum(0) > 1))
+    def _open_episodes(self, first: Tensor) -> None:
+        shape = first.shape[1], 2 + len(self._agents)
+        running = (
+            torch.zeros(shape, dtype=torch.float64, device=first.device)
+            if self._running is None
+            else self._running
+        )
+        self._running, self._is_open = running.to(first.device), True
+        if self._staggered:
+            self._whole = (
+                torch.zeros_like(first[0, :, 0]) if self._whole is None else self._whole.to(first.device)
+            )
+
+    def _read_together(self, sums: Tensor, collected: Round) -> list[float]:
+        """With the last round's metrics, and one number that tells whether the envs' values are finite."""
+        floats = [field.sum() for field in collected.rows.values() if field.is_floating_point()]
+        (names, metrics), self._unread = self._unread or ([], sums[:0]), None
+        finite, *values = torch.cat([torch.stack(floats).sum().view(1), sums, metrics.to(sums)]).tolist()
+        self._take(names, values[len(sums) :])
+        if collected.check is not None and not math.isfinite(finite):
+            collected.check()
+        return values[: len(sums)]
 
     def _add_outcomes(self, outcomes: Totals, episodes: float) -> None:
         if ranks.count() > 1:
@@ -107,26 +130,46 @@ class Tally:
             if count:
                 self._add(f"train/{name}", total, count)
 
-    def add_metrics(self, metrics: Tensors, loss_totals: Sequence[Tensor] = ()) -> tuple[list[str], bool]:
-        """Returns the metrics that are left out as not finite, and whether the losses' totals are finite."""
+    def add_metrics(self, metrics: Tensors, loss_totals: Sequence[Tensor] = ()) -> None:
+        """On a GPU they are read with the next round, or by `settle`."""
         if not isinstance(metrics, dict):
             raise ConfigError(
                 f"The agent's learn must return a dict of metrics, not {type(metrics).__name__}."
             )
         every = [*metrics.values(), *loss_totals]
+        if (
+            self._alone
+            and not self._puts_off
+            and all(type(v) is Tensor and v.is_cpu and not v.ndim for v in every)
+        ):
+            self._take(list(metrics), list(map(Tensor.item, every)))
+            return
         try:
-            values = distributed.all_reduce_mean(stacked_numbers("", every)).tolist() if every else []
+            self._unread = (
+                (list(metrics), distributed.all_reduce_mean(stacked_numbers("", every))) if every else None
+            )
         except ConfigError:
             for name, value in metrics.items():
                 stacked_numbers(name, [value])
             raise
+        if not self._puts_off:
+            self.settle()
+
+    def settle(self) -> None:
+        if self._unread is not None:
+            (names, values), self._unread = self._unread, None
+            self._take(names, values.tolist())
+
+    def _take(self, names: list[str], values: list[float]) -> None:
+        """The values past the names are the losses' totals."""
         missing = []
-        for name, value in zip(metrics, values, strict=False):
+        for name, value in zip(names, values, strict=False):
             if math.isfinite(value):
                 self._add(f"learn/{name}", value, 1)
             else:
                 missing.append(name)
-        return missing, math.isfinite(sum(values[len(metrics) :]))
+        if not (losses_are_finite := math.isfinite(sum(values[len(names) :]))) or missing:
+            self.on_non_finite(missing, losses_are_finite)
 
     @contextlib.contextmanager
     def timing(self, phase: str) -> Iterator[None]:
@@ -143,6 +186,7 @@ class Tally:
 
     def row(self) -> dict[str, float]:
         """The means since the last row."""
+        self.settle()
         row = self.stamp() | {name: total / count for name, (total, count) in self._sums.items()}
         unshaped = row.pop(f"train/{UNSHAPED_RETURN}", None)
         if self._shaped and "train/return" in row:
@@ -156,6 +200,7 @@ class Tally:
         return row | {f"time/{phase}": seconds for phase, seconds in self.times.items()}
 
     def state_dict(self) -> dict[str, Any]:
+        self.settle()
         return {
             "counts": [self.env_steps, self._episodes, self._restarts],
             "seconds": self.seconds,
@@ -173,4 +218,5 @@ class Tally:
         self.times |= state["times"]
         self._sums, self._running, self._last_row = state["sums"], state["running"], state["last_row"]
         self._whole, self.outcomes = state.get("whole"), state.get("outcomes", {})
+        self._is_open = False
         self._staggered &= "whole" in state  # Release 0.1 counted them.

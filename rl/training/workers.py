@@ -92,9 +92,9 @@ class Workers:
         if state and state["in_flight"] is not None:
             rows = with_infos(state["in_flight"], shapes)
             self._ready = Round(rows, *state.get("in_flight_notes", ({}, 0)))
-        self._compiles = wrap.inductor
+        self._compiles = wrap.compiles
         acting = copy.deepcopy(policy).cpu()
-        on_cpu = Accelerator(wrap.inductor, onednn=wrap.onednn)
+        on_cpu = Accelerator(wrap.compiles)
         arguments = [
             (acting, rollout_steps, on_cpu, own, list(shapes.items()), outcome_keys) for own in states
         ]
@@ -105,7 +105,7 @@ class Workers:
         started = perf_counter()
         if self._ready is None and not self._collecting:
             self._begin()
-        rows, seconds, restarts, outcomes = self._finished()
+        rows, seconds, restarts, outcomes = self._finished()[:4]
         self._ready = None
         if self._lag:
             self._begin()
@@ -205,7 +205,7 @@ class _Worker:
             self._wrap.trust(self._policy)
         for name, shared in self._weights.items():
             self._own_weights[name].copy_(shared)
-        rows, *notes = self._collector.collect()
+        rows, *notes = self._collector.collect()[:4]
         shapes = None
         if not self._rows:
             self._rows = _mapped(self._row_memory, shapes := _shapes(rows))

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rl.accel.compile import Scan, as_scan
 from rl.core import checks
 from rl.core.agent import Accelerate
 from rl.core.envs import InfoShapes, TensorEnvs
@@ -134,6 +135,9 @@ class _DeviceEnvs:
         return step
 
     def check(self, rows: Tensors) -> None:
+        rows = {
+            name: field for name, field in rows.items() if name.partition(".")[0] not in ("actions", "carry")
+        }
         self._checked({name: field[-1] for name, field in rows.items()})
         if not sum(field.sum() for field in rows.values() if field.is_floating_point()).isfinite():  # type: ignore[union-attr]
             refuse_non_finite(rows, self._steps + 1 - len(rows["first"]))
@@ -159,9 +163,11 @@ class AutoresetEnvs(_DeviceEnvs):
         self.spec = dataclasses.replace(self.spec, staggered=stagger and bool(rules.max_episode_steps))
         self._ours = type(rules).__module__.startswith("rl.")  # And so known to be pure.
         self._apart = contextlib.nullcontext() if self._ours else self._streams
-        self._wrap: Accelerate = lambda function: function
+        self._check_again: Callable[[], None] = lambda: None
         self._attributes: Attributes | None = None
         self._called = False
+        self._scan: Scan | None = None
+        self._ahead: list[Tensor] = []  # Uniforms for the next steps, the last first.
         self._accelerated: Callable[..., Any] = self._advance
         self._generator, self._host_generator = torch.Generator(device), np.random.default_rng(0)
 
@@ -169,9 +175,9 @@ class AutoresetEnvs(_DeviceEnvs):
     def _rules(self) -> TorchEnv:
         return self._env
 
-    def _uniforms(self, count: int) -> Tensor:
-        """[count, env], so that each of an env's draws is one dense column once transposed."""
-        shape = (count, self.spec.num_envs)
+    def _uniforms(self, *counts: int) -> Tensor:
+        """[..., count, env], so that each of an env's draws is one dense column once transposed."""
+        shape = (*counts, self.spec.num_envs)
         if self._device.type == "cpu":  # Torch's generator would take a third of a step.
             return torch.from_numpy(self._host_generator.random(shape, np.float32))
         return torch.rand(shape, generator=self._generator, device=self._device)
@@ -213,12 +219,35 @@ class AutoresetEnvs(_DeviceEnvs):
 
     def step(self, env_actions: Tensor) -> Tensors:
         self._steps += 1
-        uniforms = self._uniforms(self._rules.num_uniforms)
+        uniforms = self._ahead.pop() if self._ahead else self._uniforms(self._rules.num_uniforms)
         with self._apart:
             self._state, self._clocks, self._finished, step = self._accelerated(
                 self._state, self._clocks, self._finished, env_actions, uniforms
             )
         return step
+
+    def unroll(self, act: Callable[..., Any], step: Tensors, carry: Tensors, noises: Tensor) -> Any:
+        """A whole rollout in one call: the last step and carry, then the earlier ones and the actions.
+
+        None if it cannot be traced. The caller then takes those steps one by one.
+        """
+        uniforms = self._uniforms(len(noises), self._rules.num_uniforms)
+        held = self._state, self._clocks, self._finished, step, carry
+        if not (scanned := self._scan and self._scan(held, [noises, uniforms], act)):
+            self._ahead = list(reversed(uniforms.unbind()))
+            return None
+        (self._state, self._clocks, self._finished, step, carry), stacks = scanned
+        self._steps += len(noises)
+        return step, carry, stacks
+
+    def _turn(self, held: tuple[Any, ...], draws: list[Tensor], act: Callable[..., Any]) -> tuple[Any, Any]:
+        state, clocks, finished, step, carry = held
+        actions, env_actions, next_carry = act(step, carry, draws[0])
+        return (*self._advance(state, clocks, finished, env_actions, draws[1]), next_carry), (
+            step,
+            carry,
+            actions,
+        )
 
     def _advance(
         self, state: Tensors, clocks: Tensor, finished: Tensor, actions: Tensor, uniforms: Tensor
@@ -237,7 +266,13 @@ class AutoresetEnvs(_DeviceEnvs):
         return state, clocks, terminated | truncated, step
 
     def accelerate(self, wrap: Accelerate) -> None:
-        self._wrap, self._accelerated = wrap, wrap(self._advance)
+        self._accelerated, self._check_again = (
+            wrap(self._advance),
+            getattr(wrap, "check_again", self._check_again),
+        )
+        self._scan = as_scan(
+            wrap, self._turn, may_draw=False
+        )  # The env and the policy have different streams.
 
     def call(self, method: str, /, *args: Any, **kwargs: Any) -> list[Any]:
         function = find_method(self._env, method)
@@ -247,7 +282,7 @@ class AutoresetEnvs(_DeviceEnvs):
             with self._streams:
                 return [function(*args, **kwargs)]
         finally:
-            self.accelerate(self._wrap)  # A trace holds the Python values that it saw.
+            self._check_again()
 
     def state_dict(self) -> dict[str, Any]:
         with self._streams:
@@ -279,7 +314,6 @@ class AutoresetEnvs(_DeviceEnvs):
             unsaved = self._again is not None and "first_seed" not in state
             return [not_restored("the checkpoint lacks what the env's constructor drew")] if unsaved else []
         self._attributes.load(dict(state["attributes"]))
-        self.accelerate(self._wrap)
         now = scan(self._env)  # What cannot be read is constant by contract, unless a call changed it.
         lost = differences(state["digests"], now.digests()) + (now.opaque if self._called else [])
         return (

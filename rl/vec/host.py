@@ -90,7 +90,11 @@ class HostEnvs(VectorTensors):
         return self._tensors(self._first_arrays(observations, infos))
 
     def step(self, env_actions: Tensor) -> Tensors:
-        actions = (env_actions if self._upload is None else env_actions.cpu()).numpy()
+        return self._tensors(
+            self.step_arrays((env_actions if self._upload is None else env_actions.cpu()).numpy())
+        )
+
+    def step_arrays(self, actions: np.ndarray) -> dict[str, np.ndarray]:
         actions = actions if self.spec.team else actions[:, 0]
         if self._harmless:
             step = self._vec.step(actions)
@@ -108,7 +112,7 @@ class HostEnvs(VectorTensors):
         self._steps += 1
         if infos or self._infos or self.outcomes:
             self._note_outcomes(infos, terminated | truncated)
-        return self._tensors(self._arrays(observations, rewards, terminated, truncated, first, infos))
+        return self._arrays(observations, rewards, terminated, truncated, first, infos)
 
     def call(self, method: str, /, *args: Any, **kwargs: Any) -> list[Any]:
         with self._apart():

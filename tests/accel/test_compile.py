@@ -6,7 +6,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from rl.accel import backends
+from rl.accel import graph
 from rl.accel.compile import Accelerator
 from rl.buffers.prioritized import PrioritizedBuffer
 from rl.buffers.uniform import UniformBuffer
@@ -20,6 +20,7 @@ from rl.training.collector import Collector
 from rl.vec.device import AutoresetEnvs
 from rl.vec.host import HostEnvs
 from rl.vec.tensors import _Upload
+from tests.accel.stand_ins import Interpreted
 from tests.commands import SMALL, slow, train
 from tests.probes import Sampler
 from tests.rollouts import AGENTS, CPU, OFF_POLICY, SMALL_NET, TEAMS, Trial, action_space_for
@@ -46,21 +47,19 @@ def assert_same_training(name, wrap):
         results.append((trial.run(4), dict(trial.agent.named_parameters())))
         assert not any(map(torch.equal, before, trial.agent.policy.parameters()))
     assert wrap.seconds > 0
-    assert not [
-        h for h in wrap.histories.values() if h["eager"] or h["retraces"] or None in h["numbers"].values()
-    ]
+    assert not [h for h in wrap.histories.values() if h["eager"] or h["retraces"]]
     torch.testing.assert_close(*results, rtol=1e-3, atol=2e-5)
 
 
 @pytest.mark.parametrize("name", AGENTS)
 def test_one_traced_graph_trains_as_eager_does(name, trace_only):
-    assert_same_training(name, Accelerator(inductor=True))
+    assert_same_training(name, Accelerator(compiles=True))
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", AGENTS)
 def test_compiled_code_trains_as_eager_does(name):
-    assert_same_training(name, Accelerator(inductor=True))
+    assert_same_training(name, Accelerator(compiles=True))
 
 
 def team_training(rules, make, wrap, device=CPU):
@@ -90,7 +89,7 @@ BATCHED_TEAMS = [(SimpleSpread, "mappo"), (partial(Cleanup, 2), "mappo-gru"), (p
 def test_teams_train_the_same_traced_and_compiled(rules, name, generated, request, caplog):
     if not generated:
         request.getfixturevalue("trace_only")
-    both = [team_training(rules, TEAMS[name], Accelerator(inductor)) for inductor in (False, True)]
+    both = [team_training(rules, TEAMS[name], Accelerator(compiles)) for compiles in (False, True)]
     torch.testing.assert_close(*both, rtol=1e-3, atol=2e-5)
     assert "as written" not in caplog.text
 
@@ -101,23 +100,34 @@ def test_teams_stay_on_the_device(rules, name, meta):
 
 
 def test_a_trace_follows_dict_keys_and_leaves_gradients_to_eager_code(trace_only, caplog):
-    difference = Accelerator(inductor=True)(lambda pair: pair["a"] - pair["b"])
+    difference = Accelerator(compiles=True)(lambda pair: pair["a"] - pair["b"])
     one, two = torch.ones(1), torch.full((1,), 2.0)
     assert difference({"a": one, "b": two}) == difference({"b": two, "a": one}) == -1
     assert "as written" not in caplog.text
-    assert Accelerator(inductor=True)(torch.nn.Linear(1, 1).forward)(one).requires_grad
+    assert Accelerator(compiles=True)(torch.nn.Linear(1, 1).forward)(one).requires_grad
     assert "carries a gradient" in caplog.text
 
 
-def test_capture_would_put_back_only_what_a_step_changes():
-    table, counts, steps = torch.ones(100), torch.zeros(2, 2), torch.zeros(())
+def test_tracing_leaves_no_mark_on_what_a_step_changes(trace_only):
+    table, counts, norm = (
+        torch.zeros(100),
+        torch.zeros(2, 2),
+        torch.nn.BatchNorm1d(1, affine=False, momentum=0.5),
+    )
 
     def step(x):
-        counts.view(-1).unbind()[1].add_(x.mul(table).add_(1).sum())
-        return [steps.add_(1)]
+        counts.view(-1).unbind()[1].add_(1)
+        table.index_copy_(0, x.long()[0], table[3:4] + 1)
+        return norm(x)
 
-    changed = backends.written(*backends.traced(step, [torch.ones(1)]))
-    assert {tensor.data_ptr() for tensor in changed} == {counts.data_ptr(), steps.data_ptr()}
+    Accelerator(compiles=True)(step)(torch.tensor([[3.0], [5.0]]))
+    assert (counts.sum(), table.sum(), norm.running_mean) == (1, 1, 2)
+
+
+@pytest.mark.slow
+def test_inductor_takes_a_trace_as_it_would_on_a_gpu(monkeypatch):
+    monkeypatch.setattr(graph, "Program", lambda trace: Interpreted(trace, inductor=True))
+    assert_same_training("sac", Accelerator(compiles=True))
 
 
 def test_without_a_compiler_it_runs_eagerly_and_says_so(monkeypatch, capsys):

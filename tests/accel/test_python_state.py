@@ -15,8 +15,10 @@ import torch
 from torch import nn
 from torch.nn import functional
 
+from rl.accel import graph
 from rl.accel.compile import Accelerator
 from rl.accel.optimizer import Optimizer
+from tests.accel.stand_ins import Interpreted
 
 pytestmark = pytest.mark.usefixtures("trace_only")
 
@@ -239,7 +241,19 @@ CASES = {
     "tolist": (times(lambda self: self.tensor.tolist()), lambda self, s: self.tensor.fill_(s), "tolist"),
     "if": (lambda self, y, _: y.mean() if y.sum() > 0 else y.square().mean(), unchanged, "a tensor's value"),
     "mask": (lambda self, y, _: y[y > y.mean()].square().mean(), unchanged, "depends on a tensor's values"),
-    "sample": (lambda self, y, _: y[torch.multinomial(y.T.exp(), 1)].sum(), unchanged, "multinomial"),
+    "sample": (lambda self, y, _: y[torch.multinomial(y.T.exp(), 1)].sum(), unchanged, None),
+    "listed": (lambda self, y, _: y.square().mean() * torch.tensor([y.detach().sum()]), unchanged, "a list"),
+    "listed places": (
+        lambda self, y, _: y.T[:, [y.argmax(), y.argmin()]].square().mean(),
+        unchanged,
+        "a list",
+    ),
+    "applied": (lambda self, y, _: (y * y.detach().clone().apply_(abs)).mean(), unchanged, "apply_"),
+    "resized": (
+        lambda self, y, _: (y * torch.neg(y.detach(), out=torch.empty(0))).mean(),
+        unchanged,
+        "resizes",
+    ),
 }
 
 
@@ -261,7 +275,7 @@ def trained(loss, change, wrap, steps=range(9), learner=None):
 def test_a_traced_step_computes_what_was_written(name, caplog):
     loss, change, note = CASES[name]
     results = []
-    for wrap in (Accelerator(), Accelerator(inductor=True)):
+    for wrap in (Accelerator(), Accelerator(compiles=True)):
         learner, *rest = trained(loss, change, wrap)
         results.append([learner.state_dict(), learner.tensor, *rest])
     torch.testing.assert_close(*results, rtol=1e-4, atol=1e-5)
@@ -277,19 +291,15 @@ def test_so_does_its_generated_code(name, monkeypatch, caplog):
 
 
 def test_a_number_that_keeps_changing_is_traced_twice(monkeypatch):
-    from rl.accel import backends
-
     graphs = []
-    monkeypatch.setattr(
-        backends, "compiled", lambda graph, _, state: graphs.append(graph) or backends.plain(graph, state)
-    )
+    monkeypatch.setattr(graph, "Program", lambda trace: graphs.append(trace) or Interpreted(trace))
     trained(times(lambda self: self.coef), sets("coef", lambda step: 0.9 ** (step // 2)), Accelerator(True))
     assert len(graphs) == 2
 
 
 def test_a_resumed_step_makes_the_choices_of_one_that_went_on(caplog):
     loss, change, note = CASES["math"]
-    first, second = Accelerator(inductor=True), Accelerator(inductor=True)
+    first, second = Accelerator(compiles=True), Accelerator(compiles=True)
     learner, *_ = trained(loss, change, first, range(1))
     second.histories = first.histories
     trained(loss, change, second, range(1, 2), learner)  # By itself, this step shows no change.

@@ -12,7 +12,6 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from benchmarks.cliffwalk import updates_to_learn
-from rl.accel import backends
 from rl.accel.compile import Accelerator
 from rl.buffers.prioritized import PrioritizedBuffer
 from rl.buffers.sum_trees import SumTrees
@@ -184,10 +183,9 @@ def test_a_non_finite_td_error_never_reaches_a_tree(bad):
     assert torch.equal(reference.buffer.trees.trees, before)
 
 
-def test_the_code_for_a_gpu_traces_and_gives_what_the_cpus_does(monkeypatch):
-    monkeypatch.setattr(backends, "compiled", lambda graph, examples, state: backends.plain(graph, state))
+def test_the_code_for_a_gpu_traces_and_gives_what_the_cpus_does(monkeypatch, trace_only):
     host, device = (Reference(PrioritizedBuffer, 3, 9, n_step=2, batch=8) for _ in range(2))
-    wrap, errors = Accelerator(inductor=True), torch.randn(8, 1, generator=torch.Generator().manual_seed(0))
+    wrap, errors = Accelerator(compiles=True), torch.randn(8, 1, generator=torch.Generator().manual_seed(0))
     device.buffer.trees.kernels = None
     host.add(7)
     device.add(7)

@@ -110,7 +110,7 @@ def test_a_batched_env_takes_one_call_and_has_no_infos():
 @pytest.mark.slow
 def test_a_compiled_batched_env_sees_what_a_call_changed():
     with tunable() as envs:
-        envs.accelerate(Accelerator(inductor=True))
+        envs.accelerate(Accelerator(compiles=True))
         envs.reset([0])
         assert steps(envs, 1)["rewards"].sum() == 0
         assert envs.call("set_bonus", 2.0) == ["set"]

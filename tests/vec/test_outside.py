@@ -94,7 +94,7 @@ def test_an_info_is_of_its_own_observation_and_a_vector_wrappers_of_the_step(mod
     agent, collector = collecting(
         AGENTS["dqn"], make, ["cost"], ["episode.r", "deep.twice"], rollout_steps=40
     )
-    new, _, _, totals = collector.collect()
+    new, _, _, totals = collector.collect()[:4]
     assert totals["episode.r"] == (totals["deep.twice"][0] / 2, totals["deep.twice"][1])
     buffer = UniformBuffer(collector.spec, agent.needs, CPU, 0, 80)
     buffer.add(new, Progress(80, 0, 0))
@@ -111,7 +111,7 @@ def test_an_info_is_of_its_own_observation_and_a_vector_wrappers_of_the_step(mod
 
 
 def test_a_partial_reset_loses_nothing_and_must_be_partial():
-    new, _, _, totals = collecting(AGENTS["ppo"], Reusing)[1].collect()
+    new, _, _, totals = collecting(AGENTS["ppo"], Reusing)[1].collect()[:4]
     assert (new["rewards"].sum((0, 2)).tolist(), totals["success_rate"]) == ([4, 2], (6, 6))
     with pytest.raises(ConfigError, match="reset_mask"):
         collecting(AGENTS["ppo"], partial(Reusing, obeys_mask=False))[1].collect()

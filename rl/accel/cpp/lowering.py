@@ -1,0 +1,115 @@
+"""From a trace's calls to as few kernels as will do."""
+
+import math
+
+import torch
+
+from rl.accel import torch_internals
+from rl.accel.cpp import elementwise
+from rl.accel.cpp.kernels import TYPES, Builder, Kernel, Loop, Product, Reduction, Unsupported
+from rl.accel.cpp.rules import RULES
+from rl.accel.recorder import Call, Trace, View, is_draw, leaves
+
+_UNFILLED = ("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "is_same_size")
+_LOOK_BACK, _LONGEST_LOOP = 24, 48  # In kernels, and in statements.
+
+
+def lowered(trace: Trace, has_blas: bool) -> tuple[list[Kernel], list[int]]:
+    """The kernels, and the size of each storage."""
+    builder = Builder(trace.sizes)
+    for call in trace.calls:
+        known = len(builder.kernels)
+        try:
+            _lower(builder, call)
+            if not has_blas and any(isinstance(kernel, Product) for kernel in builder.kernels[known:]):
+                raise Unsupported
+        except Unsupported:
+            builder.kernels[known:] = [call]
+    return _fused(_needed(builder.kernels, kept_storages(trace))), builder.sizes
+
+
+def kept_storages(trace: Trace) -> set[int]:
+    return {*trace.state, *(view.storage for view in trace.outputs)}
+
+
+def _lower(builder: Builder, call: Call) -> None:
+    operation, results = call.operation, list(leaves(call.result))
+    name, _, overload = operation.__name__.partition(".")
+    views, writes = list(leaves((call.args, call.kwargs))), _written(call)
+    aliases = {view.storage for view in results} <= {view.storage for view in views}
+    if torch.Tag.inplace_view in operation.tags or name in _UNFILLED or (results and aliases and not writes):
+        return  # Its results are other views of what is there.
+    name, in_place = name.removesuffix("_"), name.endswith("_")
+    given = torch_internals.named_arguments(operation, call.args, call.kwargs)
+    if any(view.dtype not in TYPES for view in views + results) or len(writes) > in_place:
+        raise Unsupported
+    if name in elementwise.EXPRESSIONS and len(results) == 1:
+        elementwise.lower(builder, name, in_place, given, results[0])
+        return
+    rule = RULES.get(f"{name}.{overload}")
+    if rule is None or any(v.dtype == torch.bfloat16 or not math.prod(v.shape) for v in views + results):
+        raise Unsupported
+    rule(builder, call.result, *given.values())
+
+
+def _written(call: Call) -> list[View]:
+    return torch_internals.written_arguments(call.operation, call.args, call.kwargs)
+
+
+def accesses(kernel: Kernel) -> tuple[list[View], list[View]]:
+    """The views that it reads, and those that it writes."""
+    if isinstance(kernel, Call):
+        return list(leaves((kernel.args, kernel.kwargs))), [*leaves(kernel.result), *_written(kernel)]
+    if isinstance(kernel, Product):
+        return [kernel.left, kernel.right], [kernel.out]
+    statements = [kernel.terms] if isinstance(kernel, Reduction) else kernel.statements
+    return [view for each in statements for view in each.operands], [each.out for each in statements]
+
+
+def _storages(kernel: Kernel) -> tuple[set[int], set[int]]:
+    reads, writes = accesses(kernel)
+    return {view.storage for view in reads}, {view.storage for view in writes}
+
+
+def _needed(kernels: list[Kernel], live: set[int]) -> list[Kernel]:
+    """Without those whose results nothing reads. A draw stays, as it moves a stream."""
+    needed = []
+    for kernel in reversed(kernels):
+        reads, writes = _storages(kernel)
+        stays = isinstance(kernel, Call) and (
+            is_draw(kernel) or kernel.operation.namespace != "aten" or not writes
+        )
+        if stays or writes & live:
+            needed.append(kernel)
+            live = live | reads
+    return needed[::-1]
+
+
+def _fused(kernels: list[Kernel]) -> list[Kernel]:
+    """A loop joins the latest kernel that it depends on, if that is a loop over the same elements."""
+    result: list[tuple[Kernel, set[int], set[int]]] = []
+    for kernel in kernels:
+        reads, writes = _storages(kernel)
+        for earlier, its_reads, its_writes in result[:-_LOOK_BACK:-1]:
+            if its_writes & (reads | writes) or its_reads & writes:
+                if isinstance(earlier, Loop) and isinstance(kernel, Loop) and _can_join(earlier, kernel):
+                    earlier.statements += kernel.statements
+                    its_reads |= reads
+                    its_writes |= writes
+                else:
+                    result.append((kernel, reads, writes))
+                break
+        else:
+            result.append((kernel, reads, writes))
+    return [kernel for kernel, _, _ in result]
+
+
+def _can_join(first: Loop, second: Loop) -> bool:
+    """Only if each storage that they write is reached through one view, so that no element needs another."""
+    if first.serial or second.serial or len(first.statements) >= _LONGEST_LOOP:
+        return False
+    if first.statements[0].out.shape != second.statements[0].out.shape:
+        return False
+    reads, writes = accesses(Loop(first.statements + second.statements))
+    written = {view.storage: view for view in writes}
+    return all(written.get(view.storage, view) == view for view in reads + writes)

@@ -1,0 +1,29 @@
+"""Into and out of a program's memory. For a few bytes, torch's own copy takes many times as long."""
+
+from collections.abc import Callable
+from ctypes import memmove
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+class Transfer:
+    def __init__(self, inputs: list[Tensor], outputs: list[Tensor]) -> None:
+        self.outputs = outputs
+        self._inputs = [(own, own.data_ptr(), own.nbytes) for own in inputs]
+        self._outputs = [(own, own.data_ptr(), own.nbytes * own.is_contiguous()) for own in outputs]
+
+    def around(self, run: Callable[[], Any], given: list[Tensor]) -> list[Tensor]:
+        """`given` have the inputs' shapes and dtypes. The results are copies."""
+        for tensor, (own, address, size) in zip(given, self._inputs, strict=True):
+            if tensor.is_contiguous() and (source := tensor.data_ptr()) and tensor.is_cpu:
+                memmove(address, source, size)
+            else:
+                own.copy_(tensor)
+        run()
+        results = []
+        for own, address, size in self._outputs:
+            results.append(result := torch.empty_like(own) if size else own.clone())
+            memmove(result.data_ptr(), address, size)
+        return results

@@ -1,0 +1,87 @@
+"""A rollout on Gymnasium envs that stays in NumPy: compiled acting reads and writes its arrays in place.
+
+Between two runs of compiled code torch's has left the processor's caches, and each call costs 10 to 30 us.
+"""
+
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rl.accel.compile import Step
+from rl.core.outcomes import Outcome
+from rl.core.rows import Tensors
+
+Arrays = dict[str, np.ndarray]
+
+
+class DirectRollout:
+    """`advance` is the policy's. `envs` has `step_arrays`."""
+
+    def __init__(self, advance: Step, envs: Any, step: Tensors, carry: Tensors, beats: Any) -> None:
+        self._advance, self._envs, self._beats = advance, envs, beats
+        self.step, self.carry = _arrays(step), _arrays(carry)
+        self._names: list[str] = []
+        self._direct: Any = None
+        self._places: list[tuple[str, tuple[int, ...], np.dtype[Any], int]] = []
+
+    def collect(self, noises: Tensor, outcomes: list[Outcome]) -> tuple[Arrays, float]:
+        """The rows, and the seconds spent in the envs."""
+        envs, step, carry, in_envs = self._envs, self.step, self.carry, 0.0
+        rows: Arrays = {}
+        for time, noise in enumerate(noises.numpy()):
+            actions, env_actions, next_carry = self._act(step, carry, noise)
+            rows = rows or self._blank_rows(len(noises) + 1, actions)
+            _write(rows, time, step, carry)
+            rows["actions"][time] = actions
+            acted = perf_counter()
+            step, carry = envs.step_arrays(env_actions), next_carry
+            in_envs += perf_counter() - acted
+            if envs.outcomes:
+                outcomes += envs.outcomes.values()
+            self._beats[0] += 1
+        _write(rows, -1, step, carry)
+        rows["actions"][-1] = 0
+        self.step, self.carry = step, carry
+        return rows, in_envs
+
+    def _act(self, step: Arrays, carry: Arrays, noise: np.ndarray) -> tuple[np.ndarray, np.ndarray, Arrays]:
+        names = [*step, *carry]
+        if (
+            names != self._names
+            or self._direct is None
+            or (result := self._direct([*step.values(), *carry.values(), noise])) is None
+        ):
+            given = tensors(step), tensors(carry), torch.from_numpy(noise)
+            self._direct, self._names = self._advance.on_arrays(*given), names
+            actions, env_actions, next_carry = self._advance(*given)
+            return actions.numpy(), env_actions.numpy(), _arrays(next_carry)
+        return result[0], result[1], carry and {name: field.copy() for name, field in result[2].items()}
+
+    def _blank_rows(self, count: int, actions: np.ndarray) -> Arrays:
+        """In torch's memory, which is aligned: rounding can depend on that."""
+        if not self._places:
+            like = self.step | {"actions": actions} | {f"carry.{n}": field for n, field in self.carry.items()}
+            self._size = 0
+            for name, field in like.items():
+                self._places.append((name, (count, *field.shape), field.dtype, self._size))
+                self._size += -(-count * field.nbytes // 64) * 64
+        memory = torch.empty(self._size, dtype=torch.uint8).numpy()
+        return {name: np.ndarray(shape, dtype, memory, start) for name, shape, dtype, start in self._places}
+
+
+def _write(rows: Arrays, time: int, step: Arrays, carry: Arrays) -> None:
+    for name, field in step.items():
+        rows[name][time] = field
+    for name, field in carry.items():
+        rows[f"carry.{name}"][time] = field
+
+
+def _arrays(fields: Tensors) -> Arrays:
+    return {name: field.numpy() for name, field in fields.items()}
+
+
+def tensors(arrays: Arrays) -> Tensors:
+    return dict(zip(arrays, map(torch.from_numpy, arrays.values()), strict=True))

@@ -1,0 +1,74 @@
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from rl.accel.compile import Accelerator
+from rl.accel.cpp import cache
+from tests.commands import ROOT
+
+SOURCE = 'extern "C" int answer() { return %d; }'
+
+
+@pytest.fixture(autouse=True)
+def builds(monkeypatch):
+    """An empty cache, and a compiler that notes each library that it builds."""
+    Path("builds").touch()
+    Path("cxx").write_text(
+        f'#!/bin/sh\ncase "$*" in *" -o "*) echo >> {Path.cwd()}/builds;; esac\nexec c++ "$@"\n'
+    )
+    Path("cxx").chmod(0o755)
+    monkeypatch.setenv("CXX", str(Path("cxx").resolve()))
+    monkeypatch.setenv("MANYFOLD_CACHE", str(Path("cache").resolve()))
+    return lambda: len(Path("builds").read_text())
+
+
+def test_an_entry_is_built_once_and_again_if_it_is_damaged_or_anothers(builds):
+    assert [cache.library(SOURCE % n).answer() for n in (1, 1)] == [1, 1]
+    (entry,) = (path for path in Path("cache").iterdir() if not path.suffix)
+    assert (cache.library(SOURCE % 2).answer(), builds()) == (2, 2)
+    (other,) = (path for path in Path("cache").iterdir() if not path.suffix and path != entry)
+    whole = entry.read_bytes()
+    for count, damaged in enumerate((b"", whole[:5000], whole[:-1] + b"?", other.read_bytes()), 3):
+        entry.write_bytes(damaged)
+        assert [cache.library(SOURCE % 1).answer() for _ in range(2)] == [1, 1]
+        assert builds() == count
+
+
+def test_another_processor_or_compiler_has_other_entries(builds, monkeypatch):
+    cache.library(SOURCE % 1)
+    Path("cxx").write_text(Path("cxx").read_text().replace('"$@"', '"$@" -D__AVX1024__'))
+    cache._toolchain.cache_clear()
+    cache.library(SOURCE % 1)
+    assert builds() == 2
+
+
+def test_jobs_that_start_together_build_once(builds):
+    code = f"from rl.accel.cpp import cache; print(cache.library({SOURCE % 7!r}).answer())"
+    jobs = [
+        subprocess.Popen([sys.executable, "-c", code], cwd=ROOT, stdout=subprocess.PIPE) for _ in range(4)
+    ]
+    assert [int(job.communicate(timeout=60)[0]) for job in jobs] == [7] * 4
+    assert builds() == 1
+
+
+def test_an_edit_is_never_served_old_code(builds):
+    for text, expected, count in (("x * 2", 6, 1), ("x * 2", 6, 1), ("x * 4", 12, 2), ("x + 4", 7, 3)):
+        Path("own.py").write_text(f"def step(x):\n    return {text}\n")
+        step = runpy.run_path("own.py")["step"]
+        assert (Accelerator(compiles=True)(step)(torch.tensor(3.0)), builds()) == (expected, count)
+
+
+def test_a_cache_that_cannot_be_written_is_done_without(caplog):
+    Path("cache").touch()
+    assert cache.library(SOURCE % 3).answer() == 3
+    assert "MANYFOLD_CACHE" in caplog.text
+
+
+def test_a_compiler_that_fails_leaves_the_step_eager(caplog):
+    Path("cxx").write_text("#!/bin/sh\necho 'error: out of luck' >&2; exit 1\n")
+    assert Accelerator(compiles=True)(torch.neg)(torch.tensor(3.0)) == -3
+    assert "out of luck" in caplog.text
