@@ -40,7 +40,10 @@ _TEAM = (
 )
 _REPLAY = ("net.hidden=[16]", "agent.batch_size=16", "agent.learning_starts=50", "agent.rollout_steps=8")
 _REPLAY += ("agent.replay_ratio=0.125", "buffer.capacity=200")
-DQN_FAMILY, CONTINUOUS = ("dqn", "double_dqn", "dueling_dqn", "d3qn"), ("ddpg", "td3", "sac")
+DQN_FAMILY, CONTINUOUS = (
+    ("dqn", "double_dqn", "dueling_dqn", "d3qn", "qrdqn", "rainbow"),
+    ("ddpg", "td3", "sac", "tqc", "droq", "crossq", "td7"),
+)
 # A few rounds of every agent. A test checks that none is missing.
 SMALL = {
     "ppo": (
@@ -54,7 +57,23 @@ SMALL = {
     **{name: (f"agent={name}", "env=cartpole", "vec.num_envs=2", *_REPLAY) for name in DQN_FAMILY},
     **{name: (f"agent={name}", "vec.num_envs=2", *_REPLAY) for name in CONTINUOUS},
     **{name: (f"agent={name}", *_TEAM) for name in ("ippo", "mappo")},
+    "pqn": (
+        "agent=pqn",
+        "env=cartpole",
+        "vec.num_envs=4",
+        "agent.rollout_steps=8",
+        "agent.minibatch_size=16",
+    ),
 }
+SMALL["crossq"] += ("critic_net.hidden=[16]",)
+SMALL["qrdqn"] += ("agent.quantiles=5",)
+SMALL["td7"] += (
+    "agent.embedding=8",
+    "agent.target_period=5",
+    "agent.assessed_episodes=2",
+    "agent.assess_from=300",
+)
+SMALL["td7"] += ("+env.kwargs.max_episode_steps=23",)
 
 
 def slow(*values, **options):

@@ -7,10 +7,17 @@ import torch
 from rl.accel.compile import Accelerator
 from rl.accel.optimizer import refuse_unowned
 from rl.agents.a2c import A2C
+from rl.agents.crossq import CrossQ
 from rl.agents.dqn import DQN
+from rl.agents.droq import DroQ
 from rl.agents.ppo import PPO
+from rl.agents.pqn import PQN
+from rl.agents.qrdqn import QRDQN
+from rl.agents.rainbow import Rainbow
 from rl.agents.sac import SAC
 from rl.agents.td3 import TD3
+from rl.agents.td7 import TD7
+from rl.agents.tqc import TQC
 from rl.buffers.uniform import UniformBuffer
 from rl.core.agent import Progress
 from rl.core.rows import real_steps
@@ -35,6 +42,28 @@ OFF_POLICY = {
     "sac": partial(SAC, tau=0.2, replay_ratio=0.25, **_REPLAY),
 }
 AGENTS = ON_POLICY | OFF_POLICY
+_SOFT = {"replay_ratio": 0.25, **_REPLAY}
+RECENT = {
+    "crossq": partial(CrossQ, **_SOFT),
+    "tqc": partial(TQC, tau=0.2, quantiles=5, dropped=1, **_SOFT),
+    "droq": partial(DroQ, tau=0.2, policy_delay=2, **_SOFT),
+    "td7": partial(TD7, embedding=16, target_period=5, assessed_episodes=0, **_SOFT),
+    "discrete_sac": partial(SAC, tau=0.2, **_SOFT),
+    "qrdqn": partial(QRDQN, quantiles=5, target_period=5, **_SOFT),
+    "rainbow": partial(
+        Rainbow,
+        atoms=21,
+        least_return=-2,
+        most_return=3,
+        target_period=5,
+        double=True,
+        final_epsilon=0,
+        exploration_fraction=0,
+        **_SOFT,
+    ),
+    "pqn": partial(PQN, rollout_steps=8, minibatch_size=16),
+}
+CHOOSING = ("discrete_sac", "qrdqn", "rainbow", "pqn")
 _GRU = {"memory": 8, "sequence_length": 4}
 _MAPPO = partial(ON_POLICY["ppo"], agent_id=True, central_critic=True, normalize_values=True)
 RECURRENT = partial(ON_POLICY["ppo"], **_GRU)

@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 
 # What compiling saves on a CPU, and what it costs with a cold cache, in seconds. The choice must
 # not rest on a timing or on the cache, since compiled code rounds differently.
-_SAVED_PER_UPDATE, _SAVED_PER_ACTING_STEP, _COMPILE_COST = 1e-3, 1e-4, 7.0
+_SAVED_PER_UPDATE, _SAVED_PER_ACTING_STEP, _COMPILE_COST = 1.5e-3, 1e-4, 5.0
 
 
 def chosen_device(name: str, batched_envs: bool) -> torch.device:

@@ -1,4 +1,4 @@
-"""The steps of Adam, AdamW, RMSprop and SGD on one flat vector.
+"""The steps of Adam, AdamW, RAdam, RMSprop and SGD on one flat vector.
 
 `torch.optim` spends most of a small network's update in Python, and its steps cannot be traced.
 """
@@ -12,7 +12,7 @@ from rl.accel.tracing import outside_the_trace
 
 
 class Rule(NamedTuple):
-    kind: str  # adam, rmsprop or sgd.
+    kind: str  # adam, radam, rmsprop or sgd.
     epsilon: float = 1e-8
     decays: tuple[float, float] = (0.9, 0.999)  # Of the gradient's first and second moments.
     weight_decay: float = 0.0
@@ -23,8 +23,9 @@ def rule_of(optimizer: torch.optim.Optimizer) -> Rule | None:
     """The rule that equals this optimiser; None if it has a class or a setting that no rule has."""
     keys, kind = dict(optimizer.defaults), type(optimizer)
     decay = keys.pop("weight_decay", 0.0)
-    if kind in (torch.optim.Adam, torch.optim.AdamW):
-        rule = Rule("adam", keys.pop("eps"), keys.pop("betas"), decay, keys.pop("decoupled_weight_decay"))
+    if kind in (torch.optim.Adam, torch.optim.AdamW, torch.optim.RAdam):
+        name = "radam" if kind is torch.optim.RAdam else "adam"
+        rule = Rule(name, keys.pop("eps"), keys.pop("betas"), decay, keys.pop("decoupled_weight_decay"))
     elif kind is torch.optim.RMSprop:
         rule = Rule("rmsprop", keys.pop("eps"), (0.0, keys.pop("alpha")), decay)
     elif kind is torch.optim.SGD:
@@ -48,12 +49,12 @@ class FlatStep:
         for parameter, view in zip(parameters, self._views, strict=True):
             parameter.data = view
         self._addresses = list(map(Tensor.data_ptr, parameters))
-        self._decays = self._vector.new_tensor(rule.decays)
-        self.counts = self._vector.new_zeros(2)  # Decayed counts of steps; a row each, once those differ.
+        self._decays = self._vector.new_tensor([*rule.decays, *[1.0] * (rule.kind == "radam")])
+        self.counts = torch.zeros_like(self._decays)  # Decayed counts of steps; a row each, once they differ.
         self.means, self.squares = torch.zeros_like(self._vector), torch.zeros_like(self._vector)
 
     def _count_apart(self) -> None:
-        self.counts = self.counts.expand(len(self._sizes), 2).clone()
+        self.counts = self.counts.expand(len(self._sizes), -1).clone()
         places = torch.arange(len(self._sizes), device=self.counts.device)
         self._owners = torch.cat(
             [place.expand(size) for place, size in zip(places, self._sizes, strict=True)]
@@ -97,9 +98,12 @@ class FlatStep:
         else:
             # Adam's bias-corrected moments are weighted means, which can be kept as such: the newest
             # gradient's share is one over the decayed count of gradients.
-            first, second = counts.reciprocal().unbind()
+            first, second = counts[:2].reciprocal().unbind()
             direction = self.means.lerp_(gradient, first)
             squares = self.squares.lerp_(gradient.square_(), second)
+        if kind == "radam":
+            self._vector.addcmul_(_rectified(direction, squares, counts, self._rule), rate, value=-1)
+            return
         self._vector.addcmul_(torch.div(direction, squares.sqrt().add_(epsilon)), rate, value=-1)
 
     def state_dict(self) -> dict[str, Any]:
@@ -113,3 +117,11 @@ class FlatStep:
         if known < len(self.means):
             self.counts[int(self._owners[known]) :] = 0
         self.means[:known], self.squares[:known] = state["means"], state["squares"]
+
+
+def _rectified(means: Tensor, squares: Tensor, counts: Tensor, rule: Rule) -> Tensor:
+    """RAdam's direction (Liu et al., 2020): plain momentum while too few gradients have been seen."""
+    share, most = counts[1] * (1 - rule.decays[1]), 2 / (1 - rule.decays[1]) - 1
+    length = most - 2 * counts[2] * (1 - share) / share
+    gain = ((length - 4) * (length - 2) * most / ((most - 4) * (most - 2) * length)).sqrt()
+    return means * (gain / (squares.sqrt() + rule.epsilon * share.rsqrt())).where(length > 5, 1.0)

@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import operator
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -17,12 +18,13 @@ from rl.system import distributed
 
 _OWN = {
     "adam": (torch.optim.Adam, (0.9, 0.999)),
+    "radam": (torch.optim.RAdam, (0.9, 0.999)),
     "rmsprop": (torch.optim.RMSprop, (0.0, 0.99)),
 }
 
 
 class Optimizer(nn.Module):
-    """Adam or RMSprop, unless the `optimizer` group chooses another class. Its state is the module's.
+    """Adam, RAdam or RMSprop, unless the `optimizer` group chooses another class. Its state is the module's.
 
     It takes the flat step where that equals the class, and otherwise the class's own.
     """
@@ -67,6 +69,14 @@ class Optimizer(nn.Module):
         """Before the first step. Without a class, `keys` change the agent's own optimiser."""
         self._class, self._keys = (kind, keys) if kind else (self._class, self._keys | keys)
         self._rule, self._stepper = None, None
+
+    def adjust(self, **keys: Any) -> None:
+        """In an agent's constructor: other `betas` or another `eps` for its own Adam."""
+        assert self._rule is not None
+        self._keys |= keys
+        self._rule = self._rule._replace(
+            epsilon=self._keys["eps"], decays=keys.get("betas", self._rule.decays)
+        )
 
     def unbind(self) -> None:
         """Before the first step."""
@@ -174,7 +184,7 @@ def _unique(parameters: Iterable[nn.Parameter]) -> list[nn.Parameter]:
 
 
 def _parameters(agent: nn.Module, parts: tuple[str, ...]) -> Iterator[nn.Parameter]:
-    for part in (getattr(agent, name) for name in parts):
+    for part in (operator.attrgetter(name)(agent) for name in parts):
         yield from part.parameters() if isinstance(part, nn.Module) else [part]
 
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from rl.core import checks
 from rl.core.errors import ConfigError
-from rl.core.rows import FINAL, Tensors
+from rl.core.rows import Tensors, final_observations
 from rl.core.spec import EnvSpec
 from rl.nets.memory import Memory
 from rl.nets.mlp import Net
@@ -86,8 +86,7 @@ class Critic(nn.Module):
 
     def final_values(self, rows: Tensors, inputs: Tensors, encoder: Preprocessor) -> Tensor:
         """Of the observations in the `final` fields, from row 1 on. `inputs` are `over_round`'s."""
-        finals = {n.removeprefix(f"{FINAL}."): f[1:] for n, f in rows.items() if n.startswith(f"{FINAL}.")}
-        outputs = forward_in_chunks(self.net, encoder.segments(finals))
+        outputs = forward_in_chunks(self.net, encoder.segments(final_observations(rows)))
         if self.memory is not None:
             before = forward_in_chunks(self.net, _segments(inputs, ("features",)))[:-1]
             outputs, _ = self.memory.step(outputs, self.memory.step(before, inputs["carry.critic"][:-1])[1])

@@ -1,7 +1,6 @@
 """Deep Q-learning (Mnih et al., 2015), with double Q-learning and a dueling head as settings."""
 
 import torch
-from gymnasium import spaces
 from torch import Generator, Tensor, nn
 
 from rl.accel.optimizer import Optimizer
@@ -10,7 +9,7 @@ from rl.core import checks
 from rl.core.agent import Policy, Progress
 from rl.core.rows import Tensors, Transitions, detached
 from rl.core.spec import EnvSpec
-from rl.nets.actions import NEVER, ChoiceScaler, action_mask, refuse_actions
+from rl.nets.actions import NEVER, ChoiceScaler, action_mask, discrete_choices
 from rl.nets.mlp import Net
 from rl.nets.modes import evaluation_mode
 from rl.nets.preprocessor import Preprocessor
@@ -41,10 +40,7 @@ class EpsilonGreedy(Policy):
     ) -> None:
         super().__init__()
         space = spec.action_space
-        if not isinstance(space, spaces.Discrete):
-            others = "agent=sac or agent=ppo" if isinstance(space, spaces.Box) else "agent=ppo"
-            raise refuse_actions("dqn", space, "Discrete actions", f"Try {others}.")
-        self._choices = int(space.n)
+        self._choices = discrete_choices("dqn", space)
         self.encoder = Preprocessor(spec, checks.flag("normalize_observations", normalize_observations))
         self.scaler, self.mask = ChoiceScaler(space), action_mask(spec, action_masks)
         sizes = self.encoder.size, self._choices

@@ -47,13 +47,14 @@ class UpdateSchedule(nn.Module):
         )
         self.learning_starts = checks.whole("learning_starts", learning_starts, least=0)
         self.updates = 0
+        self.held = False  # While it is set, updates are earned and not yet handed out.
         self._steps = 0  # Env steps that have earned updates.
 
     def due(self, buffer: Buffer, progress: Progress) -> Iterator[int]:
         """The numbers, counted from 1 over the run, of the updates that this round has earned."""
         own = vars(self)  # A module's own way to set an attribute is slow.
         own["_steps"] += min(max(buffer.steps_added - self.learning_starts, 0), progress.new_steps)
-        while self.updates + 1 <= self._steps * self.needs.updates_per_step + 1e-9:
+        while not self.held and self.updates + 1 <= self._steps * self.needs.updates_per_step + 1e-9:
             own["updates"] += 1
             yield self.updates
 
@@ -166,7 +167,9 @@ class BoundedPolicy(Policy):
         super().__init__()
         space = spec.action_space
         if not isinstance(space, spaces.Box) or not is_bounded(space).all():
-            others = "agent=dqn or agent=ppo" if isinstance(space, spaces.Discrete) else "agent=ppo"
+            others = (
+                "agent=dqn, agent=sac or agent=ppo" if isinstance(space, spaces.Discrete) else "agent=ppo"
+            )
             raise refuse_actions(agent, space, "a Box with finite bounds", f"Try {others}.")
         self.encoder = Preprocessor(spec, checks.flag("normalize_observations", normalize_observations))
         self.scaler = BoxScaler(space)

@@ -7,7 +7,7 @@ from rl.accel.compile import as_unit
 from rl.agents.critic import Critic, as_fields
 from rl.core import checks
 from rl.core.agent import Accelerate, Policy
-from rl.core.rows import FINAL, Tensors, extra_fields, fresh_starts, valid_transitions
+from rl.core.rows import FINAL, Tensors, extra_fields, fresh_starts, valid_transitions, zeroed
 from rl.core.spec import EnvSpec
 from rl.nets.actions import NEVER, action_mask, stochastic_head
 from rl.nets.memory import Memory
@@ -142,15 +142,15 @@ class Advantages(nn.Module):
         )
         values = values[:-1].where(valid, 0.0)
         targets = advantages + values
-        batch = {name: _zeroed(field[:-1], valid) for name, field in inputs.items()}
+        batch = {name: zeroed(field[:-1], valid) for name, field in inputs.items()}
         if self._has_batch_norm:
             seen = [name for name in batch if name.partition(".")[0] in ("features", "state")]
             batch |= {name: _filled(batch[name], valid) for name in seen}
         for name in extra_fields(rows):
             if name not in ("log_probs", "carry.actor"):
                 batch[name], batch[f"next.{name}"] = (
-                    _zeroed(rows[name][:-1], valid),
-                    _zeroed(rows.get(f"{FINAL}.{name}", rows[name])[1:], valid),
+                    zeroed(rows[name][:-1], valid),
+                    zeroed(rows.get(f"{FINAL}.{name}", rows[name])[1:], valid),
                 )
         batch |= {"advantages": advantages, "returns": critic.targets(targets, valid), "valid": valid.float()}
         fit = losses.explained_variance(values.flatten(), targets.flatten(), batch["valid"].flatten())
@@ -160,10 +160,6 @@ class Advantages(nn.Module):
         if self._length is None:
             return field.flatten(0, 2)
         return field.unflatten(0, (-1, self._length)).movedim(1, 3).flatten(0, 2)
-
-
-def _zeroed(field: Tensor, valid: Tensor) -> Tensor:
-    return field.masked_fill(~valid.view(*valid.shape, *[1] * (field.ndim - 3)), 0)
 
 
 def _filled(field: Tensor, valid: Tensor) -> Tensor:

@@ -4,29 +4,27 @@ On a team it is IPPO (de Witt et al., 2020), and with a central critic MAPPO (Yu
 """
 
 import math
-from collections.abc import Iterable, Iterator
 
 import torch
 from torch import Tensor
 from torch.nn.functional import mse_loss
 
-from rl.accel.compile import Scan, as_scan
 from rl.accel.optimizer import Optimizer
 from rl.agents.critic import Critic, features
+from rl.agents.epochs import EpochAgent
 from rl.agents.on_policy import Advantages, StochasticPolicy
 from rl.core import checks
-from rl.core.agent import Accelerate, Agent, Buffer, Needs, Progress
+from rl.core.agent import Accelerate, Buffer, Needs, Progress
 from rl.core.errors import ArgumentError
-from rl.core.rows import Tensors, detached, mean_metrics, mean_of_stacks
+from rl.core.rows import Tensors
 from rl.core.spec import EnvSpec
 from rl.nets.mlp import Net
 from rl.nets.preprocessor import Preprocessor
 from rl.ops import losses
 from rl.ops.schedules import Schedule
-from rl.system import distributed
 
 
-class PPO(Agent):
+class PPO(EpochAgent):
     """conf/agent/ppo.yaml explains the arguments."""
 
     policy: StochasticPolicy
@@ -112,7 +110,7 @@ class PPO(Agent):
         self.optimizer.learning_rate.set(progress.before)
         self.clip_range.set(progress.before)
         batch, metrics = self.advantages(buffer.rollout, self.policy, self.critic)
-        means, count = self._epochs(batch)
+        means, count = self.learn_epochs(batch)
         return {
             **means,
             **metrics,
@@ -121,44 +119,9 @@ class PPO(Agent):
             "clip_range": self.clip_range.value,
         }
 
-    def _epochs(self, batch: Tensors) -> tuple[Tensors, int]:
-        """Every sample, or sequence, once an epoch, in minibatches whose sizes differ by at most one."""
-        size, device = len(batch["valid"]), batch["valid"].device
-        orders: Iterable[Tensor] = (torch.randperm(size, device=device) for _ in range(self.epochs))
-        if self.target_kl is None:
-            orders = list(orders)
-            if isinstance(scan := self._turn, Scan) and not size % self.minibatches:
-                places = torch.cat(orders).view(self.epochs * self.minibatches, -1)
-                if scanned := scan((), [places], batch):
-                    return mean_of_stacks(scanned[1]), len(places)
-        updates = []
-        for minibatch in self._minibatches(batch, orders):
-            updates.append(self.update(minibatch))
-            if (
-                self.target_kl is not None
-                and distributed.all_reduce_mean(updates[-1]["kl"]).item() > 1.5 * self.target_kl
-            ):
-                break
-        return mean_metrics(updates), len(updates)
-
-    def _minibatches(self, batch: Tensors, orders: Iterable[Tensor]) -> Iterator[Tensors]:
-        for order in orders:
-            parts = [field.index_select(0, order).tensor_split(self.minibatches) for field in batch.values()]
-            for fields in zip(*parts, strict=True):
-                yield dict(zip(batch, fields, strict=True))
-
-    def _turn(self, carry: tuple[()], places: list[Tensor], batch: Tensors) -> tuple[tuple[()], Tensors]:
-        """One minibatch. `compile` puts a scan over all of them in its place."""
-        return carry, self.update({name: field.index_select(0, places[0]) for name, field in batch.items()})
-
     def accelerate(self, wrap: Accelerate) -> None:
         super().accelerate(wrap)
         self.advantages.accelerate(wrap)
-        vars(self)["_turn"] = as_scan(wrap, self._turn) or self._turn
-
-    def update(self, batch: Tensors) -> Tensors:
-        loss, metrics = self.loss(dict(batch))
-        return detached({**metrics, "grad_norm": self.optimizer.minimize(loss)})
 
     def loss(self, batch: Tensors) -> tuple[Tensor, Tensors]:
         """A minibatch's loss and its metrics. `Advantages.forward` describes the batch."""

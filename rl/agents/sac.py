@@ -1,8 +1,10 @@
 """Soft actor-critic with a learned temperature (Haarnoja et al., 2018)."""
 
 import math
+from typing import Any
 
 import torch
+from gymnasium import spaces
 from torch import Tensor, nn
 
 from rl.accel.optimizer import Optimizer
@@ -34,11 +36,19 @@ class SquashedGaussianPolicy(BoundedPolicy):
 
 
 class SAC(ActorCritic):
-    """conf/agent/sac.yaml explains the arguments."""
+    """conf/agent/sac.yaml explains the arguments. For Discrete actions it builds a `DiscreteSAC`."""
 
     policy: SquashedGaussianPolicy
     policy_class = SquashedGaussianPolicy
     fresh_on_warm_start = ("log_temperature",)
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> "SAC":
+        spec = args[0] if args else kwargs.get("spec")
+        if cls is SAC and spec is not None and isinstance(spec.action_space, spaces.Discrete):
+            from rl.agents.discrete_sac import DiscreteSAC
+
+            return super().__new__(DiscreteSAC)
+        return super().__new__(cls)
 
     def __init__(
         self,
@@ -68,12 +78,10 @@ class SAC(ActorCritic):
         self.learn_temperature = checks.flag("learn_temperature", learn_temperature)
 
         self.policy = self.policy_class(spec, net, normalize_observations)
-        parts = self.policy.scaler.size
         self.target_entropy = checks.number(
-            "target_entropy", -parts if target_entropy is None else target_entropy
+            "target_entropy", self.usual_entropy() if target_entropy is None else target_entropy
         )
-        inputs = self.policy.encoder.size + parts
-        self.critics = (critic_net or net)(inputs, 1, copies=checks.whole("critics", critics))
+        self.critics = self.build_critics(critic_net or net, checks.whole("critics", critics))
         self.target_critics = Target(self.critics)
         start = math.log(checks.positive("temperature", temperature))
         self.log_temperature = nn.Parameter(torch.tensor(start))
@@ -81,20 +89,38 @@ class SAC(ActorCritic):
         self.critic_optimizer = Optimizer.of(self, ("critics",), *settings)
         self.actor_optimizer = Optimizer.of(self, ("policy", "log_temperature"), *settings)
 
+    def usual_entropy(self) -> float:
+        return -self.policy.scaler.size
+
+    def build_critics(self, net: Net, count: int) -> nn.Module:
+        return net(self.policy.encoder.size + self.policy.scaler.size, 1, copies=count)
+
     def noise(self, actions: Tensor) -> Tensor:
         """For the next actions, and for the actor's."""
         return torch.randn(2, *actions.shape, device=actions.device)
 
-    def critic_loss(self, batch: Transitions, noise: Tensor) -> tuple[Tensor, Tensors]:
+    def next_actions(self, batch: Transitions, noise: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The next features, actions drawn there, and those actions' entropy bonus."""
         with torch.no_grad(), evaluation_mode(self.policy):
-            temperature = self.log_temperature.exp()
-            next_features = self.policy.encoder(batch.next_observations)
-            next_actions, next_log_probs = squashed_gaussian(*self.policy.gaussians(next_features), noise[0])
-            next_values = action_values(self.target_critics, next_features, next_actions).amin(0)
-            targets = batch.rewards + batch.discounts * (next_values - temperature * next_log_probs)
+            features = self.policy.encoder(batch.next_observations)
+            actions, log_probs = squashed_gaussian(*self.policy.gaussians(features), noise[0])
+            return features, actions, -self.log_temperature.exp() * log_probs
 
+    def actor_values(self, features: Tensor, actions: Tensor) -> Tensor:
+        """What the actor maximises, besides its entropy."""
+        return action_values(self.critics, features, actions).amin(0)
+
+    def critic_loss(self, batch: Transitions, noise: Tensor) -> tuple[Tensor, Tensors]:
+        next_features, next_actions, bonuses = self.next_actions(batch, noise)
+        with torch.no_grad():
+            next_values = action_values(self.target_critics, next_features, next_actions).amin(0) + bonuses
         values = action_values(self.critics, self.policy.encoder(batch.observations), batch.actions)
-        td_errors = targets - values
+        return self.squared_td_loss(batch, values, next_values)
+
+    def squared_td_loss(
+        self, batch: Transitions, values: Tensor, next_values: Tensor
+    ) -> tuple[Tensor, Tensors]:
+        td_errors = batch.rewards + batch.discounts * next_values.detach() - values
         loss = 0.5 * (batch.weights * td_errors.square().sum(0)).mean()
         return loss, {"td_errors": td_errors.detach().abs().mean(0), "q": values.detach().mean()}
 
@@ -102,7 +128,7 @@ class SAC(ActorCritic):
         features, temperature = self.policy.encoder(batch.observations), self.log_temperature.detach().exp()
         actions, log_probs = squashed_gaussian(*self.policy.gaussians(features), noise[1])
         entropy = -log_probs.mean()
-        loss = -temperature * entropy - action_values(self.critics, features, actions).amin(0).mean()
+        loss = -temperature * entropy - self.actor_values(features, actions).mean()
         metrics = {"actor_loss": loss, "entropy": entropy, "temperature": temperature}
         if self.learn_temperature:
             # The two losses share no parameter, so a step on their sum is one on each.

@@ -52,7 +52,8 @@ def settle_networks(config: Any, choices: Any, overrides: Sequence[str], given: 
             f"There is no critic_net={name}. It chooses among net's files. {suggestion(name, options)}"
         )
     keys = [key_of(override) for override in overrides]
-    if not {"net", "net._target_", "experiment", "sweep"} & {*keys} or {"resume", "repeat"} & {*keys}:
+    choosing = {"net", "net._target_", "critic_net", "critic_net._target_", "experiment", "sweep"}
+    if not choosing & {*keys} or {"resume", "repeat"} & {*keys}:
         return
     paths = [override for override in overrides if key_of(override) == "hydra.searchpath"]
     usual: Any = hydra.compose(
@@ -62,6 +63,10 @@ def settle_networks(config: Any, choices: Any, overrides: Sequence[str], given: 
         choices["net"],
         config.net.get("_target_"),
     )
+    if not same or "_target_" in config.critic_net:
+        _settle_critic(
+            config.critic_net, usual.critic_net, {} if name == "same" else _file(name, paths), keys
+        )
     if same or usual.net.keys() - _SHIPPED_NET_KEYS - _file_keys(usual.hydra.runtime.choices.net, paths):
         return  # The second is a user's preset for a network that each command chooses.
 
@@ -85,6 +90,14 @@ def settle_networks(config: Any, choices: Any, overrides: Sequence[str], given: 
         net = {key: value for key, value in net.items() if key not in inherited - _wanted(target, inherited)}
     with open_dict(config):
         config.net = net
+
+
+def _settle_critic(node: Any, suggested: Any, file: dict[str, Any], typed: list[str]) -> None:
+    """What an agent's file or a preset sets of the critic is meant for the usual network."""
+    with open_dict(node):
+        for key in suggested if "_target_" not in suggested else ():
+            if f"critic_net.{key}" not in typed and node.get(key) == suggested[key]:
+                node.update({key: file[key]}) if key in file else node.pop(key)
 
 
 def _file(name: str, paths: list[str]) -> dict[str, Any]:

@@ -89,6 +89,16 @@ def extra_fields(rows: Tensors) -> list[str]:
     return [name for name in rows if name.partition("[")[0] not in _FIXED and name.partition(".")[0] != FINAL]
 
 
+def final_observations(rows: Tensors) -> Tensors:
+    """The `final` fields from row 1 on, under the names of a step's."""
+    return {n.removeprefix(f"{FINAL}."): field[1:] for n, field in rows.items() if n.startswith(f"{FINAL}.")}
+
+
+def zeroed(field: Tensor, valid: Tensor) -> Tensor:
+    """[time, env, agent, ...], with zeros where the transition is not valid."""
+    return field.masked_fill(~valid.view(*valid.shape, *[1] * (field.ndim - 3)), 0)
+
+
 def stacked(steps: Sequence[Tensors]) -> Tensors:
     return {name: torch.stack([step[name] for step in steps]) for name in steps[0]}
 

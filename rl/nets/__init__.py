@@ -2,5 +2,6 @@
 
 from rl.nets.cnn import CNN
 from rl.nets.mlp import MLP
+from rl.nets.residual import Residual
 
-__all__ = ["CNN", "MLP"]
+__all__ = ["CNN", "MLP", "Residual"]

@@ -30,6 +30,14 @@ def refuse_actions(agent: str, space: Space[Any], handles: str, instead: str) ->
     )
 
 
+def discrete_choices(agent: str, space: Space[Any]) -> int:
+    """How many actions there are, for an agent that takes only Discrete ones."""
+    if not isinstance(space, spaces.Discrete):
+        others = "agent=sac or agent=ppo" if isinstance(space, spaces.Box) else "agent=ppo"
+        raise refuse_actions(agent, space, "Discrete actions", f"Try {others}.")
+    return int(space.n)
+
+
 class BoxScaler(nn.Module):
     """Maps [-1, 1] to the env's bounds and clips. Parts that are unbounded keep their scale."""
 

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from rl.core import checks
 from rl.core.errors import ArgumentError, ConfigError
+from rl.nets.layers import LayerNorm
 from rl.nets.mlp import MLP
 from rl.nets.preprocessor import Image
 
@@ -16,7 +17,7 @@ class CNN(nn.Module):
     """Maps like `MLP`, whose arguments it shares. Each image has convolutions of its own.
 
     A convolution is [channels, kernel, stride], followed by a ReLU. The defaults are those of Mnih et
-    al. (2015).
+    al. (2015). Of what agents ask for, only a "layer" `normalization` reaches the convolutions.
     """
 
     def __init__(
@@ -29,6 +30,9 @@ class CNN(nn.Module):
         convolutions: Sequence[Sequence[int]] = ((32, 8, 4), (64, 4, 2), (64, 3, 1)),
         hidden: Sequence[int] = (512,),
         activation: str = "relu",
+        normalization: str = "none",
+        dropout: float = 0.0,
+        noise: float = 0.0,
     ) -> None:
         super().__init__()
         if not images:
@@ -46,10 +50,15 @@ class CNN(nn.Module):
         self._sizes.append(inputs - sum(self._sizes))
         self.towers, self.mlps = nn.ModuleList(), nn.ModuleList()
         for _ in range(copies or 1):
-            towers = [_Tower(shape, convolutions, orthogonal=output_gain is not None) for _, shape in images]
+            towers = [
+                _Tower(shape, convolutions, output_gain is not None, normalization == "layer")
+                for _, shape in images
+            ]
             size = sum(self._sizes[::2]) + sum(tower.size for tower in towers)
             self.towers.append(nn.ModuleList(towers))
-            self.mlps.append(MLP(size, outputs, None, output_gain, hidden, activation))
+            self.mlps.append(
+                MLP(size, outputs, None, output_gain, hidden, activation, normalization, dropout, noise)
+            )
 
     def forward(self, inputs: Tensor) -> Tensor:
         parts = inputs.split(self._sizes, -1)
@@ -67,7 +76,11 @@ class _Tower(nn.Module):
     """
 
     def __init__(
-        self, shape: tuple[int, ...], convolutions: Sequence[Sequence[int]], orthogonal: bool
+        self,
+        shape: tuple[int, ...],
+        convolutions: Sequence[Sequence[int]],
+        orthogonal: bool,
+        normalized: bool,
     ) -> None:
         super().__init__()
         *stack, height, width, colours = shape if _has_colour_last(shape) else (*shape, 1)
@@ -84,7 +97,7 @@ class _Tower(nn.Module):
             if orthogonal and convolution.bias is not None:
                 nn.init.orthogonal_(convolution.weight, math.sqrt(2))
                 nn.init.zeros_(convolution.bias)
-            self.layers.extend(nn.Sequential(convolution, nn.ReLU()))
+            self.layers.extend(nn.Sequential(convolution, *[_OverChannels(filters)] * normalized, nn.ReLU()))
             channels, height, width = filters, (height - kernel) // stride + 1, (width - kernel) // stride + 1
         self.size = channels * height * width
 
@@ -92,6 +105,11 @@ class _Tower(nn.Module):
         # Channels stay last in memory, which is where convolutions are fastest.
         images = flat.reshape(-1, *self._shape).movedim(1, 3).flatten(3).contiguous().movedim(3, 1)
         return self.layers(images).movedim(1, 3).reshape(*flat.shape[:-1], self.size)
+
+
+class _OverChannels(LayerNorm):
+    def forward(self, inputs: Tensor) -> Tensor:
+        return super().forward(inputs.movedim(1, 3)).movedim(3, 1)
 
 
 def _has_colour_last(shape: tuple[int, ...]) -> bool:

@@ -1,16 +1,31 @@
 """Any `nn.Module` of (inputs, outputs) as the network that agents ask for."""
 
 import inspect
+import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from rl.core import checks
 from rl.core.errors import ConfigError
 from rl.nets.cnn import CNN
-from rl.nets.mlp import MLP
+from rl.nets.mlp import MLP, NORMALIZATIONS, Net
 from rl.nets.preprocessor import Image
+
+_LAYERS = {"normalization": "none", "dropout": 0, "noise": 0}  # With the values that ask for nothing.
+
+
+def with_layers(net: Net, **asked: Any) -> Net:
+    """Its networks have the layers that `MLP` describes. Each comes from an agent's key of the same name."""
+    for name, value in asked.items():
+        if name == "normalization":
+            checks.one_of(name, value, NORMALIZATIONS)
+        else:
+            checks.number(name, value, 0, 0.99 if name == "dropout" else math.inf)
+    return partial(net, **{name: value for name, value in asked.items() if value != _LAYERS[name]})
 
 
 class NetFactory:
@@ -37,6 +52,13 @@ class NetFactory:
         **keys: Any,
     ) -> nn.Module:
         images = keys.pop("images", self._images)
+        asked = dict(keys)
+        if not self._takes_any and (lacking := sorted(asked.keys() & _LAYERS.keys() - self._named)):
+            key = lacking[0]
+            raise ConfigError(
+                f"The agent asks {self._key} {self._name} for {key}={asked[key]}, which it does not take. "
+                f"Give it that parameter, or build such layers into it and set agent.{key}={_LAYERS[key]}."
+            )
         if "images" in self._named:
             keys["images"] = images
         hints = {"copies": copies, "output_gain": output_gain}
@@ -46,7 +68,9 @@ class NetFactory:
         probe = _Probe(net, inputs, f"{self._key} {self._name}")
         if copies and probe.shape(3) != (copies, 3, outputs):
             probe.expect(outputs, ())
-            return Ensemble([self(inputs, outputs, None, output_gain, images=images) for _ in range(copies)])
+            return Ensemble(
+                [self(inputs, outputs, None, output_gain, images=images, **asked) for _ in range(copies)]
+            )
         probe.expect(outputs, (copies,) if copies else ())
         if "forward" in vars(net) or isinstance(net, torch.jit.ScriptModule):
             net = nn.Sequential(net)

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from rl.core import checks
 from rl.core.errors import ArgumentError
+from rl.nets.layers import BatchRenorm, LayerNorm, WeightNoise
 
 # What the `net` config group gives an agent. `rl.nets.factory.NetFactory` describes it.
 Net = Callable[..., nn.Module]
@@ -19,6 +20,34 @@ _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "elu": nn.functional.elu,
     "silu": nn.functional.silu,
 }
+NORMALIZATIONS = ("none", "layer", "batch")
+
+
+class _Extras(nn.Module):
+    """What stands around one linear layer."""
+
+    def __init__(
+        self,
+        inputs: int,
+        outputs: int,
+        copies: int | None,
+        hidden: bool,
+        normalization: str,
+        dropout: float,
+        noise: float,
+    ) -> None:
+        super().__init__()
+        self.before = BatchRenorm(inputs, copies) if normalization == "batch" else None
+        self.noise = WeightNoise(inputs, outputs, noise, copies) if noise else None
+        self.dropout = nn.Dropout(dropout) if hidden and dropout else None
+        self.after = LayerNorm(outputs, copies) if hidden and normalization == "layer" else None
+
+    def forward(self, layer: Callable[..., Tensor], bias: Tensor, x: Tensor, weight: Tensor) -> Tensor:
+        x = x if self.before is None else self.before(x)
+        y = layer(bias, x, weight)
+        y = y if self.noise is None else self.noise(x, y)
+        y = y if self.dropout is None else self.dropout(y)
+        return y if self.after is None else self.after(y)
 
 
 class MLP(nn.Module):
@@ -27,6 +56,9 @@ class MLP(nn.Module):
     With `copies` it is that many independent networks, run as one batched matmul, and maps to
     [copies, ..., outputs]. With `output_gain` the weights start orthogonal and the biases at 0, as
     is usual for policy gradients; otherwise both start as in `nn.Linear`.
+
+    Some agents ask for more. `dropout` and a "layer" `normalization` come before each activation, and a
+    "batch" one before each linear layer. `noise` makes the layers noisy, and is the scale that it starts at.
     """
 
     def __init__(
@@ -37,6 +69,9 @@ class MLP(nn.Module):
         output_gain: float | None = None,
         hidden: Sequence[int] = (64, 64),
         activation: str = "tanh",
+        normalization: str = "none",
+        dropout: float = 0.0,
+        noise: float = 0.0,
     ) -> None:
         super().__init__()
         if not isinstance(hidden, (list, tuple)):
@@ -57,6 +92,13 @@ class MLP(nn.Module):
             self.biases.append(bias if copies else bias[0, 0])
         # A plain list, since looking a parameter up in a module takes as long as a small matmul.
         self._layers = list(zip(self.biases, self.weights, strict=True))
+        self._plain = checks.one_of("normalization", normalization, NORMALIZATIONS) == "none"
+        self._plain &= not (checks.number("dropout", dropout, 0, 0.99) + checks.number("noise", noise, 0))
+        if not self._plain:
+            self.extras = nn.ModuleList(
+                _Extras(*pair, copies, depth < len(hidden), normalization, dropout, noise)
+                for depth, pair in enumerate(itertools.pairwise(sizes))
+            )
 
     def forward(self, inputs: Tensor) -> Tensor:
         activation = _ACTIVATIONS[self._activation]
@@ -64,8 +106,7 @@ class MLP(nn.Module):
         x = inputs if inputs.ndim == 2 else inputs.reshape(-1, inputs.shape[-1])
         if self._copies:
             x = x.expand(self._copies, -1, -1)
-        for bias, weight in self._layers[:-1]:
-            x = activation(layer(bias, x, weight))
-        bias, weight = self._layers[-1]
-        x = layer(bias, x, weight)
+        for depth, (bias, weight) in enumerate(self._layers):
+            x = activation(x) if depth else x
+            x = layer(bias, x, weight) if self._plain else self.extras[depth].forward(layer, bias, x, weight)
         return x if inputs.ndim == 2 else x.unflatten(-2, inputs.shape[:-1])

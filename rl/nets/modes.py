@@ -36,6 +36,7 @@ class TrainingMode:
         children = module.named_children()
         inner = [self._flag(child, f"{path}.{name}".lstrip("."), module.training) for name, child in children]
         modeless = type(module) in (nn.ModuleList, nn.ParameterList) or is_shipped(type(module))
+        modeless &= not getattr(module, "has_modes", False)
         if matters := any(inner) or not modeless:
             self._flagged.append(module)
         return matters

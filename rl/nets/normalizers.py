@@ -39,6 +39,21 @@ class Moments(nn.Module):
         return (self.variance + 1e-8).rsqrt().float()
 
 
+class Range(nn.Module):
+    """The least and the most of what it has seen, on this rank."""
+
+    ends: Tensor
+
+    def __init__(self, least: float = torch.inf, most: float = -torch.inf) -> None:
+        super().__init__()
+        self.register_buffer("ends", torch.tensor([least, most]))
+
+    def add(self, values: Tensor) -> Tensor:
+        """Returns them."""
+        self.ends.copy_(torch.stack([self.ends[0].minimum(values.min()), self.ends[1].maximum(values.max())]))
+        return values
+
+
 class RewardNormalizer(nn.Module):
     """Divides rewards by the deviation of their discounted running sum."""
 

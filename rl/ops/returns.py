@@ -23,6 +23,14 @@ def advantages(
     return result
 
 
+def q_lambda(
+    rewards: Tensor, best_values: Tensor, valid: Tensor, continues: Tensor, gamma: float, lam: float
+) -> Tensor:
+    """Peng's Q(lambda) targets, from each row's highest Q. They are 0 where `valid` is false."""
+    gains = advantages(rewards, best_values, valid, continues, gamma, lam)
+    return gains + best_values[:-1].where(valid, 0.0)
+
+
 def running_returns(rewards: Tensor, restarts: Tensor, before: Tensor, gamma: float) -> Tensor:
     """The discounted sum of past rewards, which starts anew at an entry where `restarts` is set."""
     result = rewards.clone()

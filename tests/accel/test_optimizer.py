@@ -53,6 +53,8 @@ AS_WRITTEN = [
     (optim.SGD, {"momentum": 0.9, "nesterov": True}),
     (optim.SGD, {"momentum": 0.9, "dampening": 0.5}),
     (optim.NAdam, {}),
+    (optim.RAdam, {}),
+    (optim.RAdam, {"betas": (0.8, 0.9), "weight_decay": 0.1}),
     (optim.Adafactor, {}),
     (Halved, {}),
 ]

@@ -4,6 +4,7 @@ from functools import partial
 
 import numpy as np
 import pytest
+import sb3_contrib
 import stable_baselines3 as sb3
 import torch
 from gymnasium import spaces
@@ -12,12 +13,16 @@ from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.type_aliases import ReplayBufferSamples
 
 from rl.agents.a2c import A2C
+from rl.agents.crossq import CrossQ
 from rl.agents.dqn import DQN
 from rl.agents.ppo import PPO
+from rl.agents.qrdqn import QRDQN
 from rl.agents.sac import SAC
 from rl.agents.td3 import TD3
+from rl.agents.tqc import TQC
 from rl.core.rows import valid_transitions
 from rl.nets import MLP
+from rl.nets.modes import batch_norms
 from tests.probes import Sampler
 from tests.rollouts import Trial
 
@@ -130,7 +135,7 @@ def test_on_policy_agents_from_a_rollout(name, actions):
     assert_same_losses(metrics, model, value_loss="value_loss", entropy="-entropy_loss", **own)
 
 
-def replayed(make, kind, actions, **settings):
+def replayed(make, kind, actions, policy=None, **settings):
     """Both agents, and one batch that both will see."""
     env, net = partial(Sampler, BOX, actions), partial(MLP, hidden=WIDTHS, activation="relu")
     shared = {"gamma": 0.9, "learning_rate": 1e-3, "batch_size": 32}
@@ -140,7 +145,14 @@ def replayed(make, kind, actions, **settings):
     dones = (batch.discounts == 0).float()
     assert 0 < dones.sum() < 32
     seen, then = (part["observation"][:, 0] for part in (batch.observations, batch.next_observations))
-    model = kind("MlpPolicy", env(), buffer_size=9, policy_kwargs={"net_arch": WIDTHS}, **shared, **settings)
+    model = kind(
+        "MlpPolicy",
+        env(),
+        buffer_size=9,
+        policy_kwargs={"net_arch": WIDTHS} | (policy or {}),
+        **shared,
+        **settings,
+    )
     model.replay_buffer.sample = lambda *_, **__: ReplayBufferSamples(
         seen, batch.actions[:, 0], then, dones, batch.rewards
     )
@@ -181,15 +193,20 @@ def test_td3():
     assert_same_weights(targets)
 
 
-def test_sac():
-    agent, model, batch = replayed(partial(SAC, tau=0.3), sb3.SAC, BOX, tau=0.3)
+def gaussian_actor(agent, model):
     mlp, theirs = agent.policy.actor, model.actor
     theirs.action_dist.epsilon = 0  # A deliberate difference, which moves some gradients by a percent.
     actor = [pair for pair in pairs(mlp, [*linears(theirs.latent_pi), theirs.mu]) if pair[0].shape[-1] != 4]
     for head, rows in ((theirs.mu, slice(2)), (theirs.log_std, slice(2, 4))):  # Ours are one layer.
         actor.append((mlp.weights[-1], lambda x, rows=rows: x.T[rows], head.weight))
         actor.append((mlp.biases[-1], lambda x, rows=rows: x[rows], head.bias))
-    temperature = [(agent.log_temperature, lambda x: x.view(1), model.log_ent_coef)]
+    return actor, [(agent.log_temperature, lambda x: x.view(1), model.log_ent_coef)]
+
+
+@pytest.mark.parametrize(("ours", "kind"), [(SAC, sb3.SAC), (TQC, sb3_contrib.TQC)])
+def test_sac_and_tqc(ours, kind):
+    agent, model, batch = replayed(partial(ours, tau=0.3), kind, BOX, tau=0.3)
+    (actor, temperature), theirs = gaussian_actor(agent, model), model.actor
     critics, targets = (
         twins(agent.critics, model.critic),
         twins(agent.target_critics.net, model.critic_target),
@@ -205,3 +222,53 @@ def test_sac():
     assert_same_step(temperature, agent.actor_optimizer, model.ent_coef_optimizer)
     assert_same_step(critics, agent.critic_optimizer, model.critic.optimizer)
     assert_same_weights(targets)
+
+
+def test_qrdqn():
+    agent, model, batch = replayed(
+        partial(QRDQN, quantiles=5), sb3_contrib.QRDQN, CHOICES, {"n_quantiles": 5}
+    )
+
+    def matched(net, theirs):
+        """Their outputs go by quantile and then by action, and ours the other way."""
+        found = pairs(net.net, linears(theirs))
+        return [
+            (own, (lambda x, seen=seen: seen(x).unflatten(0, (3, 5)).transpose(0, 1).flatten(0, 1)), other)
+            if len(other) == 15
+            else (own, seen, other)
+            for own, seen, other in found
+        ]
+
+    online = matched(agent.policy.q, model.quantile_net)
+    handed_over(model, agent, online + matched(agent.target.net, model.quantile_net_target))
+    their_update(model)
+    assert_same_losses(agent.update(batch)[1], model, critic_loss="loss")
+    assert_same_step(online, agent.optimizer, model.policy.optimizer)
+
+
+@pytest.mark.parametrize("batches", [0, 200_000], ids=["warming up", "renormalising"])
+def test_crossq(batches):
+    agent, model, batch = replayed(CrossQ, sb3_contrib.CrossQ, BOX, policy_delay=1)
+    (actor, temperature), critics = gaussian_actor(agent, model), twins(agent.critics, model.critic)
+    nets = [(agent.policy.actor, model.actor, None)]
+    for own, theirs, copy in nets + [
+        (agent.critics, net, n) for n, net in enumerate(model.critic.q_networks)
+    ]:
+        norms = [module for module in theirs.modules() if hasattr(module, "ra_mean")]
+        for layer, other in zip(batch_norms(own), norms, strict=True):
+            seen = (lambda x: x) if copy is None else (lambda x, copy=copy: x[copy, 0])
+            (actor if copy is None else critics).extend(
+                [(layer.gain, seen, other.scale), (layer.bias, seen, other.bias)]
+            )
+            layer.batches.fill_(batches)
+            other.steps.fill_(batches)
+            other.ra_mean.copy_(seen(layer.running_mean))
+            other.ra_var.copy_(seen(layer.running_var))
+    handed_over(model, agent, actor + temperature + critics)
+    their_update(model)
+    _, metrics = agent.update(batch, torch.stack([torch.randn(32, 1, 2), torch.randn(32, 1, 2)]))
+    for name in ("critic_loss", "actor_loss"):  # Their shift leaves out the epsilon, which is 0.001.
+        wanted = model.logger.name_to_value[f"train/{name}"]
+        assert metrics[name].item() == pytest.approx(wanted, rel=5e-3 if batches else 1e-4)
+    if not batches:
+        assert_same_weights(critics)

@@ -77,10 +77,10 @@ def test_a_callback_can_change_the_learning_rate():
     assert rates == pytest.approx([0.008, 0.004, 0.002])
 
 
-@pytest.mark.parametrize("name", ["ppo", "a2c", "dqn", "td3", "sac"])
+@pytest.mark.parametrize("name", ["ppo", "a2c", "dqn", "td3", "sac", "td7", "pqn"])
 def test_the_defaults_in_python_and_in_yaml_agree(name):
     with hydra.initialize_config_dir(str(ROOT / "conf"), version_base="1.3"):
         node = OmegaConf.to_container(hydra.compose("config", ["env=gym", f"agent={name}"]).agent)
-    parameters = inspect.signature(located(node.pop("_target_"), "agent")).parameters
+    parameters = inspect.signature(located(node.pop("_target_"), "agent").__init__).parameters
     node.pop("action_masks", None)  # On in a config, and off for programs from before there were masks.
     assert node == {key: parameters[key].default for key in node}

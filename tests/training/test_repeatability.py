@@ -43,14 +43,17 @@ def assert_resumes_exactly(*overrides):
 
 
 @pytest.mark.parametrize("agent", [a if a in ("ppo", "dqn", "sac") else slow(a) for a in SMALL])
-def test_every_agent_resumes_exactly(agent):
+@pytest.mark.parametrize("compiled", [False, slow(True)])
+def test_every_agent_resumes_exactly(agent, compiled):
     if agent in ("ippo", "mappo"):
         own = (*team_probe("Motley"), "agent.memory=4", f"agent.share_parameters={agent == 'mappo'}")
     else:
-        own = ("buffer=per", "agent.n_step=2") if agent not in ("ppo", "a2c") and len(agent) % 2 else ()
+        own = (
+            ("buffer=per", "agent.n_step=2") if agent not in ("ppo", "a2c", "pqn") and len(agent) % 2 else ()
+        )
         own += ("+env.kwargs.max_episode_steps=23",)
     changing = ("agent.learning_rate_schedule=linear", "agent.normalize_observations=true")
-    assert_resumes_exactly(*SMALL[agent], *own, *changing)
+    assert_resumes_exactly(*SMALL[agent], *own, *changing, f"compile={compiled}")
 
 
 @pytest.mark.parametrize(

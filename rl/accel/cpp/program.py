@@ -103,10 +103,10 @@ class Program:
         entries = []
         for number, run in enumerate(runs):
             if not isinstance(run[0], Call):
-                calls = "".join(
-                    f"{names.setdefault(text, f'kernel{len(names)}')}({', '.join(map(self._pointer, views))});\n"
-                    for text, views in run
-                )
+                calls = ""
+                for text, views in run:
+                    name = names.setdefault(text, f"kernel{len(names)}")
+                    calls += f"{name}({', '.join(map(self._pointer, views))});\n"
                 body = f"return guarded([](char** m) {{\n{calls}}}, table);"
                 entries.append(f'extern "C" int run{number}(Table* table) {{{body}}}')
         return "\n".join(

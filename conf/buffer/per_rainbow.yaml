@@ -1,0 +1,5 @@
+defaults:
+  - per
+  - _self_
+
+alpha: 0.5

@@ -1,0 +1,12 @@
+# @package _global_
+preset: half_cheetah/crossq
+total_steps: 100_000
+critic_net:
+  hidden: [256, 256]  # The paper's 2,048 take some 40 times as long on a CPU.
+agent:
+  rollout_steps: 4
+log:
+  every: 5_000
+eval:
+  every: 20_000
+  episodes: 10

@@ -1,0 +1,95 @@
+"""Soft actor-critic for Discrete actions (Christodoulou, 2019), which `agent=sac` builds for them."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Generator, Tensor, nn
+
+from rl.agents.sac import SAC
+from rl.core import checks
+from rl.core.agent import Policy
+from rl.core.rows import Tensors, Transitions
+from rl.core.spec import EnvSpec
+from rl.nets.actions import NEVER, ChoiceScaler, action_mask, discrete_choices
+from rl.nets.mlp import Net
+from rl.nets.modes import evaluation_mode
+from rl.nets.preprocessor import Preprocessor
+from rl.ops.distributions import gumbel
+
+
+class SoftmaxPolicy(Policy):
+    warming_up: Tensor
+    fresh_on_warm_start = ("warming_up",)
+
+    def __init__(self, spec: EnvSpec, net: Net, normalize_observations: bool) -> None:
+        super().__init__()
+        self.choices = discrete_choices("sac", spec.action_space)
+        self.encoder = Preprocessor(spec, checks.flag("normalize_observations", normalize_observations))
+        self.scaler, self.mask = ChoiceScaler(spec.action_space), action_mask(spec, True)
+        self.actor = net(self.encoder.size, self.choices)
+        self.register_buffer("warming_up", torch.tensor(True))
+
+    def noise(self, shape: tuple[int, ...], generator: Generator) -> Tensor:
+        return gumbel(torch.rand(*shape, self.choices, generator=generator, device=generator.device))
+
+    def allowed(self, logits: Tensor, observations: Tensors) -> Tensor:
+        return logits if self.mask is None else logits.where(self.mask.forward(observations), NEVER)
+
+    def log_probs(self, features: Tensor, observations: Tensors) -> Tensor:
+        return self.allowed(self.actor(features), observations).log_softmax(-1)
+
+    def act(self, step: Tensors, carry: Tensors, noise: Tensor | None) -> tuple[Tensor, Tensors]:
+        logits = self.actor(self.encoder.forward(step))
+        if noise is not None:
+            logits = logits * ~self.warming_up + noise
+        return self.allowed(logits, step).argmax(-1, keepdim=True), carry
+
+    def env_actions(self, actions: Tensor) -> Tensor:
+        return self.scaler.forward(actions)
+
+
+class DiscreteSAC(SAC):
+    """The critics value every action at once, so both losses are exact means over the actions."""
+
+    policy: Any
+    policy_class: Any = SoftmaxPolicy
+
+    def usual_entropy(self) -> float:
+        return 0.98 * math.log(self.policy.choices)
+
+    def build_critics(self, net: Net, count: int) -> nn.Module:
+        return net(self.policy.encoder.size, self.policy.choices, copies=count)
+
+    def noise(self, actions: Tensor) -> Tensor:
+        return actions.new_zeros(())
+
+    def critic_loss(self, batch: Transitions, noise: Tensor) -> tuple[Tensor, Tensors]:
+        with torch.no_grad(), evaluation_mode(self.policy):
+            features = self.policy.encoder(batch.next_observations)
+            logs = self.policy.log_probs(features, batch.next_observations)
+            probabilities = logs.exp()
+            next_values = (probabilities * self.target_critics(features).amin(0)).sum(-1)
+            next_values -= self.log_temperature.exp() * (probabilities * logs).sum(-1)
+        values = self.critics(self.policy.encoder(batch.observations))
+        taken = batch.actions.expand(len(values), -1, -1, -1)
+        return self.squared_td_loss(batch, values.gather(-1, taken).squeeze(-1), next_values)
+
+    def actor_loss(self, batch: Transitions, noise: Tensor) -> tuple[Tensor, Tensors]:
+        features, temperature = self.policy.encoder(batch.observations), self.log_temperature.detach().exp()
+        logs = self.policy.log_probs(features, batch.observations)
+        with torch.no_grad():
+            values = self.critics(features).amin(0)
+        entropy = -(logs.exp() * logs).sum(-1).mean()
+        loss = -temperature * entropy - (logs.exp() * values).sum(-1).mean()
+        metrics = {"actor_loss": loss, "entropy": entropy, "temperature": temperature}
+        if self.learn_temperature:
+            loss = loss + self.log_temperature * (entropy.detach() - self._reachable_entropy(batch))
+        return loss, metrics
+
+    def _reachable_entropy(self, batch: Transitions) -> Tensor | float:
+        """A mask lowers the most entropy there can be, and the target in proportion."""
+        if self.policy.mask is None or self.policy.choices == 1:
+            return self.target_entropy
+        most = self.policy.mask(batch.observations).sum(-1).float().log().mean()
+        return most * (self.target_entropy / math.log(self.policy.choices))

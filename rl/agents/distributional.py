@@ -1,0 +1,68 @@
+"""What the agents share that learn a distribution of each action's return."""
+
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from rl.agents.dqn import DQN
+from rl.core import checks
+from rl.core.errors import ArgumentError
+from rl.core.rows import Transitions
+from rl.core.spec import EnvSpec
+from rl.nets.mlp import Net
+from rl.nets.modes import evaluation_mode
+
+
+class ReturnDistributions(nn.Module):
+    """A Q-network that gives `size` numbers for each action's return. `mean` makes its value from those."""
+
+    def __init__(self, net: Net, inputs: int, actions: int, size: int, dueling: bool) -> None:
+        super().__init__()
+        self._size, self._dueling = size, checks.flag("dueling", dueling)
+        self.net = net(inputs, (dueling + actions) * size)
+
+    def outputs(self, features: Tensor) -> Tensor:
+        """[..., action, size]."""
+        outputs: Tensor = self.net(features).unflatten(-1, (-1, self._size))
+        if not self._dueling:
+            return outputs
+        values, advantages = outputs[..., :1, :], outputs[..., 1:, :]
+        return values + advantages - advantages.mean(-2, keepdim=True)
+
+    def mean(self, outputs: Tensor) -> Tensor:
+        return outputs.mean(-1)
+
+    def forward(self, features: Tensor) -> Tensor:
+        return self.mean(self.outputs(features))
+
+
+class DistributionalDQN(DQN):
+    """Its `net` must build `ReturnDistributions`."""
+
+    def __init__(self, spec: EnvSpec, net: Net, **kwargs: Any) -> None:
+        if "loss" in kwargs:
+            raise ArgumentError(
+                "loss is DQN's. An agent that learns distributions has its own, so leave it out."
+            )
+        super().__init__(spec, net, **kwargs)
+
+    def outputs_now_and_next(self, batch: Transitions) -> tuple[Tensor, Tensor]:
+        """Those of the actions taken, and the target network's of the best next ones."""
+        q: Any = self.policy.q
+        target: Any = self.target.net
+        with torch.no_grad(), evaluation_mode(q), self.while_bootstrapping():
+            features = self.policy.encoder(batch.next_observations)
+            following = target.outputs(features)
+            choices = self.policy.best(
+                q(features) if self.double_q else q.mean(following), batch.next_observations
+            )
+        return _of(q.outputs(self.policy.encoder(batch.observations)), batch.actions), _of(following, choices)
+
+    def while_bootstrapping(self) -> AbstractContextManager[Any]:
+        return nullcontext()
+
+
+def _of(outputs: Tensor, actions: Tensor) -> Tensor:
+    return outputs.gather(-2, actions.unsqueeze(-1).expand(*actions.shape, outputs.shape[-1])).squeeze(-2)

@@ -1,0 +1,100 @@
+"""Parallelised Q-network (Gallici et al., 2025): Q(lambda) with no replay and no target network."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from rl.accel.optimizer import Optimizer
+from rl.agents.critic import as_fields, features
+from rl.agents.dqn import EpsilonGreedy
+from rl.agents.epochs import EpochAgent
+from rl.core import checks
+from rl.core.agent import Buffer, Needs, Progress
+from rl.core.errors import ArgumentError
+from rl.core.rows import FINAL, Tensors, extra_fields, final_observations, valid_or_timed_out, zeroed
+from rl.core.spec import EnvSpec
+from rl.nets.factory import with_layers
+from rl.nets.mlp import Net
+from rl.nets.modes import evaluation_mode
+from rl.nets.preprocessor import forward_in_chunks
+from rl.ops.losses import mask_weights
+from rl.ops.returns import q_lambda
+from rl.ops.schedules import ramp
+
+
+class PQN(EpochAgent):
+    """conf/agent/pqn.yaml explains the arguments."""
+
+    policy: EpsilonGreedy
+    policy_class = EpsilonGreedy
+
+    def __init__(
+        self,
+        spec: EnvSpec,
+        net: Net,
+        normalization: str = "layer",
+        rollout_steps: int = 32,
+        epochs: int = 2,
+        minibatch_size: int = 128,
+        learning_rate: float = 5e-4,
+        learning_rate_schedule: str = "linear",
+        gamma: float = 0.99,
+        q_lambda: float = 0.65,
+        max_grad_norm: float | None = 10.0,
+        final_epsilon: float = 0.05,
+        exploration_fraction: float = 0.1,
+        normalize_observations: bool = False,
+        action_masks: bool = True,
+    ) -> None:
+        super().__init__()
+        steps = checks.whole("rollout_steps", rollout_steps)
+        if checks.whole("minibatch_size", minibatch_size) > (samples := steps * spec.num_envs):
+            raise ArgumentError(
+                f"minibatch_size is {minibatch_size}, but a rollout has only {samples} samples. "
+                "Lower it, or raise agent.rollout_steps or vec.num_envs."
+            )
+        self.epochs, self.minibatches = checks.whole("epochs", epochs), math.ceil(samples / minibatch_size)
+        self.needs = Needs(True, steps, self.epochs * self.minibatches / samples)
+        self.gamma = checks.number("gamma", gamma, 0, 1)
+        self.q_lambda = checks.number("q_lambda", q_lambda, 0, 1)
+        self.final_epsilon = checks.number("final_epsilon", final_epsilon, 0, 1)
+        self.exploration_fraction = checks.number("exploration_fraction", exploration_fraction, 0, 1)
+        net = with_layers(net, normalization=normalization)
+        self.policy = self.policy_class(spec, net, False, normalize_observations, action_masks)
+        settings = learning_rate, learning_rate_schedule, max_grad_norm, "radam"
+        self.optimizer = Optimizer.of(self, ("policy",), *settings)
+
+    def learn(self, buffer: Buffer, progress: Progress) -> Tensors:
+        self.optimizer.learning_rate.set(progress.before)
+        self.policy.encoder.observe(buffer.rollout)
+        with torch.no_grad(), evaluation_mode(self.policy):
+            batch = self.batch(buffer.rollout)
+        metrics, _ = self.learn_epochs(batch)
+        self.policy.epsilon.fill_(ramp(1.0, self.final_epsilon, progress.after, self.exploration_fraction))
+        return metrics | {"epsilon": self.policy.epsilon}
+
+    def best_values(self, observations: Tensors) -> Tensor:
+        values = forward_in_chunks(self.policy.q, self.policy.encoder.segments(observations))
+        return values.gather(-1, self.policy.best(values, observations)).squeeze(-1)
+
+    def batch(self, rows: Tensors) -> Tensors:
+        """[sample, ...]: `features`, `actions`, `returns`, `valid`, and further fields as in PPO."""
+        valid, rewards, continues = valid_or_timed_out(rows), rows["rewards"][1:], ~rows["terminated"][1:]
+        if FINAL in rows:  # Such a time-out is a termination whose reward holds the bootstrap.
+            timed_out = rows[FINAL][1:]
+            rewards = rewards + self.gamma * self.best_values(final_observations(rows)).where(timed_out, 0.0)
+            continues = continues & ~timed_out
+        returns = q_lambda(rewards, self.best_values(rows), valid, continues, self.gamma, self.q_lambda)
+        now = as_fields("features", self.policy.encoder.segments(rows)) | {"actions": rows["actions"]}
+        fields = {name: field[:-1] for name, field in now.items()}
+        for name in extra_fields(rows):
+            fields |= {name: rows[name][:-1], f"next.{name}": rows.get(f"{FINAL}.{name}", rows[name])[1:]}
+        fields |= {"returns": returns, "valid": valid.float()}
+        return {name: zeroed(field, valid).flatten(0, 2) for name, field in fields.items()}
+
+    def loss(self, batch: Tensors) -> tuple[Tensor, Tensors]:
+        values = self.policy.q(features(batch)).gather(-1, batch["actions"]).squeeze(-1)
+        weights = mask_weights(batch["valid"])
+        loss = 0.5 * (values - batch["returns"]).square().dot(weights)
+        return loss, {"critic_loss": loss, "q": values.detach().dot(weights)}

@@ -1,0 +1,100 @@
+"""Rainbow (Hessel et al., 2018): categorical returns, noisy layers, double and dueling Q-learning.
+
+Its n-step returns and priorities are the buffer's work.
+"""
+
+import contextlib
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Generator, Tensor
+
+from rl.agents.distributional import DistributionalDQN, ReturnDistributions
+from rl.agents.dqn import EpsilonGreedy
+from rl.core import checks
+from rl.core.errors import ArgumentError
+from rl.core.rows import Tensors, Transitions
+from rl.core.spec import EnvSpec
+from rl.nets.factory import with_layers
+from rl.nets.layers import given_noise, noisy_layers, stochastic
+from rl.nets.mlp import Net
+from rl.ops.distributional import categorical_projection
+
+
+class Categorical(ReturnDistributions):
+    """The outputs are logits of the `atoms`."""
+
+    atoms: Tensor
+
+    def __init__(self, net: Net, inputs: int, actions: int, atoms: Tensor, dueling: bool) -> None:
+        super().__init__(net, inputs, actions, len(atoms), dueling)
+        self.register_buffer("atoms", atoms)
+
+    def mean(self, outputs: Tensor) -> Tensor:
+        return (outputs.softmax(-1) * self.atoms).sum(-1)
+
+
+class NoisyGreedy(EpsilonGreedy):
+    """Each sub-env acts with noise of its own on the weights, which is new at every step."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._noisy = noisy_layers(self.q)
+
+    def noise(self, shape: tuple[int, ...], generator: Generator) -> Tensor:
+        size = sum(layer.size for layer in self._noisy)
+        weights = torch.randn(*shape, size, generator=generator, device=generator.device)
+        return torch.cat([super().noise(shape, generator), weights], -1)
+
+    def act(self, step: Tensors, carry: Tensors, noise: Tensor | None) -> tuple[Tensor, Tensors]:
+        if noise is None or not self._noisy:
+            return super().act(step, carry, noise)
+        with given_noise(self._noisy, noise[..., 2:]):
+            return super().act(step, carry, noise[..., :2])
+
+
+class Rainbow(DistributionalDQN):
+    """conf/agent/rainbow.yaml explains the arguments, and has the paper's values for those of `DQN`."""
+
+    policy_class = NoisyGreedy
+
+    def __init__(
+        self,
+        spec: EnvSpec,
+        net: Net,
+        atoms: int = 51,
+        least_return: float = -10.0,
+        most_return: float = 10.0,
+        noise: float = 0.5,
+        dueling: bool = True,
+        **kwargs: Any,
+    ) -> None:
+        if checks.number("least_return", least_return) >= checks.number("most_return", most_return):
+            raise ArgumentError(f"least_return must be under agent.most_return ({most_return}).")
+        support = torch.linspace(least_return, most_return, checks.whole("atoms", atoms, least=2))
+        net = partial(Categorical, with_layers(net, noise=noise), atoms=support, dueling=dueling)
+        super().__init__(spec, net, **kwargs)
+        if not self.final_epsilon and not noisy_layers(self.policy):
+            raise ArgumentError(
+                "noise and agent.final_epsilon are both 0, so it would never explore. Raise one."
+            )
+        self.optimizer.adjust(eps=1.5e-4)
+
+    @contextlib.contextmanager
+    def while_bootstrapping(self) -> Iterator[None]:
+        with stochastic(self.policy.q), stochastic(self.target):
+            yield
+
+    def loss(self, batch: Transitions) -> tuple[Tensor, Tensors]:
+        logits, following = self.outputs_now_and_next(batch)
+        atoms, logs, masses = self.policy.q.get_buffer("atoms"), logits.log_softmax(-1), following.softmax(-1)
+        values = batch.rewards.unsqueeze(-1) + batch.discounts.unsqueeze(-1) * atoms
+        targets = categorical_projection(masses, values, atoms)
+        divergences = (targets * (targets.clamp_min(1e-30).log() - logs)).sum(-1)
+        return (batch.weights * divergences).mean(), {
+            "td_errors": divergences.detach(),
+            "q": (logs.detach().exp() * atoms).sum(-1).mean(),
+            "clipped_mass": (masses * ((values < atoms[0]) | (values > atoms[-1]))).sum(-1).mean(),
+        }

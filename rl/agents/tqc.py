@@ -1,0 +1,45 @@
+"""Truncated quantile critics (Kuznetsov et al., 2020)."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from rl.agents.sac import SAC
+from rl.core import checks
+from rl.core.errors import ArgumentError
+from rl.core.rows import Tensors, Transitions
+from rl.core.spec import EnvSpec
+from rl.nets.mlp import Net
+from rl.ops.distributional import quantile_losses
+
+
+class TQC(SAC):
+    """conf/agent/tqc.yaml explains the arguments."""
+
+    def __init__(self, spec: EnvSpec, net: Net, quantiles: int = 25, dropped: int = 2, **kwargs: Any) -> None:
+        self.quantiles = checks.whole("quantiles", quantiles)
+        self.dropped = checks.whole("dropped", dropped, least=0)
+        if self.dropped >= self.quantiles:
+            raise ArgumentError(
+                f"dropped is {dropped}, which leaves none of agent.quantiles={quantiles}. Lower it."
+            )
+        super().__init__(spec, net, **kwargs)
+
+    def build_critics(self, net: Net, count: int) -> nn.Module:
+        return net(self.policy.encoder.size + self.policy.scaler.size, self.quantiles, copies=count)
+
+    def critic_loss(self, batch: Transitions, noise: Tensor) -> tuple[Tensor, Tensors]:
+        next_features, next_actions, bonuses = self.next_actions(batch, noise)
+        with torch.no_grad():
+            following = self.target_critics(torch.cat([next_features, next_actions], -1))
+            pooled = following.movedim(0, -2).flatten(-2).sort().values
+            kept = pooled[..., : len(following) * (self.quantiles - self.dropped)] + bonuses.unsqueeze(-1)
+            targets = batch.rewards.unsqueeze(-1) + batch.discounts.unsqueeze(-1) * kept
+        quantiles = self.critics(torch.cat([self.policy.encoder(batch.observations), batch.actions], -1))
+        losses = quantile_losses(quantiles, targets).mean((0, -1))
+        return (batch.weights * losses).mean(), {"td_errors": losses.detach(), "q": quantiles.detach().mean()}
+
+    def actor_values(self, features: Tensor, actions: Tensor) -> Tensor:
+        values: Tensor = self.critics(torch.cat([features, actions], -1))
+        return values.mean((0, -1))

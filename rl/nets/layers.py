@@ -1,0 +1,127 @@
+"""Layers that agents ask their networks for. Each takes [batch, size], or [copies, batch, size]."""
+
+import contextlib
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor, nn
+
+
+def _shape(size: int, copies: int | None) -> tuple[int, ...]:
+    return (copies, 1, size) if copies else (size,)
+
+
+class LayerNorm(nn.Module):
+    def __init__(self, size: int, copies: int | None = None) -> None:
+        super().__init__()
+        self.gain = nn.Parameter(torch.ones(_shape(size, copies)))
+        self.bias = nn.Parameter(torch.zeros(_shape(size, copies)))
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return torch.addcmul(self.bias, nn.functional.layer_norm(inputs, inputs.shape[-1:]), self.gain)
+
+
+class BatchRenorm(LayerNorm):
+    """Batch renormalisation (Ioffe, 2017). For its first `warm_up` batches it is batch normalisation."""
+
+    running_mean: Tensor
+    running_var: Tensor
+    batches: Tensor
+    has_modes = True
+
+    def __init__(
+        self,
+        size: int,
+        copies: int | None = None,
+        momentum: float = 0.01,
+        epsilon: float = 1e-3,
+        warm_up: int = 100_000,
+    ) -> None:
+        super().__init__(size, copies)
+        self.momentum, self.epsilon, self.warm_up = momentum, epsilon, warm_up
+        self.register_buffer("running_mean", torch.zeros_like(self.gain))
+        self.register_buffer("running_var", torch.ones_like(self.gain))
+        self.register_buffer("batches", torch.tensor(0))
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        deviation = (self.running_var + self.epsilon).sqrt()
+        if not self.training:
+            return torch.addcmul(self.bias, inputs - self.running_mean, self.gain / deviation)
+        mean = inputs.mean(-2, keepdim=True)
+        centred = inputs - mean
+        variance = (centred * centred).sum(-2, keepdim=True) / max(inputs.shape[-2] - 1, 1)
+        scale = (variance + self.epsilon).rsqrt()
+        with torch.no_grad():
+            corrects = self.batches > self.warm_up
+            ratio = (scale * deviation).reciprocal().clamp(1 / 3, 3).where(corrects, 1.0)
+            shift = ((mean - self.running_mean) / deviation).clamp(-5, 5) * corrects
+            self.running_mean.lerp_(mean.view_as(self.running_mean), self.momentum)
+            self.running_var.lerp_(variance.view_as(self.running_var), self.momentum)
+            self.batches.add_(1)
+        return torch.addcmul(self.bias + shift * self.gain, centred, scale * ratio * self.gain)
+
+
+class WeightNoise(nn.Module):
+    """Adds to a linear layer's outputs what factorised noise on its weights would (Fortunato et al., 2018).
+
+    In training mode each pass draws its own noise. Otherwise there is none, but in `given_noise`.
+    """
+
+    has_modes = True
+
+    def __init__(self, inputs: int, outputs: int, scale: float, copies: int | None = None) -> None:
+        super().__init__()
+        self.size, self._sizes = inputs + outputs, [inputs, outputs]
+        shape = (copies, inputs, outputs) if copies else (inputs, outputs)
+        self.weight = nn.Parameter(torch.full(shape, scale / inputs**0.5))
+        self.bias = nn.Parameter(torch.full(_shape(outputs, copies), scale / inputs**0.5))
+        self.given: Tensor | None = None
+
+    def forward(self, inputs: Tensor, outputs: Tensor) -> Tensor:
+        if self.given is None and not self.training:
+            return outputs
+        noise = torch.randn(self.size, device=inputs.device) if self.given is None else self.given
+        entering, leaving = (noise.sign() * noise.abs().sqrt()).split(self._sizes, -1)
+        return torch.addcmul(outputs, (inputs * entering) @ self.weight + self.bias, leaving)
+
+
+class NoisyLinear(nn.Linear):
+    """For a network of your own."""
+
+    def __init__(self, inputs: int, outputs: int, scale: float = 0.5) -> None:
+        super().__init__(inputs, outputs)
+        self.noise = WeightNoise(inputs, outputs, scale)
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return self.noise.forward(inputs, super().forward(inputs))
+
+
+def noisy_layers(net: nn.Module) -> list[WeightNoise]:
+    return [module for module in net.modules() if isinstance(module, WeightNoise)]
+
+
+@contextlib.contextmanager
+def given_noise(layers: list[WeightNoise], noise: Tensor) -> Iterator[None]:
+    """Each sample of a batch has its own: `noise` is Gaussian, [..., the sum of the layers' sizes]."""
+    for layer, own in zip(
+        layers, noise.flatten(0, -2).split([each.size for each in layers], -1), strict=False
+    ):
+        layer.given = own
+    try:
+        yield
+    finally:
+        for layer in layers:
+            layer.given = None
+
+
+@contextlib.contextmanager
+def stochastic(net: nn.Module) -> Iterator[None]:
+    """Dropout and noisy layers are at work, even in a target network. Other layers keep their mode."""
+    resting = [m for m in net.modules() if isinstance(m, (nn.Dropout, WeightNoise)) and not m.training]
+    for module in resting:
+        vars(module)["training"] = True
+    try:
+        yield
+    finally:
+        for module in resting:
+            vars(module)["training"] = False
