@@ -68,6 +68,12 @@ TASKS = {
         {"learning_rate": 1e-3},
         "agent=sac agent.learning_rate=1e-3 agent.learning_starts=100",
     ),
+    "tqc-pendulum": Task(*("TQC", "Pendulum-v1", 1, 64), {}, "agent=tqc agent.learning_starts=100"),
+    "crossq-pendulum": Task(
+        *("CrossQ", "Pendulum-v1", 1, 66),
+        {"policy_kwargs": {"net_arch": [256, 256]}},
+        "agent=crossq critic_net.hidden=[256,256] agent.learning_starts=100",
+    ),
 }
 
 
@@ -102,9 +108,12 @@ def arithmetic_limit() -> float:
 def main(names: list[str]) -> None:
     for name in names:
         task = TASKS[name]
-        makers = {"SBX": partial(peer, "sbx", 1, task)}  # JAX takes every core.
+        contrib = task.algorithm in ("TQC", "CrossQ")
+        makers = {} if contrib else {"SBX": partial(peer, "sbx", 1, task)}  # JAX takes every core.
         for threads in (1, 2):
-            makers[f"SB3, threads={threads}"] = partial(peer, "stable_baselines3", threads, task)
+            makers[f"SB3, threads={threads}"] = partial(
+                peer, "sb3_contrib" if contrib else "stable_baselines3", threads, task
+            )
             makers[f"Manyfold eager, threads={threads}"] = partial(
                 manyfold, f"{task.overrides} compile=false threads={threads}"
             )
@@ -120,8 +129,9 @@ def main(names: list[str]) -> None:
                 print(f"  {label}: about {extra:.0f} s of compiling")
         ppo, sb3, compiled = task.algorithm == "PPO", best(samples, "SB3"), best(samples, "Manyfold compiled")
         compare("eager over SB3", best(samples, "Manyfold eager"), sb3, 2 if ppo else None)
-        compare("compiled over SB3", compiled, sb3, 4 if ppo else None)
-        compare("compiled over SBX", compiled, samples["SBX"], 1)
+        compare("compiled over SB3", compiled, sb3, 4 if ppo else 2 if contrib else None)
+        if not contrib:
+            compare("compiled over SBX", compiled, samples["SBX"], 1 if ppo else 1.5)
         if task.algorithm == "SAC":
             limit = arithmetic_limit()
             for threads in (1, 2):

@@ -88,9 +88,11 @@ class Recorder:
         self._results = WeakTensorKeyDictionary()
         self._storages: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
         self._count = 0
+        self._borrowed: set[int] = set()  # Copies that stand for NumPy's memory.
         self._undoing: list[Callable[[], Any]] = []
 
     def run(self, operation: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        borrows = operation is aten.lift_fresh.default and not args[0].untyped_storage().resizable()
         if operation.overloadpacket in _CONSTANTS and not list(leaves(kwargs, Tensor)):
             # Made once, and copied, since the step may go on to change it.
             operation, args, kwargs = aten.clone.default, (operation(*args, **kwargs),), {}
@@ -111,12 +113,16 @@ class Recorder:
         if torch.Tag.inplace_view not in operation.tags and before != list(map(self._laid_out, written)):
             raise Untraceable(f"it resizes a tensor (through {operation})")
         self.trace.calls.append(Call(operation, *seen, mapped(result, Tensor, self._made)))  # type: ignore[call-arg]
+        if borrows:
+            self._borrowed.add(self.view(result).storage)
         return result
 
     def _keep(self, tensor: Tensor, operation: Any, args: Any) -> View:
         view, reshapes = self.view(tensor), torch.Tag.inplace_view in operation.tags
         if reshapes and (view.number < 0 or operation.__name__.startswith(("resize", "set_"))):
             raise Untraceable(f"it reshapes a tensor in place (through {operation})")
+        if view.storage in self._borrowed:
+            raise Untraceable("it writes to a NumPy array through a tensor")
         if view.storage in self.trace.state and not reshapes:
             self.trace.written.add(view.storage)
             own = tensor.detach()

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from rl.config.nodes import Config, parameters, recipe
-from rl.config.vector_envs import for_envpool, for_external
+from rl.config.vector_envs import for_envpool, for_external, for_mujoco
 from rl.core import checks
 from rl.core.envs import PlayableEnvs, TensorEnvs
 from rl.core.errors import ConfigError, ManyfoldError
@@ -70,6 +70,8 @@ class EnvRecipes:
             return self._in_torch(self._config["env"])
         if self._vec.target is ExternalEnvs:
             return for_external(self._bare, self._vec.arguments.get("autoreset_mode"))
+        if self._vec.target.__module__ == "rl.vec.mujoco":
+            return for_mujoco(self._bare)
         return for_envpool(self._bare) if self._vec.target.__module__ == "rl.vec.envpool" else None
 
     def _in_torch(self, node: Config) -> Recipe:

@@ -1,4 +1,4 @@
-"""The `env` group as the vector env that `vec=external` or `vec=envpool` steps."""
+"""The `env` group as the vector env that `vec=external`, `vec=envpool` or `vec=mujoco` steps."""
 
 from collections.abc import Callable
 from functools import partial
@@ -47,6 +47,12 @@ def _gymnasiums_own(env: Recipe, mode: AutoresetMode, num_envs: int) -> SyncVect
         return TransformObservation(single, detached, None) if mode is AutoresetMode.SAME_STEP else single
 
     return SyncVectorEnv([make] * num_envs, autoreset_mode=mode)
+
+
+def for_mujoco(env: Recipe) -> Callable[..., Any]:
+    from rl.vec.mujoco import locomotion
+
+    return locomotion(dict(env.arguments) if env.target is make_gym else {})
 
 
 def for_envpool(env: Recipe) -> Callable[..., Any]:

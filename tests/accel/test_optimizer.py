@@ -43,6 +43,8 @@ FLAT = [
     (optim.Adam, {"betas": (0.5, 0.9), "weight_decay": 0.1}),
     (optim.AdamW, {"weight_decay": 0.3}),
     (optim.RMSprop, {"alpha": 0.8, "weight_decay": 0.1}),
+    (optim.RAdam, {}),
+    (optim.RAdam, {"betas": (0.8, 0.9), "weight_decay": 0.1}),
     (optim.SGD, {}),
     (optim.SGD, {"momentum": 0.9, "weight_decay": 0.1}),
 ]
@@ -53,8 +55,6 @@ AS_WRITTEN = [
     (optim.SGD, {"momentum": 0.9, "nesterov": True}),
     (optim.SGD, {"momentum": 0.9, "dampening": 0.5}),
     (optim.NAdam, {}),
-    (optim.RAdam, {}),
-    (optim.RAdam, {"betas": (0.8, 0.9), "weight_decay": 0.1}),
     (optim.Adafactor, {}),
     (Halved, {}),
 ]
@@ -156,3 +156,14 @@ def test_a_class_keeps_the_ratios_between_its_groups_rates():
     optimizer.learning_rate.set(0.5)
     optimizer.minimize(-sum(parameters))
     assert [parameter.item() for parameter in parameters] == pytest.approx([0.5, 0.05])
+
+
+def test_radam_follows_torchs_past_the_steps_that_it_does_not_rectify():
+    ours, theirs = (nn.Parameter(torch.tensor([1.0, -2.0])) for _ in range(2))
+    flat, reference = Optimizer([ours], 0.1, kind="radam"), optim.RAdam([theirs], 0.1)
+    for _ in range(30):
+        flat.minimize(ours.sin().sum())
+        reference.zero_grad()
+        theirs.sin().sum().backward()
+        reference.step()
+        torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-5)

@@ -248,6 +248,7 @@ CASES = {
         unchanged,
         "a list",
     ),
+    "borrowed": (times(lambda self: torch.from_numpy(self.array).add_(1).sum()), unchanged, "a NumPy array"),
     "applied": (lambda self, y, _: (y * y.detach().clone().apply_(abs)).mean(), unchanged, "apply_"),
     "resized": (
         lambda self, y, _: (y * torch.neg(y.detach(), out=torch.empty(0))).mean(),

@@ -1,0 +1,4 @@
+# HalfCheetah, Hopper or Walker2d in MuJoCo's own batch. Needs the mujoco extra.
+_target_: rl.vec.mujoco.MujocoEnvs
+num_envs: 4
+num_threads: null  # null: the usable cores, shared out among the workers.
