@@ -15,7 +15,9 @@ from rl.accel import torch_internals
 
 log = logging.getLogger(__name__)
 
-_NARROWEST = 64  # A narrower layer gains nothing. So observations, values and actions keep all their digits.
+_NARROWEST = (
+    64  # A narrower layer gains nothing, so most networks' first and last ones keep all their digits.
+)
 _PRODUCTS = {torch.mm, torch.bmm, torch.matmul, Tensor.mm, Tensor.bmm, Tensor.matmul, Tensor.__matmul__}
 
 

@@ -16,7 +16,7 @@ from rl.accel import torch_internals
 from rl.accel.tracing import Untraceable
 
 aten = torch.ops.aten
-_CONSTANTS = {aten.arange, aten.eye, aten.linspace, aten.lift_fresh}
+_CONSTANTS = {aten.arange, aten.eye, aten.linspace}
 
 
 @dataclass(frozen=True, slots=True)
@@ -93,7 +93,9 @@ class Recorder:
 
     def run(self, operation: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         borrows = operation is aten.lift_fresh.default and not args[0].untyped_storage().resizable()
-        if operation.overloadpacket in _CONSTANTS and not list(leaves(kwargs, Tensor)):
+        if operation is aten.lift_fresh.default or (
+            operation.overloadpacket in _CONSTANTS and not list(leaves((args, kwargs), Tensor))
+        ):
             # Made once, and copied, since the step may go on to change it.
             operation, args, kwargs = aten.clone.default, (operation(*args, **kwargs),), {}
         seen = mapped((args, kwargs), Tensor, self.view)

@@ -11,6 +11,7 @@ from rl.core import checks
 from rl.core.errors import ArgumentError
 from rl.core.rows import Transitions
 from rl.core.spec import EnvSpec
+from rl.nets.actions import discrete_choices
 from rl.nets.mlp import Net
 from rl.nets.modes import evaluation_mode
 
@@ -46,6 +47,7 @@ class DistributionalDQN(DQN):
             raise ArgumentError(
                 "loss is DQN's. An agent that learns distributions has its own, so leave it out."
             )
+        discrete_choices(type(self).__name__.lower(), spec.action_space)
         super().__init__(spec, net, **kwargs)
 
     def outputs_now_and_next(self, batch: Transitions) -> tuple[Tensor, Tensor]:

@@ -7,7 +7,6 @@ from itertools import starmap
 from typing import Any
 
 import torch
-from gymnasium import spaces
 from torch import Generator, Tensor, nn
 
 from rl.accel.compile import Unit, as_unit
@@ -15,9 +14,8 @@ from rl.accel.optimizer import Optimizer
 from rl.core import checks
 from rl.core.agent import Accelerate, Agent, Buffer, Needs, Policy, Progress
 from rl.core.rows import Tensors, Transitions, detached, mean_metrics
-from rl.core.spaces import is_bounded
 from rl.core.spec import EnvSpec
-from rl.nets.actions import BoxScaler, refuse_actions
+from rl.nets.actions import BoxScaler, bounded_box
 from rl.nets.modes import evaluation_mode
 from rl.nets.preprocessor import Preprocessor
 from rl.nets.target import Target
@@ -165,12 +163,7 @@ class BoundedPolicy(Policy):
 
     def __init__(self, agent: str, spec: EnvSpec, normalize_observations: bool) -> None:
         super().__init__()
-        space = spec.action_space
-        if not isinstance(space, spaces.Box) or not is_bounded(space).all():
-            others = (
-                "agent=dqn, agent=sac or agent=ppo" if isinstance(space, spaces.Discrete) else "agent=ppo"
-            )
-            raise refuse_actions(agent, space, "a Box with finite bounds", f"Try {others}.")
+        space = bounded_box(agent, spec.action_space)
         self.encoder = Preprocessor(spec, checks.flag("normalize_observations", normalize_observations))
         self.scaler = BoxScaler(space)
         self.register_buffer("warming_up", torch.tensor(True))

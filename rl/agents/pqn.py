@@ -14,6 +14,7 @@ from rl.core.agent import Buffer, Needs, Progress
 from rl.core.errors import ArgumentError
 from rl.core.rows import FINAL, Tensors, extra_fields, final_observations, valid_or_timed_out, zeroed
 from rl.core.spec import EnvSpec
+from rl.nets.actions import discrete_choices
 from rl.nets.factory import with_layers
 from rl.nets.mlp import Net
 from rl.nets.modes import evaluation_mode
@@ -48,6 +49,7 @@ class PQN(EpochAgent):
         action_masks: bool = True,
     ) -> None:
         super().__init__()
+        discrete_choices("pqn", spec.action_space)
         steps = checks.whole("rollout_steps", rollout_steps)
         if checks.whole("minibatch_size", minibatch_size) > (samples := steps * spec.num_envs):
             raise ArgumentError(

@@ -12,6 +12,7 @@ from rl.agents.off_policy import ActorCritic, BoundedPolicy, UpdateSchedule, act
 from rl.core import checks
 from rl.core.rows import Tensors, Transitions
 from rl.core.spec import EnvSpec
+from rl.nets.actions import bounded_box
 from rl.nets.mlp import Net
 from rl.nets.modes import evaluation_mode
 from rl.nets.target import Target
@@ -77,6 +78,8 @@ class SAC(ActorCritic):
         self.tau = checks.number("tau", checks.positive("tau", tau), 0, 1)
         self.learn_temperature = checks.flag("learn_temperature", learn_temperature)
 
+        if self.policy_class is SquashedGaussianPolicy:  # So that a variant is refused by its own name.
+            bounded_box(type(self).__name__.lower(), spec.action_space)
         self.policy = self.policy_class(spec, net, normalize_observations)
         self.target_entropy = checks.number(
             "target_entropy", self.usual_entropy() if target_entropy is None else target_entropy

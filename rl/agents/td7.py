@@ -55,6 +55,7 @@ class TD7(ActorCritic):
     """conf/agent/td7.yaml explains the arguments."""
 
     policy: EmbeddedPolicy
+    policy_class = EmbeddedPolicy
 
     def __init__(
         self, spec: EnvSpec, net: Net, embedding: int = 256, policy_delay: int = 2, target_period: int = 250,
@@ -73,7 +74,7 @@ class TD7(ActorCritic):
         self.target_noise = checks.number("target_noise", target_noise, 0)
         self.target_noise_clip = checks.number("target_noise_clip", target_noise_clip, 0)
         size, nets = checks.whole("embedding", embedding), (net, critic_net or net)
-        self.policy = policy = EmbeddedPolicy(spec, nets, size, exploration_noise, normalize_observations)
+        self.policy = policy = self.policy_class(spec, nets, size, exploration_noise, normalize_observations)
         inputs = policy.encoder.size + policy.scaler.size
         self.critics = nn.ModuleList(BesideEmbeddings(nets[1], inputs, 1, size, 2) for _ in range(2))
         self.target_actor, self.target_critics = Target(policy.actor), Target(self.critics)

@@ -38,6 +38,13 @@ def discrete_choices(agent: str, space: Space[Any]) -> int:
     return int(space.n)
 
 
+def bounded_box(agent: str, space: Space[Any]) -> spaces.Box:
+    if not isinstance(space, spaces.Box) or not is_bounded(space).all():
+        others = "agent=dqn, agent=sac or agent=ppo" if isinstance(space, spaces.Discrete) else "agent=ppo"
+        raise refuse_actions(agent, space, "a Box with finite bounds", f"Try {others}.")
+    return space
+
+
 class BoxScaler(nn.Module):
     """Maps [-1, 1] to the env's bounds and clips. Parts that are unbounded keep their scale."""
 

@@ -59,6 +59,11 @@ class NetFactory:
                 f"The agent asks {self._key} {self._name} for {key}={asked[key]}, which it does not take. "
                 f"Give it that parameter, or build such layers into it and set agent.{key}={_LAYERS[key]}."
             )
+        for key, own in getattr(self._make, "arguments", {}).items():
+            if key in _LAYERS and asked.get(key, own) != own:
+                raise ConfigError(
+                    f"{self._key}.{key} is {own}, and the agent's {asked[key]}. Set agent.{key} instead."
+                )
         if "images" in self._named:
             keys["images"] = images
         hints = {"copies": copies, "output_gain": output_gain}

@@ -26,4 +26,4 @@ def categorical_projection(probabilities: Tensor, values: Tensor, atoms: Tensor)
     count = len(atoms)
     places = ((values - atoms[0]) / (atoms[-1] - atoms[0]) * (count - 1)).clamp(0, count - 1)
     shares = (1 - (places.unsqueeze(-1) - torch.arange(count, device=atoms.device)).abs()).clamp_min(0)
-    return (probabilities.unsqueeze(-2) @ shares).squeeze(-2)
+    return (probabilities.unsqueeze(-1) * shares).sum(-2)  # No matrix product, which `precision` may round.

@@ -303,3 +303,19 @@ def test_draws_are_those_of_eager_code_and_an_argument_is_changed_in_place():
 def test_compiled_code_leaves_tiny_numbers_to_other_code():
     Accelerator(compiles=True)(torch.neg)(torch.ones(1))
     assert torch.tensor(1e-30) * 1e-10 > 0
+
+
+def test_operations_in_place_that_read_what_they_write_and_ranges_with_tensors_as_ends(programs):
+    def step(x):
+        shifted, square = x.clone(), x[:, :4].clone()
+        shifted[:, :-1] = shifted[:, 1:]
+        products = (
+            square.clone().addmm_(square, square),
+            square[None].clone().baddbmm_(square[None], square[None]),
+        )
+        return [shifted, *products, x.clone().cumsum_(1), square.mul_(square), torch.linspace(0, x.max(), 5)]
+
+    compiled = Accelerator(compiles=True)(step)
+    for x in torch.randn(2, 4, 70):
+        torch.testing.assert_close(compiled(x), step(x))
+    assert len(programs) == 1

@@ -246,8 +246,9 @@ def plain(inputs, outputs):
 @pytest.mark.parametrize(
     ("overrides", "words"),
     [
-        (("agent=tqc", "env=cartpole"), "a Box with finite bounds"),
-        slow(("agent=pqn", "env=pendulum"), "Discrete actions"),
+        (("agent=tqc", "env=cartpole"), "agent tqc cannot"),
+        slow(("agent=pqn", "env=pendulum"), "agent pqn cannot"),
+        slow(("agent=crossq", "+net.normalization=layer"), "Set agent.normalization"),
         slow(("agent=tqc", "agent.dropped=25"), "agent.dropped"),
         slow(("agent=rainbow", "env=cartpole", "agent.noise=0"), "never explore"),
         slow(("agent=pqn", "env=cartpole", "buffer=per"), "on-policy"),

@@ -11,6 +11,7 @@ from rl.accel.cpp.rules import RULES
 from rl.accel.recorder import Call, Trace, View, is_draw, leaves
 
 _UNFILLED = ("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "is_same_size")
+_IN_PLACE = ("cumsum", "index_copy", "scatter", "scatter_add")  # The rules that allow for it.
 _LOOK_BACK, _LONGEST_LOOP = 24, 48  # In kernels, and in statements.
 
 
@@ -41,15 +42,37 @@ def _lower(builder: Builder, call: Call) -> None:
         return  # Its results are other views of what is there.
     name, in_place = name.removesuffix("_"), name.endswith("_")
     given = torch_internals.named_arguments(operation, call.args, call.kwargs)
-    if any(view.dtype not in TYPES for view in views + results) or len(writes) > in_place:
+    if (
+        any(view.dtype not in TYPES for view in views + results)
+        or len(writes) != in_place
+        or (in_place and not results)
+    ):
         raise Unsupported
+    if in_place and any(
+        _overlap(results[0], view)
+        for view in views[1:]
+        if view != results[0] or name not in elementwise.EXPRESSIONS
+    ):
+        raise Unsupported  # The result then depends on the order of torch's own loop.
     if name in elementwise.EXPRESSIONS and len(results) == 1:
         elementwise.lower(builder, name, in_place, given, results[0])
         return
-    rule = RULES.get(f"{name}.{overload}")
+    rule = None if in_place and name not in _IN_PLACE else RULES.get(f"{name}.{overload}")
     if rule is None or any(v.dtype == torch.bfloat16 or not math.prod(v.shape) for v in views + results):
         raise Unsupported
     rule(builder, call.result, *given.values())
+
+
+def _overlap(one: View, other: View) -> bool:
+    """Whether the stretches of memory that they span meet."""
+    if one.storage != other.storage:
+        return False
+    starts, ends = [], []
+    for view in (one, other):
+        span = 1 + sum((size - 1) * stride for size, stride in zip(view.shape, view.strides, strict=True))
+        starts.append(view.offset * view.dtype.itemsize)
+        ends.append((view.offset + span) * view.dtype.itemsize)
+    return max(starts) < min(ends)
 
 
 def _written(call: Call) -> list[View]:
