@@ -15,7 +15,7 @@ from rl.vec.device import AutoresetEnvs
 COUNT = 4096
 
 
-def ours(actions: torch.Tensor, compiled: bool, threads: int) -> Callable[[], float]:
+def ours(actions: torch.Tensor, compiled: bool) -> Callable[[], float]:
     envs, batches = (
         AutoresetEnvs(CartPole(), COUNT, torch.device("cpu"), False),
         itertools.cycle(actions.unsqueeze(-1)),
@@ -25,7 +25,7 @@ def ours(actions: torch.Tensor, compiled: bool, threads: int) -> Callable[[], fl
 
     @torch.no_grad()
     def measure() -> float:
-        torch.set_num_threads(threads)
+        torch.set_num_threads(1)
         return rate(lambda: envs.step(next(batches)), COUNT)
 
     return measure
@@ -42,10 +42,7 @@ def theirs(actions: torch.Tensor) -> Callable[[], float]:
 
 if __name__ == "__main__":
     actions = torch.randint(2, (101, COUNT))
-    contenders = {
-        "eager, threads=1": ours(actions, False, 1),
-        **{f"compiled, threads={threads}": ours(actions, True, threads) for threads in (1, 2)},
-    }
+    contenders = {"eager": ours(actions, False), "compiled": ours(actions, True)}
     samples = in_turns({"Gymnasium": theirs(actions)} | contenders, 15)
     show("CartPole x4,096", samples, "steps a second")
     for name in contenders:

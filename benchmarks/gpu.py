@@ -29,7 +29,7 @@ def per_second(clock: str, overrides: str) -> float:
 def main() -> None:
     print(torch.cuda.get_device_name())
     speeds = in_turns({"PPO": partial(per_second, "train_seconds", f"{PPO} total_steps=1e8")}, 3)
-    show(f"{PPO}; target 10,000,000", speeds, "training steps a second")
+    show(f"{PPO}; target 20,000,000", speeds, "training steps a second")
 
     scoring = ("eval.every=4000", "eval.episodes=20", "log.every=1")
     times = [seconds_to(-200, *ON_GPU, *scoring, f"seed={seed}") for seed in range(5)]

@@ -28,6 +28,8 @@ def sequential(inputs: int, outputs: int, hidden: Sequence[int], activation: str
 
 def main(wanted: list[str], old: Path) -> None:
     for (name, task), mode in itertools.product(TASKS.items(), ("eager", "compiled")):
+        if task.algorithm in ("TQC", "CrossQ"):  # The release has neither.
+            continue
         if wanted and not any(text in f"{name}-{mode}" for text in wanted):
             continue
         overrides = f"{task.overrides} compile={mode == 'compiled'}"

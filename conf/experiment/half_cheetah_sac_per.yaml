@@ -7,3 +7,7 @@ defaults:
 
 total_steps: 200_000
 compile: true
+vec:
+  num_envs: 4
+agent:
+  learning_rate: 3e-4

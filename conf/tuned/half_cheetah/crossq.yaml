@@ -3,6 +3,8 @@ preset: half_cheetah/crossq
 total_steps: 100_000
 critic_net:
   hidden: [256, 256]  # The paper's 2,048 take some 40 times as long on a CPU.
+vec:
+  num_envs: 1
 agent:
   rollout_steps: 4
 log:

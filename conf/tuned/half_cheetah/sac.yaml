@@ -1,9 +1,11 @@
 # @package _global_
-# The agent's defaults, not tuned here.
 preset: half_cheetah/sac
 total_steps: 1_000_000
+vec:
+  num_envs: 1
 agent:
   rollout_steps: 4
+  learning_rate: 1e-3
   learning_starts: 5_000
 log:
   every: 5_000
