@@ -20,7 +20,10 @@ CASES: list[tuple[str, int, float | None]] = [
     *((f"env=pendulum agent={a} buffer={b}", 3, -170) for a in ("sac", "td3", "ddpg") for b in BUFFERS),
     ("env=pendulum agent=sac buffer=per num_workers=2 vec=subproc vec.num_envs=4", 3, -170),
     *((f"env=cartpole agent={a} buffer={b}", 3, 475) for a in DQNS for b in BUFFERS),
-    *((f"env=pendulum agent={a}", 3, least) for a, least in (("crossq", -200), ("tqc", -200), ("droq", -170), ("td7", None))),
+    *(
+        (f"env=pendulum agent={a}", 3, least)
+        for a, least in (("crossq", -200), ("tqc", -200), ("droq", -170), ("td7", None))
+    ),
     *((f"env=acrobot agent={a}", 3, -80) for a in ("qrdqn", "rainbow")),
     ("env=cartpole agent=pqn", 3, 495),
     ("env=cartpole agent=sac", 3, 475),

@@ -1,6 +1,6 @@
 """Training time until Pendulum's evaluation return first reaches -200, beside Stable-Baselines3's PPO.
 
-Start-up and evaluation are left out. With each seed, all are scored on the same 20 episodes.
+Ours runs eagerly. Start-up and evaluation are left out. With each seed, all are scored on the same 20 episodes.
 """
 
 import statistics
@@ -44,7 +44,7 @@ def stable_baselines(seed: int) -> float:
 
 def manyfold(overrides: str, seed: int) -> float:
     scoring = f"seed={seed} eval.every=4000 eval.episodes={EPISODES} eval.num_envs={EPISODES} log.every=1"
-    return seconds_to(SOLVED, "env=pendulum", *scoring.split(), *overrides.split())
+    return seconds_to(SOLVED, "env=pendulum", "compile=false", *scoring.split(), *overrides.split())
 
 
 def main() -> None:

@@ -66,7 +66,7 @@ def some(*default):
     return [name if name in default else slow(name) for name in RECENT]
 
 
-@pytest.mark.parametrize("name", RECENT)
+@pytest.mark.parametrize("name", some("tqc", "td7", "qrdqn", "crossq"))
 def test_a_termination_ends_the_return(name):
     assert learned_values(name, partial(Clock, 3, "both"), [0, 1, 2]) == pytest.approx(
         [1.75, 1.5, 1], abs=0.08
@@ -95,7 +95,7 @@ def test_the_best_action_is_found_in_the_envs_own_units(name):
     assert all(env.miss(side, policy(side)) < 0.1 for side in (0, 1))
 
 
-@pytest.mark.parametrize("name", RECENT)
+@pytest.mark.parametrize("name", some("droq", "rainbow", "pqn"))
 @pytest.mark.parametrize("generated", [False, slow(True)])
 def test_compiled_it_trains_as_eager_does(name, generated, request):
     if not generated:

@@ -96,7 +96,12 @@ def of_reduction(reduction: Reduction) -> Function:
 
     def suits_vectors(number: int) -> tuple[bool, int, bool, bool]:
         size, strides = nest.axes[number]
-        return size >= _LANES // 2 and max(strides[1:]) <= 1, min(size, _LANES), number in kept, strides[0] == 1
+        return (
+            size >= _LANES // 2 and max(strides[1:]) <= 1,
+            min(size, _LANES),
+            number in kept,
+            strides[0] == 1,
+        )
 
     inner = max(kept + reduced, key=suits_vectors, default=-1)
     terms, outer = math.prod(nest.axes[n].size for n in reduced), [n for n in kept if n != inner]
