@@ -9,7 +9,15 @@ from functools import partial
 
 from benchmarks.common import ROOT, compare, in_turns, show
 
-SWEEP = (sys.executable, str(ROOT / "train.py"), "-m", "env=cartpole", "total_steps=30000", "logger=none")
+SWEEP = (
+    sys.executable,
+    str(ROOT / "train.py"),
+    "-m",
+    "env=cartpole",
+    "total_steps=30000",
+    "logger=none",
+    "compile=false",
+)
 
 
 def seconds(*overrides: str) -> float:

@@ -1,6 +1,7 @@
 """Training time until Pendulum's evaluation return first reaches -200, beside Stable-Baselines3's PPO.
 
-Ours runs eagerly. Start-up and evaluation are left out. With each seed, all are scored on the same 20 episodes.
+Ours runs eagerly. Start-up and evaluation are left out.
+With each seed, all are scored on the same 20 episodes.
 """
 
 import statistics

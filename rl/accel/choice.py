@@ -60,8 +60,10 @@ def chosen_accelerator(
 
 def numerics(accelerator: Accelerator) -> dict[str, Any]:
     """What of it decides the rounding."""
-    on_cpu = accelerator.compiles and not accelerator.capture
-    return {
-        "compiled": accelerator.compiles,
-        "blas": "+".join(each.name for each in blas.chosen()) if on_cpu else None,
-    }
+    found: dict[str, Any] = {"compiled": accelerator.compiles}
+    if accelerator.compiles and not accelerator.capture:
+        found |= {
+            "blas": "+".join(each.name for each in blas.chosen()),
+            "the C++ compiler": cache.toolchain(),
+        }
+    return found

@@ -8,7 +8,7 @@ import torch
 
 from rl.accel.compile import Accelerator
 from rl.accel.cpp import cache
-from tests.commands import ROOT
+from tests.commands import ROOT, SMALL, resume, train
 
 SOURCE = 'extern "C" int answer() { return %d; }'
 
@@ -72,3 +72,13 @@ def test_a_compiler_that_fails_leaves_the_step_eager(caplog):
     Path("cxx").write_text("#!/bin/sh\necho 'error: out of luck' >&2; exit 1\n")
     assert Accelerator(compiles=True)(torch.neg)(torch.tensor(3.0)) == -3
     assert "out of luck" in caplog.text
+
+
+@pytest.mark.slow
+def test_a_resume_with_another_compiler_is_not_exact(capsys):
+    train("run", *SMALL["a2c"], "compile=true", "total_steps=60")
+    assert resume("run", "total_steps=120")["exact"]
+    Path("cxx").write_text(Path("cxx").read_text().replace('"$@"', '"$@" -D__NEWER__'))
+    cache._toolchain.cache_clear()
+    assert not resume("run", "total_steps=180")["exact"]
+    assert "the C++ compiler was" in capsys.readouterr().err

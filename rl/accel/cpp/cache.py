@@ -47,14 +47,22 @@ def _run(command: list[str], source: str) -> str:
 def _toolchain(*command: str) -> str:
     """The compiler's own macros tell its version, the C library's, and the processor's instructions."""
     macros = _run([*command, *_FLAGS, "-x", "c++", "-E", "-dM", "-"], "#include <climits>")
-    return "\n".join([*command, *_FLAGS, *sorted(macros.splitlines())])
+    return hashlib.sha256("\n".join([*_FLAGS, *sorted(macros.splitlines())]).encode()).hexdigest()
+
+
+def toolchain() -> str | None:
+    """A short name for all of that, which decides the rounding. None if nothing can be built."""
+    try:
+        return _toolchain(*command)[:8] if (command := compiler()) else None
+    except Untraceable:
+        return None
 
 
 def library(source: str) -> ctypes.CDLL:
     """Jobs that want the same one build it once. An entry that fails its checksum is built again."""
     if (command := compiler()) is None:
         raise Untraceable("no C++ compiler was found")
-    key = hashlib.sha256((_toolchain(*command) + source).encode()).hexdigest()
+    key = hashlib.sha256("\n".join([*command, _toolchain(*command), source]).encode()).hexdigest()
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         own, entry = Path(scratch, f"{key}.so"), folder() / key
 
