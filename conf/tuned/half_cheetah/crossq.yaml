@@ -1,8 +1,9 @@
 # @package _global_
+# Not tuned.
 preset: half_cheetah/crossq
 total_steps: 100_000
 critic_net:
-  hidden: [256, 256]  # The paper's 2,048 take some 40 times as long on a CPU.
+  hidden: [256, 256]  # The paper's 2,048 are too slow for a CPU.
 vec:
   num_envs: 1
 agent:

@@ -1,6 +1,6 @@
 # @package _global_
 preset: minatar/pqn
-total_steps: 2_000_000
+total_steps: 3_000_000
 agent:
   learning_rate: 1e-3
 log:
