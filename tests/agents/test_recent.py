@@ -66,7 +66,7 @@ def some(*default):
     return [name if name in default else slow(name) for name in RECENT]
 
 
-@pytest.mark.parametrize("name", some("tqc", "td7", "qrdqn", "crossq"))
+@pytest.mark.parametrize("name", some("tqc", "qrdqn", "discrete_sac"))
 def test_a_termination_ends_the_return(name):
     assert learned_values(name, partial(Clock, 3, "both"), [0, 1, 2]) == pytest.approx(
         [1.75, 1.5, 1], abs=0.08
@@ -80,7 +80,7 @@ def test_an_env_that_only_truncates_is_worth_the_endless_sum(name):
     )
 
 
-@pytest.mark.parametrize("name", some("discrete_sac"))
+@pytest.mark.parametrize("name", some())
 def test_the_best_action_is_found_in_the_envs_own_units(name):
     actions = "discrete" if name in CHOOSING else "box"
     settings = {"learning_rate": 0.01, "learning_rate_schedule": "linear"}

@@ -74,7 +74,7 @@ def test_the_run_folder(finished_run):
         (["env=gym", "env.id=nowhere:Env-v0"], "no module nowhere"),
         (["env._target_=nowhere.Env"], "env._target_ is nowhere.Env, which cannot be loaded"),
         (["agent=dqn"], "needs Discrete actions. Try agent=sac"),
-        (["agent=sac", "env=cartpole"], "needs a Box with finite bounds. Try agent=dqn"),
+        (["agent=td3", "env=cartpole"], "needs a Box with finite bounds. Try agent=dqn"),
         (probe("Sampler", actions="text"), "agent ppo cannot handle the env's action space"),
         (probe("Sampler", observations="text"), "no fixed size"),
         (["vec.num_envs=0"], "vec.num_envs must be a whole number of at least 1, not 0"),
