@@ -68,7 +68,6 @@ class Graph:
             [] if turns else [place for place in self._used if storages[place] in recorder.trace.written]
         )
         self._changed = [(place, inputs[place]) for place in changed]
-        self._on_cpu = self._program is not None
         if self._program is not None:
             self._transfer = Transfer(self._inputs, self._program.outputs)
 
@@ -158,7 +157,7 @@ class Graph:
         for fill in self.fills:
             fill()
         given = [tensors[place] for place in self._used]
-        if self._on_cpu:
+        if self._program is not None:
             outputs = self._transfer.around(self.launch, given)
         else:
             torch_internals.copy_all(self._inputs, given)

@@ -15,9 +15,8 @@ from rl.accel import torch_internals
 
 log = logging.getLogger(__name__)
 
-_NARROWEST = (
-    64  # A narrower layer gains nothing, so most networks' first and last ones keep all their digits.
-)
+# A narrower layer gains nothing, so most networks' first and last ones keep all their digits.
+_NARROWEST = 64
 _PRODUCTS = {torch.mm, torch.bmm, torch.matmul, Tensor.mm, Tensor.bmm, Tensor.matmul, Tensor.__matmul__}
 
 

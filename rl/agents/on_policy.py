@@ -7,7 +7,7 @@ from rl.accel.compile import as_unit
 from rl.agents.critic import Critic, as_fields
 from rl.core import checks
 from rl.core.agent import Accelerate, Policy
-from rl.core.rows import FINAL, Tensors, extra_fields, fresh_starts, valid_transitions, zeroed
+from rl.core.rows import FINAL, Tensors, extra_fields, fresh_starts, now_and_next, valid_transitions, zeroed
 from rl.core.spec import EnvSpec
 from rl.nets.actions import NEVER, action_mask, stochastic_head
 from rl.nets.memory import Memory
@@ -148,10 +148,7 @@ class Advantages(nn.Module):
             batch |= {name: _filled(batch[name], valid) for name in seen}
         for name in extra_fields(rows):
             if name not in ("log_probs", "carry.actor"):
-                batch[name], batch[f"next.{name}"] = (
-                    zeroed(rows[name][:-1], valid),
-                    zeroed(rows.get(f"{FINAL}.{name}", rows[name])[1:], valid),
-                )
+                batch |= {key: zeroed(field, valid) for key, field in now_and_next(rows, name).items()}
         batch |= {"advantages": advantages, "returns": critic.targets(targets, valid), "valid": valid.float()}
         fit = losses.explained_variance(values.flatten(), targets.flatten(), batch["valid"].flatten())
         return {name: self._samples(field) for name, field in batch.items()}, {"explained_variance": fit}

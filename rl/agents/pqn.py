@@ -12,7 +12,15 @@ from rl.agents.epochs import EpochAgent
 from rl.core import checks
 from rl.core.agent import Buffer, Needs, Progress
 from rl.core.errors import ArgumentError
-from rl.core.rows import FINAL, Tensors, extra_fields, final_observations, valid_or_timed_out, zeroed
+from rl.core.rows import (
+    FINAL,
+    Tensors,
+    extra_fields,
+    final_observations,
+    now_and_next,
+    valid_or_timed_out,
+    zeroed,
+)
 from rl.core.spec import EnvSpec
 from rl.nets.actions import discrete_choices
 from rl.nets.factory import with_layers
@@ -91,7 +99,7 @@ class PQN(EpochAgent):
         now = as_fields("features", self.policy.encoder.segments(rows)) | {"actions": rows["actions"]}
         fields = {name: field[:-1] for name, field in now.items()}
         for name in extra_fields(rows):
-            fields |= {name: rows[name][:-1], f"next.{name}": rows.get(f"{FINAL}.{name}", rows[name])[1:]}
+            fields |= now_and_next(rows, name)
         fields |= {"returns": returns, "valid": valid.float()}
         return {name: zeroed(field, valid).flatten(0, 2) for name, field in fields.items()}
 

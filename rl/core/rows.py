@@ -89,6 +89,11 @@ def extra_fields(rows: Tensors) -> list[str]:
     return [name for name in rows if name.partition("[")[0] not in _FIXED and name.partition(".")[0] != FINAL]
 
 
+def now_and_next(rows: Tensors, name: str) -> Tensors:
+    """A further field for each transition: under its name, and one step later under `next.NAME`."""
+    return {name: rows[name][:-1], f"next.{name}": rows.get(f"{FINAL}.{name}", rows[name])[1:]}
+
+
 def final_observations(rows: Tensors) -> Tensors:
     """The `final` fields from row 1 on, under the names of a step's."""
     return {n.removeprefix(f"{FINAL}."): field[1:] for n, field in rows.items() if n.startswith(f"{FINAL}.")}

@@ -20,7 +20,7 @@ Shapes = Mapping[str, tuple[tuple[int, ...], np.dtype[Any]]]
 _CACHE_LINE = 64
 
 
-def _offsets(shapes: Shapes) -> list[int]:
+def packed_offsets(shapes: Shapes) -> list[int]:
     offsets = [0]
     for shape, dtype in shapes.values():
         size = math.prod(shape) * dtype.itemsize
@@ -29,14 +29,14 @@ def _offsets(shapes: Shapes) -> list[int]:
 
 
 def packed_size(shapes: Shapes) -> int:
-    return max(_offsets(shapes)[-1], _CACHE_LINE)
+    return max(packed_offsets(shapes)[-1], _CACHE_LINE)
 
 
 def packed_arrays(shapes: Shapes, memory: Any) -> Arrays:
     """Arrays laid end to end in `memory`, each starting on its own cache line."""
     return {
         name: np.ndarray(shape, dtype, memory, offset)
-        for (name, (shape, dtype)), offset in zip(shapes.items(), _offsets(shapes), strict=False)
+        for (name, (shape, dtype)), offset in zip(shapes.items(), packed_offsets(shapes), strict=False)
     }
 
 

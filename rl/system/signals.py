@@ -68,14 +68,11 @@ class StopRequest:
     @contextlib.contextmanager
     def watching(self, heartbeat: Callable[[], int] = int, timeout: float | None = None) -> Iterator[None]:
         """Raises `Stalled` inside if the heartbeat stops for `timeout`, or for long after a signal."""
-        self.watch(heartbeat, timeout)
+        self._watched = heartbeat, timeout
         try:
             yield
         finally:
             self.unwatch()
-
-    def watch(self, heartbeat: Callable[[], int], timeout: float | None = None) -> None:
-        self._watched = heartbeat, timeout
 
     def unwatch(self) -> None:
         self._watched = None

@@ -19,7 +19,8 @@ from rl.core.spec import EnvSpec
 from rl.system import ranks
 from rl.system.attributes import Changes
 from rl.system.random_streams import restore_generator
-from rl.training.direct import Arrays, DirectRollout, tensors
+from rl.system.shared import Arrays
+from rl.training.direct import DirectRollout, tensors
 
 
 class Round(NamedTuple):
@@ -115,11 +116,8 @@ class Collector:
         spare = derived_seed(self._seed, Role.RESTART, self._rounds)
         return self._envs.restore(state["envs"], derived_seeds(spare, Role.TRAIN_ENV, self._indices))
 
+    @torch.no_grad()
     def collect(self) -> Round:
-        with torch.no_grad():
-            return self._collect()
-
-    def _collect(self) -> Round:
         started, compiling = perf_counter(), self._wrap.seconds
         noises = self._policy.noise((self._rollout_steps, *self._shape), self._generator)
         outcomes: list[Outcome] = []

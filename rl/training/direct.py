@@ -13,8 +13,7 @@ from torch import Tensor
 from rl.accel.compile import Step
 from rl.core.outcomes import Outcome
 from rl.core.rows import Tensors
-
-Arrays = dict[str, np.ndarray]
+from rl.system.shared import Arrays, packed_offsets
 
 
 class DirectRollout:
@@ -64,10 +63,9 @@ class DirectRollout:
         """In torch's memory, which is aligned: rounding can depend on that."""
         if not self._places:
             like = self.step | {"actions": actions} | {f"carry.{n}": field for n, field in self.carry.items()}
-            self._size = 0
-            for name, field in like.items():
-                self._places.append((name, (count, *field.shape), field.dtype, self._size))
-                self._size += -(-count * field.nbytes // 64) * 64
+            shapes = {name: ((count, *field.shape), field.dtype) for name, field in like.items()}
+            *starts, self._size = packed_offsets(shapes)
+            self._places = [(name, *shapes[name], start) for name, start in zip(shapes, starts, strict=True)]
         memory = torch.empty(self._size, dtype=torch.uint8).numpy()
         return {name: np.ndarray(shape, dtype, memory, start) for name, shape, dtype, start in self._places}
 

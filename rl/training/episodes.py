@@ -29,9 +29,8 @@ def episode_sums(
     boundaries = ((ended | rows["first"][1:, :, 0]) * times).cummax(0).values
     bases = torch.cat([sums[:1], sums.gather(0, boundaries.unsqueeze(-1).expand_as(gains))])
     totals = sums[1:] - bases[:-1]
-    if (
-        whole is not None
-    ):  # No first episode counts, even one that ended early, or short ones would be favoured.
+    if whole is not None:
+        # No first episode counts, even one that ended before its cut, or short ones would be favoured.
         ended, whole = ended & (whole | (ended.cumsum(0) > 1)), whole | ended.any(0)
     slots = list(map(str, range(totals.shape[-1] - 2)))
     columns = [totals[..., 0], totals[..., 1], *team_metrics(slots, totals[..., 2:]).values()]

@@ -208,11 +208,8 @@ class Run:
 
     def _unless_stuck(self, ask: Callable[[], Any]) -> Any:
         try:
-            self.stop.watch(self.source.heartbeat)
-            try:
+            with self.stop.watching(self.source.heartbeat):
                 return ask()
-            finally:
-                self.stop.unwatch()
         except Stalled:
             if ranks.count() > 1:  # The others are waiting for a sum, and cannot save with this one.
                 raise

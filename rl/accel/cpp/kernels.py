@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -140,7 +140,7 @@ class Builder:
     def reduce(self, out: View, reducer: Reducer, term: str, *operands: View) -> View:
         """`out` has the operands' axes, with size 1 on those that are reduced."""
         spread = [broadcast(operand, _common_shape(operands)) for operand in operands]
-        self.kernels.append(Reduction(reducer, Statement(replace(out, number=-1), term, spread)))
+        self.kernels.append(Reduction(reducer, Statement(out, term, spread)))
         return out
 
 

@@ -52,8 +52,7 @@ class Program:
         runs: list[list[Any]] = [
             list(run) for _, run in itertools.groupby(parts, lambda part: isinstance(part, Call))
         ]
-        self.source = self._source(runs)
-        self._library = cache.library(self.source)
+        self._library = cache.library(self._source(runs))
         self._steps: list[Callable[[], int | None]] = []
         for number, run in enumerate(runs):
             if isinstance(run[0], Call):
