@@ -19,7 +19,7 @@ def train(run: "Run") -> dict[str, Any]:
     from rl.accel.choice import chosen_accelerator, chosen_device
     from rl.config.agents import build_agent
     from rl.config.envs import EnvRecipes
-    from rl.config.nodes import keys_of, partials
+    from rl.config.nodes import inherited_parameters, keys_of, partials
     from rl.core.seeding import Role, derived_seed
     from rl.runs.warm_start import warm_start
     from rl.system import ranks
@@ -56,7 +56,10 @@ def train(run: "Run") -> dict[str, Any]:
 
     with keys_of("buffer"):
         own_seed = derived_seed(seed, Role.BUFFER, ranks.rank())
-        buffer = instantiate(nodes.buffer)(spec=spec, needs=agent.needs, device=device, seed=own_seed)
+        make_buffer = instantiate(nodes.buffer)
+        if "goal_rules" in inherited_parameters(make_buffer.func):
+            make_buffer.keywords["goal_rules"] = run.closing(env.goal_rules())
+        buffer = make_buffer(spec=spec, needs=agent.needs, device=device, seed=own_seed)
 
     callbacks = {}
     for name, node in nodes.callbacks.items():

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
-import cpprb
 import numpy as np
 import psutil
 import torch
@@ -15,11 +15,14 @@ from rl.core.agent import Needs, Progress
 from rl.core.spec import EnvSpec
 
 SIZE, BATCH, OBSERVATION, ACTION = 2**20, 256, 17, 6  # HalfCheetah's shapes.
+NEEDS = Needs(False, 1, 1, BATCH, 1, 0.99)
 
 
-def filled(observations: Box, num_envs: int, capacity: int) -> PrioritizedBuffer:
+def filled(
+    observations: Box, num_envs: int, capacity: int, kind: type = PrioritizedBuffer, needs: Needs = NEEDS
+) -> Any:
     spec = EnvSpec(observations, Box(-1, 1, (ACTION,)), num_envs)
-    buffer = PrioritizedBuffer(spec, Needs(False, 1, 1, BATCH, 1, 0.99), torch.device("cpu"), 0, capacity)
+    buffer = kind(spec, needs, torch.device("cpu"), 0, capacity)
     steps = capacity // num_envs // 256
     shape = (steps + 1, num_envs, 1)
     rows = {
@@ -41,6 +44,8 @@ def ours(num_envs: int, kernels: bool = True) -> Callable[[], float]:
 
 
 def theirs() -> Callable[[], float]:
+    import cpprb
+
     sizes = {"obs": OBSERVATION, "next_obs": OBSERVATION, "act": ACTION, "rew": 1, "done": 1}
     buffer = cpprb.PrioritizedReplayBuffer(SIZE, {name: {"shape": n} for name, n in sizes.items()}, alpha=0.6)
     random = np.random.default_rng(0)

@@ -74,16 +74,25 @@ TASKS = {
         {"policy_kwargs": {"net_arch": [256, 256]}},
         "agent=crossq critic_net.hidden=[256,256] agent.learning_starts=100",
     ),
+    "sac-her-maze": Task(
+        *("SAC", "gymnasium_robotics:PointMaze_UMaze-v3", 1, 200),
+        {"learning_starts": 300},  # Its hindsight needs a whole episode.
+        "agent=sac buffer=her agent.learning_starts=300",
+    ),
 }
 
 
 def peer(library: str, threads: int, task: Task, pipe: Any) -> None:
     import torch
+    from stable_baselines3 import HerReplayBuffer
     from stable_baselines3.common.env_util import make_vec_env
 
     torch.set_num_threads(threads)
     algorithm = getattr(__import__(library), task.algorithm)
-    model = algorithm("MlpPolicy", make_vec_env(task.env, task.num_envs, seed=0), seed=0, **task.theirs)
+    policy, settings = "MlpPolicy", task.theirs
+    if "buffer=her" in task.ours:
+        policy, settings = "MultiInputPolicy", settings | {"replay_buffer_class": HerReplayBuffer}
+    model = algorithm(policy, make_vec_env(task.env, task.num_envs, seed=0), seed=0, **settings)
     while steps := pipe.recv():
         before, began = model.num_timesteps, time.perf_counter()
         model.learn(steps, reset_num_timesteps=False)
@@ -109,7 +118,8 @@ def main(names: list[str]) -> None:
     for name in names:
         task = TASKS[name]
         contrib = task.algorithm in ("TQC", "CrossQ")
-        makers = {} if contrib else {"SBX": partial(peer, "sbx", 1, task)}  # JAX takes every core.
+        recent = contrib or "buffer=her" in task.ours
+        makers = {} if recent else {"SBX": partial(peer, "sbx", 1, task)}  # JAX takes every core.
         for threads in (1, 2):
             makers[f"SB3, threads={threads}"] = partial(
                 peer, "sb3_contrib" if contrib else "stable_baselines3", threads, task
@@ -129,10 +139,10 @@ def main(names: list[str]) -> None:
                 print(f"  {label}: about {extra:.0f} s of compiling")
         ppo, sb3, compiled = task.algorithm == "PPO", best(samples, "SB3"), best(samples, "Manyfold compiled")
         compare("eager over SB3", best(samples, "Manyfold eager"), sb3, 2 if ppo else None)
-        compare("compiled over SB3", compiled, sb3, 4 if ppo else 2 if contrib else None)
-        if not contrib:
+        compare("compiled over SB3", compiled, sb3, 4 if ppo else 2 if recent else None)
+        if not recent:
             compare("compiled over SBX", compiled, samples["SBX"], 1 if ppo else 1.5)
-        if task.algorithm == "SAC":
+        if name == "sac-pendulum":
             limit = arithmetic_limit()
             for threads in (1, 2):
                 share = statistics.median(samples[f"Manyfold compiled, threads={threads}"]) / (

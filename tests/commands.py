@@ -44,6 +44,8 @@ DQN_FAMILY, CONTINUOUS = (
     ("dqn", "double_dqn", "dueling_dqn", "d3qn", "qrdqn", "rainbow"),
     ("ddpg", "td3", "sac", "tqc", "droq", "crossq", "td7"),
 )
+REPLAY_TEAMS = ("vdn", "qmix", "maddpg")
+MEMORY = ("agent.memory=4", "agent.sequence_length=3", "agent.burn_in=2")
 # A few rounds of every agent. A test checks that none is missing.
 SMALL = {
     "ppo": (
@@ -57,6 +59,7 @@ SMALL = {
     **{name: (f"agent={name}", "env=cartpole", "vec.num_envs=2", *_REPLAY) for name in DQN_FAMILY},
     **{name: (f"agent={name}", "vec.num_envs=2", *_REPLAY) for name in CONTINUOUS},
     **{name: (f"agent={name}", *_TEAM) for name in ("ippo", "mappo")},
+    **{name: (f"agent={name}", *team_probe("Shifts"), "vec.num_envs=2", *_REPLAY) for name in REPLAY_TEAMS},
     "pqn": (
         "agent=pqn",
         "env=cartpole",
@@ -65,6 +68,8 @@ SMALL = {
         "agent.minibatch_size=16",
     ),
 }
+SMALL["vdn"] += MEMORY
+SMALL["qmix"] += MEMORY
 SMALL["crossq"] += ("critic_net.hidden=[16]",)
 SMALL["qrdqn"] += ("agent.quantiles=5",)
 SMALL["td7"] += (

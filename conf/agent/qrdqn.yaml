@@ -22,3 +22,8 @@ agent:
   max_grad_norm: null
   normalize_observations: false
   action_masks: true                # Obey observation["action_mask"], if the env has one.
+  memory: 0                         # dqn.yaml explains these five.
+  sequence_length: 16
+  burn_in: 4
+  share_parameters: true
+  agent_id: true

@@ -1,5 +1,5 @@
 # @package _global_
-# Needs agent=ippo or agent=mappo.
+# Needs an agent for teams, such as mappo.
 defaults:
   - override /net@_global_.net: cnn_small
 

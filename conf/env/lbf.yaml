@@ -1,4 +1,4 @@
-# Needs the lbf extra, and agent=ippo or agent=mappo.
+# Needs the lbf extra, and an agent for teams, such as mappo.
 _target_: rl.envs.lbf.Foraging
 id: Foraging-8x8-2p-2f-coop-v3
 kwargs: {}

@@ -1,4 +1,4 @@
-# Needs the mpe extra, and agent=ippo or agent=mappo. +env.kwargs.N=5 reaches the scenario.
+# Needs the mpe extra, and an agent for teams, such as mappo. +env.kwargs.N=5 reaches the scenario.
 _target_: rl.envs.mpe.make_mpe
 scenario: simple_spread
 kwargs: {}

@@ -1,4 +1,4 @@
-# Needs the smarts extra (1 GB), and agent=ippo or agent=mappo.
+# Needs the smarts extra (1 GB), and an agent for teams, such as mappo.
 _target_: rl.envs.smarts.Smarts
 scenario: lane_drop     # Or the folder of a built scenario.
 num_agents: 3

@@ -13,7 +13,7 @@ from rl.core.spec import EnvSpec
 from rl.nets.memory import Memory
 from rl.nets.mlp import Net
 from rl.nets.normalizers import Moments
-from rl.nets.preprocessor import Image, Preprocessor, forward_in_chunks, joined
+from rl.nets.preprocessor import Preprocessor, beside_state, forward_in_chunks, joined
 
 
 def as_fields(name: str, segments: Sequence[Tensor]) -> Tensors:
@@ -51,11 +51,7 @@ class Critic(nn.Module):
         super().__init__()
         if state is not None and spec.team is None:
             raise ConfigError("A central critic needs a team's global state. For one agent, use agent=ppo.")
-        inputs, options = encoder.size + (state.size if state else 0), {}
-        if state and state.images:
-            options["images"] = encoder.images + [
-                Image(encoder.size + at, shape) for at, shape in state.images
-            ]
+        inputs, options = encoder.size + (state.size if state else 0), beside_state(encoder, state)
         self.state = state
         self.net = net(inputs, memory or 1, output_gain=1.0, **options)
         self.memory = Memory(memory, 1, output_gain=1.0) if memory else None

@@ -22,10 +22,12 @@ class SoftmaxPolicy(Policy):
     warming_up: Tensor
     fresh_on_warm_start = ("warming_up",)
 
-    def __init__(self, spec: EnvSpec, net: Net, normalize_observations: bool) -> None:
+    def __init__(self, spec: EnvSpec, net: Net, normalize_observations: bool, agent_id: bool = False) -> None:
         super().__init__()
         self.choices = discrete_choices("sac", spec.action_space)
-        self.encoder = Preprocessor(spec, checks.flag("normalize_observations", normalize_observations))
+        self.encoder = Preprocessor(
+            spec, checks.flag("normalize_observations", normalize_observations), agent_id
+        )
         self.scaler, self.mask = ChoiceScaler(spec.action_space), action_mask(spec, True)
         self.actor = net(self.encoder.size, self.choices)
         self.register_buffer("warming_up", torch.tensor(True))

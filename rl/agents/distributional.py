@@ -1,6 +1,7 @@
 """What the agents share that learn a distribution of each action's return."""
 
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -40,27 +41,29 @@ class ReturnDistributions(nn.Module):
 
 
 class DistributionalDQN(DQN):
-    """Its `net` must build `ReturnDistributions`."""
+    """`head(net, inputs, actions)` must build `ReturnDistributions`."""
 
-    def __init__(self, spec: EnvSpec, net: Net, **kwargs: Any) -> None:
+    def __init__(self, spec: EnvSpec, net: Net, head: Net, **kwargs: Any) -> None:
         if "loss" in kwargs:
             raise ArgumentError(
                 "loss is DQN's. An agent that learns distributions has its own, so leave it out."
             )
         discrete_choices(type(self).__name__.lower(), spec.action_space)
+        self._head = head
         super().__init__(spec, net, **kwargs)
+
+    def q_net(self, net: Net) -> Net:
+        return partial(self._head, super().q_net(net))
 
     def outputs_now_and_next(self, batch: Transitions) -> tuple[Tensor, Tensor]:
         """Those of the actions taken, and the target network's of the best next ones."""
         q: Any = self.policy.q
         target: Any = self.target.net
         with torch.no_grad(), evaluation_mode(q), self.while_bootstrapping():
-            features = self.policy.encoder(batch.next_observations)
-            following = target.outputs(features)
-            choices = self.policy.best(
-                q(features) if self.double_q else q.mean(following), batch.next_observations
-            )
-        return _of(q.outputs(self.policy.encoder(batch.observations)), batch.actions), _of(following, choices)
+            following = target.outputs(self.features(batch.next_observations, for_target=True))
+            preferences = q(self.features(batch.next_observations)) if self.double_q else q.mean(following)
+            choices = self.policy.best(preferences, batch.next_observations)
+        return _of(q.outputs(self.features(batch.observations)), batch.actions), _of(following, choices)
 
     def while_bootstrapping(self) -> AbstractContextManager[Any]:
         return nullcontext()

@@ -1,5 +1,8 @@
 """Deep Q-learning (Mnih et al., 2015), with double Q-learning and a dueling head as settings."""
 
+from functools import partial
+from typing import Any
+
 import torch
 from torch import Generator, Tensor, nn
 
@@ -7,15 +10,17 @@ from rl.accel.optimizer import Optimizer
 from rl.agents.off_policy import ReplayAgent, UpdateSchedule
 from rl.core import checks
 from rl.core.agent import Policy, Progress
-from rl.core.rows import Tensors, Transitions, detached
+from rl.core.rows import Tensors, Transitions, Windows, detached
 from rl.core.spec import EnvSpec
 from rl.nets.actions import NEVER, ChoiceScaler, action_mask, discrete_choices
 from rl.nets.mlp import Net
 from rl.nets.modes import evaluation_mode
 from rl.nets.preprocessor import Preprocessor
+from rl.nets.recurrent import Recurrent, Remembered, memory_in
 from rl.nets.target import Target
 from rl.ops import losses
 from rl.ops.schedules import ramp
+from rl.ops.windows import transitions, window_priorities
 
 
 class Dueling(nn.Module):
@@ -36,16 +41,28 @@ class EpsilonGreedy(Policy):
     fresh_on_warm_start = ("epsilon",)
 
     def __init__(
-        self, spec: EnvSpec, net: Net, dueling: bool, normalize_observations: bool, action_masks: bool
+        self,
+        spec: EnvSpec,
+        net: Net,
+        dueling: bool,
+        normalize_observations: bool,
+        action_masks: bool,
+        agent_id: bool = False,
     ) -> None:
         super().__init__()
         space = spec.action_space
         self._choices = discrete_choices("dqn", space)
-        self.encoder = Preprocessor(spec, checks.flag("normalize_observations", normalize_observations))
+        self.encoder = Preprocessor(
+            spec, checks.flag("normalize_observations", normalize_observations), agent_id
+        )
         self.scaler, self.mask = ChoiceScaler(space), action_mask(spec, action_masks)
         sizes = self.encoder.size, self._choices
         self.q = Dueling(net, *sizes) if checks.flag("dueling", dueling) else net(*sizes)
         self.register_buffer("epsilon", torch.tensor(1.0))
+        self._memories = list(filter(None, [memory_in(self.q)]))  # A list, as they belong to `q`.
+
+    def initial_carry(self, shape: tuple[int, ...]) -> Tensors:
+        return {"q": self.epsilon.new_zeros(*shape, self._memories[0].size)} if self._memories else {}
 
     def noise(self, shape: tuple[int, ...], generator: Generator) -> Tensor:
         return torch.rand(*shape, 2, generator=generator, device=generator.device)
@@ -57,7 +74,11 @@ class EpsilonGreedy(Policy):
         return values.argmax(-1, keepdim=True)
 
     def act(self, step: Tensors, carry: Tensors, noise: Tensor | None) -> tuple[Tensor, Tensors]:
-        actions = self.best(self.q(self.encoder.forward(step)), step)
+        features: Any = self.encoder.forward(step)
+        for memory in self._memories:
+            features = Remembered(memory.step(memory.gates(features), carry["q"]))
+            carry = {"q": features.state}
+        actions = self.best(self.q(features), step)
         if noise is None:
             return actions, carry
         coin, pick = noise.split(1, -1)
@@ -77,6 +98,7 @@ class DQN(ReplayAgent):
 
     policy: EpsilonGreedy
     policy_class = EpsilonGreedy
+    trains_teams = True
 
     def __init__(
         self,
@@ -100,6 +122,10 @@ class DQN(ReplayAgent):
         exploration_fraction: float = 0.1,
         normalize_observations: bool = False,
         action_masks: bool = False,
+        agent_id: bool = True,
+        memory: int = 0,
+        sequence_length: int = 16,
+        burn_in: int = 4,
     ) -> None:
         super().__init__(
             UpdateSchedule(rollout_steps, replay_ratio, learning_starts, batch_size, n_step, gamma)
@@ -111,21 +137,66 @@ class DQN(ReplayAgent):
         self.final_epsilon = checks.number("final_epsilon", final_epsilon, 0, 1)
         self.exploration_fraction = checks.number("exploration_fraction", exploration_fraction, 0, 1)
 
-        self.policy = self.policy_class(spec, net, dueling, normalize_observations, action_masks)
+        self.memory_size = checks.whole("memory", memory, least=0)
+        self.sequence_length = checks.whole("sequence_length", sequence_length)
+        burn_in = checks.whole("burn_in", burn_in, least=0)
+        if self.memory_size:
+            self.needs = self.needs._replace(
+                window=self.sequence_length, burn_in=burn_in, carry_size=self.memory_size
+            )
+            vars(self)["update"] = self.update_on_windows
+
+        ids = {"agent_id": True} if checks.flag("agent_id", agent_id) and spec.num_agents > 1 else {}
+        self.policy = self.policy_class(
+            spec, self.q_net(net), dueling, normalize_observations, action_masks, **ids
+        )
         self.target = Target(self.policy.q)
         self.optimizer = Optimizer.of(self, ("policy",), learning_rate, learning_rate_schedule, max_grad_norm)
 
+    def q_net(self, net: Net) -> Net:
+        """What builds the Q-network, from the config's `net`."""
+        return partial(Recurrent, net, size=self.memory_size) if self.memory_size else net
+
+    def features(self, observations: Tensors, for_target: bool = False) -> Any:
+        """What the Q-network, or its target, reads. With memory the two differ."""
+        if self.memory_size:
+            return Remembered(observations["memory.target" if for_target else "memory"])
+        return self.policy.encoder(observations)
+
+    def remembered(self, windows: Windows) -> Windows:
+        """What follows the burn-in, with both networks' memories among its fields."""
+        own, target, burn_in = memory_in(self.policy.q), memory_in(self.target), self.needs.burn_in
+        if own is None or target is None:
+            return windows
+        fields = own.replayed(windows, self.policy.encoder, burn_in)
+        with torch.no_grad():
+            fields |= {
+                f"{n}.target": f for n, f in target.replayed(windows, self.policy.encoder, burn_in).items()
+            }
+        windows = windows.since(burn_in)
+        return windows._replace(
+            observations={n: f for n, f in windows.observations.items() if n != "carry.q"} | fields
+        )
+
+    def update_on_windows(self, windows: Windows) -> tuple[Tensor | None, Tensors]:
+        """With memory this stands before `update`, which gets the windows' steps as `Transitions`."""
+        windows, needs = self.remembered(windows), self.needs
+        td_errors, metrics = type(self).update(self, transitions(windows, needs.n_step, needs.gamma))
+        valid = windows.valid[: needs.window]
+        return None if td_errors is None else window_priorities(
+            td_errors.reshape(valid.shape), valid
+        ), metrics
+
     def values_and_targets(self, batch: Transitions) -> tuple[Tensor, Tensor]:
         """Q of the actions taken, and what it should be. Each is [batch, agent]."""
-        q, encoder = self.policy.q, self.policy.encoder
+        q = self.policy.q
         with torch.no_grad(), evaluation_mode(q):
-            next_features = encoder(batch.next_observations)
-            next_values = self.target(next_features)
+            next_values = self.target(self.features(batch.next_observations, for_target=True))
             # Double Q-learning (van Hasselt et al., 2016): one network selects, the other evaluates.
-            preferences = q(next_features) if self.double_q else next_values
+            preferences = q(self.features(batch.next_observations)) if self.double_q else next_values
             choices = self.policy.best(preferences, batch.next_observations)
             targets = batch.rewards + batch.discounts * next_values.gather(-1, choices).squeeze(-1)
-        return q(encoder(batch.observations)).gather(-1, batch.actions).squeeze(-1), targets
+        return q(self.features(batch.observations)).gather(-1, batch.actions).squeeze(-1), targets
 
     def loss(self, batch: Transitions) -> tuple[Tensor, Tensors]:
         """The loss and its metrics. Their `td_errors` [batch, agent] become the priorities."""
@@ -142,8 +213,11 @@ class DQN(ReplayAgent):
     def learn_from(self, batch: Transitions, number: int) -> tuple[Tensor | None, Tensors]:
         result = self.update(batch)
         if number % self.target_period == 0:
-            self.target.follow(self.tau)
+            self.update_targets()
         return result
+
+    def update_targets(self) -> None:
+        self.target.follow(self.tau)
 
     def explore(self, progress: Progress) -> Tensors:
         if self.replay.updates:

@@ -73,15 +73,23 @@ class ReplayAgent(Agent):
     def learn(self, buffer: Buffer, progress: Progress) -> Tensors:
         for optimizer in self._optimizers:
             optimizer.learning_rate.set(progress.before)
-        policy: Any = self.policy
-        policy.encoder.observe(buffer.rollout)
+        self.observe(getattr(buffer, "as_sampled", buffer.rollout))
         calls, replayed = ((buffer, number) for number in self.replay.due(buffer, progress)), self._replayed
         updates = replayed.each(calls) if isinstance(replayed, Unit) else list(starmap(replayed, calls))
         return mean_metrics(updates) | self.explore(progress)
 
+    def observe(self, rows: Tensors) -> None:
+        """Add a round to the normalisers' statistics."""
+        policy: Any = self.policy
+        policy.encoder.observe(rows)
+
     def _replayed(self, buffer: Buffer, number: int) -> Tensors:
         batch, slots = buffer.sample()
         td_errors, metrics = self.learn_from(batch, number)
+        if td_errors is not None and batch.weights.shape[1] > 1:  # A team's transitions have stand-ins.
+            td_errors = td_errors.reshape(*batch.weights.shape, -1).where(
+                batch.weights.unsqueeze(-1) > 0, 0.0
+            )
         buffer.update_priorities(slots, td_errors)
         return metrics
 
@@ -161,10 +169,14 @@ class BoundedPolicy(Policy):
     warming_up: Tensor
     fresh_on_warm_start = ("warming_up",)
 
-    def __init__(self, agent: str, spec: EnvSpec, normalize_observations: bool) -> None:
+    def __init__(
+        self, agent: str, spec: EnvSpec, normalize_observations: bool, agent_id: bool = False
+    ) -> None:
         super().__init__()
         space = bounded_box(agent, spec.action_space)
-        self.encoder = Preprocessor(spec, checks.flag("normalize_observations", normalize_observations))
+        self.encoder = Preprocessor(
+            spec, checks.flag("normalize_observations", normalize_observations), agent_id
+        )
         self.scaler = BoxScaler(space)
         self.register_buffer("warming_up", torch.tensor(True))
 

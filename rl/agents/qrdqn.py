@@ -20,7 +20,7 @@ class QRDQN(DistributionalDQN):
         self, spec: EnvSpec, net: Net, quantiles: int = 200, dueling: bool = False, **kwargs: Any
     ) -> None:
         size = checks.whole("quantiles", quantiles)
-        super().__init__(spec, partial(ReturnDistributions, net, size=size, dueling=dueling), **kwargs)
+        super().__init__(spec, net, partial(ReturnDistributions, size=size, dueling=dueling), **kwargs)
         self.optimizer.adjust(eps=0.01 / self.needs.batch_size)
 
     def loss(self, batch: Transitions) -> tuple[Tensor, Tensors]:

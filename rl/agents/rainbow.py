@@ -74,8 +74,8 @@ class Rainbow(DistributionalDQN):
         if checks.number("least_return", least_return) >= checks.number("most_return", most_return):
             raise ArgumentError(f"least_return must be under agent.most_return ({most_return}).")
         support = torch.linspace(least_return, most_return, checks.whole("atoms", atoms, least=2))
-        net = partial(Categorical, with_layers(net, noise=noise), atoms=support, dueling=dueling)
-        super().__init__(spec, net, **kwargs)
+        head = partial(Categorical, atoms=support, dueling=dueling)
+        super().__init__(spec, with_layers(net, noise=noise), head, **kwargs)
         if not self.final_epsilon and not noisy_layers(self.policy):
             raise ArgumentError(
                 "noise and agent.final_epsilon are both 0, so it would never explore. Raise one."

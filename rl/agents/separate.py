@@ -14,8 +14,10 @@ import torch
 from torch import Generator, Tensor, nn
 from torch.nn.functional import pad
 
+from rl.agents.off_policy import ReplayAgent
 from rl.core.agent import Accelerate, Agent, Buffer, Policy, Progress
-from rl.core.rows import Tensors, mean_metrics
+from rl.core.errors import ConfigError
+from rl.core.rows import Tensors, Windows, mean_metrics
 from rl.core.spec import EnvSpec
 
 
@@ -75,32 +77,81 @@ def _joined(parts: list[Tensors], axis: int) -> Tensors:
     return {name: torch.cat([part[name] for part in parts], axis) for name in parts[0]}
 
 
-class SeparateAgents(Agent):
-    """`make(spec=...)` builds one on-policy learner."""
-
+class _Separate(Agent):
     policy: SeparatePolicies
     trains_teams = True
 
-    def __init__(self, make: Callable[..., Agent], spec: EnvSpec) -> None:
-        super().__init__()
-        assert spec.team is not None
-        own = spec.team.action_spaces if spec.team.mixed else [spec.action_space] * spec.num_agents
-        specs = [dataclasses.replace(spec, action_space=space, num_agents=1) for space in own]
-        self._names, self._agents = spec.agents, [make(spec=each) for each in specs]
-        self.members = nn.ModuleList(self._agents)
-        self.policy = SeparatePolicies([agent.policy for agent in self._agents], specs, spec.team.mixed)
-        self.needs, self.info_keys = self._agents[0].needs, self._agents[0].info_keys
+    def _join(self, agents: list[Any], policy: SeparatePolicies, names: list[str]) -> None:
+        self._names, self._agents, self.members, self.policy = names, agents, nn.ModuleList(agents), policy
+        self.needs, self.info_keys = agents[0].needs, agents[0].info_keys
+
+    def _named(self, each: list[Tensors]) -> Tensors:
+        pairs = zip(self._names, each, strict=True)
+        return mean_metrics(each) | {f"{key}/{name}": v for name, own in pairs for key, v in own.items()}
+
+    def accelerate(self, wrap: Accelerate) -> None:
+        super().accelerate(wrap)
+        for agent in self._agents:
+            agent.accelerate(wrap)
+
+
+class SeparateAgents(_Separate):
+    """On-policy learners, each with its own part of the round."""
 
     def learn(self, buffer: Buffer, progress: Progress) -> Tensors:
         each = []
         for slot, agent in enumerate(self._agents):
-            own: Any = SimpleNamespace(rollout=self.policy.share(buffer.rollout, slot, 2))
+            own = SimpleNamespace(rollout=self.policy.share(buffer.rollout, slot, 2))
             each.append(agent.learn(own, progress))
-        named = {
-            f"{key}/{name}": v for name, own in zip(self._names, each, strict=True) for key, v in own.items()
-        }
-        return mean_metrics(each) | named
+        return self._named(each)
 
-    def accelerate(self, wrap: Accelerate) -> None:
-        for agent in self._agents:
-            agent.accelerate(wrap)
+
+class SeparateReplayAgents(_Separate, ReplayAgent):
+    """Replay learners with one schedule, each with its own part of the same batches."""
+
+    def observe(self, rows: Tensors) -> None:
+        for slot, agent in enumerate(self._agents):
+            agent.observe(self.policy.share(rows, slot, 2))
+
+    def learn_from(self, batch: Any, number: int) -> tuple[Tensor | None, Tensors]:
+        results = [a.learn_from(self._share(batch, slot), number) for slot, a in enumerate(self._agents)]
+        errors = [own.reshape(len(own), -1) for own, _ in results if own is not None]
+        return torch.cat(errors, 1) if errors else None, self._named([metrics for _, metrics in results])
+
+    def _share(self, batch: Any, slot: int) -> Any:
+        axis = 2 if isinstance(batch, Windows) else 1
+        return batch._make(
+            self.policy.share(part, slot, axis)
+            if isinstance(part, dict)
+            else part
+            if axis == 2 and name in ("stored", "weights")
+            else self.policy.share({name: part}, slot, axis)[name]
+            for name, part in batch._asdict().items()
+        )
+
+    def explore(self, progress: Progress) -> Tensors:
+        return mean_metrics([agent.explore(progress) for agent in self._agents])
+
+
+def separate_agents(make: Callable[..., Any], spec: EnvSpec) -> Agent:
+    """`make(spec=...)` builds one learner."""
+    assert spec.team is not None
+    own = spec.team.action_spaces if spec.team.mixed else [spec.action_space] * spec.num_agents
+    specs = [dataclasses.replace(spec, action_space=space, num_agents=1) for space in own]
+    agents = [make(spec=each) for each in specs]
+    team: _Separate
+    if agents[0].needs.on_policy:
+        team = SeparateAgents()
+    elif type(agents[0]).learn is ReplayAgent.learn:
+        team = SeparateReplayAgents(agents[0].replay)
+        for agent in agents:
+            agent.replay = team.replay
+    else:
+        raise ConfigError(
+            f"agent.share_parameters=false has one replay loop for all, and {type(agents[0]).__name__} has "
+            "a `learn` of its own. Move that work to `learn_from`, `observe` or `explore`."
+        )
+    team._join(
+        agents, SeparatePolicies([agent.policy for agent in agents], specs, spec.team.mixed), spec.agents
+    )
+    return team

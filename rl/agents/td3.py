@@ -14,9 +14,14 @@ from rl.nets.target import Target
 
 class DeterministicPolicy(BoundedPolicy):
     def __init__(
-        self, spec: EnvSpec, net: Net, exploration_noise: float, normalize_observations: bool
+        self,
+        spec: EnvSpec,
+        net: Net,
+        exploration_noise: float,
+        normalize_observations: bool,
+        agent_id: bool = False,
     ) -> None:
-        super().__init__("td3/ddpg", spec, normalize_observations)
+        super().__init__("td3/ddpg", spec, normalize_observations, agent_id)
         self._deviation = checks.number("exploration_noise", exploration_noise, 0)
         self.actor = net(self.encoder.size, self.scaler.size)
 

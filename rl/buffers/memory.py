@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from rl.core import checks
+from rl.core.agent import Needs
 from rl.core.errors import ArgumentError
 from rl.core.spec import EnvSpec
 from rl.system.resources import usable_memory
@@ -24,13 +25,16 @@ def large_zeros(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device
     return torch.from_numpy(np.zeros(shape, torch.empty(0, dtype=dtype).numpy().dtype))
 
 
-def slot_bytes(spec: EnvSpec) -> int:
+def slot_bytes(spec: EnvSpec, needs: Needs) -> int:
     observation, stack = 0, spec.frame_stack
     for name, leaf in spec.observation_fields.items():
         frames = stack.size if stack and name.startswith(stack.field) else 1
         observation += math.prod(leaf.space.shape or ()) * spec.observation_dtypes[name].itemsize // frames
     observation *= 1 + spec.finals
-    return spec.num_agents * (observation + 4 * math.prod(spec.action_space.shape or (2,)) + _SMALL_FIELDS)
+    numbers = math.prod(spec.action_space.shape or (2,)) + needs.carry_size
+    states = spec.state_fields.items() if needs.state and not spec.derived_state else ()
+    state = sum(math.prod(leaf.space.shape or ()) * spec.state_dtypes[name].itemsize for name, leaf in states)
+    return spec.num_agents * (observation + 4 * numbers + _SMALL_FIELDS) + state
 
 
 def home(size: int, capacity: int, learner: torch.device, storage: str) -> torch.device:

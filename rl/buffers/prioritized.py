@@ -14,7 +14,7 @@ from rl.buffers.sum_trees import SumTrees
 from rl.core import checks
 from rl.core.agent import Accelerate, Needs, Progress
 from rl.core.errors import ConfigError, TrainingError
-from rl.core.rows import Tensors, Transitions
+from rl.core.rows import Tensors
 from rl.core.spec import EnvSpec
 from rl.ops.schedules import ramp
 from rl.system.random_streams import restore_generator
@@ -66,13 +66,13 @@ class PrioritizedBuffer:
         slots, _, is_valid = self.ring.add(rows)
         return slots, is_valid * self._highest
 
-    def sample(self) -> tuple[Transitions, Tensor]:
+    def sample(self) -> tuple[Any, Tensor]:
         uniforms = torch.rand(
             self._batch_size, dtype=torch.float64, generator=self._generator, device=self.device
         )
         return self._draw(uniforms)
 
-    def _draw(self, uniforms: Tensor) -> tuple[Transitions, Tensor]:
+    def _draw(self, uniforms: Tensor) -> tuple[Any, Tensor]:
         slots, priorities = self.trees.find(uniforms)
         # (N * P)^-beta over its largest value in the batch; N and the total cancel.
         if priorities.is_cpu:  # For a few hundred numbers, NumPy takes a third of torch's time.

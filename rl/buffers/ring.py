@@ -17,9 +17,10 @@ from rl.buffers.memory import home, large_zeros, slot_bytes
 from rl.core import checks
 from rl.core.agent import Needs
 from rl.core.errors import ArgumentError
-from rl.core.rows import FINAL, Tensors, Transitions, extra_fields, valid_or_timed_out
+from rl.core.rows import FINAL, Tensors, Transitions, Windows, extra_fields, mapped, valid_or_timed_out
 from rl.core.spec import EnvSpec, FrameStack
 from rl.ops.returns import n_step_returns
+from rl.ops.windows import transitions
 
 _DEFAULT_CAPACITY, _MOST_CAPACITY = 1_000_000, 10_000_000_000
 
@@ -32,15 +33,22 @@ class Ring:
         self.num_envs, self._needs, self._learner = spec.num_envs, needs, learner
         self._capacity, self._observations = capacity, list(spec.observation_fields)
         self._use_stack(spec.frame_stack)
+        self._is_team, states = spec.team is not None, list(spec.state_fields) if needs.state else []
+        self._states = [] if spec.derived_state else states
+        self._derived = (
+            dict(zip(states, self._observations, strict=True)) if states and spec.derived_state else {}
+        )
         self._note_fields([])
+        span = needs.burn_in + max(needs.window, 1) + needs.n_step
+        keys = f"{span} rows" if needs.window else f"agent.n_step={needs.n_step}"
         for least, what in (
             (needs.batch_size, f"a batch (agent.batch_size={needs.batch_size})"),
-            ((needs.n_step + 1) * spec.num_envs, f"a window of agent.n_step={needs.n_step} in every sub-env"),
+            (span * spec.num_envs, f"a window of {keys} in every sub-env"),
             (needs.rollout_steps * spec.num_envs, f"a round of agent.rollout_steps={needs.rollout_steps}"),
         ):
             if capacity < least:
                 raise ArgumentError(f"capacity is {capacity}, too small for {what}. Use at least {least}.")
-        self.device = home(self.size * slot_bytes(spec), capacity, learner, storage)
+        self.device = home(self.size * slot_bytes(spec, needs), capacity, learner, storage)
         if capacity > _MOST_CAPACITY:
             raise ArgumentError(f"capacity is {capacity:,}, and the limit is {_MOST_CAPACITY:,}. Lower it.")
         self.fields: Tensors = {}  # Allocated on first use, when the actions' shape is known.
@@ -48,6 +56,7 @@ class Ring:
         self._allocate("valid", torch.empty(0, spec.num_agents, dtype=torch.bool, device=self.device))
         self._ones = torch.ones(needs.batch_size, 1, device=self.device)
         self._offsets = torch.arange(needs.n_step, device=self.device).unsqueeze(-1) * spec.num_envs
+        self._times = torch.arange(span, device=self.device).unsqueeze(-1) - needs.burn_in
         # As tensors, since torch converts a Python number anew in every operation.
         self._stride, self._gamma, self._zero = (
             torch.tensor(number, device=self.device) for number in (self.num_envs, needs.gamma, 0.0)
@@ -67,6 +76,7 @@ class Ring:
         """The fields that are read as they were written: by their names in a batch, and in the ring."""
         self._extras = extras
         self._whole = {name: name for name in self._observations if name not in self._stacked}
+        self._whole |= {name: name for name in self._states}
         self._whole |= {name: f"extra.{name}" for name in extras}
 
     def _allocate(self, name: str, like: Tensor) -> None:
@@ -91,12 +101,14 @@ class Ring:
 
         Returns the slots written, and whether each held and now holds the start of a transition.
         """
-        kept = {name: rows[name] for name in (*self._observations, "actions")}
+        kept = {name: rows[name] for name in (*self._observations, *self._states, "actions")}
+        if self._stack or self._is_team or self._needs.window:
+            kept["first"] = rows["first"]
         kept |= {f"extra.{name}": rows[name] for name in self._extras}
         if FINAL in rows:
             kept |= {name: field for name, field in rows.items() if name.partition(".")[0] == FINAL}
         if self._stack:
-            kept |= {name: newest_frames(rows[name]) for name in self._stacked} | {"first": rows["first"]}
+            kept |= {name: newest_frames(rows[name]) for name in self._stacked}
         # What a transition earns is stored with its start; the newest row has none yet.
         for name, values in (("rewards", rows["rewards"][1:]), ("continues", ~rows["terminated"][1:])):
             kept[name] = torch.cat([values, torch.zeros_like(values[:1])])
@@ -123,49 +135,81 @@ class Ring:
                 self._allocate(name, values)
             self.fields[name].index_copy_(0, slots[: len(values)], values)
 
-    def gather(self, slots: Tensor, weights: Tensor | None = None) -> Transitions:
-        """The n-step transitions that start at these slots, on the learner's device."""
+    def gather(self, slots: Tensor, weights: Tensor | None = None) -> Any:
+        """What the agent needs, from these slots on, and on the learner's device."""
+        weights, needs = self._ones if weights is None else weights, self._needs
+        batch: Any
+        if needs.window:
+            batch = self.windows(slots, weights)
+        elif self._is_team:  # Each agent's return stops at its own last step.
+            batch = transitions(self.windows(slots, weights), needs.n_step, needs.gamma)
+        else:
+            batch = self._transitions(slots, weights)
+        return batch if self.device == self._learner else mapped(lambda part: part.to(self._learner), batch)
+
+    @property
+    def rows_held(self) -> tuple[Tensor, Tensor]:
+        """The oldest and the newest, counted over the whole run."""
+        return (self._head - (self.length - 1)).clamp_min(0) + self._history, self._head
+
+    def rows_of(self, slots: Tensor) -> Tensor:
+        """Counted over the whole run."""
+        return self._head - (self._head - slots // self._stride) % self.length
+
+    def windows(self, slots: Tensor, weights: Tensor) -> Windows:
+        drawn = self.rows_of(slots)
+        rows = (drawn + self._times).clamp(*self.rows_held)
+        stored, slots = (rows == drawn + self._times).unsqueeze(-1), slots + (rows - drawn) * self._stride
+        fields = {n: f.unflatten(0, slots.shape) for n, f in self._observed(slots.flatten()).items()}
+        fields |= {name: fields[source].unsqueeze(2) for name, source in self._derived.items()}
+        finals = [name for name in self.fields if name.partition(".")[0] == FINAL]
+        fields |= dict(zip(finals, self.read(slots, *finals), strict=True))
+        *steps, valid, first = self.read(slots, "actions", "rewards", "continues", "valid", "first")
+        starts = torch.cat([first[:1], first[1:] | (~valid & stored)[:-1]])
+        return Windows._make((fields, *steps, valid & stored, starts, stored, weights))
+
+    def _transitions(self, slots: Tensor, weights: Tensor) -> Transitions:
         if self._needs.n_step == 1:
-            rewards, continues = self._read(slots, "rewards", "continues")
+            rewards, continues = self.read(slots, "rewards", "continues")
             discounts, ends = torch.where(continues, self._gamma, self._zero), slots + self._stride
         else:
-            window = self._read(slots + self._offsets, "rewards", "valid", "continues")
+            window = self.read(slots + self._offsets, "rewards", "valid", "continues")
             if FINAL in self.fields:  # What follows such a time-out is another episode's.
-                window[1][1:] &= ~self._read(slots + self._offsets[1:], FINAL)[0]
+                window[1][1:] &= ~self.read(slots + self._offsets[1:], FINAL)[0]
             rewards, discounts, lengths = n_step_returns(window[0], window[1], window[2], self._needs.gamma)
             ends = slots.addcmul(lengths[:, 0], self._stride)
-        (actions,), weights = self._read(slots, "actions"), self._ones if weights is None else weights
+        (actions,) = self.read(slots, "actions")
         batch = Transitions(self._observed(slots), actions, rewards, discounts, self._observed(ends), weights)
         if FINAL in self.fields:
             self._use_finals(batch.next_observations, ends)
-        return batch if self.device == self._learner else _moved(batch, self._learner)
+        return batch
 
     def _use_finals(self, observations: Tensors, slots: Tensor) -> None:
-        known, *finals = self._read(slots, FINAL, *(f"{FINAL}.{name}" for name in self._observations))
+        known, *finals = self.read(slots, FINAL, *(f"{FINAL}.{name}" for name in self._observations))
         for name, final in zip(self._observations, finals, strict=True):
             observations[name] = final.where(
                 known.view(*known.shape, *[1] * (final.ndim - 2)), observations[name]
             )
         for name in (name for name in self._extras if f"{FINAL}.{name}" in self.fields):
-            (observations[name],) = self._read(slots, f"{FINAL}.{name}")
+            (observations[name],) = self.read(slots, f"{FINAL}.{name}")
 
     def _observed(self, slots: Tensor) -> Tensors:
-        fields = dict(zip(self._whole, self._read(slots, *self._whole.values()), strict=True))
+        fields = dict(zip(self._whole, self.read(slots, *self._whole.values()), strict=True))
         if self._stack:
             slots = slots.unsqueeze(-1)
-            (firsts,) = self._read(
+            (firsts,) = self.read(
                 slots - torch.arange(self._history, device=self.device) * self._stride, "first"
             )
             ages, shown = frame_ages(self._stack, firsts[..., 0])
             for name, frames in zip(
-                self._stacked, self._read(slots - ages * self._stride, *self._stacked), strict=True
+                self._stacked, self.read(slots - ages * self._stride, *self._stacked), strict=True
             ):
                 if self._stack.zero_padded:
                     frames = frames * shown.view(*shown.shape, *[1] * (frames.ndim - 2))
                 fields[name] = frames.transpose(1, 2)
         return fields
 
-    def _read(self, slots: Tensor, *names: str) -> list[Tensor]:
+    def read(self, slots: Tensor, *names: str) -> list[Tensor]:
         """Slots past the end wrap around."""
         if slots.is_cpu and not tracing.get():
             return self._read_in_numpy(slots.numpy(), names)
@@ -192,10 +236,3 @@ class Ring:
                 self._allocate(name, values)
             self.fields[name][: len(values)] = values
         self._note_fields([name.removeprefix("extra.") for name in self.fields if name.startswith("extra.")])
-
-
-def _moved(batch: Transitions, device: torch.device) -> Transitions:
-    return Transitions._make(
-        {name: leaf.to(device) for name, leaf in part.items()} if isinstance(part, dict) else part.to(device)
-        for part in batch
-    )

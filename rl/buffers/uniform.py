@@ -10,7 +10,7 @@ from torch import Tensor
 from rl.accel.compile import as_unit
 from rl.buffers.ring import Ring
 from rl.core.agent import Accelerate, Needs, Progress
-from rl.core.rows import Tensors, Transitions
+from rl.core.rows import Tensors
 from rl.core.spec import EnvSpec
 from rl.system.random_streams import restore_generator
 
@@ -62,11 +62,11 @@ class UniformBuffer:
         self._oldest.add_(dropped)
         self._count.add_(is_valid.sum() - dropped)
 
-    def sample(self) -> tuple[Transitions, Tensor]:
+    def sample(self) -> tuple[Any, Tensor]:
         draws = torch.randint(2**62, (self._needs.batch_size,), generator=self._generator, device=self.device)
         return self._draw(draws)
 
-    def _draw(self, draws: Tensor) -> tuple[Transitions, Tensor]:
+    def _draw(self, draws: Tensor) -> tuple[Any, Tensor]:
         places = (draws % self._count + self._oldest) % self.ring.size
         slots = self._queue.index_select(0, places)
         return self.ring.gather(slots), slots

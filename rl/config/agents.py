@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from rl.accel.optimizer import Optimizer, refuse_unowned
-from rl.agents.separate import SeparateAgents
+from rl.agents.separate import separate_agents
 from rl.config.allocations import Allocations
 from rl.config.nodes import Config, agent_node, inherited_parameters, keys_of, recipe
 from rl.core import checks
@@ -19,6 +19,7 @@ from rl.core.seeding import Role, derived_seed
 from rl.core.spec import EnvSpec
 from rl.core.team import Team
 from rl.nets.factory import NetFactory
+from rl.nets.modes import batch_norms
 from rl.nets.preprocessor import Preprocessor
 from rl.nets.target import refuse_stale_targets
 from rl.system.random_streams import seed_global_streams
@@ -42,7 +43,7 @@ def build_agent(
         Allocations(config, device),
         contextlib.nullcontext() if device.type == "cpu" else device,
     ):
-        agent = make(spec=spec) if shared or not spec.team else SeparateAgents(make, spec)
+        agent = make(spec=spec) if shared or not spec.team else separate_agents(make, spec)
     if not isinstance(agent, Agent):
         raise ConfigError(
             f"agent._target_ must name a subclass of rl.core.agent.Agent, not {type(agent).__name__}."
@@ -53,6 +54,11 @@ def build_agent(
                 f"The agent's {name} is bfloat16, which no checkpoint holds. "
                 "Keep it float32, and use torch.autocast."
             )
+    if getattr(agent, "needs", None) and agent.needs.window and batch_norms(agent):
+        raise ConfigError(
+            f"{kind.__name__} learns from windows of rows here, whose masked rows would enter the statistics "
+            "of the network's batch normalisation. Use layer normalisation."
+        )
     refuse_stale_targets(agent)
     if config.get("optimizer"):
         _choose_optimizer(agent, config["optimizer"])
@@ -119,7 +125,7 @@ def _check_team(team: Team, kind: Any, shared: bool) -> None:
     if not getattr(kind, "trains_teams", True):
         raise ConfigError(
             f"The env has a team of {len(team.agents)}, and {kind.__name__} cannot train teams: its updates "
-            "take no account of agents that leave or join. Use agent=ippo or agent=mappo."
+            "take no account of agents that leave or join. Use agent=mappo, dqn, qmix or maddpg."
         )
     if nested := [space for space in team.action_spaces if Layout(space).nested]:
         raise ConfigError(
@@ -128,6 +134,6 @@ def _check_team(team: Team, kind: Any, shared: bool) -> None:
     if team.mixed and shared:
         kinds = ", ".join(dict.fromkeys(map(str, team.action_spaces)))
         raise ConfigError(
-            f"Shared parameters cannot serve the team's mixed kinds of action ({kinds}). "
-            "Use agent=ippo or agent=mappo with agent.share_parameters=false."
+            f"Shared parameters or a common critic cannot serve the team's mixed kinds of action "
+            f"({kinds}). Use agent=ippo or agent=mappo with agent.share_parameters=false."
         )

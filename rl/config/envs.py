@@ -18,8 +18,11 @@ from rl.core.spec import EnvSpec, compare_spaces
 from rl.envs import classic
 from rl.envs.batched import TorchEnv, TorchSimulator
 from rl.envs.check import check_env
+from rl.envs.goals import GoalRules
 from rl.envs.gym import find_spec, make_gym
+from rl.envs.teams import as_gymnasium
 from rl.envs.wrapped import Wrapped
+from rl.system.random_streams import global_streams_kept
 from rl.system.recipe import Recipe
 from rl.system.resources import own_cores
 from rl.vec.device import EnvsOnHost, make_device_envs
@@ -104,6 +107,21 @@ class EnvRecipes:
         if not self.has_single:
             raise ConfigError("A video is of one Gymnasium env, and this env is a whole batch.")
         return self.single
+
+    def goal_rules(self) -> GoalRules:
+        """From a further copy of the training env."""
+        if not self.has_single:
+            raise ConfigError(
+                "buffer=her needs the compute_reward and compute_terminated of one Gymnasium env, and this "
+                "env is a whole batch. Use buffer=uniform."
+            )
+        with global_streams_kept():
+            env = (self.single if self._is_batch else self.for_training)()
+            try:
+                return GoalRules(as_gymnasium(env), self._settings.clip_rewards)
+            except ConfigError:
+                env.close()
+                raise
 
     def check(self) -> None:
         if not self.has_single:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from rl.config.nodes import NAMED_SECTIONS, Config
+from rl.config.nodes import LATER_DQN_KEYS, NAMED_SECTIONS, Config
 
 # A resume may change these, since training's results do not depend on them.
 _FREE = (
@@ -19,8 +19,7 @@ _ADDED: dict[str, Any] = {
     "env.frame_stack": 1,
     "init_from": None,
     "precision": "fp32",
-    "agent.memory": 0,
-    "agent.sequence_length": 16,
+    **{f"agent.{key}": value for key, value in LATER_DQN_KEYS.items()},  # PPO has two of them too.
 }
 
 

@@ -27,7 +27,14 @@ OPEN_SECTIONS = ("critic_net", "optimizer")  # Their keys are a class's own, and
 NAMED_SECTIONS = ("callbacks", "wrappers", "train_wrappers")  # They hold any number of nodes, in order.
 _LAYERS = ("tuned", "tuned_vec", "experiment")
 # Arguments that a run supplies.
-_FACTS = {"spec", "needs", "device", "seed", "inputs", "outputs", "images", "net", "critic_net"}
+_FACTS = {"spec", "needs", "device", "seed", "inputs", "outputs", "images", "net", "critic_net", "goal_rules"}
+LATER_DQN_KEYS = {
+    "share_parameters": True,
+    "agent_id": True,
+    "memory": 0,
+    "sequence_length": 16,
+    "burn_in": 4,
+}
 _HYDRA_KEYS = ("_target_", "_partial_", "_args_", "_convert_", "_recursive_")
 
 
@@ -70,10 +77,15 @@ def inherited_parameters(target: Any) -> set[str]:
 
 
 def agent_node(config: Config) -> Config:
-    """Without `share_parameters`, which is the framework's to act on unless the agent takes it."""
+    """Without `share_parameters`, which is the framework's to act on unless the agent takes it.
+
+    A class that was written before a key came to a shipped file need not take it, while it has that value.
+    """
     node = config["agent"]
-    takes = "share_parameters" in inherited_parameters(located(node.get("_target_"), "agent"))
-    return {key: value for key, value in node.items() if takes or key != "share_parameters"}
+    takes = inherited_parameters(located(node.get("_target_"), "agent"))
+    later = LATER_DQN_KEYS if LATER_DQN_KEYS.keys() <= node.keys() else {}
+    spare = {"share_parameters", *(key for key, value in later.items() if node[key] == value)}
+    return {key: value for key, value in node.items() if key in takes or key not in spare}
 
 
 def partials(config: Config) -> Any:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Generator, Tensor, nn
 
-from rl.core.rows import Tensors, Transitions
+from rl.core.rows import Tensors
 
 Accelerate = Callable[[Callable[..., Any]], Callable[..., Any]]
 
@@ -17,9 +17,13 @@ class Needs(NamedTuple):
     on_policy: bool
     rollout_steps: int  # Steps that each sub-env takes in a round.
     updates_per_step: float  # Roughly; `compile=auto` decides by it.
-    batch_size: int = 1  # These three are for replay.
+    batch_size: int = 1  # The rest are for replay.
     n_step: int = 1
     gamma: float = 1.0
+    window: int = 0  # Unless 0, a batch is `Windows`, each with this many steps to learn from.
+    burn_in: int = 0  # Rows before those.
+    state: bool = False  # Whether the windows hold a team's global state.
+    carry_size: int = 0  # The numbers in one agent's memory, so that the buffer can tell its size.
 
 
 class Progress(NamedTuple):
@@ -35,8 +39,8 @@ class Buffer(Protocol):
 
     def add(self, rows: Tensors, progress: Progress) -> None: ...
 
-    def sample(self) -> tuple[Transitions, Tensor]:
-        """A batch, and the slots it came from."""
+    def sample(self) -> tuple[Any, Tensor]:
+        """`Transitions`, or `Windows` if the agent needs those, and the slots they came from."""
 
     def update_priorities(self, slots: Tensor, td_errors: Tensor | None) -> None: ...
 

@@ -32,7 +32,7 @@ last step's reward and flags, and these fields:
     final.info.KEY         from the step's info, where `info.KEY` is from the reset's
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -54,7 +54,39 @@ class Transitions(NamedTuple):
     rewards: Tensor  # Discounted and summed over the window's k steps.
     discounts: Tensor  # gamma^k, or 0 where the window ends in a termination.
     next_observations: Tensors  # k steps later.
-    weights: Tensor  # Importance weights.
+    weights: Tensor  # Importance weights; 0 for a sample that only stands in for a masked one.
+
+
+class Windows(NamedTuple):
+    """A replay batch of rows that follow one another in a sub-env, shaped [time, batch, agent, ...].
+
+    It has `burn_in` rows before the one that was drawn, `window` from there on, and `n_step` more to
+    bootstrap from. It goes on into the next episode. Entry t of the actions, rewards, `continues` and
+    `valid` describes rows t and t+1.
+    """
+
+    observations: Tensors  # With the rows' further fields, and any `state` and `final` ones.
+    actions: Tensor
+    rewards: Tensor
+    continues: Tensor  # The agent is neither terminated nor absent in the next row.
+    valid: Tensor
+    starts: Tensor  # Memory is emptied before this row.
+    stored: (
+        Tensor  # False past the buffer's oldest or newest row, which is repeated there. One for all agents.
+    )
+    weights: Tensor  # [batch, 1]
+
+    def since(self, time: int) -> "Windows":
+        fields = {name: field[time:] for name, field in self.observations.items()}
+        return Windows._make((fields, *(part[time:] for part in self[1:-1]), self.weights))
+
+
+def mapped(function: Callable[[Tensor], Tensor], batch: Any) -> Any:
+    """`Transitions` or `Windows`, with the function applied to each tensor."""
+    return batch._make(
+        {name: function(leaf) for name, leaf in part.items()} if isinstance(part, dict) else function(part)
+        for part in batch
+    )
 
 
 def valid_transitions(rows: Tensors) -> Tensor:

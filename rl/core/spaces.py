@@ -6,6 +6,7 @@ import numpy as np
 from gymnasium import Space, spaces
 
 MASK = "action_mask"
+GOALS = "achieved_goal", "desired_goal"  # Keys of a goal env's observation.
 
 
 def is_bounded(space: spaces.Box) -> np.ndarray:

@@ -1,7 +1,7 @@
 """What training knows about its envs, and how their observations are named and stored."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -36,6 +36,7 @@ class EnvSpec:
     frame_stack: FrameStack | None = None
     staggered: bool = False  # Whether each sub-env's first episode is cut short.
     finals: bool = False  # Whether the rows have `final` fields.
+    derived_state: bool = field(default=False, compare=False)  # Whether it only repeats the observations.
 
     @classmethod
     def of_team(cls, team: Team, num_envs: int, state_space: Space[Any] | None) -> "EnvSpec":

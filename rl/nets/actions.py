@@ -30,18 +30,20 @@ def refuse_actions(agent: str, space: Space[Any], handles: str, instead: str) ->
     )
 
 
-def discrete_choices(agent: str, space: Space[Any]) -> int:
+def discrete_choices(agent: str, space: Space[Any], team: bool = False) -> int:
     """How many actions there are, for an agent that takes only Discrete ones."""
     if not isinstance(space, spaces.Discrete):
         others = "agent=sac or agent=ppo" if isinstance(space, spaces.Box) else "agent=ppo"
-        raise refuse_actions(agent, space, "Discrete actions", f"Try {others}.")
+        raise refuse_actions(agent, space, "Discrete actions", f"Try {'agent=mappo' if team else others}.")
     return int(space.n)
 
 
-def bounded_box(agent: str, space: Space[Any]) -> spaces.Box:
+def bounded_box(agent: str, space: Space[Any], team: bool = False) -> spaces.Box:
     if not isinstance(space, spaces.Box) or not is_bounded(space).all():
         others = "agent=dqn, agent=sac or agent=ppo" if isinstance(space, spaces.Discrete) else "agent=ppo"
-        raise refuse_actions(agent, space, "a Box with finite bounds", f"Try {others}.")
+        raise refuse_actions(
+            agent, space, "a Box with finite bounds", f"Try {'agent=mappo' if team else others}."
+        )
     return space
 
 

@@ -74,6 +74,13 @@ class Preprocessor(nn.Module):
                 part.observe(values, valid if values.shape[2] == valid.shape[2] else valid.any(2))
 
 
+def beside_state(encoder: Preprocessor, state: Preprocessor | None) -> dict[str, list[Image]]:
+    """The keys for a `net` that reads the encoder's features, and the state's after them."""
+    if state is None or not state.images:
+        return {}
+    return {"images": encoder.images + [Image(encoder.size + at, shape) for at, shape in state.images]}
+
+
 def joined(segments: Sequence[Tensor]) -> Tensor:
     features = [segment / 255 if segment.dtype == torch.uint8 else segment for segment in segments]
     return features[0] if len(features) == 1 else torch.cat(features, -1)

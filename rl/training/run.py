@@ -16,6 +16,7 @@ from rl.config.agents import AgentCheck
 from rl.config.limits import refuse_large_round
 from rl.config.secrets import scrubbed_config
 from rl.core.agent import Agent, Buffer
+from rl.core.envs import info_shapes
 from rl.core.errors import ManyfoldError, TrainingError
 from rl.core.rows import Tensors
 from rl.core.seeding import Role, derived_seed
@@ -149,9 +150,8 @@ class Run:
         self.tally.on_non_finite = self._refuse_divergence
         self.source.policy_changes = self._policy_attributes.changes
         steps, envs = agent.needs.rollout_steps, saved and saved["source"]
-        lost += self.source.start(
-            agent.policy, steps, self.accelerator, envs, agent.info_keys, settings.log_info
-        )
+        keys = [*info_shapes(agent.info_keys).items(), *getattr(self.buffer, "info_keys", ())]
+        lost += self.source.start(agent.policy, steps, self.accelerator, envs, keys, settings.log_info)
         name = self.files.path.name if parallel_jobs() > 1 else None
         self._terminal = Terminal(settings.total_steps, name, settings.outcomes)
         self.stop.unwatch()

@@ -1,6 +1,7 @@
 """Gymnasium envs for training, on our own vector envs."""
 
 import contextlib
+import dataclasses
 import logging
 from collections.abc import Iterator
 from functools import partial
@@ -61,6 +62,7 @@ class HostEnvs(VectorTensors):
         seen: Any = vec.single_observation_space
         if team := vec.metadata.get("team"):
             spec = EnvSpec.of_team(team, vec.num_envs, seen.spaces.get("state"))
+            spec = dataclasses.replace(spec, derived_state="state" not in seen.spaces)
         else:
             actions = vec.metadata.get("nested_actions", vec.single_action_space)
             spec = EnvSpec(seen, actions, vec.num_envs, frame_stack=vec.metadata["frame_stack"])

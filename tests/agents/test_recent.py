@@ -225,7 +225,7 @@ def test_no_target_rests_on_a_forbidden_action(name):
     assert math.isfinite(losses[0]) and losses[0] == losses[1]
 
 
-@pytest.mark.parametrize("name", FILES)
+@pytest.mark.parametrize("name", [*FILES, "vdn", "qmix", "maddpg"])
 def test_it_is_one_short_file_on_public_names(name):
     text, manual = (ROOT / f"rl/agents/{name}.py").read_text(), (ROOT / "docs/architecture.md").read_text()
     assert len(text.splitlines()) <= 150

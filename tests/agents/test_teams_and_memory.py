@@ -11,7 +11,7 @@ from scipy import stats
 import rl
 from rl.agents.dqn import DQN
 from rl.agents.ppo import PPO
-from rl.agents.separate import SeparateAgents
+from rl.agents.separate import separate_agents
 from rl.core.rows import Transitions, fresh_starts
 from rl.core.spec import EnvSpec
 from rl.envs.wrappers import WithActionMask
@@ -29,7 +29,7 @@ FAST = {"learning_rate": 0.02, "learning_rate_schedule": "linear"}
 
 
 def separately(make):
-    return lambda spec, net, **settings: SeparateAgents(partial(make, net=net, **settings), spec)
+    return lambda spec, net, **settings: separate_agents(partial(make, net=net, **settings), spec)
 
 
 @pytest.mark.parametrize("make", [*TEAMS.values(), separately(TEAMS["mappo-gru"]), AGENTS["a2c"]])

@@ -156,7 +156,7 @@ def test_a_team_with_memory_exports():
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [
-        (("env=mpe", "agent=dqn"), "DQN cannot train teams"),
+        (("env=mpe", "agent=pqn"), "PQN cannot train teams"),
         (("env=harvest", "agent=sac", "vec=gpu", "vec.num_envs=2"), "SAC cannot train teams"),
         (("env=cartpole", "agent=mappo"), "needs a team's global state"),
         ((*team_probe("Motley", actions=["box", "discrete"]), "agent=ippo"), "agent.share_parameters=false"),

@@ -7,9 +7,23 @@ import psutil
 import pytest
 
 import rl
-from tests.commands import CONTINUOUS, DQN_FAMILY, SMALL, Started, has_logged, rows, train, until
+from tests.commands import (
+    CONTINUOUS,
+    DQN_FAMILY,
+    REPLAY_TEAMS,
+    SMALL,
+    Started,
+    has_logged,
+    rows,
+    train,
+    until,
+)
 
-GRID = list(itertools.product((*DQN_FAMILY, *CONTINUOUS), ("uniform", "per"), ("sync", "subproc"), (0, 2)))
+GRID = list(
+    itertools.product(
+        (*DQN_FAMILY, *CONTINUOUS, *REPLAY_TEAMS), ("uniform", "per"), ("sync", "subproc"), (0, 2)
+    )
+)
 # `make test` has these. Its resume tests have DQN.
 COVERING = {
     ("d3qn", "per", "sync", 0),

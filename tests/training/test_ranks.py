@@ -67,6 +67,8 @@ def test_an_averaged_update_equals_one_on_the_joined_batch():
         (*SMALL["ppo"], "agent.target_kl=0.002"),
         (*SMALL["sac"], "buffer=per", "num_workers=1"),
         (*SMALL["mappo"], "agent.memory=4"),
+        *(SMALL[name] for name in ("crossq", "tqc", "droq", "td7", "rainbow", "pqn", "qmix", "maddpg")),
+        (*SMALL["dqn"], "env=bit_flipping", "buffer=her"),
     ],
 )
 @pytest.mark.slow

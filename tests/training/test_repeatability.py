@@ -6,7 +6,20 @@ import shutil
 import pytest
 
 import rl
-from tests.commands import ROOT, SMALL, curve, probe, resume, rows, slow, summary, team_probe, train
+from tests.commands import (
+    MEMORY,
+    REPLAY_TEAMS,
+    ROOT,
+    SMALL,
+    curve,
+    probe,
+    resume,
+    rows,
+    slow,
+    summary,
+    team_probe,
+    train,
+)
 
 BUDGET = ("total_steps=700", "log.every=100", "eval.every=250", "eval.max_steps=50")
 
@@ -47,6 +60,8 @@ def assert_resumes_exactly(*overrides):
 def test_every_agent_resumes_exactly(agent, compiled):
     if agent in ("ippo", "mappo"):
         own = (*team_probe("Motley"), "agent.memory=4", f"agent.share_parameters={agent == 'mappo'}")
+    elif agent in REPLAY_TEAMS:
+        own = ("buffer=per", "agent.n_step=2", f"agent.share_parameters={agent == 'qmix'}")
     else:
         own = (
             ("buffer=per", "agent.n_step=2") if agent not in ("ppo", "a2c", "pqn") and len(agent) % 2 else ()
@@ -67,8 +82,24 @@ def test_every_agent_resumes_exactly(agent, compiled):
         (*SMALL["ppo"], *probe("Clock", length=1)),
         slow((*SMALL["sac"], "buffer=per", "num_workers=2", "policy_lag=1", "eval.process=false")),
         slow((*SMALL["ppo"], "num_workers=1")),
+        (*SMALL["dqn"], "env=bit_flipping", "buffer=her", "agent.n_step=2"),
+        slow(
+            (
+                *SMALL["sac"],
+                "env=point_maze",
+                "buffer=her",
+                "compile=true",
+                "agent.normalize_observations=true",
+            )
+        ),
+        slow((*SMALL["rainbow"], *MEMORY, "vec=external", "vec.autoreset_mode=same_step", "compile=true")),
+        slow((*SMALL["dqn"], *MEMORY, *team_probe("Shifts"), "agent.share_parameters=false", "compile=true")),
+        slow((*SMALL["qmix"][:1], *SMALL["qmix"][4:], "env=mpe", "vec=gpu")),
     ],
-    ids=["mujoco", "box2d", "batched", "batched-per", "native-state", "at-an-end", "lag", "evaluator"],
+    ids=[
+        *("mujoco", "box2d", "batched", "batched-per", "native-state", "at-an-end", "lag", "evaluator"),
+        *("hindsight", "maze", "memory", "separate", "batched-team"),
+    ],
 )
 def test_every_kind_of_env_and_collection_resumes_exactly(overrides):
     assert_resumes_exactly(*overrides)

@@ -1,0 +1,23 @@
+# @package _global_
+preset: mpe/vdn
+total_steps: 300_000
+net:
+  hidden: [128, 128]
+  activation: relu
+vec:
+  num_envs: 16
+agent:
+  memory: 0
+  sequence_length: 1
+  batch_size: 128
+  gamma: 0.9
+  replay_ratio: 0.0625
+  learning_rate: 2e-3
+  learning_rate_schedule: linear
+  target_period: 100
+  exploration_fraction: 0.2
+log:
+  every: 10_000
+eval:
+  every: 100_000
+  episodes: 100

@@ -1,0 +1,130 @@
+"""MADDPG (Lowe et al., 2017): each agent's critic reads the global state and all agents' actions."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from gymnasium import spaces
+from torch import Tensor
+
+from rl.accel.optimizer import Optimizer
+from rl.agents.discrete_sac import SoftmaxPolicy
+from rl.agents.off_policy import ActorCritic, UpdateSchedule
+from rl.agents.td3 import DeterministicPolicy
+from rl.core import checks
+from rl.core.errors import ConfigError
+from rl.core.rows import Tensors
+from rl.core.spec import EnvSpec
+from rl.nets.actions import bounded_box
+from rl.nets.mlp import Net
+from rl.nets.preprocessor import Preprocessor, beside_state
+from rl.nets.target import Target
+from rl.nets.teams import PerAgent
+from rl.ops.distributions import gumbel
+from rl.ops.windows import lambda_returns, window_priorities
+
+
+class MADDPG(ActorCritic):
+    """conf/agent/maddpg.yaml explains the arguments. Its batches are `Windows` of one step."""
+
+    policy: Any
+    trains_teams = True
+
+    def __init__(
+        self, spec: EnvSpec, net: Net, share_parameters: bool = True, agent_id: bool = True, critics: int = 1,
+        policy_delay: int = 1, exploration_noise: float = 0.1, output_penalty: float = 1e-3,
+        rollout_steps: int = 25, replay_ratio: float = 0.01, learning_starts: int = 25_000,
+        batch_size: int = 1024, n_step: int = 1, gamma: float = 0.95, learning_rate: float = 0.01,
+        learning_rate_schedule: str = "constant", max_grad_norm: float | None = 0.5, tau: float = 0.01,
+        normalize_observations: bool = False, critic_net: Net | None = None,
+    ) -> None:  # fmt: skip
+        super().__init__(
+            UpdateSchedule(rollout_steps, replay_ratio, learning_starts, batch_size, n_step, gamma)
+        )
+        if spec.team is None:
+            raise ConfigError("agent maddpg needs a team, and the env has one agent. Use agent=ddpg.")
+        self.needs = self.needs._replace(window=1, state=True)
+        self.tau = checks.number("tau", checks.positive("tau", tau), 0, 1)
+        self.policy_delay = checks.whole("policy_delay", policy_delay)
+        self.output_penalty = checks.number("output_penalty", output_penalty, 0)
+        ids, critic_net = checks.flag("agent_id", agent_id), critic_net or net
+        if not checks.flag("share_parameters", share_parameters):
+            ids, net, critic_net = False, *(partial(PerAgent, n, spec.num_agents) for n in (net, critic_net))
+
+        self.discrete = isinstance(spec.action_space, spaces.Discrete)
+        if self.discrete:
+            self.policy = SoftmaxPolicy(spec, net, normalize_observations, ids)
+        else:
+            bounded_box("maddpg", spec.action_space, team=True)
+            self.policy = DeterministicPolicy(spec, net, exploration_noise, normalize_observations, ids)
+        self.width = self.policy.choices if self.discrete else self.policy.scaler.size
+        self.state = Preprocessor(spec, normalize_observations, state=True)
+        inputs = self.policy.encoder.size + self.state.size + spec.num_agents * self.width
+        images = beside_state(self.policy.encoder, self.state)
+        self.critics = critic_net(inputs, 1, copies=checks.whole("critics", critics), **images)
+        self.target_actor, self.target_critics = Target(self.policy.actor), Target(self.critics)
+        settings = learning_rate, learning_rate_schedule, max_grad_norm
+        self.actor_optimizer = Optimizer.of(self, ("policy",), *settings)
+        self.critic_optimizer = Optimizer.of(self, ("critics",), *settings)
+
+    def observe(self, rows: Tensors) -> None:
+        super().observe(rows)
+        self.state.observe(rows)
+
+    def noise(self, actions: Tensor) -> Tensor:
+        """Gumbel noise for the choices: of the actors in the first row, and of their targets after it."""
+        return gumbel(torch.rand(*actions.shape[:-1], self.width * self.discrete, device=actions.device))
+
+    def chosen(self, outputs: Tensor, observations: Tensors, noise: Tensor) -> Tensor:
+        """The actions as a critic reads them. A choice is one-hot, with the gradient of its softmax."""
+        if not self.discrete:
+            return outputs.tanh()
+        soft = (self.policy.allowed(outputs, observations) + noise).softmax(-1)
+        return self.coded(soft.argmax(-1, keepdim=True)) + (soft - soft.detach())
+
+    def coded(self, actions: Tensor) -> Tensor:
+        return (
+            (actions == torch.arange(self.width, device=actions.device)).float() if self.discrete else actions
+        )
+
+    def values(self, critics: Any, observations: Tensors, joint: Tensor, present: Tensor) -> Tensor:
+        """[critic, ..., agent]. `joint` is [..., agent or 1, actor, part]; absent actors count as zeros."""
+        joint = joint.where(present[..., None, :, None], 0.0).flatten(-2)
+        parts = self.policy.encoder(observations), self.state(observations), joint
+        values: Tensor = critics(torch.cat([part.expand(*present.shape, -1) for part in parts], -1))
+        return values.squeeze(-1)
+
+    def critic_loss(self, batch: Any, noise: Tensor) -> tuple[Tensor, Tensors]:
+        now, later = (
+            {n: field[rows] for n, field in batch.observations.items()} for rows in (0, slice(1, None))
+        )
+        valid, continues = batch.valid[0], batch.continues[:-1]
+        with torch.no_grad():
+            actions = self.chosen(self.target_actor(self.policy.encoder(later)), later, noise[1:])
+            following = self.values(self.target_critics, later, actions.unsqueeze(-3), continues).amin(0)
+            discounts, steps = self.needs.gamma * continues, self.needs.n_step
+            targets = lambda_returns(batch.rewards[:-1], following, discounts, batch.valid[1:], steps, 1.0)[0]
+        values = self.values(self.critics, now, self.coded(batch.actions[0]).unsqueeze(-3), valid)
+        td_errors = (targets - values).where(valid, 0.0)
+        return (batch.weights * td_errors.square()).sum() / valid.sum(), {
+            "td_errors": window_priorities(
+                td_errors.detach().abs().mean(0, keepdim=True), valid.unsqueeze(0)
+            ),
+            "q": values.detach().mean(0).where(valid, 0.0).sum() / valid.sum(),
+        }
+
+    def actor_loss(self, batch: Any, noise: Tensor) -> tuple[Tensor, Tensors]:
+        """Each agent changes its own action, and the others keep those that they took."""
+        now, valid = {name: field[0] for name, field in batch.observations.items()}, batch.valid[0]
+        outputs = self.policy.actor(self.policy.encoder(now))
+        own, taken = self.chosen(outputs, now, noise[0]), self.coded(batch.actions[0])
+        is_own = torch.eye(valid.shape[-1], dtype=torch.bool, device=valid.device).unsqueeze(-1)
+        values = self.values(self.critics, now, own.unsqueeze(-2).where(is_own, taken.unsqueeze(-3)), valid)[
+            0
+        ]
+        losses = self.output_penalty * outputs.square().mean(-1) - values
+        return losses.where(valid, 0.0).sum() / valid.sum(), {}
+
+    def update_targets(self) -> None:
+        self.target_actor.follow(self.tau)
+        self.target_critics.follow(self.tau)

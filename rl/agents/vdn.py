@@ -1,0 +1,81 @@
+"""Value-decomposition networks (Sunehag et al., 2018): a team's value is the sum of its utilities."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rl.agents.dqn import DQN
+from rl.core import checks
+from rl.core.errors import ConfigError
+from rl.core.rows import Tensors, Windows
+from rl.core.spec import EnvSpec
+from rl.nets.actions import discrete_choices
+from rl.nets.mlp import Net
+from rl.nets.modes import evaluation_mode
+from rl.nets.recurrent import Recurrent
+from rl.nets.teams import PerAgent
+from rl.ops.losses import huber
+from rl.ops.windows import lambda_returns, window_priorities
+
+
+class VDN(DQN):
+    """conf/agent/vdn.yaml explains the arguments. Its batches are `Windows`, with or without memory."""
+
+    def __init__(
+        self, spec: EnvSpec, net: Net, share_parameters: bool = True, td_lambda: float = 1.0, **kwargs: Any
+    ) -> None:
+        name = type(self).__name__.lower()
+        if spec.team is None:
+            raise ConfigError(f"agent {name} needs a team, and the env has one agent. Use agent=dqn.")
+        discrete_choices(name, spec.action_space, team=True)
+        self._separate = 0 if checks.flag("share_parameters", share_parameters) else spec.num_agents
+        super().__init__(spec, net, **(kwargs | {"agent_id": False} if self._separate else kwargs))
+        self.td_lambda = checks.number("td_lambda", td_lambda, 0, 1)
+        self.needs = self.needs._replace(window=self.sequence_length)
+
+    def q_net(self, net: Net) -> Net:
+        def each(net: Net) -> Net:
+            return partial(PerAgent, net, self._separate) if self._separate else net
+
+        return partial(Recurrent, net, size=self.memory_size, each=each) if self.memory_size else each(net)
+
+    def mix(self, utilities: Tensor, observations: Tensors, for_target: bool = False) -> Tensor:
+        """The team's value [..., 1]. An agent that is not there has a utility of 0."""
+        return utilities.sum(-1, keepdim=True)
+
+    def update_on_windows(self, windows: Windows) -> tuple[Tensor | None, Tensors]:
+        return type(self).update(self, self.remembered(windows))  # type: ignore[arg-type]
+
+    def values_and_targets(self, batch: Any) -> tuple[Tensor, Tensor]:
+        """The team's value of the actions taken, and what it should be. Each is [time, batch, 1]."""
+        q, length = self.policy.q, self.needs.window
+        now = {name: field[:length] for name, field in batch.observations.items()}
+        later = {name: field[1:] for name, field in batch.observations.items()}
+        valid, continues = batch.valid[:-1], batch.continues[:-1]
+        with torch.no_grad(), evaluation_mode(q):
+            values = self.target(self.features(later, for_target=True))
+            choices = self.policy.best(q(self.features(later)) if self.double_q else values, later)
+            utilities = values.gather(-1, choices).squeeze(-1).where(continues, 0.0)
+            targets = lambda_returns(
+                batch.rewards[:-1].where(valid, 0.0).mean(-1, keepdim=True),
+                self.mix(utilities, later, for_target=True),
+                self.needs.gamma * continues.any(-1, keepdim=True),
+                # A truncated agent has a value, and no further step that could stand for it.
+                (continues == batch.valid[1:]).all(-1, keepdim=True),
+                self.needs.n_step,
+                self.td_lambda,
+            )
+        taken = q(self.features(now)).gather(-1, batch.actions[:length]).squeeze(-1)
+        return self.mix(taken.where(valid[:length], 0.0), now), targets
+
+    def loss(self, batch: Any) -> tuple[Tensor, Tensors]:
+        values, targets = self.values_and_targets(batch)
+        valid = batch.valid[: len(values)].any(-1, keepdim=True)
+        td_errors = (targets - values).where(valid, 0.0)
+        losses = batch.weights * (huber(td_errors) if self.huber else td_errors.square())
+        return losses.sum() / valid.sum(), {
+            "td_errors": window_priorities(td_errors.detach(), valid),
+            "q": values.detach().where(valid, 0.0).sum() / valid.sum(),
+        }

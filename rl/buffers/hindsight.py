@@ -1,0 +1,169 @@
+"""Hindsight experience replay (Andrychowicz et al., 2017)."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rl.accel.tracing import Untraceable, tracing
+from rl.buffers.uniform import UniformBuffer
+from rl.core import checks
+from rl.core.agent import Needs, Progress
+from rl.core.envs import INFO, info_shapes
+from rl.core.errors import ConfigError
+from rl.core.rows import Tensors, Transitions, valid_transitions
+from rl.core.spaces import GOALS
+from rl.core.spec import EnvSpec
+from rl.ops.returns import n_step_returns
+
+ACHIEVED, DESIRED = (f"observation[{key!r}]" for key in GOALS)
+_FAILED = "failed"  # A further field: the step from this row ended its episode, and not by its goal.
+_RARE = 1e-5  # The share of steps that rounding to float32 may move across a goal's threshold.
+_GOLDEN = 0.618034  # Its multiples spread evenly, whatever a round's shape.
+
+
+class HindsightBuffer(UniformBuffer):
+    """Uniform replay, in which most of a batch gets a goal that its episode has achieved.
+
+    The episodes' bounds are kept on the host, where `goal_rules` runs too: see `rl.envs.goals`.
+    """
+
+    def __init__(
+        self,
+        spec: EnvSpec,
+        needs: Needs,
+        device: torch.device,
+        seed: int,
+        goal_rules: Callable[..., tuple[np.ndarray, np.ndarray]],
+        capacity: int | None = None,
+        storage: str = "auto",
+        strategy: str = "future",
+        goals_per_step: int = 4,
+        info_keys: Sequence[Any] = (),
+    ) -> None:
+        for misfit, why in (
+            (needs.on_policy, "an on-policy agent. Use a replay agent, such as sac or dqn"),
+            (
+                needs.window,
+                "an agent with memory, whose stored states have seen the real goal. Set agent.memory=0",
+            ),
+            (spec.finals, "envs that reset within a step and so drop the last achieved goal. Use vec=sync"),
+        ):
+            if misfit:
+                raise ConfigError(f"buffer=her cannot serve {why}.")
+        super().__init__(spec, needs, device, seed, capacity, storage)
+        self.info_keys, self._rules = list(info_shapes(info_keys).items()), goal_rules
+        self._strategy = checks.one_of("strategy", strategy, ("future", "final", "episode"))
+        self._ratio = checks.whole("goals_per_step", goals_per_step)
+        self._relabelled = round(needs.batch_size * self._ratio / (self._ratio + 1))
+        # Rows count over the whole run. Each row has its episode's number, which leads to that one's bounds.
+        shape = self.ring.length, spec.num_envs
+        self._episodes, self._firsts, self._lasts = (np.zeros(shape, np.int64) for _ in range(3))
+        self._checked = self._misses = 0
+
+    def add(self, rows: Tensors, progress: Progress) -> None:
+        super().add(rows | {_FAILED: self._failures(rows)}, progress)
+        self.rollout = rows
+        first, length = rows["first"][..., 0].numpy(force=True).copy(), self.ring.length
+        numbers = int(self.ring.rows_held[1]) + np.arange(1 - len(first), 1)[:, None]
+        envs = np.arange(self.ring.num_envs)
+        before = self._episodes[numbers[0] % length, envs]
+        first[0] &= self._firsts[before % length, envs] != numbers[0]  # It repeats the newest row.
+        self._episodes[numbers % length, envs] = episodes = before + first.cumsum(0)
+        np.maximum.at(self._firsts, (episodes % length, envs), numbers * first)
+        np.maximum.at(self._lasts, (episodes % length, envs), numbers)
+
+    def _failures(self, rows: Tensors) -> Tensor:
+        """It also holds the env's methods against its steps, since a wrapper or a state can part them."""
+        valid = valid_transitions(rows).numpy(force=True)
+        now = {name: field.numpy(force=True)[1:][valid] for name, field in rows.items()}
+        failed = np.zeros(rows["first"].shape, bool)
+        if valid.any():
+            infos = {key: now[INFO + key] for key, _ in self.info_keys}
+            rewards, reached = self._rules(now[ACHIEVED], rows[DESIRED].numpy(force=True)[:-1][valid], infos)
+            failed[:-1][valid] = now["terminated"] & ~reached
+            agrees = abs(rewards - now["rewards"]) <= 1e-4 + 1e-3 * abs(rewards)
+            wrong = np.flatnonzero(~agrees | (reached & ~now["terminated"]))
+            self._checked, self._misses = self._checked + len(rewards), self._misses + len(wrong)
+            if len(wrong) and self._misses > 2 + _RARE * self._checked:
+                at = wrong[0]
+                raise ConfigError(
+                    f"The env's step gave reward={now['rewards'][at]:g} and terminated="
+                    f"{now['terminated'][at]}, where its compute_reward and compute_terminated give "
+                    f"{rewards[at]:g} and {reached[at]}. buffer=her needs them to agree, from the goals and "
+                    "buffer.info_keys alone. A wrapper that changes goals or rewards must define them too."
+                )
+        return torch.from_numpy(failed).to(rows["first"].device)
+
+    @property
+    def as_sampled(self) -> Tensors:
+        """The round as normalisers should see it, with as many achieved goals as a batch has."""
+        rows, shape = self.rollout, self.rollout["first"].shape
+        turns = torch.arange(shape.numel(), device=rows["first"].device) + self.steps_added
+        real = (turns.double() * _GOLDEN % 1 < 1 / (self._ratio + 1)).view(
+            *shape, *[1] * (rows[DESIRED].ndim - 3)
+        )
+        return rows | {DESIRED: rows[DESIRED].where(real, rows[ACHIEVED].roll(-1, 0).to(rows[DESIRED].dtype))}
+
+    def sample(self) -> tuple[Transitions, Tensor]:
+        if tracing.get():
+            raise Untraceable("hindsight calls the env's own methods")
+        batch, slots = super().sample()
+        del batch.observations[_FAILED], batch.next_observations[_FAILED]
+        chosen = slots[: self._relabelled].numpy(force=True)
+        (goals,) = self._read(self._goal_slots(chosen), ACHIEVED)
+        rewards, discounts = self._returns(chosen, goals[:, 0])
+        for field, values in (
+            (batch.observations[DESIRED], goals),
+            (batch.next_observations[DESIRED], goals),
+            (batch.rewards, rewards),
+            (batch.discounts, discounts),
+        ):
+            field[: len(chosen)] = torch.as_tensor(values)
+        return batch, slots
+
+    def _read(self, slots: np.ndarray, *names: str) -> list[np.ndarray]:
+        return [
+            part.numpy(force=True) for part in self.ring.read(torch.from_numpy(slots).to(self.device), *names)
+        ]
+
+    def _goal_slots(self, slots: np.ndarray) -> np.ndarray:
+        """For each transition, a row of its episode that a step has led to, and that is still held."""
+        (oldest, newest), length = map(int, self.ring.rows_held), self.ring.length
+        places, envs = np.divmod(slots, self.ring.num_envs)
+        episodes = self._episodes[places, envs] % length, envs
+        rows = last = self._lasts[episodes]
+        if self._strategy != "final":
+            own = newest - (newest - places) % length
+            least = own + 1 if self._strategy == "future" else np.maximum(self._firsts[episodes] + 1, oldest)
+            draws = torch.randint(2**62, slots.shape, generator=self._generator, device=self.device)
+            rows = least + draws.numpy(force=True) % (last + 1 - least)
+        return rows * self.ring.num_envs + envs
+
+    def _returns(self, slots: np.ndarray, goals: np.ndarray) -> tuple[Any, Any]:
+        """The n-step rewards and discounts, had these been the goals."""
+        window = slots + self.ring.num_envs * np.arange(self._needs.n_step)[:, None]
+        held, failed = (part[..., 0] for part in self._read(window, "valid", f"extra.{_FAILED}"))
+        valid, names = np.logical_and.accumulate(held), (f"extra.{INFO}{key}" for key, _ in self.info_keys)
+        achieved, *infos = (f[:, 0] for f in self._read(window[valid] + self.ring.num_envs, ACHIEVED, *names))
+        rewards, ends = np.zeros(window.shape, np.float32), np.zeros_like(valid)
+        named = {key: values for (key, _), values in zip(self.info_keys, infos, strict=True)}
+        rewards[valid], reached = self._rules(achieved, goals[valid.nonzero()[1]], named)
+        ends[valid] = reached | failed[valid]
+        if len(window) == 1:
+            return rewards.T, self._needs.gamma * ~ends.T
+        rewards_, valid_, continues = (torch.from_numpy(part[..., None]) for part in (rewards, valid, ~ends))
+        return n_step_returns(rewards_, valid_, continues, self._needs.gamma)[:2]
+
+    def state_dict(self) -> dict[str, Any]:
+        state = super().state_dict()
+        filled = state["ring"]["head"] + 1
+        tables = self._episodes, self._firsts, self._lasts
+        return state | {"episodes": [torch.from_numpy(table[:filled]) for table in tables]}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        for table, saved in zip((self._episodes, self._firsts, self._lasts), state["episodes"], strict=True):
+            table[: len(saved)] = saved.numpy()

@@ -1,0 +1,83 @@
+"""From windows of rows to what a loss needs. `length` is the number of steps that are learned from."""
+
+import torch
+from torch import Tensor
+
+from rl.core.rows import FINAL, Tensors, Transitions, Windows
+from rl.ops.returns import n_step_returns
+
+_PEAK_SHARE = 0.9  # Of a window's priority, as in R2D2. The rest is its mean error.
+
+
+def transitions(windows: Windows, n_step: int, gamma: float) -> Transitions:
+    """Each agent's own n-step transitions, with the windows' steps one after another on the batch's axis.
+
+    A masked one has a weight of 0 and repeats a real one of the same agent, so that it misleads
+    no statistic. The other weights make up for it.
+    """
+    length, count, agents = len(windows.valid) - n_step, *windows.valid.shape[1:]
+
+    def ahead(field: Tensor) -> Tensor:
+        return torch.stack([field[step : step + length] for step in range(n_step)])
+
+    unbroken = ahead(windows.valid & ~windows.starts)  # After the first step, which counts anyway.
+    rewards, discounts, steps = n_step_returns(
+        ahead(windows.rewards), unbroken, ahead(windows.continues), gamma
+    )
+    valid = windows.valid[:length].flatten(0, 1)
+    now = (_stand_ins(valid) * agents + torch.arange(agents, device=valid.device)).flatten()
+    later = now + (steps.flatten()[now] - 1) * (count * agents)
+
+    def at(field: Tensor, places: Tensor) -> Tensor:
+        return field.flatten(0, 2).index_select(0, places).unflatten(0, valid.shape)
+
+    fields = {name: field for name, field in windows.observations.items() if not name.startswith("state")}
+    following = next_fields(fields)
+    return Transitions(
+        {name: at(fields[name], now) for name in following},
+        at(windows.actions, now),
+        at(rewards, now),
+        at(discounts, now),
+        {name: at(field, later) for name, field in following.items()},
+        windows.weights.repeat(length, 1) * valid / valid.float().mean(0).clamp_min(1 / len(valid)),
+    )
+
+
+def _stand_ins(valid: Tensor) -> Tensor:
+    """For each of [sample, agent], the nearest valid sample up to it, or else the last of all."""
+    numbers = torch.arange(1, len(valid) + 1, device=valid.device).unsqueeze(-1)
+    found = (numbers * valid).cummax(0).values
+    return (found.where(found > 0, found[-1:]) - 1).clamp_min(0)
+
+
+def next_fields(fields: Tensors) -> Tensors:
+    """What each transition leads to: the rows from 1 on, but for those that have `final` fields."""
+    following = {name: field[1:] for name, field in fields.items() if name.partition(".")[0] != FINAL}
+    for name, field in following.items():
+        if (final := fields.get(f"{FINAL}.{name}")) is not None:
+            known = fields[FINAL][1:].view(*field.shape[:3], *[1] * (field.ndim - 3))
+            following[name] = final[1:] if name.startswith("info.") else final[1:].where(known, field)
+    return following
+
+
+def lambda_returns(
+    rewards: Tensor, next_values: Tensor, discounts: Tensor, follows: Tensor, n_step: int, lam: float
+) -> Tensor:
+    """Lambda-returns that look at most `n_step` steps ahead, so the last `n_step - 1` entries have none.
+
+    `follows` says whether the next entry's return may stand for this one's next value.
+    """
+    returns = rewards + discounts * next_values
+    for _ in range(n_step - 1):
+        length = len(returns) - 1
+        values = next_values[:length]
+        later = values.lerp(returns[1:], lam).where(follows[:length], values)
+        returns = rewards[:length] + discounts[:length] * later
+    return returns
+
+
+def window_priorities(td_errors: Tensor, valid: Tensor) -> Tensor:
+    """[batch, 1], from errors [time, batch, agent] (Kapturowski et al., 2019)."""
+    sizes = td_errors.abs().where(valid, 0.0)
+    mean = sizes.sum((0, 2)) / valid.sum((0, 2)).clamp_min(1)
+    return mean.lerp(sizes.amax((0, 2)), _PEAK_SHARE).unsqueeze(-1)
