@@ -9,6 +9,7 @@ agent:
   _target_: rl.agents.vdn.VDN
   share_parameters: true  # false: a Q-network for each agent, under one loss.
   td_lambda: 1.0          # With n_step over 1: the weight of the further steps. 1 is the plain n-step return.
+  reward_scale: 1.0       # Multiplies the team's reward. A small, sparse one drowns in the networks' own noise.
   memory: 64
   sequence_length: 16     # The steps of a window, also without memory.
   batch_size: 32          # Windows.

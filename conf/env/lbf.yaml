@@ -2,3 +2,7 @@
 _target_: rl.envs.lbf.Foraging
 id: Foraging-8x8-2p-2f-coop-v3
 kwargs: {}
+batched:
+  _target_: rl.envs.foraging.BatchedForaging
+  id: ${..id}
+  kwargs: ${..kwargs}

@@ -24,7 +24,13 @@ class VDN(DQN):
     """conf/agent/vdn.yaml explains the arguments. Its batches are `Windows`, with or without memory."""
 
     def __init__(
-        self, spec: EnvSpec, net: Net, share_parameters: bool = True, td_lambda: float = 1.0, **kwargs: Any
+        self,
+        spec: EnvSpec,
+        net: Net,
+        share_parameters: bool = True,
+        td_lambda: float = 1.0,
+        reward_scale: float = 1.0,
+        **kwargs: Any,
     ) -> None:
         name = type(self).__name__.lower()
         if spec.team is None:
@@ -33,6 +39,7 @@ class VDN(DQN):
         self._separate = 0 if checks.flag("share_parameters", share_parameters) else spec.num_agents
         super().__init__(spec, net, **(kwargs | {"agent_id": False} if self._separate else kwargs))
         self.td_lambda = checks.number("td_lambda", td_lambda, 0, 1)
+        self.reward_scale = checks.positive("reward_scale", reward_scale)
         self.needs = self.needs._replace(window=self.sequence_length)
 
     def q_net(self, net: Net) -> Net:
@@ -59,7 +66,7 @@ class VDN(DQN):
             choices = self.policy.best(q(self.features(later)) if self.double_q else values, later)
             utilities = values.gather(-1, choices).squeeze(-1).where(continues, 0.0)
             targets = lambda_returns(
-                batch.rewards[:-1].where(valid, 0.0).mean(-1, keepdim=True),
+                self.reward_scale * batch.rewards[:-1].where(valid, 0.0).mean(-1, keepdim=True),
                 self.mix(utilities, later, for_target=True),
                 self.needs.gamma * continues.any(-1, keepdim=True),
                 # A truncated agent has a value, and no further step that could stand for it.

@@ -87,8 +87,8 @@ class EnvRecipes:
         if name not in classic.BY_ID:
             raise ConfigError(
                 f"vec=gpu needs a batched version of the env, and {name} has none. These have one: "
-                "env=pendulum, cartpole, acrobot, mountain_car, mountain_car_continuous, mpe, harvest and "
-                f"cleanup. {instead}"
+                "env=pendulum, cartpole, acrobot, mountain_car, mountain_car_continuous, mpe, lbf, "
+                f"harvest and cleanup. {instead}"
             )
         if node.get("frame_stack", 1) != 1 or node.get("action_mask"):
             raise ConfigError(f"vec=gpu has neither env.frame_stack nor env.action_mask. {instead}")

@@ -18,31 +18,31 @@ class Foraging(ParallelEnv):  # type: ignore[misc]
 
     def __init__(self, id: str, kwargs: Mapping[str, Any] | None = None) -> None:
         game: Any = make_gym(id, kwargs).unwrapped
-        self._game = game
+        self.game, self.max_episode_steps = game, game._max_episode_steps
         self.metadata = {"name": id, "render_modes": []}
         self.possible_agents = [f"player_{number}" for number in range(len(game.players))]
         self.agents: list[str] = []
 
     def observation_space(self, agent: str) -> Space[Any]:
-        return self._game.observation_space[self.possible_agents.index(agent)]
+        return self.game.observation_space[self.possible_agents.index(agent)]
 
     def action_space(self, agent: str) -> Space[Any]:
-        return self._game.action_space[self.possible_agents.index(agent)]
+        return self.game.action_space[self.possible_agents.index(agent)]
 
     def _by_agent(self, values: Any) -> dict[str, Any]:
         return dict(zip(self.possible_agents, values, strict=True))
 
     def reset(self, seed: int | None = None, options: Any = None) -> Any:
-        for player in self._game.players:
+        for player in self.game.players:
             player.position = None  # Or where they stood would decide where they can start.
-        observations, _ = self._game.reset(seed=seed)
+        observations, _ = self.game.reset(seed=seed)
         self.agents = self.possible_agents[:]
         return self._by_agent(observations), {agent: {} for agent in self.agents}
 
     def step(self, actions: dict[str, Any]) -> Any:
         agents = self.agents
-        observations, rewards, over, _, _ = self._game.step([int(actions[agent]) for agent in agents])
-        eaten = not self._game.field.any()
+        observations, rewards, over, _, _ = self.game.step([int(actions[agent]) for agent in agents])
+        eaten = not self.game.field.any()
         self.agents = [] if over else agents
         flags = dict.fromkeys(agents, eaten), dict.fromkeys(agents, bool(over) and not eaten)
         infos = {agent: {"is_success": eaten} for agent in agents}

@@ -9,8 +9,10 @@ from pathlib import Path
 import imageio.v2 as imageio
 import numpy as np
 import pytest
+import torch
 
 from rl.envs.atari import make_atari
+from rl.envs.foraging import BatchedForaging
 from rl.envs.lbf import Foraging
 from rl.envs.minigrid import make_minigrid
 from rl.envs.point_maze import make_point_maze
@@ -26,6 +28,7 @@ SUITES = [
     slow("env=minatar"),
     slow("env=minatar env.game=asterix"),
     slow("env=lbf agent=mappo +env.kwargs.max_episode_steps=9"),
+    slow("env=lbf agent=mappo vec=gpu"),
     slow("env=point_maze +env.kwargs.max_episode_steps=20"),
     *map(slow, ("env=ant", "env=humanoid", "env=swimmer", "env=bipedal_walker")),
 ]
@@ -145,3 +148,41 @@ def test_atari_logs_the_whole_games_own_score():
     assert all(
         row["train/length"] > 250 and row["train/return"] % 2.5 == 0 < row["train/return"] for row in games
     )
+
+
+def foraging_state(game):
+    foods = np.zeros((game.max_num_food, 3), int)
+    found = np.argwhere(game.field)[::-1]
+    foods[: len(found)] = np.c_[found, game.field[tuple(found.T)]]
+    players, levels = zip(*((player.position, player.level) for player in game.players), strict=True)
+    state = {"players": players, "levels": levels, "foods": foods[:, :2], "sizes": foods[:, 2]}
+    return {name: torch.tensor(np.array([values])) for name, values in state.items()} | {
+        "total": torch.tensor([[game.field.sum()]])
+    }
+
+
+@pytest.mark.parametrize("name", [slow("5x5-2p-2f-coop"), "6x6-5p-3f", slow("5x5-3p-4f")])
+def test_batched_foraging_plays_and_starts_as_the_package_does(name):
+    arguments = f"Foraging-{name}-v3", {"penalty": 0.1}
+    real, batched, random, paid = (
+        Foraging(*arguments),
+        BatchedForaging(*arguments),
+        np.random.default_rng(0),
+        0,
+    )
+    for seed in range(12 + 60 * ("coop" in name)):
+        real.reset(seed=seed)
+        state = foraging_state(real.game)
+        while real.agents:
+            actions = random.integers(1, 8, len(real.agents)).clip(max=5) % random.integers(5, 30)
+            seen, rewards, terminated, _, _ = real.step(dict(zip(real.agents, actions, strict=True)))
+            state, own_rewards, over = batched.advance(state, torch.tensor(actions[None]), None)
+            np.testing.assert_equal(batched.observe(state)[0].numpy(), list(seen.values()))
+            assert own_rewards[0].tolist() == pytest.approx(list(rewards.values()))
+            assert over.item() == terminated["player_0"]
+            paid += max(rewards.values()) > 0
+    assert paid
+    theirs = np.array([real.reset(seed=seed)[0]["player_0"] for seed in range(400)])
+    uniforms = torch.rand(4000, batched.num_uniforms, generator=torch.Generator().manual_seed(0))
+    ours = batched.observe(batched.start(uniforms))[:, 0].numpy()
+    assert (abs(ours.mean(0) - theirs.mean(0)) <= 0.02 + 4 * theirs.std(0) / 20).all()
