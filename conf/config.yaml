@@ -25,6 +25,7 @@ total_steps: 100_000  # Real env steps over all sub-envs. The round that reaches
 device: auto          # auto (a GPU only for vec=gpu), cpu, cuda or cuda:N
 threads: 1            # Torch's threads in the learner. More pay off for wide networks.
 clip_rewards: false   # Learn from each reward's sign. Logged returns are never clipped.
+team_reward: 0.0      # For a team: the share of each agent's reward that is the team's mean. Not in the logs.
 compile: auto         # auto, false, true or cudagraphs
 precision: fp32       # Of the learner's wide products: fp32, tf32 (on a GPU) or bf16.
 
@@ -54,6 +55,7 @@ eval:
   num_envs: null      # null: as many as vec.num_envs, and at most one for each episode.
   max_steps: 10_000   # An episode that never ends is cut off here.
   process: null       # Evaluate in a process of its own. null: when there are workers.
+  stochastic: false   # Act as in training, exploration included.
   video: false        # Record each evaluation's first episode.
   envs: {}            # +eval.envs.NAME.KEY=VALUE: a further env, with these keys merged over env.
 checkpoint:

@@ -65,6 +65,7 @@ def _evaluate(options: argparse.Namespace) -> None:
         seeds,
         settings.eval.max_steps,
         settings.log_info,
+        settings.eval.stochastic,
     )
     try:
         returns, _, means = scorer.episodes(policy.module.state_dict()) or ([], [], {})

@@ -52,5 +52,22 @@ class RewardOnly(Stairs):
     compute_terminated = None
 
 
-for kind in (Stairs, RewardOnly):
+class ByItsOwnGoal(Stairs):
+    def compute_reward(self, achieved_goal, desired_goal, info):
+        return float(info["toll"] == 3)
+
+
+class NeverSaysSo(Stairs):
+    def compute_terminated(self, achieved_goal, desired_goal, info):
+        return False
+
+    def compute_reward(self, achieved_goal, desired_goal, info):
+        return float(np.array_equal(achieved_goal, desired_goal))
+
+    def step(self, action):
+        observation, reward, _, *rest = super().step(action)
+        return observation, reward, reward > 0, *rest
+
+
+for kind in (Stairs, RewardOnly, ByItsOwnGoal, NeverSaysSo):
     gymnasium.register(f"{kind.__name__}-v0", f"{__name__}:{kind.__name__}")

@@ -1,6 +1,5 @@
 """What the agents share that learn a distribution of each action's return."""
 
-from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -64,9 +63,6 @@ class DistributionalDQN(DQN):
             preferences = q(self.features(batch.next_observations)) if self.double_q else q.mean(following)
             choices = self.policy.best(preferences, batch.next_observations)
         return _of(q.outputs(self.features(batch.observations)), batch.actions), _of(following, choices)
-
-    def while_bootstrapping(self) -> AbstractContextManager[Any]:
-        return nullcontext()
 
 
 def _of(outputs: Tensor, actions: Tensor) -> Tensor:

@@ -1,96 +1,27 @@
 """Deep Q-learning (Mnih et al., 2015), with double Q-learning and a dueling head as settings."""
 
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
 import torch
-from torch import Generator, Tensor, nn
+from torch import Tensor
 
 from rl.accel.optimizer import Optimizer
+from rl.agents.epsilon_greedy import Dueling as Dueling
+from rl.agents.epsilon_greedy import EpsilonGreedy as EpsilonGreedy
 from rl.agents.off_policy import ReplayAgent, UpdateSchedule
 from rl.core import checks
-from rl.core.agent import Policy, Progress
+from rl.core.agent import Progress
 from rl.core.rows import Tensors, Transitions, Windows, detached
 from rl.core.spec import EnvSpec
-from rl.nets.actions import NEVER, ChoiceScaler, action_mask, discrete_choices
 from rl.nets.mlp import Net
 from rl.nets.modes import evaluation_mode
-from rl.nets.preprocessor import Preprocessor
-from rl.nets.recurrent import Recurrent, Remembered, memory_in
+from rl.nets.recurrent import Recurrent, Remembered, memory_in, refuse_changes, sealed
 from rl.nets.target import Target
 from rl.ops import losses
 from rl.ops.schedules import ramp
 from rl.ops.windows import transitions, window_priorities
-
-
-class Dueling(nn.Module):
-    """Q = V + A - mean(A) (Wang et al., 2016), with V and A as two heads on one network."""
-
-    def __init__(self, net: Net, inputs: int, actions: int) -> None:
-        super().__init__()
-        self.net = net(inputs, 1 + actions)
-
-    def forward(self, features: Tensor) -> Tensor:
-        outputs: Tensor = self.net(features)
-        values, advantages = outputs[..., :1], outputs[..., 1:]
-        return values + advantages - advantages.mean(-1, keepdim=True)
-
-
-class EpsilonGreedy(Policy):
-    epsilon: Tensor
-    fresh_on_warm_start = ("epsilon",)
-
-    def __init__(
-        self,
-        spec: EnvSpec,
-        net: Net,
-        dueling: bool,
-        normalize_observations: bool,
-        action_masks: bool,
-        agent_id: bool = False,
-    ) -> None:
-        super().__init__()
-        space = spec.action_space
-        self._choices = discrete_choices("dqn", space)
-        self.encoder = Preprocessor(
-            spec, checks.flag("normalize_observations", normalize_observations), agent_id
-        )
-        self.scaler, self.mask = ChoiceScaler(space), action_mask(spec, action_masks)
-        sizes = self.encoder.size, self._choices
-        self.q = Dueling(net, *sizes) if checks.flag("dueling", dueling) else net(*sizes)
-        self.register_buffer("epsilon", torch.tensor(1.0))
-        self._memories = list(filter(None, [memory_in(self.q)]))  # A list, as they belong to `q`.
-
-    def initial_carry(self, shape: tuple[int, ...]) -> Tensors:
-        return {"q": self.epsilon.new_zeros(*shape, self._memories[0].size)} if self._memories else {}
-
-    def noise(self, shape: tuple[int, ...], generator: Generator) -> Tensor:
-        return torch.rand(*shape, 2, generator=generator, device=generator.device)
-
-    def best(self, values: Tensor, observations: Tensors) -> Tensor:
-        """The allowed action with the highest value."""
-        if self.mask is not None:
-            values = values.where(self.mask.forward(observations), NEVER)
-        return values.argmax(-1, keepdim=True)
-
-    def act(self, step: Tensors, carry: Tensors, noise: Tensor | None) -> tuple[Tensor, Tensors]:
-        features: Any = self.encoder.forward(step)
-        for memory in self._memories:
-            features = Remembered(memory.step(memory.gates(features), carry["q"]))
-            carry = {"q": features.state}
-        actions = self.best(self.q(features), step)
-        if noise is None:
-            return actions, carry
-        coin, pick = noise.split(1, -1)
-        if self.mask is None:
-            uniform = (pick * self._choices).long()
-        else:
-            ranks = self.mask.forward(step).cumsum(-1)
-            uniform = (ranks <= (pick * ranks[..., -1:]).long()).sum(-1, keepdim=True)
-        return torch.where(coin < self.epsilon, uniform, actions), carry
-
-    def env_actions(self, actions: Tensor) -> Tensor:
-        return self.scaler.forward(actions)
 
 
 class DQN(ReplayAgent):
@@ -160,6 +91,7 @@ class DQN(ReplayAgent):
     def features(self, observations: Tensors, for_target: bool = False) -> Any:
         """What the Q-network, or its target, reads. With memory the two differ."""
         if self.memory_size:
+            refuse_changes(observations)
             return Remembered(observations["memory.target" if for_target else "memory"])
         return self.policy.encoder(observations)
 
@@ -169,7 +101,7 @@ class DQN(ReplayAgent):
         if own is None or target is None:
             return windows
         fields = own.replayed(windows, self.policy.encoder, burn_in)
-        with torch.no_grad():
+        with torch.no_grad(), self.while_bootstrapping():
             fields |= {
                 f"{n}.target": f for n, f in target.replayed(windows, self.policy.encoder, burn_in).items()
             }
@@ -178,14 +110,20 @@ class DQN(ReplayAgent):
             observations={n: f for n, f in windows.observations.items() if n != "carry.q"} | fields
         )
 
+    def while_bootstrapping(self) -> AbstractContextManager[Any]:
+        return nullcontext()
+
     def update_on_windows(self, windows: Windows) -> tuple[Tensor | None, Tensors]:
         """With memory this stands before `update`, which gets the windows' steps as `Transitions`."""
         windows, needs = self.remembered(windows), self.needs
-        td_errors, metrics = type(self).update(self, transitions(windows, needs.n_step, needs.gamma))
+        batch = transitions(windows, needs.n_step, needs.gamma)
+        for fields in (batch.observations, batch.next_observations):
+            sealed(fields)
+        td_errors, metrics = type(self).update(self, batch)
         valid = windows.valid[: needs.window]
-        return None if td_errors is None else window_priorities(
-            td_errors.reshape(valid.shape), valid
-        ), metrics
+        if td_errors is None:
+            return None, metrics
+        return window_priorities(td_errors.reshape(valid.shape), valid), metrics
 
     def values_and_targets(self, batch: Transitions) -> tuple[Tensor, Tensor]:
         """Q of the actions taken, and what it should be. Each is [batch, agent]."""

@@ -120,14 +120,16 @@ class SeparateReplayAgents(_Separate, ReplayAgent):
 
     def _share(self, batch: Any, slot: int) -> Any:
         axis = 2 if isinstance(batch, Windows) else 1
-        return batch._make(
-            self.policy.share(part, slot, axis)
-            if isinstance(part, dict)
-            else part
-            if axis == 2 and name in ("stored", "weights")
-            else self.policy.share({name: part}, slot, axis)[name]
-            for name, part in batch._asdict().items()
-        )
+        own: dict[str, Any] = {}
+        for name, part in batch._asdict().items():
+            if isinstance(part, dict):
+                own[name] = self.policy.share(part, slot, axis)
+            elif axis == 1 or name not in ("stored", "weights"):
+                own[name] = self.policy.share({name: part}, slot, axis)[name]
+        if axis == 1:  # The weights made up for the whole team's masked samples.
+            real = (batch.weights > 0).float()
+            own["weights"] = own["weights"] * real.mean() / real[:, slot].mean().clamp_min(1 / len(real))
+        return batch._replace(**own)
 
     def explore(self, progress: Progress) -> Tensors:
         return mean_metrics([agent.explore(progress) for agent in self._agents])

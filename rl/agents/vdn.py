@@ -8,13 +8,13 @@ from torch import Tensor
 
 from rl.agents.dqn import DQN
 from rl.core import checks
-from rl.core.errors import ConfigError
+from rl.core.errors import ConfigError, warn_once
 from rl.core.rows import Tensors, Windows
 from rl.core.spec import EnvSpec
 from rl.nets.actions import discrete_choices
 from rl.nets.mlp import Net
 from rl.nets.modes import evaluation_mode
-from rl.nets.recurrent import Recurrent
+from rl.nets.recurrent import Recurrent, refuse_changes, sealed
 from rl.nets.teams import PerAgent
 from rl.ops.losses import huber
 from rl.ops.windows import lambda_returns, window_priorities
@@ -39,6 +39,8 @@ class VDN(DQN):
         self._separate = 0 if checks.flag("share_parameters", share_parameters) else spec.num_agents
         super().__init__(spec, net, **(kwargs | {"agent_id": False} if self._separate else kwargs))
         self.td_lambda = checks.number("td_lambda", td_lambda, 0, 1)
+        if td_lambda < 1 and self.needs.n_step == 1:
+            warn_once("agent.td_lambda has no effect with agent.n_step=1. Raise that.")
         self.reward_scale = checks.positive("reward_scale", reward_scale)
         self.needs = self.needs._replace(window=self.sequence_length)
 
@@ -53,13 +55,25 @@ class VDN(DQN):
         return utilities.sum(-1, keepdim=True)
 
     def update_on_windows(self, windows: Windows) -> tuple[Tensor | None, Tensors]:
-        return type(self).update(self, self.remembered(windows))  # type: ignore[arg-type]
+        batch: Any = self.remembered(windows)
+        sealed(batch.observations)
+        return type(self).update(self, batch)
+
+    def _mixed(self, utilities: Tensor, observations: Tensors, for_target: bool) -> Tensor:
+        values, wanted = self.mix(utilities, observations, for_target), [*utilities.shape[:-1], 1]
+        if list(values.shape) != wanted:
+            raise ConfigError(
+                f"mix must give the shape {wanted}, not {list(values.shape)}. Keep the agent axis."
+            )
+        return values
 
     def values_and_targets(self, batch: Any) -> tuple[Tensor, Tensor]:
         """The team's value of the actions taken, and what it should be. Each is [time, batch, 1]."""
         q, length = self.policy.q, self.needs.window
-        now = {name: field[:length] for name, field in batch.observations.items()}
-        later = {name: field[1:] for name, field in batch.observations.items()}
+        if self.memory_size:
+            refuse_changes(batch.observations)
+        now = sealed({name: field[:length] for name, field in batch.observations.items()})
+        later = sealed({name: field[1:] for name, field in batch.observations.items()})
         valid, continues = batch.valid[:-1], batch.continues[:-1]
         with torch.no_grad(), evaluation_mode(q):
             values = self.target(self.features(later, for_target=True))
@@ -67,7 +81,7 @@ class VDN(DQN):
             utilities = values.gather(-1, choices).squeeze(-1).where(continues, 0.0)
             targets = lambda_returns(
                 self.reward_scale * batch.rewards[:-1].where(valid, 0.0).mean(-1, keepdim=True),
-                self.mix(utilities, later, for_target=True),
+                self._mixed(utilities, later, for_target=True),
                 self.needs.gamma * continues.any(-1, keepdim=True),
                 # A truncated agent has a value, and no further step that could stand for it.
                 (continues == batch.valid[1:]).all(-1, keepdim=True),
@@ -75,7 +89,7 @@ class VDN(DQN):
                 self.td_lambda,
             )
         taken = q(self.features(now)).gather(-1, batch.actions[:length]).squeeze(-1)
-        return self.mix(taken.where(valid[:length], 0.0), now), targets
+        return self._mixed(taken.where(valid[:length], 0.0), now, for_target=False), targets
 
     def loss(self, batch: Any) -> tuple[Tensor, Tensors]:
         values, targets = self.values_and_targets(batch)

@@ -1,6 +1,6 @@
 """Hindsight experience replay (Andrychowicz et al., 2017)."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -20,7 +20,6 @@ from rl.ops.returns import n_step_returns
 
 ACHIEVED, DESIRED = (f"observation[{key!r}]" for key in GOALS)
 _FAILED = "failed"  # A further field: the step from this row ended its episode, and not by its goal.
-_RARE = 1e-5  # The share of steps that rounding to float32 may move across a goal's threshold.
 _GOLDEN = 0.618034  # Its multiples spread evenly, whatever a round's shape.
 
 
@@ -36,7 +35,7 @@ class HindsightBuffer(UniformBuffer):
         needs: Needs,
         device: torch.device,
         seed: int,
-        goal_rules: Callable[..., tuple[np.ndarray, np.ndarray]],
+        goal_rules: Any,
         capacity: int | None = None,
         storage: str = "auto",
         strategy: str = "future",
@@ -61,7 +60,6 @@ class HindsightBuffer(UniformBuffer):
         # Rows count over the whole run. Each row has its episode's number, which leads to that one's bounds.
         shape = self.ring.length, spec.num_envs
         self._episodes, self._firsts, self._lasts = (np.zeros(shape, np.int64) for _ in range(3))
-        self._checked = self._misses = 0
 
     def add(self, rows: Tensors, progress: Progress) -> None:
         super().add(rows | {_FAILED: self._failures(rows)}, progress)
@@ -76,25 +74,14 @@ class HindsightBuffer(UniformBuffer):
         np.maximum.at(self._lasts, (episodes % length, envs), numbers)
 
     def _failures(self, rows: Tensors) -> Tensor:
-        """It also holds the env's methods against its steps, since a wrapper or a state can part them."""
         valid = valid_transitions(rows).numpy(force=True)
-        now = {name: field.numpy(force=True)[1:][valid] for name, field in rows.items()}
+        after = {name: field.numpy(force=True)[1:][valid] for name, field in rows.items()}
         failed = np.zeros(rows["first"].shape, bool)
         if valid.any():
-            infos = {key: now[INFO + key] for key, _ in self.info_keys}
-            rewards, reached = self._rules(now[ACHIEVED], rows[DESIRED].numpy(force=True)[:-1][valid], infos)
-            failed[:-1][valid] = now["terminated"] & ~reached
-            agrees = abs(rewards - now["rewards"]) <= 1e-4 + 1e-3 * abs(rewards)
-            wrong = np.flatnonzero(~agrees | (reached & ~now["terminated"]))
-            self._checked, self._misses = self._checked + len(rewards), self._misses + len(wrong)
-            if len(wrong) and self._misses > 2 + _RARE * self._checked:
-                at = wrong[0]
-                raise ConfigError(
-                    f"The env's step gave reward={now['rewards'][at]:g} and terminated="
-                    f"{now['terminated'][at]}, where its compute_reward and compute_terminated give "
-                    f"{rewards[at]:g} and {reached[at]}. buffer=her needs them to agree, from the goals and "
-                    "buffer.info_keys alone. A wrapper that changes goals or rewards must define them too."
-                )
+            goals = after[ACHIEVED], rows[DESIRED].numpy(force=True)[:-1][valid]
+            infos = {key: after[INFO + key] for key, _ in self.info_keys}
+            reached = self._rules.check(*goals, infos, after["rewards"], after["terminated"])
+            failed[:-1][valid] = after["terminated"] & ~reached
         return torch.from_numpy(failed).to(rows["first"].device)
 
     @property

@@ -16,6 +16,7 @@ class Evaluation:
     max_steps: int
     process: bool
     video: bool = False
+    stochastic: bool = False
     envs: dict[str, dict[str, Any]] = field(default_factory=dict)
 
 
@@ -44,6 +45,7 @@ class Settings:
     checkpoint: Checkpointing
     log_info: tuple[str, ...] = ()
     precision: str = "fp32"
+    team_reward: float = 0.0
 
     @property
     def outcomes(self) -> list[str]:
@@ -74,6 +76,7 @@ class Settings:
             rank_timeout=checks.positive("rank_timeout", config.get("rank_timeout", 600)),
             check_env=checks.flag("check_env", config["check_env"]),
             clip_rewards=checks.flag("clip_rewards", config.get("clip_rewards", False)),
+            team_reward=checks.number("team_reward", config.get("team_reward", 0.0), 0, 1),
             log_every=checks.whole("log.every", config["log"]["every"]),
             log_info=checked_keys(config["log"].get("info")),
             eval=Evaluation(
@@ -83,6 +86,7 @@ class Settings:
                 max_steps=checks.whole("eval.max_steps", evaluation["max_steps"]),
                 process=apart,
                 video=checks.flag("eval.video", evaluation.get("video", False)),
+                stochastic=checks.flag("eval.stochastic", evaluation.get("stochastic", False)),
                 envs=_further_envs(evaluation.get("envs", {})),
             ),
             checkpoint=Checkpointing(

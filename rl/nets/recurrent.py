@@ -83,3 +83,20 @@ class Recurrent(nn.Module):
 
 def memory_in(net: nn.Module) -> Recurrent | None:
     return next((module for module in net.modules() if isinstance(module, Recurrent)), None)
+
+
+def sealed(fields: Tensors) -> Tensors:
+    """Notes on the memory which observations it has seen, for `refuse_changes`."""
+    if "memory" in fields:
+        vars(fields["memory"])["seen"] = {n: f for n, f in fields.items() if n.startswith("observation")}
+    return fields
+
+
+def refuse_changes(fields: Tensors) -> None:
+    """A loss that changes its observations would otherwise go on reading the memory of the old ones."""
+    seen = vars(fields["memory"]).get("seen") if "memory" in fields else None
+    if seen is None or any(fields.get(name) is not field for name, field in seen.items()):
+        raise ConfigError(
+            "With agent.memory, the network has read the observations before the loss gets them, so a loss "
+            "cannot change them. Override remembered(windows), and pass the changed windows up."
+        )

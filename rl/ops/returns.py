@@ -55,6 +55,13 @@ def n_step_returns(
     return total, gamma ** lengths.to(rewards.dtype) * ~terminated, lengths
 
 
+def shared_rewards(rewards: Tensor, alive: Tensor, share: float) -> Tensor:
+    """Rows of rewards, each moved that share of the way to the mean of the agents who acted in its step."""
+    acted = alive.roll(1, 0)
+    means = rewards.where(acted, 0.0).sum(-1, keepdim=True) / acted.sum(-1, keepdim=True).clamp_min(1)
+    return rewards.lerp(means, share).where(acted, rewards)
+
+
 def team_metrics(agents: Sequence[str], returns: Tensor) -> dict[str, Tensor]:
     """For each episode, from its `returns` [..., agent]. Empty without a team.
 

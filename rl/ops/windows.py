@@ -12,8 +12,8 @@ _PEAK_SHARE = 0.9  # Of a window's priority, as in R2D2. The rest is its mean er
 def transitions(windows: Windows, n_step: int, gamma: float) -> Transitions:
     """Each agent's own n-step transitions, with the windows' steps one after another on the batch's axis.
 
-    A masked one has a weight of 0 and repeats a real one of the same agent, so that it misleads
-    no statistic. The other weights make up for it.
+    A masked one has a weight of 0 and repeats a real one, so that it misleads no statistic.
+    The other weights make up for it.
     """
     length, count, agents = len(windows.valid) - n_step, *windows.valid.shape[1:]
 
@@ -25,13 +25,17 @@ def transitions(windows: Windows, n_step: int, gamma: float) -> Transitions:
         ahead(windows.rewards), unbroken, ahead(windows.continues), gamma
     )
     valid = windows.valid[:length].flatten(0, 1)
-    now = (_stand_ins(valid) * agents + torch.arange(agents, device=valid.device)).flatten()
+    now = _stand_ins(valid)
     later = now + (steps.flatten()[now] - 1) * (count * agents)
 
     def at(field: Tensor, places: Tensor) -> Tensor:
         return field.flatten(0, 2).index_select(0, places).unflatten(0, valid.shape)
 
     fields = {name: field for name, field in windows.observations.items() if not name.startswith("state")}
+    # A separate learner's agent may have no step at all, and its infos are then NaN.
+    fields |= {
+        name: field.where(valid.any(), 0.0) for name, field in fields.items() if name.startswith("info.")
+    }
     following = next_fields(fields)
     return Transitions(
         {name: at(fields[name], now) for name in following},
@@ -39,15 +43,16 @@ def transitions(windows: Windows, n_step: int, gamma: float) -> Transitions:
         at(rewards, now),
         at(discounts, now),
         {name: at(field, later) for name, field in following.items()},
-        windows.weights.repeat(length, 1) * valid / valid.float().mean(0).clamp_min(1 / len(valid)),
+        windows.weights.repeat(length, 1) * valid / valid.float().mean().clamp_min(1 / valid.numel()),
     )
 
 
 def _stand_ins(valid: Tensor) -> Tensor:
-    """For each of [sample, agent], the nearest valid sample up to it, or else the last of all."""
-    numbers = torch.arange(1, len(valid) + 1, device=valid.device).unsqueeze(-1)
+    """Flat places: of the agent's nearest valid sample up to each, or else its last, or else any agent's."""
+    numbers = torch.arange(1, valid.numel() + 1, device=valid.device).view_as(valid)
     found = (numbers * valid).cummax(0).values
-    return (found.where(found > 0, found[-1:]) - 1).clamp_min(0)
+    found = found.where(found > 0, found[-1:])
+    return (found.where(found > 0, found.max()) - 1).clamp_min(0).flatten()
 
 
 def next_fields(fields: Tensors) -> Tensors:

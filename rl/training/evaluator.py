@@ -82,7 +82,13 @@ class Evaluator:
         self._memory, self._timeout = SharedMemory(), timeout
         self._beats = self._memory.arrays(_HEARTBEAT)["beats"]
         every = {"eval": make_envs} | {f"eval/{name}": own for name, own in (further or {}).items()}
-        shared = copy.deepcopy(policy).cpu().eval(), seeds, settings.max_steps, outcome_keys
+        shared = (
+            copy.deepcopy(policy).cpu().eval(),
+            seeds,
+            settings.max_steps,
+            outcome_keys,
+            settings.stochastic,
+        )
         scorers: Any = {prefix: partial(Scorer, own, *shared) for prefix, own in every.items()}
         make = partial(_Scorers, scorers, film, self._memory)
         apart = settings.process and not ranks.rank()  # Only rank 0 evaluates.

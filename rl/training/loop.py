@@ -1,6 +1,7 @@
 """The training loop: collect, learn, then log, evaluate or checkpoint when due."""
 
 from rl.core.agent import Progress
+from rl.ops.returns import shared_rewards
 from rl.training.run import Run
 
 
@@ -18,6 +19,10 @@ def train(run: Run) -> None:
             rows = collected.rows
             if settings.clip_rewards:
                 rows = rows | {"rewards": rows["rewards"].sign()}
+            if settings.team_reward:
+                rows = rows | {
+                    "rewards": shared_rewards(rows["rewards"], rows["alive"], settings.team_reward)
+                }
             progress = Progress(new_steps, before / settings.total_steps, after / settings.total_steps)
             run.buffer.add(rows, progress)
             run.add_metrics(run.agent.learn(run.buffer, progress))

@@ -17,7 +17,7 @@ from rl.config.limits import refuse_large_round
 from rl.config.secrets import scrubbed_config
 from rl.core.agent import Agent, Buffer
 from rl.core.envs import info_shapes
-from rl.core.errors import ManyfoldError, TrainingError
+from rl.core.errors import ConfigError, ManyfoldError, TrainingError
 from rl.core.rows import Tensors
 from rl.core.seeding import Role, derived_seed
 from rl.loggers import Logger
@@ -120,6 +120,8 @@ class Run:
     def _prepare(self) -> list[str]:
         """All that may refuse the run, and no change to a file. Returns why a resume is not exact."""
         agent, saved, settings = self.agent, self.saved, self.settings
+        if settings.team_reward and self.source.spec.team is None:
+            raise ConfigError("team_reward shares a team's rewards, and the env has one agent. Leave it out.")
         refuse_large_round(
             settings,
             self.source.spec,

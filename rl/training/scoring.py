@@ -38,7 +38,7 @@ class Episodes(NamedTuple):
 
 
 class Scorer:
-    """Plays one whole episode from each seed, with deterministic actions.
+    """Plays one whole episode from each seed, with deterministic actions unless it is `stochastic`.
 
     Taking the first N episodes to finish, as is common, would favour short ones.
     """
@@ -50,8 +50,9 @@ class Scorer:
         seeds: list[int],
         max_steps: int,
         outcome_keys: Sequence[str] = (),
+        stochastic: bool = False,
     ) -> None:
-        self._outcome_keys = outcome_keys
+        self._outcome_keys, self._stochastic = outcome_keys, stochastic
         self._make_envs, self.policy, self.seeds, self.max_steps = make_envs, policy, seeds, max_steps
         self.envs: PlayableEnvs | None = None
         self._warned = False
@@ -92,8 +93,11 @@ class Scorer:
         outcomes: list[Outcome] = [{}] * len(seeds)
         returns, lengths = np.zeros(step["rewards"].shape), np.zeros(len(seeds), int)
         playing, lost = np.ones(len(seeds), bool), np.zeros(len(seeds), bool)
+        # One for each episode, so that the number of envs changes nothing.
+        generators = [torch.Generator().manual_seed(seed) for seed in seeds if self._stochastic]
         for _ in range(self.max_steps):
-            _, env_actions, carry = self.policy.advance(step, carry, None)
+            noises = [self.policy.noise((1, envs.spec.num_agents), own) for own in generators]
+            _, env_actions, carry = self.policy.advance(step, carry, torch.cat(noises) if noises else None)
             step = envs.step(env_actions)
             ended = (step["terminated"].numpy() | step["truncated"].numpy()).all(-1)
             for index, outcome in envs.outcomes.items():

@@ -265,6 +265,33 @@ def test_a_loss_that_passes_the_memory_by_is_refused():
         Trial(partial(Own, memory=1, **_REPLAY), Recall).run(1)
 
 
+@pytest.mark.parametrize("kind", [DQN, VDN])
+def test_a_loss_that_changes_what_the_memory_has_read_is_refused(kind):
+    class Own(kind):
+        def loss(self, batch):
+            changed = batch.observations | {"observation": batch.observations["observation"] + 1}
+            return super().loss(batch._replace(observations=changed))
+
+    with pytest.raises(ConfigError, match=r"remembered\(windows\)"):
+        Trial(partial(Own, **_GRU, **_REPLAY), Shifts).run(1)
+
+
+def test_a_mixer_that_drops_the_agent_axis_is_refused():
+    class Own(VDN):
+        def mix(self, utilities, observations, for_target=False):
+            return utilities.sum(-1)
+
+    with pytest.raises(ConfigError, match=r"shape \[32, 32, 1\], not \[32, 32\]"):
+        Trial(partial(Own, sequence_length=32, **_REPLAY), Shifts).run(1)
+
+
+def test_rainbows_target_memory_is_noisy():
+    trial = Trial(TEAMS["rainbow-gru"], Shifts, **IDLE)
+    trial.run(1)
+    windows, _ = trial.buffer.sample()
+    assert not torch.equal(*(trial.agent.remembered(windows).observations["memory.target"] for _ in range(2)))
+
+
 def test_a_class_that_lacks_the_later_keys_still_takes_the_shipped_file():
     class Old(DQN):
         def __init__(

@@ -19,7 +19,7 @@ from rl.nets import CNN
 from rl.nets.preprocessor import Image
 from rl.runs.saved_policy import SavedPolicy
 from tests.agents.test_updates import LINEAR, fill
-from tests.commands import SMALL, probe, refusal, rows, slow, train
+from tests.commands import QUICK, SMALL, merged, probe, refusal, rows, slow, team_probe, train
 from tests.probes import UNIT
 from tests.rollouts import AGENTS, RECURRENT, TEAMS, Trial
 from tests.team_probes import Legal, Recall, Roles, Shifts, Spot
@@ -242,3 +242,22 @@ def test_sac_takes_a_cnn_and_rewards_are_clipped_only_for_learning():
 )
 def test_bad_settings_are_refused(overrides, message):
     assert message in refusal(train, "run", *overrides)
+
+
+def test_a_team_reward_is_the_mean_of_those_who_acted_and_stays_out_of_the_logs():
+    class Seen(rl.Callback):
+        def on_round(self, run):
+            seen.append(run.buffer.rollout["rewards"][1:5, 0].tolist())
+
+    seen, overrides = [], merged(*QUICK, *SMALL["ippo"], "total_steps=9", "team_reward=0.5")
+    result = rl.fit(*overrides, callbacks=[Seen()])
+    assert seen == [[[1.25, 1.75, 0], [1.5, 2, 2.5], [0, 2.25, 2.75], [0, 0, 3]]]
+    assert rows(result.folder, "train/return")[0]["train/return/late"] == 9
+    assert "the env has one agent" in refusal(train, "run", *SMALL["ppo"], "team_reward=1")
+
+
+def test_a_stochastic_evaluation_samples_and_depends_on_no_number_of_envs():
+    overrides = *SMALL["ippo"], *team_probe("Roles"), "total_steps=1", "eval.episodes=60"
+    first, second = (train(str(n), *overrides, "eval.stochastic=true", f"eval.num_envs={n}") for n in (7, 30))
+    assert first["eval_return"] == second["eval_return"] == pytest.approx(0.5, abs=0.2)
+    assert rows("7", "eval/return")[0]["eval/return_std"] > 0.2  # A deterministic policy has none here.

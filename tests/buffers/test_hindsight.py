@@ -113,6 +113,16 @@ def test_methods_are_called_on_whole_batches_only_where_that_gives_the_same():
     assert rules._batched == {"compute_reward": True, "compute_terminated": False}
 
 
+def test_a_method_may_edit_its_arguments_or_take_batches_alone():
+    class Own(Stairs):
+        def compute_reward(self, achieved_goal, desired_goal, info):
+            achieved_goal -= desired_goal
+            return -np.linalg.norm(achieved_goal, axis=1)
+
+    rewards, terminated = GoalRules(Own())(np.array([[3.0, 5], [1, 1]]), np.array([[0.0, 1], [1, 1]]), {})
+    assert (rewards.tolist(), terminated.tolist()) == ([-5, 0], [False, True])
+
+
 def test_normalisers_see_the_new_goals():
     class FarGoal(Stairs):
         def reset(self, **keys):
@@ -152,6 +162,13 @@ def test_every_replay_agent_takes_it(agent, how):
             ),
             "gave reward=1 and terminated=True, where its compute_reward and compute_terminated give 10",
         ),
+        (
+            (*STAIRS, "env.id=tests.goal_probes:ByItsOwnGoal-v0", "buffer.info_keys=[toll]"),
+            "whatever its desired",
+        ),
+        ((*STAIRS, "env.id=tests.goal_probes:NeverSaysSo-v0"), "end whenever their goal is met"),
+        slow((*STAIRS, "env.frame_stack=2"), "such as a frame stack"),
+        slow(("env=two_step", "agent=dqn", "buffer=her"), "is for one agent"),
         slow((*STAIRS, "buffer.strategy=random"), "buffer.strategy cannot be 'random'"),
         slow((*STAIRS, "vec=external", "vec.autoreset_mode=same_step"), "reset within a step"),
         slow(("env=bit_flipping", "buffer=her", "agent=dqn", *MEMORY), "agent.memory=0"),

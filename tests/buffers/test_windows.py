@@ -93,13 +93,12 @@ class History:
         counted = []
         for (sample, agent), weight in np.ndenumerate(batch.weights.numpy()):
             time, env, own = map(int, batch.observations["observation"][sample, agent])
-            assert own == agent
-            if batch.weights[:, agent].any():  # Stand-ins are real too.
-                assert self.is_step(time, env, agent)
-                assert batch.actions[sample, agent] == time
-                reward, discount, end = self.n_step(time, env, agent, n_step)
-                assert (batch.rewards[sample, agent], batch.discounts[sample, agent]) == (reward, discount)
-                assert batch.next_observations["observation"][sample, agent].tolist() == [end, env, agent]
+            assert own == agent or not batch.weights[:, agent].any()
+            assert self.is_step(time, env, own)  # Stand-ins are real too.
+            assert batch.actions[sample, agent] == time
+            reward, discount, end = self.n_step(time, env, own, n_step)
+            assert (batch.rewards[sample, agent], batch.discounts[sample, agent]) == (reward, discount)
+            assert batch.next_observations["observation"][sample, agent].tolist() == [end, env, own]
             counted += [(time, env, agent)] * bool(weight)
         return counted
 
@@ -150,7 +149,7 @@ def test_a_teams_transitions_end_with_each_agents_own_last_step(n_step):
     batch, _ = buffer.sample()
     steps = {key for key in np.ndindex(20, 2, 3) if history.is_step(*key)}
     assert set(history.check(batch, n_step)) == steps
-    assert batch.weights.mean(0).tolist() == pytest.approx([1, 1, 1])
+    assert batch.weights.mean().item() == pytest.approx(1)
 
 
 def test_windows_of_frame_stacks_are_those_that_the_env_gave():

@@ -1,6 +1,6 @@
 # @package _global_
 preset: bit_flipping/dqn
-total_steps: 100_000
+total_steps: 30_000
 net:
   hidden: [256]
 vec:

@@ -1,6 +1,6 @@
 # @package _global_
 preset: cartpole_no_velocity/dqn
-total_steps: 100_000
+total_steps: 200_000
 net:
   hidden: []
 vec:

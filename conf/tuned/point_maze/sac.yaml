@@ -1,6 +1,6 @@
 # @package _global_
 preset: point_maze/sac
-total_steps: 100_000
+total_steps: 80_000
 net:
   hidden: [128, 128]
 vec:
@@ -18,6 +18,6 @@ agent:
 log:
   every: 10_000
 eval:
-  every: 50_000
+  every: 20_000
   episodes: 100
   num_envs: 20

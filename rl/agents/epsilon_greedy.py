@@ -1,0 +1,85 @@
+"""The policy of the agents that learn Q-values."""
+
+from typing import Any
+
+import torch
+from torch import Generator, Tensor, nn
+
+from rl.core import checks
+from rl.core.agent import Policy
+from rl.core.rows import Tensors
+from rl.core.spec import EnvSpec
+from rl.nets.actions import NEVER, ChoiceScaler, action_mask, discrete_choices
+from rl.nets.mlp import Net
+from rl.nets.preprocessor import Preprocessor
+from rl.nets.recurrent import Remembered, memory_in
+
+
+class Dueling(nn.Module):
+    """Q = V + A - mean(A) (Wang et al., 2016), with V and A as two heads on one network."""
+
+    def __init__(self, net: Net, inputs: int, actions: int) -> None:
+        super().__init__()
+        self.net = net(inputs, 1 + actions)
+
+    def forward(self, features: Tensor) -> Tensor:
+        outputs: Tensor = self.net(features)
+        values, advantages = outputs[..., :1], outputs[..., 1:]
+        return values + advantages - advantages.mean(-1, keepdim=True)
+
+
+class EpsilonGreedy(Policy):
+    epsilon: Tensor
+    fresh_on_warm_start = ("epsilon",)
+
+    def __init__(
+        self,
+        spec: EnvSpec,
+        net: Net,
+        dueling: bool,
+        normalize_observations: bool,
+        action_masks: bool,
+        agent_id: bool = False,
+    ) -> None:
+        super().__init__()
+        space = spec.action_space
+        self._choices = discrete_choices("dqn", space)
+        self.encoder = Preprocessor(
+            spec, checks.flag("normalize_observations", normalize_observations), agent_id
+        )
+        self.scaler, self.mask = ChoiceScaler(space), action_mask(spec, action_masks)
+        sizes = self.encoder.size, self._choices
+        self.q = Dueling(net, *sizes) if checks.flag("dueling", dueling) else net(*sizes)
+        self.register_buffer("epsilon", torch.tensor(1.0))
+        self._memories = list(filter(None, [memory_in(self.q)]))  # A list, as they belong to `q`.
+
+    def initial_carry(self, shape: tuple[int, ...]) -> Tensors:
+        return {"q": self.epsilon.new_zeros(*shape, self._memories[0].size)} if self._memories else {}
+
+    def noise(self, shape: tuple[int, ...], generator: Generator) -> Tensor:
+        return torch.rand(*shape, 2, generator=generator, device=generator.device)
+
+    def best(self, values: Tensor, observations: Tensors) -> Tensor:
+        """The allowed action with the highest value."""
+        if self.mask is not None:
+            values = values.where(self.mask.forward(observations), NEVER)
+        return values.argmax(-1, keepdim=True)
+
+    def act(self, step: Tensors, carry: Tensors, noise: Tensor | None) -> tuple[Tensor, Tensors]:
+        features: Any = self.encoder.forward(step)
+        for memory in self._memories:
+            features = Remembered(memory.step(memory.gates(features), carry["q"]))
+            carry = {"q": features.state}
+        actions = self.best(self.q(features), step)
+        if noise is None:
+            return actions, carry
+        coin, pick = noise.split(1, -1)
+        if self.mask is None:
+            uniform = (pick * self._choices).long()
+        else:
+            ranks = self.mask.forward(step).cumsum(-1)
+            uniform = (ranks <= (pick * ranks[..., -1:]).long()).sum(-1, keepdim=True)
+        return torch.where(coin < self.epsilon, uniform, actions), carry
+
+    def env_actions(self, actions: Tensor) -> Tensor:
+        return self.scaler.forward(actions)
