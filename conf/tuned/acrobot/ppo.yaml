@@ -1,13 +1,15 @@
 # @package _global_
 preset: acrobot/ppo
-total_steps: 400_000
+total_steps: 1_000_000
+net:
+  activation: relu
 vec:
-  num_envs: 16
+  num_envs: 64
 agent:
-  rollout_steps: 128
-  minibatch_size: 256
-  epochs: 6
-  learning_rate: 1e-3
+  rollout_steps: 64
+  minibatch_size: 1024
+  epochs: 4
+  learning_rate: 3e-3
   learning_rate_schedule: linear
   gae_lambda: 0.94
 log:

@@ -1,6 +1,6 @@
 # @package _global_
 defaults:
-  - harvest/ippo
+  - cleanup/ippo
   - _self_
 
 preset: cleanup/mappo

@@ -1,6 +1,6 @@
 # @package _global_
 preset: harvest/ippo
-total_steps: 200_000
+total_steps: 300_000
 vec:
   num_envs: 8
 agent:
@@ -9,10 +9,11 @@ agent:
   epochs: 2
   learning_rate: 2e-3
   learning_rate_schedule: linear
-  gamma: 0.95
-  gae_lambda: 0.9
+  gamma: 0.99
+  gae_lambda: 0.95
 log:
   every: 10_000
 eval:
   every: 100_000
   episodes: 8
+  stochastic: true  # A greedy agent whose view does not change repeats one action for ever.

@@ -1,16 +1,18 @@
 # @package _global_
 preset: lunar_lander/ppo
 total_steps: 1_000_000
+net:
+  activation: relu
 vec:
-  num_envs: 16
+  num_envs: 32
 agent:
   rollout_steps: 128
-  minibatch_size: 256
-  epochs: 4
-  learning_rate: 1e-3
+  minibatch_size: 512
+  epochs: 8
+  learning_rate: 1.5e-3
   learning_rate_schedule: linear
-  gamma: 0.999
-  gae_lambda: 0.98
+  gamma: 0.997
+  gae_lambda: 0.97
   entropy_coef: 0.01
 log:
   every: 20_000

@@ -1,6 +1,6 @@
 # @package _global_
 preset: mpe/vdn
-total_steps: 300_000
+total_steps: 600_000
 net:
   hidden: [128, 128]
   activation: relu

@@ -4,3 +4,5 @@ defaults:
   - _self_
 
 preset: gpu/cleanup/ippo
+agent:
+  rollout_steps: 64

@@ -1,6 +1,6 @@
 # @package _global_
 defaults:
-  - gpu/harvest/ippo
+  - gpu/cleanup/ippo
   - _self_
 
 preset: gpu/cleanup/mappo

@@ -1,10 +1,10 @@
 # @package _global_
 preset: gpu/mountain_car/ppo
-total_steps: 2_000_000
+total_steps: 3_000_000
 vec:
   num_envs: 1024
 net:
-  activation: relu
+  activation: tanh  # With ReLU, some seeds never find the goal.
 agent:
   minibatch_size: 2048
   epochs: 4
