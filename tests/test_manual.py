@@ -11,6 +11,7 @@ from tests.commands import ROOT, merged, run_here, summary
 from tests.training.test_ranks import finished
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+COMMAND = re.compile(r"python (train|-m rl)|torchrun")
 TINY = (
     "logger=none",
     "total_steps=1",
@@ -42,7 +43,7 @@ def blocks():
     """A block's commands run in order, in one folder."""
     for page in PAGES:
         for number, text in enumerate(re.findall(r"```bash\n(.*?)```", page.read_text(), re.DOTALL)):
-            lines = [line for line in text.splitlines() if re.match(r"python (train|-m rl)|torchrun", line)]
+            lines = [line for line in text.splitlines() if COMMAND.match(line)]
             light = [line for line in lines if not any(word in line for word in HEAVY)]
             if "train.py -m" in text or page.stem not in ("README",):
                 light = []  # A report needs the sweep before it, and other tests cover the other pages' keys.

@@ -46,6 +46,20 @@ def test_the_headline_command_runs_when_installed(way):
     (folder,) = Path("runs").iterdir()
     assert summary(folder)["status"] == "finished"
 
+    code = "import rl; print(rl.__file__, rl.fit('total_steps=1', 'logger=none').summary['status'])"
+    with Started("-c", code, PYTHONPATH=str(site)) as run:
+        assert run.wait() == 0, run.output
+    assert f"{site / 'rl/__init__.py'} finished" in run.output
+
+
+@pytest.mark.slow
+def test_make_train():
+    """With this environment in place of the one that it would build."""
+    folder = Path("run").resolve()
+    given = (f"BIN={Path(sys.executable).parent}", f"ARGS=total_steps=800 hydra.run.dir={folder}")
+    subprocess.run(["make", "-C", ROOT, "--assume-old=.venv/.has-core", "train", *given], check=True)
+    assert summary(folder)["status"] == "finished"
+
 
 def test_the_repository_holds_no_symlink():
     """Git on Windows checks one out as a text file."""

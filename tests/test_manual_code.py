@@ -1,0 +1,102 @@
+"""The manual's Python and YAML blocks, and that no command of it goes without a test."""
+
+import re
+import runpy
+import shutil
+from pathlib import Path
+
+import gymnasium
+import numpy as np
+import pytest
+import yaml
+from torch import nn
+
+import rl
+from tests.commands import QUICK, ROOT, SMALL, merged, summary, train
+from tests.test_manual import COMMAND, PAGES
+
+# The commands that test_manual.py leaves out, by how they start, and what runs each.
+ELSEWHERE = {
+    "python examples/fine_tune.py": ("tests/extending/test_examples.py", 'script("fine_tune"'),
+    "python examples/one_file.py": ("tests/extending/test_examples.py", 'script("one_file"'),
+    "wandb login": ("tests/cli/test_wandb.py", "def test_a_plain_wandb_login_is_found"),
+    "export WANDB_API_KEY": ("tests/cli/test_wandb.py", "def test_with_a_key_in_the_environment"),
+    "wandb sync": ("tests/cli/test_wandb.py", "one_command_uploads_all"),
+    "sbatch --requeue": ("tests/platforms/test_slurm.py", "def test_a_requeued_sbatch_job_resumes_itself"),
+    "make train": ("tests/cli/test_install.py", "def test_make_train"),
+    "make test": ("Makefile", "\ntest:"),
+    "make test-windows": ("Makefile", "\ntest-windows:"),
+    "python3 -m venv .venv": ("Makefile", "-m venv .venv"),
+    "pip install -c constraints.txt -e": ("Makefile", "-c constraints.txt -e"),
+}
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
+
+
+def test_every_block_is_of_a_kind_that_a_test_runs():
+    for page in PAGES:
+        assert set(re.findall(r"^```(.*)", page.read_text(), re.MULTILINE)[::2]) <= {"bash", "python", "yaml"}
+        for line in "".join(blocks(page, "bash")).splitlines():
+            assert COMMAND.match(line) or line.startswith(tuple(ELSEWHERE)), (page.name, line)
+    for file, text in ELSEWHERE.values():
+        assert text in (ROOT / file).read_text()
+    # The one in agents.md is test_own_files.py's.
+    assert [page.stem for page in PAGES for _ in blocks(page, "yaml")] == ["agents", "configuration", "envs"]
+
+
+class MyEnv(gymnasium.Wrapper):
+    def __init__(self):
+        super().__init__(gymnasium.make("Pendulum-v1"))
+
+    def set_level(self, level):
+        self.level = level
+
+
+class MyNet(nn.Sequential):
+    def __init__(self, inputs, outputs):
+        super().__init__(nn.Linear(inputs, 8), nn.ELU(), nn.Linear(8, outputs))
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=lambda p: p.stem)
+def test_the_python_runs(page, finished_run, monkeypatch):
+    """A page's blocks are one program."""
+    fit, results = rl.fit, []
+
+    def small_fit(*overrides, **objects):
+        agent = re.search(r"agent=(\w+)", " ".join(overrides))
+        small = [o for o in SMALL[agent[1] if agent else "ppo"] if not o.startswith("net.")]
+        results.append(fit(*merged(*overrides, *QUICK, *small, "total_steps=100"), **objects))
+        return results[-1]
+
+    monkeypatch.setattr(rl, "fit", small_fit)
+    shutil.copytree(finished_run, "RUN_DIR")
+    code = "\n".join(blocks(page, "python"))
+    Path("page.py").write_text(code)
+    given = {"rl": rl, "MyEnv": MyEnv, "run_dir": "RUN_DIR", "observation": np.float32([1, 0, 0])}
+    given["MyNet"] = MyNet
+    names = runpy.run_path("page.py", given if page.stem != "README" else {}, "__main__")
+    assert [result.summary["status"] for result in results] == ["finished"] * code.count("rl.fit(")
+    if "action" in names:
+        assert names["action"] in names["policy"].action_space
+    if "envs" in names:
+        names["envs"].close()
+        assert isinstance(names["envs"], gymnasium.vector.VectorEnv)
+
+
+@pytest.mark.parametrize(
+    ("page", "file", "overrides", "agent"),
+    [
+        ("configuration", "experiment/long.yaml", ("experiment=long", "buffer.capacity=999"), "DQN"),
+        ("envs", "env/mine.yaml", ("env=mine", "vec=external", "agent.rollout_steps=16"), "PPO"),
+    ],
+)
+def test_the_yaml_trains(page, file, overrides, agent):
+    (text,) = blocks(ROOT / f"docs/{page}.md", "yaml")
+    Path("mine", file).parent.mkdir(parents=True)
+    Path("mine", file).write_text(text)
+    train("run", "--config-dir=mine", *overrides, "total_steps=1")
+    config = yaml.safe_load(Path("run/config.yaml").read_text())
+    assert summary("run")["status"] == "finished"
+    assert (config["env"]["id"], config["agent"]["_target_"].rpartition(".")[2]) == ("CartPole-v1", agent)
