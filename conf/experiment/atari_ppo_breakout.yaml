@@ -1,12 +1,12 @@
 # @package _global_
-# A result of docs/scores.md: python train.py -m experiment=atari_ppo_breakout seed=0,1
+# A result of docs/scores.md: python train.py -m experiment=atari_ppo_breakout seed=1
 # Breakout for one CPU core: frames of half the usual side, and a network to match.
 defaults:
   - override /env: atari
   - override /agent: ppo
   - override /vec: envpool
 
-total_steps: 800_000
+total_steps: 1_600_000
 env:
   game: Breakout
   screen_size: 42

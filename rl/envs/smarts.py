@@ -26,6 +26,7 @@ with needs_extra("env=smarts", "smarts"):
 
 _NEIGHBOURS, _SIGHT = 4, 50.0  # The nearest cars that an agent sees, and within how many metres.
 _ACTIONS = ("keep_lane", "slow_down", "change_lane_left", "change_lane_right")
+_LEADS_TO = (0, 0, 1)  # In `lane_drop`, the two right lanes merge.
 _GLOBAL_STREAMS = threading.Lock()
 
 
@@ -154,18 +155,22 @@ def _build_lane_drop(folder: Path, num_agents: int) -> None:
     )
     (folder / "nodes.xml").write_text(f"<nodes>{nodes}</nodes>")
     (folder / "edges.xml").write_text(f"<edges>{edges}</edges>")
-    command = [os.path.join(sumo.SUMO_HOME, "bin", "netconvert"), "-n", "nodes.xml", "-e", "edges.xml"]
-    subprocess.run(
-        [*command, "-o", "map.net.xml", "-X", "never"], cwd=folder, check=True, capture_output=True
+    # A lane that leads nowhere has no waypoints, and a car that keeps it would swerve into its neighbour.
+    joins = "".join(
+        f'<connection from="wide" to="narrow" fromLane="{lane}" toLane="{_LEADS_TO[lane]}"/>' for lane in range(3)
     )
+    (folder / "joins.xml").write_text(f"<connections>{joins}</connections>")
+    inputs = ["-n", "nodes.xml", "-e", "edges.xml", "-x", "joins.xml"]
+    command = [os.path.join(sumo.SUMO_HOME, "bin", "netconvert"), *inputs, "-o", "map.net.xml", "-X", "never"]
+    subprocess.run(command, cwd=folder, check=True, capture_output=True)
 
     def route(lane: int, metres: float) -> Any:
-        return sstypes.Route(begin=("wide", lane, metres), end=("narrow", lane % 2, "max"))
+        return sstypes.Route(begin=("wide", lane, metres), end=("narrow", _LEADS_TO[lane], "max"))
 
     slow = sstypes.TrafficActor("slow", speed=sstypes.Distribution(mean=0.4, sigma=0.1))
     trips = [sstypes.Trip(f"slow_{n}", route(n % 3, queue + 45 + 25 * n), actor=slow) for n in range(3)]
     scenario = sstypes.Scenario(
-        traffic={"slow": sstypes.Traffic(flows=[], trips=trips, engine="SMARTS")},
+        traffic={"slow": sstypes.Traffic(flows=[], trips=trips, engine="SUMO")},  # SMARTS' engine skips trips.
         ego_missions=[sstypes.Mission(route(n % 3, 10 + 15 * (n // 3))) for n in range(num_agents)],
     )
     sstudio.gen_scenario(scenario, folder)
