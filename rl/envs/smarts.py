@@ -7,6 +7,7 @@ import subprocess
 import tempfile
 import threading
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,12 +16,17 @@ from gymnasium import Space, spaces
 from pettingzoo import ParallelEnv
 
 from rl.core import checks
-from rl.core.errors import ArgumentError, needs_extra
+from rl.core.errors import ArgumentError, needs_extra, warn_once
+
+_HASH_SEED = os.environ.get(
+    "PYTHONHASHSEED", "random"
+)  # Read first: importing SMARTS sets it, too late to act.
 
 with needs_extra("env=smarts", "smarts"):
     import sumo
     from smarts import sstudio
     from smarts.core.agent_interface import AgentInterface, AgentType, NeighborhoodVehicles
+    from smarts.core.scenario import Scenario
     from smarts.env.gymnasium.hiway_env_v1 import HiWayEnvV1
     from smarts.sstudio import sstypes
 
@@ -36,6 +42,11 @@ class Smarts(ParallelEnv):  # type: ignore[misc]
     def __init__(
         self, scenario: str = "lane_drop", num_agents: int = 3, max_episode_steps: int = 200
     ) -> None:
+        if _HASH_SEED == "random":
+            warn_once(
+                "SMARTS moves its cars in an order that depends on Python's hash seed, so this run cannot be "
+                "repeated to the bit. Start it with PYTHONHASHSEED=0."
+            )
         self.metadata = {"name": "smarts", "render_modes": []}
         self.possible_agents = [f"car_{number}" for number in range(checks.whole("num_agents", num_agents))]
         interface = AgentInterface.from_type(
@@ -63,6 +74,8 @@ class Smarts(ParallelEnv):  # type: ignore[misc]
                 action_options="unformatted",
             )
             cleanup.callback(self._env.close)
+            self._variations = partial(Scenario.scenario_variations, [scenario], self.possible_agents)
+            self._scenarios = self._variations()
             self._cleanup = cleanup.pop_all()
 
     @contextlib.contextmanager
@@ -91,7 +104,9 @@ class Smarts(ParallelEnv):  # type: ignore[misc]
         if seed is not None:  # SMARTS' own seeding comes only after its reset.
             self._streams = random.Random(seed).getstate(), np.random.RandomState(seed).get_state()
         with self._own_streams():
-            observations, _ = self._env.reset()
+            if seed is not None:  # Which agent gets which mission goes round in turn.
+                self._scenarios = self._variations()
+            observations, _ = self._env.reset(options={"scenario": next(self._scenarios)})
         self.agents = list(observations)
         return {agent: _features(seen) for agent, seen in observations.items()}, {a: {} for a in self.agents}
 
@@ -157,7 +172,8 @@ def _build_lane_drop(folder: Path, num_agents: int) -> None:
     (folder / "edges.xml").write_text(f"<edges>{edges}</edges>")
     # A lane that leads nowhere has no waypoints, and a car that keeps it would swerve into its neighbour.
     joins = "".join(
-        f'<connection from="wide" to="narrow" fromLane="{lane}" toLane="{_LEADS_TO[lane]}"/>' for lane in range(3)
+        f'<connection from="wide" to="narrow" fromLane="{lane}" toLane="{_LEADS_TO[lane]}"/>'
+        for lane in range(3)
     )
     (folder / "joins.xml").write_text(f"<connections>{joins}</connections>")
     inputs = ["-n", "nodes.xml", "-e", "edges.xml", "-x", "joins.xml"]
@@ -170,7 +186,9 @@ def _build_lane_drop(folder: Path, num_agents: int) -> None:
     slow = sstypes.TrafficActor("slow", speed=sstypes.Distribution(mean=0.4, sigma=0.1))
     trips = [sstypes.Trip(f"slow_{n}", route(n % 3, queue + 45 + 25 * n), actor=slow) for n in range(3)]
     scenario = sstypes.Scenario(
-        traffic={"slow": sstypes.Traffic(flows=[], trips=trips, engine="SUMO")},  # SMARTS' engine skips trips.
+        traffic={
+            "slow": sstypes.Traffic(flows=[], trips=trips, engine="SUMO")
+        },  # SMARTS' engine skips trips.
         ego_missions=[sstypes.Mission(route(n % 3, 10 + 15 * (n // 3))) for n in range(num_agents)],
     )
     sstudio.gen_scenario(scenario, folder)

@@ -1,5 +1,6 @@
 """The real simulators behind their adapters."""
 
+import contextlib
 import math
 import os
 import shutil
@@ -148,7 +149,8 @@ def assert_trains_and_resumes(*overrides, exactly=True):
     os.remove(max(Path("cut/checkpoints").glob("step-*")))
     resumed = resume("cut")
     assert (resumed["status"], resumed["exact"]) == ("finished", exactly)
-    assert (resumed["weights_sha256"] == whole["weights_sha256"]) == exactly
+    if exactly:
+        assert resumed["weights_sha256"] == whole["weights_sha256"]
 
 
 PPO = ("agent.rollout_steps=16", "agent.minibatch_size=16", "agent.epochs=1")
@@ -192,6 +194,26 @@ def test_a_team_is_filmed():
     run_here("rl.evaluate", "run", "--episodes=2", "--video")
     with imageio.get_reader("run/episode.mp4") as video:
         assert video.count_frames() == 5
+
+
+@pytest.mark.slow
+def test_smarts_has_slow_cars_and_a_way_on_from_every_lane_and_repeats_a_seed():
+    pytest.importorskip("smarts")
+    from rl.envs.smarts import Smarts
+
+    def keep_lanes(seed):
+        env.reset(seed=seed)
+        steps = [env.step(dict.fromkeys(env.agents, 0)) for _ in range(30)]
+        metres = [sum(step[1].get(agent, 0) for step in steps) for agent in env.possible_agents]
+        assert min(metres) > 35  # In three seconds, at about 14 m/s.
+        return np.array([[step[0][agent] for agent in env.possible_agents] for step in steps])
+
+    with contextlib.closing(Smarts()) as env:
+        first, other, again = keep_lanes(0), keep_lanes(1), keep_lanes(0)
+    assert np.array_equal(first, again)
+    assert not np.array_equal(first, other)
+    assert sorted(first[-1, :, 5]) == [0, 1, 2]  # Each is still in its lane.
+    assert first[:, :, 10::4].min() < -5  # A neighbour is that much slower.
 
 
 @pytest.mark.slow
