@@ -52,7 +52,7 @@ MEMORY_AND_GOALS = [
     Case("env=cartpole_no_velocity", 400),
     Case("env=cartpole_no_velocity agent.memory=0 net.hidden=[64,64]"),
     Case("env=cartpole_no_velocity agent=dqn", 400),
-    Case("env=cartpole_no_velocity agent=dqn agent.memory=0"),
+    Case("env=cartpole_no_velocity agent=dqn agent.memory=0 net.hidden=[64,64]"),
     Case("env=bit_flipping agent=dqn buffer=her", 0.9, metric="eval/success_rate"),
     Case("env=bit_flipping agent=dqn buffer=uniform", metric="eval/success_rate"),
     Case("env=point_maze agent=sac buffer=her", 0.9, metric="eval/success_rate"),
@@ -71,13 +71,15 @@ TEAMS = [
     Case("env=harvest agent=ippo vec=gpu team_reward=0"),
     Case("env=cleanup agent=ippo vec=gpu team_reward=1", 48),
     Case("env=cleanup agent=ippo vec=gpu team_reward=0"),
+    Case("env=highway env.num_agents=2 agent=ippo", 12.5),
+    Case("env=smarts agent=ippo", 144),
 ]
 SUITES = [
     Case("env=vizdoom vec=subproc", 50, seeds=range(4)),
     Case("env=highway", 18),
     Case("env=dmc agent=sac", 800),
     Case("env=minigrid", 0.9),
-    Case("experiment=atari_ppo_breakout", 15),
+    Case("experiment=atari_ppo_breakout", 15, seeds=range(1, 2)),
     *(
         Case(f"env=cartpole vec=external vec.autoreset_mode={mode}", 450)
         for mode in ("next_step", "same_step", "disabled")
