@@ -10,9 +10,10 @@ agent:
   epochs: 8
   learning_rate: 4e-3
   learning_rate_schedule: linear
-  entropy_coef: 0.01
-  gamma: 0.97
-  gae_lambda: 0.8
+  # With less entropy or a shorter horizon, about one seed in thirty unlearns to swing up from the bottom.
+  entropy_coef: 0.03
+  gamma: 0.98
+  gae_lambda: 0.9
 eval:
   episodes: 100
   num_envs: 50

@@ -7,6 +7,7 @@ agent:
   epochs: 3
   learning_rate: 1e-2
   clip_range: 0.4
+  gamma: 0.97
   gae_lambda: 0.9
   entropy_coef: 0.0
 eval:
