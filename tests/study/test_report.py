@@ -143,7 +143,7 @@ def test_no_seed_is_dropped_in_silence_and_half_a_line_is_survived(copy, capsys)
 
 def test_runs_whose_configs_differ_are_not_averaged(copy):
     copy(1, 0), copy(2, 1, gamma=0.5, cited=False)
-    assert "agent.gamma is 0.97 and 0.5" in refusal(reported)
+    assert "agent.gamma is 0.98 and 0.5" in refusal(reported)
     assert not Path("runs/report").exists()
 
 
