@@ -4,6 +4,7 @@ Arguments pick the cases that contain them: python -m benchmarks.scores cartpole
 """
 
 import math
+import os
 import statistics
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -96,7 +97,7 @@ def final_score(case: Case, seed: int) -> tuple[float, int]:
 def main(wanted: list[str]) -> None:
     cases = CLASSIC + RECENT + MEMORY_AND_GOALS + TEAMS + SUITES
     cases = [case for case in cases if not wanted or any(text in case.overrides for text in wanted)]
-    missed = False
+    missed, os.environ["PYTHONHASHSEED"] = False, "0"  # SMARTS repeats only with a fixed one.
     with ThreadPoolExecutor(usable_cores()) as pool:
         runs = [[pool.submit(final_score, case, seed) for seed in case.seeds] for case in cases]
         for case, futures in zip(cases, runs, strict=True):

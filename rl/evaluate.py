@@ -76,9 +76,10 @@ def _evaluate(options: argparse.Namespace) -> None:
         result = {"env_steps": policy.env_steps, "mean": mean, "low": low, "high": high, "returns": returns}
         print(json.dumps(result | means))
     else:
+        sampled = ", with sampled actions" if settings.eval.stochastic else ""
         print(
             f"Mean return {mean:.2f}, 95% confidence interval {low:.2f} to {high:.2f} "
-            f"({episodes} episodes; the policy at env step {policy.env_steps:,})"
+            f"({episodes} episodes; the policy at env step {policy.env_steps:,}{sampled})"
         )
         for name, value in means.items():
             print(f"  {name}: {value:.2f}")

@@ -3,3 +3,4 @@ _target_: rl.envs.smarts.Smarts
 scenario: lane_drop     # Or the folder of a built scenario.
 num_agents: 3
 max_episode_steps: 200  # Of 0.1 s each.
+odometer: true          # A car sees the metres that it has driven. false: only those of the last step.

@@ -19,6 +19,9 @@ class Role(IntEnum):
     SEARCH = 7
     GLOBAL_STREAMS = 8  # An env's own copy of Python's, NumPy's and torch's, from the env's seed.
     WORKER = 9  # A worker's global streams.
+    EVAL_NOISE = (
+        10  # A stochastic evaluation's actions, from the episode's seed, which the env draws from too.
+    )
 
 
 def derived_seed(seed: int, role: Role, index: int = 0) -> int:

@@ -7,7 +7,7 @@ import subprocess
 import tempfile
 import threading
 from collections.abc import Iterator
-from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +33,7 @@ with needs_extra("env=smarts", "smarts"):
 _NEIGHBOURS, _SIGHT = 4, 50.0  # The nearest cars that an agent sees, and within how many metres.
 _ACTIONS = ("keep_lane", "slow_down", "change_lane_left", "change_lane_right")
 _LEADS_TO = (0, 0, 1)  # In `lane_drop`, the two right lanes merge.
+_MOST_VARIATIONS = 1000  # Of a scenario's traffic and missions, whose number grows as a factorial.
 _GLOBAL_STREAMS = threading.Lock()
 
 
@@ -40,13 +41,18 @@ class Smarts(ParallelEnv):  # type: ignore[misc]
     """conf/env/smarts.yaml explains the arguments. The reward is SMARTS' own: metres driven."""
 
     def __init__(
-        self, scenario: str = "lane_drop", num_agents: int = 3, max_episode_steps: int = 200
+        self,
+        scenario: str = "lane_drop",
+        num_agents: int = 3,
+        max_episode_steps: int = 200,
+        odometer: bool = False,
     ) -> None:
         if _HASH_SEED == "random":
             warn_once(
                 "SMARTS moves its cars in an order that depends on Python's hash seed, so this run cannot be "
                 "repeated to the bit. Start it with PYTHONHASHSEED=0."
             )
+        self._odometer = checks.flag("odometer", odometer)
         self.metadata = {"name": "smarts", "render_modes": []}
         self.possible_agents = [f"car_{number}" for number in range(checks.whole("num_agents", num_agents))]
         interface = AgentInterface.from_type(
@@ -74,8 +80,10 @@ class Smarts(ParallelEnv):  # type: ignore[misc]
                 action_options="unformatted",
             )
             cleanup.callback(self._env.close)
-            self._variations = partial(Scenario.scenario_variations, [scenario], self.possible_agents)
-            self._scenarios = self._variations()
+            variations = Scenario.scenario_variations(
+                [scenario], self.possible_agents, shuffle_scenarios=False, circular=False
+            )
+            self._variations = list(islice(variations, _MOST_VARIATIONS))
             self._cleanup = cleanup.pop_all()
 
     @contextlib.contextmanager
@@ -104,11 +112,14 @@ class Smarts(ParallelEnv):  # type: ignore[misc]
         if seed is not None:  # SMARTS' own seeding comes only after its reset.
             self._streams = random.Random(seed).getstate(), np.random.RandomState(seed).get_state()
         with self._own_streams():
-            if seed is not None:  # Which agent gets which mission goes round in turn.
-                self._scenarios = self._variations()
-            observations, _ = self._env.reset(options={"scenario": next(self._scenarios)})
-        self.agents = list(observations)
-        return {agent: _features(seen) for agent, seen in observations.items()}, {a: {} for a in self.agents}
+            observations, _ = self._env.reset(options={"scenario": random.choice(self._variations)})
+        self.agents, self._metres = list(observations), dict.fromkeys(self.possible_agents, 0.0)
+        return self._observe(observations), {agent: {} for agent in self.agents}
+
+    def _observe(self, observations: dict[str, Any]) -> dict[str, np.ndarray]:
+        for agent, seen in observations.items():  # SMARTS' `distance_travelled` is of the last step alone.
+            self._metres[agent] = self._odometer * self._metres[agent] + seen.distance_travelled
+        return {agent: _features(seen, self._metres[agent]) for agent, seen in observations.items()}
 
     def step(self, actions: dict[str, int]) -> Any:
         with self._own_streams():
@@ -120,7 +131,7 @@ class Smarts(ParallelEnv):  # type: ignore[misc]
         # SMARTS sets both flags for every end; its events tell a time limit from the others.
         cut = {a: done[a] and _only_out_of_time(seen.events) for a, seen in observations.items()}
         return (
-            {agent: _features(seen) for agent, seen in observations.items()},
+            self._observe(observations),
             {agent: float(rewards.get(agent, 0)) for agent in observations},
             {agent: done[agent] and not cut[agent] for agent in observations},
             cut,
@@ -136,11 +147,11 @@ def _only_out_of_time(events: Any) -> bool:
     return bool(events.reached_max_episode_steps) and not any(others)
 
 
-def _features(observation: Any) -> np.ndarray:
+def _features(observation: Any, metres: float) -> np.ndarray:
     """The car in its lane, and then each neighbour: present, ahead, to the left, and its relative speed."""
     ego, features = observation.ego_vehicle_state, np.zeros(7 + 4 * _NEIGHBOURS, np.float32)
     here = np.array(ego.position[:2])
-    features[:3] = ego.speed, ego.steering, observation.distance_travelled
+    features[:3] = ego.speed, ego.steering, metres
     if paths := observation.waypoint_paths:
         lane = min((path[0] for path in paths), key=lambda waypoint: waypoint.dist_to(here))
         lanes = len({path[0].lane_index for path in paths})

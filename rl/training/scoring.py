@@ -12,6 +12,7 @@ from rl.core.agent import Policy
 from rl.core.envs import PlayableEnvs
 from rl.core.outcomes import Outcome, note_unmarked_failures, totals
 from rl.core.rows import Tensors
+from rl.core.seeding import Role, derived_seed
 from rl.ops.returns import team_metrics
 from rl.system.attributes import load_weights
 from rl.system.random_streams import global_streams_kept, seed_global_streams
@@ -94,7 +95,8 @@ class Scorer:
         returns, lengths = np.zeros(step["rewards"].shape), np.zeros(len(seeds), int)
         playing, lost = np.ones(len(seeds), bool), np.zeros(len(seeds), bool)
         # One for each episode, so that the number of envs changes nothing.
-        generators = [torch.Generator().manual_seed(seed) for seed in seeds if self._stochastic]
+        noise_seeds = [derived_seed(seed, Role.EVAL_NOISE) for seed in seeds if self._stochastic]
+        generators = [torch.Generator().manual_seed(seed) for seed in noise_seeds]
         for _ in range(self.max_steps):
             noises = [self.policy.noise((1, envs.spec.num_agents), own) for own in generators]
             _, env_actions, carry = self.policy.advance(step, carry, torch.cat(noises) if noises else None)

@@ -2,6 +2,7 @@
 
 from functools import partial
 
+import gymnasium
 import numpy as np
 import pytest
 import torch
@@ -261,3 +262,24 @@ def test_a_stochastic_evaluation_samples_and_depends_on_no_number_of_envs():
     first, second = (train(str(n), *overrides, "eval.stochastic=true", f"eval.num_envs={n}") for n in (7, 30))
     assert first["eval_return"] == second["eval_return"] == pytest.approx(0.5, abs=0.2)
     assert rows("7", "eval/return")[0]["eval/return_std"] > 0.2  # A deterministic policy has none here.
+
+
+class HiddenCoin(gymnasium.Env):
+    """No policy can guess it more than half the time. It is drawn as a policy's noise is."""
+
+    observation_space, action_space = spaces.Box(0, 1, (1,)), spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        if seed is not None:
+            self.generator = torch.Generator().manual_seed(seed)
+        self.coin = int(torch.rand(2, generator=self.generator).argmax())
+        return np.zeros(1, np.float32), {}
+
+    def step(self, action):
+        return np.zeros(1, np.float32), float(action == self.coin), True, False, {}
+
+
+def test_a_stochastic_evaluation_shares_no_draws_with_the_env():
+    overrides = merged(*QUICK, *SMALL["ppo"], "total_steps=1", "eval.episodes=200", "eval.stochastic=true")
+    assert rl.fit(*overrides, env=HiddenCoin).summary["eval_return"] == pytest.approx(0.5, abs=0.12)

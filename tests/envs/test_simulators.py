@@ -203,15 +203,18 @@ def test_smarts_has_slow_cars_and_a_way_on_from_every_lane_and_repeats_a_seed():
 
     def keep_lanes(seed):
         env.reset(seed=seed)
-        steps = [env.step(dict.fromkeys(env.agents, 0)) for _ in range(30)]
+        steps = [env.step(dict.fromkeys(env.agents, 0)) for _ in range(20)]
         metres = [sum(step[1].get(agent, 0) for step in steps) for agent in env.possible_agents]
-        assert min(metres) > 35  # In three seconds, at about 14 m/s.
+        assert min(metres) > 25  # In two seconds, at about 14 m/s.
         return np.array([[step[0][agent] for agent in env.possible_agents] for step in steps])
 
-    with contextlib.closing(Smarts()) as env:
+    with contextlib.closing(Smarts(odometer=True)) as env:
         first, other, again = keep_lanes(0), keep_lanes(1), keep_lanes(0)
+        lanes = {env.reset(seed=seed)[0]["car_0"][5] for seed in range(6)}
     assert np.array_equal(first, again)
     assert not np.array_equal(first, other)
+    assert first[-1, :, 2].min() > 25  # The odometer.
+    assert len(lanes) > 1
     assert sorted(first[-1, :, 5]) == [0, 1, 2]  # Each is still in its lane.
     assert first[:, :, 10::4].min() < -5  # A neighbour is that much slower.
 
