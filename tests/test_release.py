@@ -13,6 +13,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import yaml
 
 import rl
 from rl.study.runs import grouped
@@ -59,7 +60,8 @@ def test_a_stored_run_opens_evaluates_resumes_and_groups(name, capsys):
         config = Path("new/config.yaml")
         config.write_text(config.read_text().replace("seed: 0", "seed: 1"))
     else:
-        train("new", *wanted["overrides"], "seed=1")
+        retuned = "preset: pendulum/ppo" in Path(name, "config.yaml").read_text()
+        train("new", *wanted["overrides"], "seed=1", *["tuned=edition_1/pendulum/ppo"] * retuned)
     (group,) = grouped([Path(name), Path("new")])
     assert [run.seed for run in group.runs] == [0, 1]
 
@@ -84,6 +86,11 @@ def test_a_stored_sweep_reports_as_before_and_grows(capsys):
     sweep("sweep", *merged(*overrides, "agent.epochs=1,2", "seed=0,1,2"))
     assert "Skipping 4 finished jobs" in capsys.readouterr().err
     assert [[run.seed for run in group.runs] for group in grouped([Path("sweep")])] == [[0, 1, 2]] * 2
+    sweep("fresh", *overrides)
+    sweep("fresh", *overrides)
+    for folder, gamma in (("sweep", 0.97), ("fresh", 0.98)):  # The preset has been retuned since.
+        configs = [yaml.safe_load(path.read_text()) for path in Path(folder).glob("*/config.yaml")]
+        assert {config["agent"]["gamma"] for config in configs} == {gamma}
     run_here("rl.evaluate", "sweep/3", "--episodes=2")
     assert resume("sweep/3", "total_steps=300")["env_steps"] >= 300
 

@@ -19,6 +19,7 @@ _ADDED: dict[str, Any] = {
     "env.frame_stack": 1,
     "init_from": None,
     "precision": "fp32",
+    "env.odometer": False,
     "team_reward": 0.0,
     "eval.stochastic": False,
     **{f"agent.{key}": value for key, value in LATER_DQN_KEYS.items()},  # PPO has two of them too.

@@ -5,17 +5,19 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from rl.config.editions import EDITION, edition_of
 from rl.config.keys import is_free
 from rl.config.secrets import scrubbed_text
 from rl.core.errors import ConfigError
 from rl.system.files import write_text
 
-PLAN, PLAN_FORMAT = "sweep.json", 1
+PLAN_FORMAT = 1
 
 
 class Plan(NamedTuple):
     jobs: dict[str, list[str]]  # Each job's overrides, by its subfolder.
     errors: dict[str, str]
+    edition: int = EDITION  # Of the shipped presets, when the sweep began.
 
     @classmethod
     def read(cls, path: Path) -> "Plan":
@@ -25,7 +27,7 @@ class Plan(NamedTuple):
                 raise ConfigError(
                     f"{path} has format {plan['format']}, from a later release. Upgrade Manyfold."
                 )
-            return cls(plan["jobs"], plan["errors"])
+            return cls(plan["jobs"], plan["errors"], edition_of(plan))
         except FileNotFoundError:
             return cls({}, {})
         except (json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError) as error:

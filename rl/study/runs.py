@@ -4,12 +4,13 @@ import logging
 from collections.abc import Sequence
 from pathlib import Path
 
+from rl.config.editions import PLAN
 from rl.config.keys import differing_keys
 from rl.core.errors import ConfigError
 from rl.runs.code_changes import changed_modules
 from rl.study.groups import Group, Run, cited
 from rl.study.names import name_groups
-from rl.study.plan import PLAN, Plan
+from rl.study.plan import Plan
 
 log = logging.getLogger(__name__)
 

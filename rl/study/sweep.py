@@ -18,6 +18,7 @@ from omegaconf import OmegaConf
 from omegaconf.errors import InterpolationResolutionError
 
 from rl.config.composing import settle_networks
+from rl.config.editions import PLAN, in_edition
 from rl.config.errors import explained
 from rl.config.keys import key_of
 from rl.config.overrides import quoted
@@ -25,7 +26,7 @@ from rl.config.secrets import scrubbed_text
 from rl.core.errors import ConfigError, ManyfoldError, TrainingError
 from rl.runs.folder import read_summary
 from rl.runs.past_run import PastRun, add_import_paths, resolved
-from rl.study.plan import PLAN, Plan
+from rl.study.plan import Plan
 from rl.system import ranks
 from rl.system.files import write_error
 from rl.system.resources import PARALLEL_JOBS, usable_cores
@@ -134,6 +135,8 @@ class Sweep:
         if read_summary(self.path / name).get("status") != "finished":
             return False
         config = self.composed(overrides)
+        if (earlier := in_edition(self._plan.edition, config.hydra.runtime.choices, overrides)) != overrides:
+            config = self.composed(earlier)
         try:
             add_import_paths((past := PastRun(self.path / name)).record["import_paths"])
             settle_networks(config, config.hydra.runtime.choices, overrides)

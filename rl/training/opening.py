@@ -15,6 +15,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
 from rl.config.composing import settle_networks
+from rl.config.editions import as_the_sweep_began
 from rl.config.errors import plain_errors
 from rl.config.given import Given
 from rl.config.limits import refuse_large_sizes
@@ -123,6 +124,8 @@ def _chosen_run(
     else:
         record = _new_record(hydra, given)
         add_import_paths(record["import_paths"])
+        if hydra.mode == RunMode.MULTIRUN:
+            composed = as_the_sweep_began(composed, hydra, overrides)
         settle_networks(composed, hydra.runtime.choices, overrides, given.get("net"))
         config, record["templates"] = resolved(composed), templates(composed)
     # A sweep that is run again, or a job that a scheduler has started again, finds its own run.

@@ -233,6 +233,8 @@ def test_it_is_one_short_file_on_public_names(name):
         if isinstance(node, ast.ImportFrom) and node.module.startswith("rl."):
             assert not [alias.name for alias in node.names if alias.name.startswith("_")]
         if isinstance(node, ast.Attribute) and node.attr.startswith("_") and not node.attr.startswith("__"):
+            if node.attr == "_replace":  # A named tuple's public method.
+                continue
             assert node.value.id == "self" and (
                 f"self.{node.attr} =" in text or f"self.{node.attr}," in text or f"def {node.attr}" in text
             )

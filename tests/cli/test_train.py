@@ -138,10 +138,12 @@ def test_every_preset_loads_and_names_real_keys():
     ]
     assert len(presets) > 20
     with hydra.initialize_config_dir(str(ROOT / "conf"), version_base="1.3"):
-        for _, *choices in presets:
+        for layer, *parts in presets:
+            choices = [part for part in parts if not part.startswith("edition_")]
             overrides = [f"{g}={c}" for g, c in zip(("agent", "env", "vec"), reversed(choices), strict=False)]
+            overrides.append(f"{layer}={'/'.join(parts)}")
             composed = OmegaConf.to_container(hydra.compose("config", overrides), resolve=True)
-            assert composed["preset"] == "/".join(choices)
+            assert composed["preset"] == "/".join(choices) or (parts != choices and not composed["preset"])
             refuse_unknown_keys(composed)
             composed["agent"].pop("share_parameters", None)
             composed["env"].pop("batched", None)

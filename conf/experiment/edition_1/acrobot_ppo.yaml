@@ -1,0 +1,7 @@
+# @package _global_
+defaults:
+  - override /env: acrobot
+  - override /agent: ppo
+
+total_steps: 400_000
+compile: true

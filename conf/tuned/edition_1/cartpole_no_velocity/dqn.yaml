@@ -1,0 +1,2 @@
+# @package _global_
+# This pair had no preset.
