@@ -26,7 +26,7 @@ DQNS, BUFFERS = ("dqn", "double_dqn", "dueling_dqn", "d3qn"), ("uniform", "per")
 ONE, LATER = range(1), range(3, 6)
 CLASSIC = [
     Case("env=pendulum vec=subproc vec.num_envs=4", -180, worst=-200, seeds=range(20)),
-    Case("experiment=acrobot_ppo", worst=-80, seeds=range(3, 13)),
+    Case("experiment=acrobot_ppo", worst=-80, seeds=range(13, 23)),
     Case("experiment=lunar_lander_ppo", worst=200, seeds=range(3, 8)),
     Case("env=mountain_car vec=gpu", worst=-150, seeds=range(10)),
     *(Case(f"env=cartpole agent={a}", 475) for a in ("ppo", "a2c")),

@@ -12,6 +12,7 @@ agent:
   learning_rate_schedule: linear
   rollout_steps: 16
   gae_lambda: 0.95
+  entropy_coef: 0.0
 log:
   every: 20_000
 eval:
