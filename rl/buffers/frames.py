@@ -19,8 +19,8 @@ def earlier_frames(stacks: Tensor) -> Tensor:
 def frame_ages(stack: FrameStack, firsts: Tensor) -> tuple[Tensor, Tensor]:
     """How many rows back each frame of a stack lies, and whether it is from this episode.
 
-    `firsts` is [batch, size - 1], from the stack's own row backwards. The results are [batch, size].
+    `firsts` is [..., size - 1], from the stack's own row backwards. The results are [..., size].
     """
-    since_start = (firsts.cumsum(1) == 0).sum(1, keepdim=True)
+    since_start = (firsts.cumsum(-1) == 0).sum(-1, keepdim=True)
     ages = torch.arange(stack.size - 1, -1, -1, device=firsts.device)
     return ages.minimum(since_start), ages <= since_start

@@ -158,15 +158,17 @@ class Ring:
 
     def windows(self, slots: Tensor, weights: Tensor) -> Windows:
         drawn = self.rows_of(slots)
-        rows = (drawn + self._times).clamp(*self.rows_held)
-        stored, slots = (rows == drawn + self._times).unsqueeze(-1), slots + (rows - drawn) * self._stride
-        fields = {n: f.unflatten(0, slots.shape) for n, f in self._observed(slots.flatten()).items()}
+        wanted = drawn + self._times
+        rows = wanted.clamp(*self.rows_held)
+        stored, slots = (rows == wanted).unsqueeze(-1), slots.addcmul(rows - drawn, self._stride)
+        fields = self._observed(slots)
         fields |= {name: fields[source].unsqueeze(2) for name, source in self._derived.items()}
-        finals = [name for name in self.fields if name.partition(".")[0] == FINAL]
-        fields |= dict(zip(finals, self.read(slots, *finals), strict=True))
+        if FINAL in self.fields:
+            finals = [name for name in self.fields if name.partition(".")[0] == FINAL]
+            fields |= dict(zip(finals, self.read(slots, *finals), strict=True))
         *steps, valid, first = self.read(slots, "actions", "rewards", "continues", "valid", "first")
-        starts = torch.cat([first[:1], first[1:] | (~valid & stored)[:-1]])
-        return Windows._make((fields, *steps, valid & stored, starts, stored, weights))
+        first[1:] |= (stored > valid)[:-1]  # Memory also starts anew after a stored row with no step.
+        return Windows._make((fields, *steps, valid & stored, first, stored, weights))
 
     def _transitions(self, slots: Tensor, weights: Tensor) -> Transitions:
         if self._needs.n_step == 1:
@@ -205,8 +207,8 @@ class Ring:
                 self._stacked, self.read(slots - ages * self._stride, *self._stacked), strict=True
             ):
                 if self._stack.zero_padded:
-                    frames = frames * shown.view(*shown.shape, *[1] * (frames.ndim - 2))
-                fields[name] = frames.transpose(1, 2)
+                    frames = frames * shown.view(*shown.shape, *[1] * (frames.ndim - shown.ndim))
+                fields[name] = frames.transpose(shown.ndim - 1, shown.ndim)
         return fields
 
     def read(self, slots: Tensor, *names: str) -> list[Tensor]:
