@@ -141,7 +141,7 @@ def test_every_preset_loads_and_names_real_keys():
         for layer, *parts in presets:
             choices = [part for part in parts if not part.startswith("edition_")]
             overrides = [f"{g}={c}" for g, c in zip(("agent", "env", "vec"), reversed(choices), strict=False)]
-            overrides.append(f"{layer}={'/'.join(parts)}")
+            overrides += [f"{layer}={'/'.join(parts)}"] * (parts != choices)
             composed = OmegaConf.to_container(hydra.compose("config", overrides), resolve=True)
             assert composed["preset"] == "/".join(choices) or (parts != choices and not composed["preset"])
             refuse_unknown_keys(composed)
@@ -154,7 +154,8 @@ def test_every_preset_loads_and_names_real_keys():
 
 @pytest.mark.slow
 def test_the_scores_page_and_the_experiment_files_agree():
-    table = re.findall(r"^\| `(\w+)` \| ([\d,]+) \|", (ROOT / "docs/scores.md").read_text(), re.MULTILINE)
+    page = (ROOT / "docs/scores.md").read_text().partition("## Classic control")[0]
+    table = re.findall(r"^\| `(\w+)` \| ([\d,]+) \|", page, re.MULTILINE)
     assert {name for name, _ in table} == {p.stem for p in ROOT.glob("conf/experiment/*.yaml")} - {"paper"}
     with hydra.initialize_config_dir(str(ROOT / "conf"), version_base="1.3"):
         for name, steps in table:

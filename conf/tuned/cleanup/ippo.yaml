@@ -1,6 +1,6 @@
 # @package _global_
 defaults:
-  - harvest/ippo
+  - /tuned/harvest/ippo
   - _self_
 
 preset: cleanup/ippo

@@ -1,6 +1,6 @@
 # @package _global_
 defaults:
-  - edition_1/harvest/ippo
+  - /tuned/edition_1/harvest/ippo
   - _self_
 
 preset: cleanup/ippo

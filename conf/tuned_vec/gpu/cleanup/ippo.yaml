@@ -1,6 +1,6 @@
 # @package _global_
 defaults:
-  - gpu/harvest/ippo
+  - /tuned_vec/gpu/harvest/ippo
   - _self_
 
 preset: gpu/cleanup/ippo

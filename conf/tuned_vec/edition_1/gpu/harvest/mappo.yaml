@@ -1,6 +1,6 @@
 # @package _global_
 defaults:
-  - edition_1/gpu/harvest/ippo
+  - /tuned_vec/edition_1/gpu/harvest/ippo
   - _self_
 
 preset: gpu/harvest/mappo
