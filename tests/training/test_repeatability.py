@@ -92,7 +92,7 @@ def test_every_agent_resumes_exactly(agent, compiled):
                 "agent.normalize_observations=true",
             )
         ),
-        slow((*SMALL["rainbow"], *MEMORY, "vec=external", "vec.autoreset_mode=same_step", "compile=true")),
+        slow((*SMALL["rainbow"], *MEMORY, "vec=subproc", "compile=true")),
         slow((*SMALL["dqn"], *MEMORY, *team_probe("Shifts"), "agent.share_parameters=false", "compile=true")),
         slow((*SMALL["qmix"][:1], *SMALL["qmix"][4:], "env=mpe", "vec=gpu")),
     ],
