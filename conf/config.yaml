@@ -38,6 +38,7 @@ resume: null          # A run folder to continue.
 repeat: null          # A run folder whose config to train again, in a new folder.
 init_from: null       # A run folder whose networks and normalisers this run starts from.
 check_env: false      # Check the env before training.
+save_diff: false      # Keep the uncommitted diff in provenance.json. It may hold secrets.
 preset: null          # Set by the preset that loaded.
 
 callbacks: {}         # +callbacks.NAME._target_=a subclass of rl.Callback, with its keys beside it.

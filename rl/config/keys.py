@@ -7,7 +7,7 @@ from rl.config.nodes import LATER_DQN_KEYS, NAMED_SECTIONS, Config
 # A resume may change these, since training's results do not depend on them.
 _FREE = (
     *("logger", "log", "checkpoint", "eval.every", "eval.process", "eval.video", "check_env"),
-    *("worker_timeout", "rank_timeout"),
+    *("worker_timeout", "rank_timeout", "save_diff"),
     *("vec.num_processes", "vec.timeout", "vec.max_restarts"),
 )
 # And these, which change the rounding but not the experiment. The run says so.

@@ -46,6 +46,7 @@ class Settings:
     log_info: tuple[str, ...] = ()
     precision: str = "fp32"
     team_reward: float = 0.0
+    save_diff: bool = False
 
     @property
     def outcomes(self) -> list[str]:
@@ -77,6 +78,7 @@ class Settings:
             check_env=checks.flag("check_env", config["check_env"]),
             clip_rewards=checks.flag("clip_rewards", config.get("clip_rewards", False)),
             team_reward=checks.number("team_reward", config.get("team_reward", 0.0), 0, 1),
+            save_diff=checks.flag("save_diff", config.get("save_diff", False)),
             log_every=checks.whole("log.every", config["log"]["every"]),
             log_info=checked_keys(config["log"].get("info")),
             eval=Evaluation(
