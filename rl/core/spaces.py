@@ -1,4 +1,4 @@
-"""What is asked of a Gymnasium space: its bounds, its action mask, and its form in a checkpoint."""
+"""What is asked of a Gymnasium space: its action mask, and its form in a checkpoint."""
 
 from typing import Any
 
@@ -9,11 +9,6 @@ MASK = "action_mask"
 GOALS = "achieved_goal", "desired_goal"  # Keys of a goal env's observation.
 
 
-def is_bounded(space: spaces.Box) -> np.ndarray:
-    """For each part. Many envs write "unbounded" as the largest float."""
-    return np.asarray(np.maximum(np.abs(space.low * 1.0), np.abs(space.high * 1.0)) < np.float64(1e30))
-
-
 def mask_size(space: Space[Any]) -> int:
     """An action mask has one entry for each choice of each part. 0 for actions that are no choices."""
     if isinstance(space, spaces.MultiBinary):
@@ -22,9 +17,10 @@ def mask_size(space: Space[Any]) -> int:
 
 
 def flat_mask(mask: Any) -> np.ndarray:
-    """Also from Gymnasium's form, a tuple with an array for each part."""
-    parts = mask if isinstance(mask, tuple) else (mask,)
-    return np.asarray(np.concatenate([np.ravel(part) for part in parts]) != 0, np.int8)
+    """Also from Gymnasium's form, a tuple with an array or a further tuple for each part."""
+    if isinstance(mask, (tuple, list)) and len(mask) and not np.isscalar(mask[0]):
+        return np.concatenate([flat_mask(part) for part in mask])
+    return np.asarray(np.ravel(mask) != 0, np.int8)
 
 
 def space_to_json(space: Space[Any]) -> dict[str, Any]:
@@ -34,7 +30,11 @@ def space_to_json(space: Space[Any]) -> dict[str, Any]:
     if isinstance(space, spaces.Tuple):
         return {"kind": "Tuple", "parts": [space_to_json(part) for part in space]}
     if isinstance(space, spaces.Box):
-        return {"kind": "Box", "low": space.low, "high": space.high}
+        box = {"kind": "Box", "low": space.low, "high": space.high}
+        if space.low.dtype.kind == "f" or space.is_bounded():
+            return box
+        # An infinite bound of whole numbers shows as the dtype's limit.
+        return box | {"finite": [np.asarray(space.bounded_below), np.asarray(space.bounded_above)]}
     if isinstance(space, spaces.Discrete):
         return {"kind": "Discrete", "n": np.asarray(space.n), "start": np.asarray(space.start)}
     if isinstance(space, spaces.MultiDiscrete):
@@ -51,7 +51,10 @@ def space_from_json(data: dict[str, Any]) -> Space[Any]:
             return spaces.Tuple([space_from_json(part) for part in data["parts"]])
         case "Box":
             low, high = np.array(data["low"]), np.array(data["high"])
-            return spaces.Box(low, high, low.shape, low.dtype.type)
+            box = spaces.Box(low, high, low.shape, low.dtype.type)
+            if "finite" in data:
+                box.bounded_below, box.bounded_above = map(np.array, data["finite"])
+            return box
         case "Discrete":
             n, start = np.array(data["n"]), np.array(data["start"])
             return spaces.Discrete(int(n), start=int(start), dtype=n.dtype.type)

@@ -1,7 +1,6 @@
 """What training knows about its envs, and how their observations are named and stored."""
 
-import logging
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -9,12 +8,11 @@ import numpy as np
 from gymnasium import Space, spaces
 from gymnasium.vector.utils import batch_space
 
+from rl.core.bounds import brightest, is_read_by_dtype, needs_float64, read_by_dtype
 from rl.core.errors import ConfigError
 from rl.core.layout import Layout, Leaf, difference
 from rl.core.spaces import MASK, mask_size, space_from_json, space_to_json
 from rl.core.team import Team
-
-log = logging.getLogger(__name__)
 
 
 class FrameStack(NamedTuple):
@@ -92,12 +90,33 @@ class EnvSpec:
         """The names under which a team's returns are logged."""
         return [str(agent) for agent in self.team.agents] if self.team else []
 
+    @property
+    def own_action_spaces(self) -> tuple[Space[Any], ...]:
+        """Each agent's, where a team's `action_space` is that of its slots."""
+        return self.team.action_spaces if self.team else (self.action_space,)
+
+    @property
+    def is_read_by_dtype(self) -> bool:
+        return is_read_by_dtype(self.action_space)
+
+    def read_by_dtype(self) -> "EnvSpec":
+        """As a policy of release 0.2 or earlier reads it."""
+        own = tuple(map(read_by_dtype, self.own_action_spaces))
+        return replace(
+            self,
+            observation_space=read_by_dtype(self.observation_space),
+            action_space=read_by_dtype(self.action_space),
+            team=self.team and replace(self.team, action_spaces=own),
+            state_space=None if self.state_space is None else read_by_dtype(self.state_space),
+        )
+
     def to_json(self) -> dict[str, Any]:
         data = {
             "observation_space": space_to_json(self.observation_space),
             "action_space": space_to_json(self.action_space),
             "num_envs": self.num_envs,
             "num_agents": self.num_agents,
+            "read_by_dtype": self.is_read_by_dtype,
         }
         if self.team is None or self.state_space is None:
             return data
@@ -120,21 +139,54 @@ class EnvSpec:
                 tuple(map(space_from_json, actions)),
                 in_infos,
             )
-            return cls.of_team(team, data["num_envs"], space_from_json(data["state_space"]))
-        both = (space_from_json(data["observation_space"]), space_from_json(data["action_space"]))
-        return cls(*both, data["num_envs"], data["num_agents"])
+            spec = cls.of_team(team, data["num_envs"], space_from_json(data["state_space"]))
+        else:
+            both = (space_from_json(data["observation_space"]), space_from_json(data["action_space"]))
+            spec = cls(*both, data["num_envs"], data["num_agents"])
+        return spec.read_by_dtype() if data.get("read_by_dtype", True) else spec
 
 
 def compare_spaces(trained: EnvSpec, other: EnvSpec, what: str) -> None:
-    """Other spaces can give tensors of the same shapes. Other bounds may be the very change to study."""
+    """Other spaces can give tensors of the same shapes.
+
+    Other bounds may be the very change to study. The policy goes on reading and acting in the units of its
+    training, so its actions must lie within the other env's bounds.
+    """
     if trained.agents != other.agents:
         raise ConfigError(f"{what} has the agents {other.agents}, and the policy is for {trained.agents}.")
     for name in ("observation_space", "action_space"):
         ours, theirs = getattr(trained, name), getattr(other, name)
         if found := difference(theirs, ours, box_bounds=False):
             raise ConfigError(f"{what} has another {name} than the policy is for: {found}.")
-        if found := difference(theirs, ours):
-            log.warning("%s has another %s than the policy was trained with: %s.", what, name, found)
+    for ours, theirs in zip(trained.own_action_spaces, other.own_action_spaces, strict=True):
+        rescaled = ours != trained.action_space  # A team's unequal Boxes, by the env's own bounds.
+        if (found := difference(theirs, ours)) and (rescaled or not _holds(theirs, ours)):
+            raise ConfigError(
+                f"{what} has other bounds for its actions than the policy is for ({found}), so it would get "
+                "actions that are not meant for it. Give it the old bounds, and clip or rescale inside it."
+            )
+    for name, (_, ours, _) in trained.observation_fields.items():
+        theirs = other.observation_fields[name].space
+        if (
+            brightest(ours)
+            and isinstance(theirs, spaces.Box)
+            and not is_read_by_dtype(ours)
+            and theirs.high.max() <= 1
+        ):
+            raise ConfigError(
+                f"{what} has {name} in {theirs}, and the policy is for {ours}. Scale it as in training."
+            )
+
+
+def _holds(wide: Space[Any], narrow: Space[Any]) -> bool:
+    if difference(wide, narrow, box_bounds=False):
+        return False
+    pairs = zip(Layout(wide).leaves, Layout(narrow).leaves, strict=True)
+    return all(
+        (a.low <= b.low).all() and (a.high >= b.high).all()
+        for (_, a, _), (_, b, _) in pairs
+        if isinstance(a, spaces.Box) and isinstance(b, spaces.Box)
+    )
 
 
 def _fields(name: str, layout: Layout) -> dict[str, Leaf]:
@@ -151,4 +203,6 @@ def _stored_dtype(space: Space[Any]) -> np.dtype[Any]:
     if isinstance(space, (spaces.Discrete, spaces.MultiDiscrete)):
         return np.dtype(np.int64)
     assert space.dtype is not None
-    return space.dtype if space.dtype in (np.uint8, np.int8) else np.dtype(np.float32)
+    if space.dtype in (np.uint8, np.int8):
+        return space.dtype
+    return np.dtype(np.float64 if needs_float64(space) else np.float32)

@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 from gymnasium import Space, spaces
 
+from rl.core.bounds import is_bounded
 from rl.core.layout import Layout, MisfitError, difference
-from rl.core.spaces import MASK, flat_mask, is_bounded, mask_size
+from rl.core.spaces import MASK, flat_mask, mask_size
 
 
 @dataclass(frozen=True)

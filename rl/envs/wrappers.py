@@ -1,5 +1,6 @@
 """Wrappers for single-agent envs, and what training reads from Gymnasium's."""
 
+import copy
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -57,6 +58,46 @@ class Hidden(gymnasium.ObservationWrapper[Any, Any, Any]):
 
 class Bookkeeping(gymnasium.Wrapper[Any, Any, Any, Any]):
     """Changes no observation, reward or flag, and keeps nothing from one episode to the next."""
+
+
+class Copies(gymnasium.Wrapper[Any, Any, Any, Any]):
+    """Passes copies both ways, for an env that writes into its last observation or into its action.
+
+    It has no state, and is not among an env's `layers`.
+    """
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
+        observation, *rest = self.env.reset(seed=seed, options=options)
+        return _copy(observation), *rest
+
+    def step(self, action: Any) -> Any:
+        observation, *rest = self.env.step(_copy(action))
+        return _copy(observation), *rest
+
+    @property
+    def spec(self) -> Any:  # type: ignore[override]
+        return self.env.spec
+
+
+def _copy(value: Any) -> Any:
+    return value.copy() if isinstance(value, (np.ndarray, np.generic)) else copy.deepcopy(value)
+
+
+# These keep an observation or an action for a later step, and take no copy of it.
+_KEEPERS = (
+    *(wrappers.FrameStackObservation, wrappers.DelayObservation, wrappers.MaxAndSkipObservation),
+    *(wrappers.StickyAction, wrappers.RepeatAction),
+)
+
+
+def with_copies(env: Any) -> Any:
+    """The same env, with `Copies` put inside each of Gymnasium's wrappers that needs them."""
+    layer = env
+    while isinstance(layer, gymnasium.Wrapper):
+        if isinstance(layer, _KEEPERS) and not isinstance(layer.env, Copies):
+            layer.env = Copies(layer.env)
+        layer = layer.env
+    return env
 
 
 class FlatActions(gymnasium.ActionWrapper[Any, Any, Any]):

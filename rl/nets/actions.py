@@ -14,10 +14,11 @@ from gymnasium import Space, spaces
 from torch import Generator, Tensor, nn
 
 from rl.core import checks
+from rl.core.bounds import is_bounded, is_read_by_dtype, origin
 from rl.core.errors import ConfigError
 from rl.core.layout import Layout
 from rl.core.rows import Tensors
-from rl.core.spaces import MASK, is_bounded
+from rl.core.spaces import MASK
 from rl.core.spec import EnvSpec
 from rl.ops import distributions
 
@@ -48,29 +49,39 @@ def bounded_box(agent: str, space: Space[Any], team: bool = False) -> spaces.Box
 
 
 class BoxScaler(nn.Module):
-    """Maps [-1, 1] to the env's bounds and clips. Parts that are unbounded keep their scale."""
+    """Maps [-1, 1] to the env's bounds and clips. Parts that are unbounded keep their scale.
+
+    Those count from their bound, if 0 lies outside it.
+    """
 
     def __init__(self, space: spaces.Box) -> None:
         super().__init__()
         self.size, self._shape = int(space.low.size), space.shape
         self._rounds = space.low.dtype.kind != "f"
-        low, high = space.low.astype(np.float64).ravel(), space.high.astype(np.float64).ravel()
-        bounded = is_bounded(space).ravel()
-        ends = np.where(bounded, low, -1.0), np.where(bounded, high, 1.0)
+        bounded, start = is_bounded(space).ravel(), origin(space).ravel()
+        # Whole numbers are rounded as steps from a base, which is exact and alike at any offset.
+        base = np.zeros(self.size, np.int64)
+        if self._rounds and not is_read_by_dtype(space):
+            base = np.where(bounded, space.low.ravel(), start).astype(np.int64)
+        low, high, start = (
+            (each.ravel().astype(object) - base.astype(object)).astype(np.float64)
+            for each in (space.low, space.high, start)
+        )
+        ends = np.where(bounded, low, start - 1), np.where(bounded, high, start + 1)
         # In the space's own precision, or rounding could step over a bound.
         self._dtype = torch.float32 if space.low.dtype in (np.float16, np.float32) else torch.float64
         table = np.stack([(ends[0] + ends[1]) / 2, (ends[1] - ends[0]) / 2, low, high])
-        self._table = torch.tensor(table, dtype=self._dtype).unbind()
+        self._table = (*torch.tensor(table, dtype=self._dtype).unbind(), torch.tensor(base))
 
     def _apply(self, fn: Any, recurse: bool = True) -> "BoxScaler":
         self._table = tuple(map(fn, self._table))  # Not buffers: those are slow to look up.
         return self
 
     def forward(self, actions: Tensor) -> Tensor:
-        centre, radius, low, high = self._table
+        centre, radius, low, high, base = self._table
         scaled = torch.addcmul(centre, radius, actions).clamp(low, high)
         if self._rounds:
-            scaled = scaled.round().long()
+            scaled = scaled.round().long() + base
         return scaled if len(self._shape) == 1 else scaled.reshape(actions.shape[:-1] + self._shape)
 
 
@@ -201,7 +212,8 @@ class NestedScaler(nn.Module):
 
     def forward(self, actions: Tensor) -> Tensor:
         pairs = zip(self.parts, actions.split(self._widths, -1), strict=True)
-        return torch.cat([scaler(own).reshape(own.shape).double() for scaler, own in pairs], -1)
+        parts = [scaler(own.long() if isinstance(scaler, ChoiceScaler) else own) for scaler, own in pairs]
+        return torch.cat([part.reshape(*actions.shape[:-1], -1).double() for part in parts], -1)
 
 
 class NestedHead(nn.Module):

@@ -9,11 +9,14 @@ import torch
 from gymnasium import Space, spaces
 from torch import Tensor, nn
 
+from rl.core.bounds import brightest, is_read_by_dtype, needs_float64, origin
 from rl.core.rows import Tensors, valid_transitions
 from rl.core.spec import EnvSpec
 from rl.nets.normalizers import CLIP, Moments
+from rl.system.distributed import all_reduce_sum
 
 _PIECE = 2**24  # Features that `forward_in_chunks` makes at a time.
+_LARGEST_GRID = 512  # Bytes. More than that are a picture, which stays `uint8` to save memory.
 
 
 class Image(NamedTuple):
@@ -24,10 +27,11 @@ class Image(NamedTuple):
 
 
 class Preprocessor(nn.Module):
-    """Flattens and joins the fields: discrete ones as one-hot, `uint8` images divided by 255.
+    """Flattens and joins the fields: discrete ones as one-hot, and intensities scaled to [0, 1].
 
-    With `normalize`, the other Box fields are standardised and clipped. `agent_id` adds each slot's
-    one-hot number, and `state` reads a team's global state instead. It has no parameters.
+    A Box whose range lacks 0 is counted from its nearer bound. With `normalize`, Box fields other than
+    images of 0 to 255 are standardised and clipped. `agent_id` adds each slot's one-hot number, and `state`
+    reads a team's global state instead. It has no parameters.
     """
 
     ids: Tensor
@@ -47,13 +51,19 @@ class Preprocessor(nn.Module):
         self._with_ids = agent_id and spec.num_agents > 1
         self.register_buffer("ids", torch.eye(spec.num_agents), persistent=False)
         self.size, self.images = 0, []
+        self.grids: list[Image] = []  # Further fields with two axes, for convolutions that have no images.
         for name, part in self._named:
-            shape = fields[name].space.shape or ()
+            space = fields[name].space
+            shape = space.shape or ()
             axes = len(shape) - (state and spec.joins_observations)  # As one agent sees it.
-            if axes >= (2 if fields[name].space.dtype == np.uint8 else 3) and not isinstance(part, _OneHot):
-                self.images.append(Image(self.size, shape))
+            if axes >= 2 and not isinstance(part, _OneHot):
+                if axes > 2 or space.dtype == np.uint8:
+                    self.images.append(Image(self.size, shape))
+                elif not is_read_by_dtype(space):
+                    (self.images if brightest(space) == 255 else self.grids).append(Image(self.size, shape))
             self.size += part.size
         self.size += spec.num_agents * self._with_ids
+        self._apart = bool(self.images) or any(isinstance(part, _Pixels) for part in self.parts)
 
     def forward(self, fields: Tensors) -> Tensor:
         """[..., size], for fields with any leading axes."""
@@ -64,12 +74,12 @@ class Preprocessor(nn.Module):
         segments = [part.forward(fields[name]) for name, part in self._named]
         if self._with_ids:
             segments.append(self.ids.expand(*segments[0].shape[:-1], -1))
-        return segments if self.images or len(segments) == 1 else [torch.cat(segments, -1)]
+        return segments if self._apart or len(segments) == 1 else [torch.cat(segments, -1)]
 
     def observe(self, rows: Tensors) -> None:
         """Add the observations that were acted on to the statistics."""
         for name, part in self._named:
-            if isinstance(part, _Standardized):
+            if isinstance(part, (_Standardized, _Intensities)):
                 values, valid = rows[name][:-1], valid_transitions(rows)
                 part.observe(values, valid if values.shape[2] == valid.shape[2] else valid.any(2))
 
@@ -100,12 +110,20 @@ def _part(space: Space[Any], normalize: bool, center_images: bool) -> nn.Module:
         return _OneHot(shape, np.array([space.n]), np.array([space.start]))
     if isinstance(space, spaces.MultiDiscrete):
         return _OneHot(shape, space.nvec.ravel(), space.start.ravel())
-    if space.dtype == np.uint8 and len(shape) >= 2:
-        return _CenteredPixels(shape) if center_images else _Pixels(shape)
-    return _Standardized(shape) if normalize and isinstance(space, spaces.Box) else _Numbers(shape)
+    if (top := brightest(space)) and center_images:
+        return _CenteredPixels(space, top)
+    if (
+        top == 255
+        and space.dtype == np.uint8
+        and (math.prod(shape) > _LARGEST_GRID or is_read_by_dtype(space))
+    ):
+        return _Pixels(shape)
+    if top == 255 or (top and not normalize):
+        return _Intensities(shape, top)
+    return _Standardized(space) if normalize and isinstance(space, spaces.Box) else _Numbers(space)
 
 
-class _Numbers(nn.Module):
+class _Field(nn.Module):
     def __init__(self, shape: tuple[int, ...]) -> None:
         super().__init__()
         self._rank, self.size = len(shape), math.prod(shape)
@@ -115,31 +133,79 @@ class _Numbers(nn.Module):
             return values
         return values.flatten(-self._rank) if self._rank else values.unsqueeze(-1)
 
+
+class _Numbers(_Field):
+    origin: Tensor
+
+    def __init__(self, space: Space[Any]) -> None:
+        super().__init__(space.shape or ())
+        self._dtype = torch.float64 if needs_float64(space) else torch.float32
+        start = origin(space).ravel().astype(np.float64)
+        self._has_origin = bool(start.any())
+        if self._has_origin:
+            self.register_buffer("origin", torch.tensor(start, dtype=self._dtype), persistent=False)
+
+    def counted(self, values: Tensor) -> Tensor:
+        """From the origin. Zeros stay zeros: outside the bounds, they are padding or an absent agent's."""
+        values = self.flat(values)
+        if values.dtype == torch.float64:
+            values = values.to(self._dtype)
+        return (values - self.origin).where(values != 0, 0.0) if self._has_origin else values
+
     def forward(self, values: Tensor) -> Tensor:
         # Always a copy: a matmul's rounding can depend on alignment, which NumPy's memory lacks.
-        return self.flat(values).to(torch.float32, copy=True)
+        return self.counted(values).to(torch.float32, copy=True)
 
 
-class _Pixels(_Numbers):
+class _Pixels(_Field):
     def forward(self, values: Tensor) -> Tensor:
         return self.flat(values)
+
+
+class _Intensities(_Field):
+    """Divided by the upper bound, unless that is far too high, as for a board of 0 and 1 that declares 255.
+
+    The divisor is then the least power of two that no value so far has exceeded.
+    """
+
+    ladder: Tensor
+    reached: Tensor
+    divisor: Tensor
+
+    def __init__(self, shape: tuple[int, ...], top: float) -> None:
+        super().__init__(shape)
+        self._top = top
+        powers = [2.0**n for n in range(math.ceil(math.log2(top / 8)) + 1)]
+        self.register_buffer("ladder", torch.tensor([0, *powers, top]), persistent=False)
+        self.register_buffer("reached", torch.zeros(()))
+        self.register_buffer("divisor", torch.tensor(top))
+
+    def forward(self, values: Tensor) -> Tensor:
+        return self.flat(values).float() / self.divisor
+
+    def observe(self, values: Tensor, valid: Tensor) -> None:
+        most = values.reshape(-1, self.size).amax(-1).float().where(valid.flatten(), 0.0).max()
+        exceeded = all_reduce_sum((most > self.ladder[:-1]).float()) > 0
+        self.reached.copy_(self.reached.maximum((self.ladder[1:] * exceeded).max()))
+        self.divisor.copy_(self.reached.where(self.reached > 0, self._top))
 
 
 class _Standardized(_Numbers):
     shift: Tensor
     scale: Tensor
 
-    def __init__(self, shape: tuple[int, ...]) -> None:
-        super().__init__(shape)
+    def __init__(self, space: Space[Any]) -> None:
+        super().__init__(space)
         self.moments = Moments((self.size,))
-        self.register_buffer("shift", torch.zeros(self.size))
+        self.register_buffer("shift", torch.zeros(self.size, dtype=self._dtype))
         self.register_buffer("scale", torch.ones(self.size))
 
     def forward(self, values: Tensor) -> Tensor:
-        return ((self.flat(values) - self.shift) * self.scale).clamp(-CLIP, CLIP)
+        features = ((self.counted(values) - self.shift) * self.scale).clamp(-CLIP, CLIP)
+        return features.float() if self._dtype == torch.float64 else features
 
     def observe(self, values: Tensor, valid: Tensor) -> None:
-        self.moments.add(values.reshape(-1, self.size), valid.flatten())
+        self.moments.add(self.counted(values).reshape(-1, self.size), valid.flatten())
         self.shift.copy_(self.moments.mean)
         self.scale.copy_(self.moments.scale())
 
@@ -147,16 +213,16 @@ class _Standardized(_Numbers):
 class _CenteredPixels(_Standardized):
     """Less the mean image, which leaves what moves. One scale serves all pixels, as most hardly vary."""
 
-    def __init__(self, shape: tuple[int, ...]) -> None:
-        super().__init__(shape)
-        self.scale.fill_(1 / 255)
+    def __init__(self, space: Space[Any], top: float) -> None:
+        super().__init__(space)
+        self.scale.fill_(1 / top)
 
     def observe(self, values: Tensor, valid: Tensor) -> None:
         super().observe(values, valid)
         self.scale.copy_((self.moments.variance.mean() + 1).rsqrt())
 
 
-class _OneHot(_Numbers):
+class _OneHot(_Field):
     owners: Tensor
     choices: Tensor
 

@@ -1,0 +1,70 @@
+"""What a Box's bounds say about its values. Its dtype says nothing."""
+
+import copy
+from typing import Any, TypeVar
+
+import numpy as np
+from gymnasium import Space, spaces
+
+from rl.core.layout import Layout
+
+_Space = TypeVar("_Space", bound=Space[Any])
+
+_BY_DTYPE = "read_by_dtype"
+_MOST_LEVELS = 32  # Of a grid. With more, its values are an image's intensities.
+
+
+def read_by_dtype(space: _Space) -> _Space:
+    """A copy for a policy of release 0.2 or earlier, where a dtype decided how values were scaled.
+
+    The mark is on each leaf, so that it reaches the networks of any agent.
+    """
+    space = copy.deepcopy(space)
+    for leaf in Layout(space).leaves:
+        setattr(leaf.space, _BY_DTYPE, True)
+    return space
+
+
+def is_read_by_dtype(space: Space[Any]) -> bool:
+    return any(hasattr(leaf.space, _BY_DTYPE) for leaf in Layout(space).leaves)
+
+
+def is_bounded(space: spaces.Box) -> np.ndarray:
+    """For each part. Many envs write "unbounded" as the largest number of some type."""
+    low, high = space.low.astype(np.float64), space.high.astype(np.float64)
+    largest = np.maximum(np.abs(low), np.abs(high))
+    if is_read_by_dtype(space):
+        return np.asarray(largest < 1e30)
+    limit = (largest >= 1e18) | (np.abs(largest - 2**31) <= 3) | (np.abs(largest - 2**32) <= 3)
+    if space.dtype == np.float16:
+        limit |= largest == np.finfo(np.float16).max
+    stands_for_infinity = limit & (high / 2 >= low / 2 + largest / 4)  # Not a narrow range that lies far out.
+    return np.asarray(space.bounded_below & space.bounded_above & ~stands_for_infinity)
+
+
+def origin(space: Space[Any]) -> np.ndarray:
+    """For each part of a Box, its value nearest to 0, from which the others are counted."""
+    if not isinstance(space, spaces.Box) or is_read_by_dtype(space):
+        return np.zeros(space.shape or ())
+    return np.asarray(np.zeros_like(space.low).clip(space.low, space.high))
+
+
+def brightest(space: Space[Any]) -> float | None:
+    """The upper bound, if the space is one of intensities: two or more axes, all from 0 to that bound."""
+    if len(space.shape or ()) < 2 or not isinstance(space, spaces.Box) or not space.low.size:
+        return None
+    if is_read_by_dtype(space):
+        return 255.0 if space.dtype == np.uint8 else None
+    top = float(space.high.max())
+    alike = (space.low == 0).all() and (space.high == space.high.max()).all() and is_bounded(space).all()
+    return top if alike and top > _MOST_LEVELS else None
+
+
+def needs_float64(space: Space[Any]) -> bool:
+    """Whether float32 would merge values: whole numbers past 2^24, or any that lie far from 0."""
+    if not isinstance(space, spaces.Box) or is_read_by_dtype(space) or np.can_cast(space.dtype, np.float32):
+        return False
+    low, high = space.low.astype(np.float64), space.high.astype(np.float64)
+    if space.low.dtype.kind != "f":
+        return bool((np.maximum(-low, high) > 2**24).any())
+    return bool(((high > low) & (np.abs(origin(space)) > 512 * np.minimum(high / 2 - low / 2, 0.5))).any())
