@@ -1,6 +1,7 @@
 """Composing a config outside `hydra.main`, and keeping a preset's network values from other networks."""
 
 import contextlib
+import functools
 import inspect
 import logging
 from collections.abc import Iterator, Sequence
@@ -13,7 +14,7 @@ from omegaconf import OmegaConf, open_dict
 
 from rl.config.files import read_with_care
 from rl.config.keys import key_of
-from rl.config.nodes import CHOICES, located
+from rl.config.nodes import CHOICES, located, unwrapped
 from rl.config.overrides import quoted
 from rl.core.errors import ConfigError, suggestion
 
@@ -38,7 +39,8 @@ def initialized(config_dir: Path) -> Iterator[None]:
 
 def search_path(folders: Sequence[Path]) -> list[str]:
     """The override that does what `--config-dir` does."""
-    return [f"hydra.searchpath=[{quoted(f'file://{folder}')}]" for folder in folders[-1:]]
+    paths = ",".join(quoted(f"file://{folder}") for folder in folders)
+    return [f"hydra.searchpath=[{paths}]"] if folders else []
 
 
 def settle_networks(config: Any, choices: Any, overrides: Sequence[str], given: Any = None) -> None:
@@ -88,8 +90,25 @@ def settle_networks(config: Any, choices: Any, overrides: Sequence[str], given: 
             key for key in file if key not in typed and key != "_target_" and net.get(key) == file[key]
         }
         net = {key: value for key, value in net.items() if key not in inherited - _wanted(target, inherited)}
+        if "net" in keys and inherited and not inherited & net.keys():
+            raise ConfigError(
+                f"net={choices['net']} would change nothing, since the network is {net['_target_']}, which "
+                "gets none of that file's keys. Leave one of them out."
+            )
     with open_dict(config):
         config.net = net
+
+
+def keep_bound_keys(node: Any, group: str, target: Any, overrides: Sequence[str]) -> None:
+    """A partial's keywords go before the files' values. Only an override changes them."""
+    typed = {".".join(key_of(override).split(".")[:2]) for override in overrides}
+    bound = target.keywords if isinstance(target, functools.partial) else {}
+    with open_dict(node):
+        for key in (key for key in bound if key in node and f"{group}.{key}" not in typed):
+            if bound[key] is None or type(bound[key]) in (bool, int, float):
+                node[key] = bound[key]
+            else:
+                del node[key]
 
 
 def _settle_critic(node: Any, suggested: Any, file: dict[str, Any], typed: list[str]) -> None:
@@ -113,7 +132,7 @@ def _wanted(target: Any, keys: set[str]) -> set[str]:
     """Which keys of another network's file a network gets: those it needs, or all if it is of their kind."""
     parameters = inspect.signature(target).parameters
     if (
-        any(base.__module__.startswith("rl.nets") for base in getattr(target, "__mro__", ()))
+        any(base.__module__.startswith("rl.nets") for base in getattr(unwrapped(target), "__mro__", ()))
         or "output_gain" in parameters
     ):
         takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import hydra
-import yaml
 from hydra.errors import HydraException, MissingConfigException
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
@@ -16,7 +15,7 @@ from omegaconf.errors import OmegaConfBaseException
 from rl.config.composing import initialized, search_path
 from rl.config.files import endless_includes
 from rl.config.keys import key_of
-from rl.config.nodes import CHOICES, GROUPS, unknown_key
+from rl.config.nodes import CHOICES, GROUPS, lacks_package, unknown_key
 from rl.core.errors import ConfigError, ManyfoldError, missing_extra, suggestion
 from rl.system.messages import outlive_the_readers, show_messages
 
@@ -29,15 +28,15 @@ def plain_errors() -> Iterator[None]:
         yield
     except ManyfoldError as error:
         sys.exit(f"Error: {error}")
-    except yaml.YAMLError as error:
-        mark = getattr(error, "problem_mark", None)
-        where = f"{mark.name}, line {mark.line + 1}," if mark else "A config file"
-        sys.exit(f"Error: {where} is not valid YAML: {getattr(error, 'problem', error)}.")
     except OmegaConfBaseException as error:
-        key = f"{error.full_key}: " if error.full_key else ""
-        sys.exit(f"Error: {key}{str(error).splitlines()[0]}")
+        sys.exit(f"Error: {_one_line(error)}")
     except KeyboardInterrupt:
         sys.exit(130)
+
+
+def _one_line(error: OmegaConfBaseException) -> str:
+    key = f"{error.full_key}: " if error.full_key else ""
+    return f"{key}{str(error).splitlines()[0]}"
 
 
 @contextlib.contextmanager
@@ -48,6 +47,8 @@ def explaining(overrides: Sequence[str], config_dir: Path, own_folders: list[Pat
     except HydraException as error:
         with initialized(config_dir):
             raise ConfigError(explained(error, [*overrides, *search_path(own_folders)])) from None
+    except OmegaConfBaseException as error:
+        raise ConfigError(_one_line(error)) from None
     except RecursionError as error:
         raise endless_includes() or error from None
 
@@ -64,6 +65,8 @@ def explained(error: HydraException, overrides: Sequence[str]) -> str:
         own = f"A file of your own must be FOLDER/{group}/{name}.yaml, with --config-dir FOLDER."
         other = " For any Gymnasium id, use env=gym env.id=ID." if group == "env" else ""
         return f"There is no {group}={name}. {near}{own}{other}"
+    if match := re.match(r"In '((\w+)/[^']+)': Could not override '[\w/]+@\2\.", text):
+        return lacks_package(f"{match[1]}.yaml")
     if match := re.match(r"Could not override '([^']+)'", text):
         with contextlib.suppress(HydraException):
             return unknown_key(match[1], _composed_groups(overrides))

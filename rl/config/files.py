@@ -1,5 +1,7 @@
 """Reading config files: as editors save them, within limits, and with errors that name the file."""
 
+import copy
+import functools
 import io
 import itertools
 import re
@@ -12,8 +14,10 @@ from hydra._internal.core_plugins import file_config_source
 from hydra._internal.sources_registry import SourcesRegistry
 from hydra.plugins.config_source import ConfigResult
 from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
 
 from rl.config.limits import MOST_DEPTH, MOST_VALUES
+from rl.config.nodes import CHOICES, NAMED_SECTIONS
 from rl.core.errors import ConfigError
 
 _includes: dict[Path, list[str]] = {}  # What the defaults of each file that was read name.
@@ -26,14 +30,63 @@ def load(path: Path) -> tuple[Any, str | None]:
     except UnicodeDecodeError:
         raise ConfigError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
     stream.name = str(path)  # For YAML's errors.
-    if "*" in text or len(text) > 2 * MOST_DEPTH:
-        _refuse_endless(stream, path)
-    stream.seek(0)
+    try:
+        if "*" in text or len(text) > 2 * MOST_DEPTH:
+            _refuse_endless(stream, path)
+        stream.seek(0)
+        config = OmegaConf.load(stream)
+    except yaml.YAMLError as error:
+        raise ConfigError(_invalid_yaml(error, path, text)) from None
+    except (OmegaConfBaseException, OSError) as error:  # The second is for a file of one number.
+        raise ConfigError(f"{path} is no config: {str(error).splitlines()[0]}") from None
     opening = itertools.takewhile(
         lambda line: line[:1] in "#" or line == "---", map(str.strip, text.splitlines())
     )
     packages = [match[1] for line in opening if (match := re.match(r"#\s*@package:?\s+(\S+)", line))]
-    return OmegaConf.load(stream), packages[-1] if packages else None
+    return config, packages[-1] if packages else None
+
+
+def _invalid_yaml(error: yaml.YAMLError, path: Path, text: str) -> str:
+    if (mark := getattr(error, "problem_mark", None)) is None:
+        return f"{path} is not valid YAML: {str(error).splitlines()[0]}."
+    problem = str(getattr(error, "problem", ""))
+    if "duplicate key" in problem:
+        fix = " Keep one, and put all of a section's keys under it."
+    else:
+        fix = " Use spaces, not tabs." if "\t" in "".join(text.split("\n")[mark.line : mark.line + 1]) else ""
+    return f"{path}, line {mark.line + 1}, is not valid YAML: {problem}.{fix}"
+
+
+def load_choice(path: Path) -> tuple[Any, str | None]:
+    """A file that Hydra composes. A key such as `agent.batch_size` means what it does on the command line."""
+    config, package = load(path)
+    plain: Any = OmegaConf.to_container(config)
+    if isinstance(plain, dict) and (package == "_global_" or (not package and path.parent.name in CHOICES)):
+        nested = _nested(plain, path)
+        for section in (*CHOICES, *NAMED_SECTIONS, "log", "eval", "checkpoint") if package else ():
+            if isinstance(nested.get(section), dict):
+                nested[section] = _nested(nested[section], path, f"{section}.")
+        config = config if nested == plain else OmegaConf.create(nested)
+    return config, package
+
+
+def _nested(node: dict[Any, Any], path: Path, prefix: str = "") -> dict[Any, Any]:
+    """With its own dotted keys taken apart. Those further in, such as a sweeper's params, may need dots."""
+
+    def put(into: dict[Any, Any], name: Any, value: Any, where: str) -> None:
+        if name not in into:
+            into[name] = copy.deepcopy(value)
+        elif isinstance(into[name], dict) and isinstance(value, dict):
+            for inner, item in value.items():
+                put(into[name], inner, item, f"{where}{name}.")
+        else:
+            raise ConfigError(f"{path} sets {where}{name} twice. Keep one.")
+
+    found: dict[Any, Any] = {}
+    for key, value in node.items():
+        first, *rest = key.split(".") if isinstance(key, str) else [key]
+        put(found, first, functools.reduce(lambda inner, name: {name: inner}, reversed(rest), value), prefix)
+    return found
 
 
 def _refuse_endless(stream: io.StringIO, path: Path) -> None:
@@ -101,7 +154,7 @@ class FileConfigSource(file_config_source.FileConfigSource):
 
     def load_config(self, config_path: str) -> ConfigResult:
         path = Path(self.path, config_path.removesuffix(".yaml") + ".yaml")
-        config, package = load(path)
+        config, package = load_choice(path)
         if "defaults" in config:
             _note_includes(path, config)
         return ConfigResult(self.provider, f"file://{self.path}", config, {"package": package})

@@ -1,6 +1,7 @@
 """From the command line to Hydra."""
 
 import os
+import re
 import sys
 import textwrap
 from collections.abc import Callable
@@ -10,10 +11,12 @@ from typing import Any
 import hydra
 from omegaconf import OmegaConf
 
+from rl.config.agent_files import parents_choice
 from rl.config.composing import initialized, search_path, settle_networks
 from rl.config.errors import explaining, plain_errors
-from rl.config.nodes import CHOICES
-from rl.config.overrides import as_meant, own_folders, separated
+from rl.config.keys import key_of
+from rl.config.nodes import CHOICES, add_import_paths, located
+from rl.config.overrides import as_meant, own_folders, refuse_other_modes_keys, separated
 
 _HELP = """\
 Manyfold trains a reinforcement-learning agent.
@@ -40,11 +43,26 @@ def launch(main: Callable[[], object], config_dir: Path) -> None:
         if {"-h", "--help"} & {*flags}:  # Hydra's own takes seconds to list the groups.
             print(_help(config_dir, folders))
             flags = [*(flag for flag in flags if flag not in ("-h", "--help")), "--cfg", "job"]
+        if {"-m", "--multirun"} & {*flags}:
+            refuse_other_modes_keys(overrides, multirun=True)
         with explaining(overrides, config_dir, folders):
+            overrides = [*_parents_file(overrides, config_dir, folders), *overrides]
             if {"--cfg", "-c", "--cfg=job", "--cfg=all"} & {*flags} and not {"-m", "--multirun"} & {*flags}:
                 overrides += _settled(overrides, config_dir, folders)
-            sys.argv[1:] = [*overrides, *flags]
+            sys.argv[1:] = [*overrides, *search_path(folders[:-1]), *flags]  # Hydra takes only the last.
             main()
+
+
+def _parents_file(overrides: list[str], config_dir: Path, folders: list[Path]) -> list[str]:
+    """The override that gives a class in `agent._target_` its parent's settings, if it needs one."""
+    values = {key_of(override): override.partition("=")[2] for override in overrides}
+    target = values.get("agent._target_", "").strip("'\"")
+    if not re.fullmatch(r"[\w.]+", target) or {"agent", "resume", "repeat"} & values.keys():
+        return []
+    add_import_paths(map(str, [*folders, Path.cwd()]))
+    with initialized(config_dir):
+        choice = parents_choice(located(target, "agent"), [*overrides, *search_path(folders)])
+    return [] if choice in (None, "ppo") else [f"agent={choice}"]
 
 
 def _settled(overrides: list[str], config_dir: Path, folders: list[Path]) -> list[str]:

@@ -7,7 +7,7 @@ import functools
 import inspect
 import re
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import hydra
@@ -65,9 +65,15 @@ def parameters(target: Callable[..., Any]) -> list[str] | None:
     return None if any(p.kind is p.VAR_KEYWORD for p in found.values()) else list(found)
 
 
+def unwrapped(target: Any) -> Any:
+    """The class or function that a partial calls."""
+    return unwrapped(target.func) if isinstance(target, functools.partial) else target
+
+
 def inherited_parameters(target: Any) -> set[str]:
     """The names that `target` takes, also those that a class hands up to its bases in `**kwargs`."""
     names: set[str] = set()
+    target = unwrapped(target)
     for base in getattr(target, "__mro__", [target]):
         if (function := vars(base).get("__init__") if isinstance(base, type) else base) is not None:
             names |= set(inspect.signature(function).parameters)
@@ -137,6 +143,11 @@ def _nested(value: Any, key: str) -> Any:
     return functools.partial(recipe(value, key)) if value.get("_partial_") else recipe(value, key)
 
 
+def add_import_paths(paths: Iterable[str]) -> None:
+    """At the end, so that a user's file cannot hide an installed package."""
+    sys.path += [path for path in paths if path not in sys.path]
+
+
 def located(name: Any, key: str) -> Callable[..., Any]:
     if callable(name):  # Given to `rl.fit`.
         return name
@@ -189,21 +200,27 @@ def refuse_unknown_keys(config: Config) -> None:
     }
     for key, value in config.items():
         if key in _LAYERS:
-            raise ConfigError(
-                f"The chosen file in {key}/ does not start with the line `# @package _global_`. "
-                "Add it as the first line, so that its keys apply to the whole config."
-            )
+            raise ConfigError(lacks_package(f"The chosen file in {key}/"))
         if key not in known and not str(key).startswith("_"):
             raise ConfigError(unknown_key(str(key), known | {group: config[group] for group in GROUPS}))
         if key in (*GROUPS, *OPEN_SECTIONS, *NAMED_SECTIONS) and not isinstance(value, dict):
             raise ConfigError(
                 f"{key} is a section, and cannot be {value!r}. Set its keys, or choose its file."
             )
+        if key in GROUPS and isinstance(value.get(key), dict) and "_target_" not in value:
+            raise ConfigError(lacks_package(f"The chosen file in {key}/"))
         if known.get(key) is not None:
             if not isinstance(value, dict):
                 raise ConfigError(f"{key} is a section. Set one of its keys: {', '.join(known[key])}.")
             for name in value.keys() - known[key].keys():
                 raise ConfigError(unknown_key(f"{key}.{name}", known))
+
+
+def lacks_package(file: str) -> str:
+    return (
+        f"{file} does not start with the line `# @package _global_`. "
+        "Add it as the first line, so that its keys apply to the whole config."
+    )
 
 
 def _names(section: type) -> Config:
@@ -218,6 +235,8 @@ def unknown_key(key: str, config: Config) -> str:
     if section == "buffer" and name in ("alpha", "beta", "final_beta", "epsilon"):
         return f"{key} belongs to prioritized replay. Add buffer=per."
     keys = [known for known in _keys(config, "") if not known.rpartition(".")[2].startswith("_")]
+    if key in keys:
+        return f"{key} is written as one name, with dots in it. Nest it, with a line for each of its parts."
     siblings = [known for known in keys if known.rpartition(".")[0] == section]
     names = [known.rpartition(".")[2] for known in siblings]
     guesses = (

@@ -46,9 +46,10 @@ def separated(arguments: Sequence[str]) -> tuple[list[str], list[str]]:
 
 def own_folders(flags: Sequence[str]) -> list[Path]:
     words = [part for word in flags for part in re.split(r"(?<=^--config-dir)=", word)]
-    return [
-        Path(value).resolve() for flag, value in itertools.pairwise(words) if flag in ("--config-dir", "-cd")
-    ]
+    given = [value for flag, value in itertools.pairwise([*words, ""]) if flag in ("--config-dir", "-cd")]
+    for value in (value for value in given if not value or not Path(value).is_dir()):
+        raise ConfigError(f"--config-dir needs a folder that exists, not {value!r}.")
+    return list(dict.fromkeys(Path(value).resolve() for value in given))
 
 
 def as_meant(overrides: Sequence[str], multirun: bool) -> list[str]:
@@ -75,6 +76,17 @@ def as_meant(overrides: Sequence[str], multirun: bool) -> list[str]:
             override = f"{prefix}{key}={value}"
         meant.append(override)
     return meant
+
+
+def refuse_other_modes_keys(overrides: Sequence[str], multirun: bool) -> None:
+    """Hydra takes a sweep's keys for one run, and a run's folder for a sweep, and does nothing with them."""
+    for override in overrides:
+        key = override.lstrip("+~").partition("=")[0].replace("/", ".")
+        if multirun and key == "hydra.run.dir":
+            raise ConfigError("hydra.run.dir is the folder of one run. A sweep's is hydra.sweep.dir.")
+        if not multirun and key.startswith(("hydra.sweep", "hydra.launcher")):
+            fix = "Add -m, or " + ("write hydra.run.dir" if key == "hydra.sweep.dir" else "leave it out")
+            raise ConfigError(f"{override.partition('=')[0]} is for a sweep, and this is one run. {fix}.")
 
 
 def _refuse_deep(key: str, value: str) -> None:

@@ -4,9 +4,11 @@ import os
 import re
 from typing import Any
 
-_NAME = r"(?:api_?key|access_?key|secret_?key|private_?key|token|secret|passw(?:or)?d|credentials?)"
+_NAME = r"(?:api_?key|access_?key|secret_?key|private_?key|token|secret|passw(?:or)?d|credentials?"
+_NAME += r"|authorization)"
 _SECRET_KEY = re.compile(rf"(?:^|_){_NAME}$", re.IGNORECASE)
 _ASSIGNMENT = re.compile(rf"({_NAME}[\"']?\s*[:=]\s*)(?!(?:true|false|null)$)\S[^\n]*", re.IGNORECASE)
+_BEARER = re.compile(r"(?<=\bbearer )\s*[\w.~+/=-]{8,}", re.IGNORECASE)
 _IN_URL = re.compile(r"(?<=://)[^/\s@]+(?=@)")
 _PRIVATE_KEY = re.compile(r"-----BEGIN [A-Z ]*PRIVATE KEY-----.*?(-----END [A-Z ]*-----|\Z)", re.DOTALL)
 
@@ -20,7 +22,7 @@ def _environment() -> dict[str, str]:
 def scrubbed_text(text: str) -> str:
     for value in _environment():
         text = text.replace(value, "[redacted]")
-    text = _PRIVATE_KEY.sub("[redacted]", _IN_URL.sub("[redacted]", text))
+    text = _PRIVATE_KEY.sub("[redacted]", _IN_URL.sub("[redacted]", _BEARER.sub("[redacted]", text)))
     return _ASSIGNMENT.sub(r"\1[redacted]", text)
 
 
@@ -35,4 +37,5 @@ def scrubbed_config(value: Any, key: str = "") -> Any:
     plain = text = value.replace("${", r"\${")
     for secret, name in _environment().items():
         text = text.replace(secret, f"${{oc.env:{name}}}")
-    return "???" if text == plain and (_SECRET_KEY.search(key) or _IN_URL.search(text)) else text
+    is_secret = _SECRET_KEY.search(key) or _IN_URL.search(text) or _BEARER.search(text)
+    return "???" if text == plain and is_secret else text

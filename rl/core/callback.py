@@ -11,8 +11,11 @@ class RunView(Protocol):
     """The run, as a callback sees it."""
 
     agent: Any
-    buffer: "Buffer"
     folder: Path
+
+    @property
+    def buffer(self) -> "Buffer":
+        """Until `on_end` has returned. Then its memory is given back."""
 
     @property
     def env_steps(self) -> int: ...

@@ -8,6 +8,7 @@ from typing import Any
 
 from rl.core.errors import ConfigError
 from rl.runs import archive
+from rl.runs.folder import read_rows, read_summary
 from rl.system import distributed, ranks
 from rl.system.files import replace
 
@@ -49,35 +50,57 @@ class Checkpoints:
 
     def load_together(self) -> dict[str, Any]:
         """The newest checkpoint of which every rank has a whole one."""
-        if ranks.count() == 1:
-            return self.load()
-        steps = self.steps()
+        steps, damage = self.steps(), f"{self._folder.parent} holds no checkpoint."
         while (step := distributed.all_reduce_min(steps[0] if steps else -1)) >= 0:
             saved = None
             try:
                 saved = archive.read(self._path(step)) if step in steps else None
             except archive.DamagedCheckpointError as error:
-                log.warning("%s Falling back to the checkpoint before it.", error)
+                damage = str(error)
+                if step > steps[-1]:
+                    log.warning("%s Training again from the checkpoint before it.", error)
             if distributed.all_reduce_min(saved is not None) and saved:
                 return saved
             steps = [earlier for earlier in steps if earlier < step]
-        raise ConfigError(f"The ranks have no whole checkpoint in common; this one looked in {self._folder}.")
+        if ranks.count() > 1:
+            damage = f"The ranks have no whole checkpoint in common; this one looked in {self._folder}."
+        raise ConfigError(f"{damage} Restore the files, or train it anew with repeat=RUN_DIR.")
 
     def load(self, which: str | int = "final", parts: Collection[str] | None = None) -> dict[str, Any]:
-        """The final one is the newest that is whole."""
-        steps = self.steps()
-        if which == "final" and steps:
-            for step in steps[:-1]:
-                try:
-                    return archive.read(self._path(step), parts)
-                except archive.DamagedCheckpointError as error:
-                    log.warning("%s Falling back to the checkpoint before it.", error)
-            return archive.read(self._path(steps[-1]), parts)
-        if which == "best" and self._best.exists():
-            return archive.read(self._best, parts)
-        if str(which).isdigit() and int(which) in steps:
-            return archive.read(self._path(int(which)), parts)
-        if not steps:
+        """The one that is asked for, and never another in its place. "final" is a run's newest."""
+        summary, steps = read_summary(self._folder.parent), self.steps()  # In this order, for a live run.
+        paths = {str(step): self._path(step) for step in steps}
+        paths = ({"best": self._best} if self._best.exists() else {}) | paths
+        name = (
+            str(steps[0])
+            if which == "final" and steps
+            else str(int(which) if str(which).isdigit() else which)
+        )
+        if name not in paths and not steps:
             raise ConfigError(f"{self._folder.parent} holds no checkpoint. Give the folder of a run.")
-        choices = ["final", *(["best"] if self._best.exists() else []), *map(str, steps)]
-        raise ConfigError(f"The run has no policy {which!r}. Choose from: {', '.join(choices)}.")
+        if name not in paths:
+            raise ConfigError(f"The run has no policy {which!r}. Choose from: final, {', '.join(paths)}.")
+        try:
+            if which == "final":
+                self._refuse_stale(steps[0], summary, list(paths))
+            return archive.read(paths[name], parts)
+        except archive.DamagedCheckpointError as error:
+            fix = self._fix([other for other in paths if other != name], resumes=which == "final")
+            raise archive.DamagedCheckpointError(f"{error} {fix}") from None
+
+    def _refuse_stale(self, newest: int, summary: dict[str, Any], kept: list[str]) -> None:
+        run_dir, reached = self._folder.parent, summary.get("env_steps", 0)
+        if summary.get("status") in ("finished", "interrupted") and newest < reached:
+            raise ConfigError(f"The final checkpoint, {self._path(reached)}, is missing. {self._fix(kept)}")
+        if not newest and (reached or any(row["env_steps"] for row in read_rows(run_dir))):
+            raise ConfigError(
+                f"The run in {run_dir} has saved nothing since it began to train. {self._fix(kept)}"
+            )
+        if summary.get("status") != "finished":
+            log.info("The run in %s has not finished. Its newest policy is of env step %d.", run_dir, newest)
+
+    def _fix(self, others: list[str], resumes: bool = True) -> str:
+        if not others:
+            return "Restore it, or train the run anew with repeat=RUN_DIR."
+        first = f"Train on from an earlier one with resume={self._folder.parent}" if resumes else "Restore it"
+        return f"{first}, or ask for another policy: {', '.join(others)}."

@@ -1,28 +1,94 @@
-"""Noticing that Python files were edited between two starts of a run, or two runs of a variant."""
+"""Noticing that Python code was edited between two starts of a run, or two runs of a variant."""
 
+import ast
 import functools
 import hashlib
 import os
+import re
 import sys
-from collections.abc import Iterable
+import sysconfig
+from collections.abc import Iterable, Iterator
+from importlib.machinery import PathFinder
+from importlib.util import resolve_name
 from pathlib import Path
 from typing import Any
 
+from rl.config.nodes import Config
 
-def code_hashes(folders: list[str]) -> dict[str, str]:
-    """Of the imported modules that are Manyfold's or lie in the user's `folders`, by name."""
-    found = {}
+_imports: dict[int, object] = {}  # The specs whose ids `_hash` has seen, so that no other gets their ids.
+
+
+def code_hashes(folders: list[str], config: Config) -> dict[str, str]:
+    """By name, of the imported modules that are Manyfold's or lie in the user's `folders`.
+
+    Also of those that the config names, and of the user's that they import: later, or in an env's process.
+    """
+    files = {}
     for name, module in list(sys.modules.items()):
         file, package = getattr(module, "__dict__", {}).get("__file__"), name.partition(".")[0]
         own = tuple(f"{folder}{os.sep}{package}{end}" for folder in folders for end in (os.sep, ".py"))
         if isinstance(file, str) and (package == "rl" or file.startswith(own)) and os.path.isfile(file):
-            found[name] = _hash(file)
+            files[name] = file
+    found, waiting, seen = {}, list(_named_modules(config)), set()
+    while waiting:
+        if (name := waiting.pop()) not in seen and (file := _users_file(name)):
+            files[name] = file
+            waiting += [name.rpartition(".")[0], *_imported_by(name, file, os.stat(file).st_mtime_ns)]
+        seen.add(name)
+    for name, file in files.items():
+        spec = getattr(sys.modules.get(name), "__dict__", {}).get("__spec__") or object()
+        found[name] = _hash(file, id(_imports.setdefault(id(spec), spec)))
     return dict(sorted(found.items()))
 
 
-@functools.cache  # A sweep's later jobs in this process run the code that its first job imported.
-def _hash(file: str) -> str:
+@functools.cache
+def _hash(file: str, spec_id: int) -> str:
+    """Once for each import: a sweep's later jobs in this process run the code that its first job imported."""
     return hashlib.sha256(Path(file).read_bytes()).hexdigest()[:16]
+
+
+def _named_modules(node: Any, key: str = "") -> Iterator[str]:
+    """Whatever in a config may be a module's name: in a `_target_`, an env's id, or `module:name`."""
+    if isinstance(node, (dict, list)):
+        for name, item in node.items() if isinstance(node, dict) else enumerate(node):
+            yield from _named_modules(item, str(name))
+    elif isinstance(node, str) and (key in ("_target_", "id") or ":" in node):
+        parts = match[0].split(".") if (match := re.match(r"\w+(\.\w+)*", node)) else []
+        yield from (".".join(parts[: count + 1]) for count in range(len(parts)))
+
+
+def _users_file(name: str) -> str | None:
+    """Found without an import. None for what is installed, and for a script."""
+    if name.partition(".")[0] in ("", "__main__", "rl", "torch", *sys.stdlib_module_names):
+        return None
+    file = getattr(sys.modules.get(name), "__dict__", {}).get("__file__")
+    if name not in sys.modules:
+        paths = None
+        for part in name.split("."):
+            if (spec := PathFinder.find_spec(part, paths)) is None:
+                return None
+            file, paths = spec.origin, list(spec.submodule_search_locations or ())
+    return file if isinstance(file, str) and os.path.isfile(file) and not _is_installed(file) else None
+
+
+def _is_installed(file: str) -> bool:
+    folders = {"site-packages", "dist-packages"}
+    return bool(folders & {*Path(file).parts}) or Path(file).is_relative_to(sysconfig.get_path("stdlib"))
+
+
+@functools.cache
+def _imported_by(name: str, file: str, modified: int) -> list[str]:
+    package, names = name if Path(file).stem == "__init__" else name.rpartition(".")[0], []
+    try:
+        for node in ast.walk(ast.parse(Path(file).read_bytes())):
+            if isinstance(node, ast.Import):
+                names += [alias.name for alias in node.names]
+            elif isinstance(node, ast.ImportFrom):
+                module = resolve_name("." * node.level + (node.module or ""), package)
+                names += [module, *(f"{module}.{alias.name}" for alias in node.names)]
+    except (SyntaxError, ValueError, ImportError):  # A compiled module, or one that cannot be imported.
+        pass
+    return names
 
 
 def changed_modules(starts: Iterable[dict[str, Any]]) -> str:
@@ -31,5 +97,5 @@ def changed_modules(starts: Iterable[dict[str, Any]]) -> str:
     for start in starts:
         for name, digest in start.get("code", {}).items():
             seen.setdefault(name, set()).add(digest)
-    names = sorted(name for name, digests in seen.items() if len(digests) > 1)
+    names = sorted((name for name, own in seen.items() if len(own) > 1), key=lambda n: (n[:3] == "rl.", n))
     return ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")

@@ -2,8 +2,8 @@
 
 import contextlib
 import json
-import logging
 import os
+import shutil
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +11,6 @@ import filelock
 
 from rl.core.errors import ConfigError
 from rl.system.files import write_error, write_text
-
-log = logging.getLogger(__name__)
 
 
 def read_summary(run_dir: Path) -> dict[str, Any]:
@@ -26,21 +24,36 @@ def read_summary(run_dir: Path) -> dict[str, Any]:
 def read_rows(run_dir: Path) -> list[dict[str, float]]:
     """Without a last line that was only half written."""
     path, rows = run_dir / "metrics.jsonl", []
-    lines = path.read_bytes().splitlines() if path.exists() else []
+    lines = path.read_bytes().splitlines(keepends=True) if path.exists() else []
     for number, line in enumerate(lines, 1):
-        try:
-            rows.append(dict(json.loads(line)))
-        except (ValueError, TypeError):
-            if number < len(lines):
-                log.warning("Line %d of %s is damaged, and is left out.", number, path)
+        if (row := _row(line)) is not None:
+            rows.append(row)
+        elif line.strip() and line.endswith(b"\n"):
+            raise ConfigError(
+                f"Line {number} of {path} is damaged. Restore the file, or delete the line to do without it."
+            )
     return rows
+
+
+def _row(line: bytes) -> dict[str, float] | None:
+    try:
+        row = json.loads(line)
+    except ValueError:
+        return None
+    return row if isinstance(row, dict) and "env_steps" in row else None
 
 
 def final_value(run_dir: Path, summary: dict[str, Any], metric: str) -> float | None:
     """Of a finished run: the last that was logged. An evaluation's must be of the final policy."""
     if (key := "eval_return" if metric == "eval/return" else metric) in summary and "/" in metric:
         return summary[key]
-    rows = [row for row in read_rows(run_dir) if metric in row]
+    every = read_rows(run_dir)
+    rows = [row for row in every if metric in row]
+    if rows and summary.get("status") == "finished" and every[-1]["env_steps"] < summary["env_steps"]:
+        raise ConfigError(
+            f"{run_dir / 'metrics.jsonl'} ends at env step {every[-1]['env_steps']}, and the run at "
+            f"{summary['env_steps']}, so its final {metric} is lost. Restore the file, or leave the run out."
+        )
     is_stale = rows and metric.startswith("eval/") and rows[-1]["env_steps"] != summary["env_steps"]
     return rows[-1][metric] if rows and not is_stale else None
 
@@ -91,10 +104,51 @@ class RunFolder:
             os.fsync(file.fileno())
             return file.tell()
 
-    def cut_metrics(self, size: int) -> None:
-        """Drop the rows after a checkpoint; the resumed run logs them again."""
-        if self.metrics_size() > size:
-            os.truncate(self._metrics, size)
+    def cut_metrics(self, size: int, env_steps: int) -> bool:
+        """Drop the rows after a checkpoint, which a resume logs again. False if earlier ones are lost."""
+        self._metrics.touch()
+        lines, kept, whole = self._metrics.read_bytes().splitlines(keepends=True), 0, True
+        for line in (line for line in lines if line.endswith(b"\n")):
+            row = _row(line)
+            if kept == size or (row is not None and row["env_steps"] > env_steps):
+                break
+            kept, whole = kept + len(line), whole and row is not None
+        os.truncate(self._metrics, kept)
+        return whole and kept == size
+
+    def copy_run(self, source: Path, record: dict[str, Any]) -> None:
+        """Become a copy of that run, which may be live or read-only. `record` is the copy's provenance.
+
+        It leaves out runs inside that one, and W&B's files, which belong to the original's id.
+        """
+        partial, own = self.path / ".copy.partial", self.path.resolve()
+
+        def belongs(path: Path) -> bool:
+            apart = path.name in (".lock", "wandb", "provenance.json") or path.suffix == ".partial"
+            return not (apart or own.is_relative_to(path) or (path / "provenance.json").exists())
+
+        def copy(path: Path, target: Path) -> None:
+            """Without the permissions, unlike `shutil.copytree`."""
+            if path.is_dir():
+                target.mkdir()
+                # In this order a live run's summary is no newer than its checkpoints, nor they than its rows.
+                for inner in sorted(path.iterdir(), key=lambda inner: (inner.name != "summary.json", inner)):
+                    if belongs(inner):
+                        copy(inner, target / inner.name)
+            elif path.is_file():
+                shutil.copyfile(path, target)
+
+        try:
+            shutil.rmtree(partial, ignore_errors=True)
+            copy(source, partial)
+            self.write("provenance.json", json.dumps(record, indent=2) + "\n")
+            for path in sorted(partial.iterdir(), key=lambda path: path.name == "config.yaml"):
+                if not (self.path / path.name).exists():  # Such as this job's own output.
+                    path.rename(self.path / path.name)
+        except OSError as error:
+            raise ConfigError(f"Cannot copy the run in {source} to {self.path}: {error}.") from None
+        finally:
+            shutil.rmtree(partial, ignore_errors=True)
 
     def close(self) -> None:
         """If no run ever began, the folder is left as it was found."""

@@ -4,8 +4,7 @@ import copy
 import json
 import os
 import re
-import sys
-from collections.abc import Iterable
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +13,7 @@ from omegaconf import DictConfig, OmegaConf
 from rl.config import files
 from rl.config.keys import NUMERICS, differing_keys, essentials, is_free, key_of
 from rl.config.nodes import CHOICES, NAMED_SECTIONS, OPEN_SECTIONS, Config, unknown_key
+from rl.config.nodes import add_import_paths as add_import_paths
 from rl.config.overrides import unescaped
 from rl.config.secrets import scrubbed_config
 from rl.core.errors import ConfigError
@@ -36,8 +36,13 @@ class PastRun:
                 "config.yaml and provenance.json."
             ) from None
 
-    def enter(self) -> None:
-        """Make relative paths and the user's modules mean what they meant when the run began."""
+    def enter(self, config_dirs: Sequence[str] = ()) -> None:
+        """Make relative paths and the user's modules mean what they meant when the run began.
+
+        `config_dirs` are this command's. They go first, since the run's code may have moved there.
+        """
+        known = self.record["import_paths"]
+        known[:0] = [folder for folder in config_dirs if folder not in known]
         if Path(self.record["working_directory"]).is_dir():
             os.chdir(self.record["working_directory"])
         add_import_paths(self.record["import_paths"])
@@ -149,8 +154,3 @@ def templates(config: Any) -> dict[str, str]:
     other.seed += 1
     one, two = essentials(resolved(config)), essentials(resolved(other))
     return {k: text for k, text in written.items() if one.get(k) != two.get(k) or _BY_START.search(str(text))}
-
-
-def add_import_paths(paths: Iterable[str]) -> None:
-    """At the end, so that a user's file cannot hide an installed package."""
-    sys.path += [path for path in paths if path not in sys.path]

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import hashlib
 import os
 import platform
 import re
@@ -16,24 +17,25 @@ import torch
 
 import rl
 from rl.config.secrets import scrubbed_text
-from rl.runs.code_changes import code_hashes
 from rl.system.resources import usable_cores
 
 _LONGEST_DIFF = 1 << 20
 
 
-def provenance(overrides: list[str], import_paths: list[str]) -> dict[str, Any]:
-    """One start of a run. Each repository's `diff` is its uncommitted change to tracked files."""
+def provenance(
+    overrides: list[str], import_paths: list[str], code: dict[str, str], save_diff: bool
+) -> dict[str, Any]:
+    """One start of a run. `code` has the hashes of what it runs."""
     folders = (Path.cwd(), Path(rl.__file__).parent, *map(Path, import_paths))
     tops = dict.fromkeys(_git(folder, "rev-parse", "--show-toplevel").strip() for folder in folders)
     return {
         "started": datetime.now(UTC).isoformat(timespec="seconds"),
         "overrides": [scrubbed_text(override) for override in overrides],
-        "git": [_repository(Path(top)) for top in tops if top],
-        "code": code_hashes(import_paths),
+        "git": [_repository(Path(top), save_diff) for top in tops if top],
+        "code": code,
         "manyfold": rl.__version__,
         "python": sys.version,
-        "packages": _packages(),
+        "packages": packages(),
         "hardware": _hardware(),
     }
 
@@ -47,20 +49,34 @@ def _git(folder: Path, *arguments: str) -> str:
     return done.stdout.decode(errors="replace")
 
 
-def _repository(top: Path) -> dict[str, Any]:
-    diff = _git(top, "diff", "HEAD", "--no-ext-diff", "--no-color", "--", ".", ":(exclude,glob)**/.env*")
+def _repository(top: Path, save_diff: bool) -> dict[str, Any]:
+    """No pattern finds every credential in an uncommitted edit, so by default only its hash is kept."""
+    tracked = "--", ".", ":(exclude,glob)**/.env*"
+    changed = _git(top, "diff", "HEAD", "--name-only", "--no-renames", "-z", *tracked).split("\0")[:-1]
     untracked = _git(top, "ls-files", "--others", "--exclude-standard", "--directory")
-    return {
+    found = {
         "path": str(top),
         "commit": _git(top, "rev-parse", "HEAD").strip() or None,
         "untracked": untracked.splitlines()[:100],
-        "diff": scrubbed_text(diff[:_LONGEST_DIFF]),
-        "diff_is_whole": len(diff) <= _LONGEST_DIFF,
+        "changed": {name: _sha256(top / name) for name in changed},
     }
+    if not save_diff:
+        return found
+    diff = _git(top, "diff", "HEAD", "--no-ext-diff", "--no-color", *tracked)
+    return found | {"diff": scrubbed_text(diff[:_LONGEST_DIFF]), "diff_is_whole": len(diff) <= _LONGEST_DIFF}
+
+
+def _sha256(path: Path) -> str | None:
+    """None for a file that was deleted."""
+    try:
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+    except OSError:
+        return None
 
 
 @functools.cache
-def _packages() -> dict[str, str]:
+def packages() -> dict[str, str]:
     """Parsing each package's whole metadata would add a noticeable wait to every start."""
     found: dict[str, str] = {}
     for package in metadata.distributions():

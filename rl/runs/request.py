@@ -2,18 +2,19 @@
 
 import json
 import logging
+import sys
 from dataclasses import dataclass
 from typing import Any
 
 from omegaconf import OmegaConf
 
 from rl.config.given import Given, with_objects
-from rl.config.keys import key_of
+from rl.config.keys import NUMERICS, differing_keys, essentials, key_of
 from rl.config.nodes import Config
 from rl.config.secrets import scrubbed_config
 from rl.core.settings import Settings
 from rl.loggers import Logger
-from rl.runs.code_changes import changed_modules
+from rl.runs.code_changes import changed_modules, code_hashes
 from rl.runs.folder import RunFolder
 from rl.system import ranks
 
@@ -51,14 +52,35 @@ class Request:
 
     def note_idle_start(self) -> None:
         """A scheduler that starts a finished run again leaves that trace. `resume=` leaves none."""
-        if not ranks.rank():
-            self._note_start(write="resume" not in map(key_of, self.overrides))
+        if not ranks.rank() and "resume" not in map(key_of, self.overrides):
+            self._note_start()
 
-    def _note_start(self, write: bool = True) -> None:
+    def _note_start(self) -> None:
         from rl.runs.provenance import provenance  # It imports torch.
 
-        self.record["starts"].append(provenance(self.overrides, self.record["import_paths"]))
-        if changed := changed_modules(self.record["starts"][-2:]):
-            log.warning("The code of %s has changed since this run's last start.", changed)
-        if write:
-            self.files.write("provenance.json", json.dumps(self.record, indent=2) + "\n")
+        paths = self.record["import_paths"]
+        self.record["starts"].append(provenance(self.overrides, paths, self.code(), self.settings.save_diff))
+        self.files.write("provenance.json", json.dumps(self.record, indent=2) + "\n")
+
+    def code(self) -> dict[str, str]:
+        return code_hashes(self.record["import_paths"], self.config)
+
+    def origin(self) -> dict[str, Any]:
+        """The code, packages and settings that this start trains with, for its checkpoints."""
+        from rl.runs.provenance import packages
+
+        imported = {name: own for name, own in packages().items() if name.replace("-", "_") in sys.modules}
+        values = essentials(scrubbed_config(self.config))
+        values = {key: value for key, value in values.items() if key not in ("total_steps", *NUMERICS)}
+        return {"code": self.code(), "packages": imported, "config": values}
+
+    def changes_since(self, origin: dict[str, Any] | None) -> list[str]:
+        """How this start differs from the one that wrote a checkpoint. An older one has no `origin`."""
+        now, before = self.origin(), origin or [{}, *self.record["starts"]][-1]
+        changed = changed_modules([before, now])
+        found = [f"the code of {changed} has changed"] if changed else []
+        for name, version in now["packages"].items():
+            if name != "torch" and (was := before.get("packages", {}).get(name, version)) != version:
+                found.append(f"{name} was {was} and is now {version}")
+        edited = differing_keys(before.get("config", now["config"]), now["config"])
+        return found + [f"{key} has been edited in config.yaml" for key in edited]

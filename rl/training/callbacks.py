@@ -11,6 +11,7 @@ from rl.system import distributed
 from rl.system.attributes import Attributes
 
 if TYPE_CHECKING:
+    from rl.core.agent import Buffer
     from rl.training.run import Run
 
 _RESERVED = ("env_steps", "seconds", "train_seconds", "status", "eval/return")
@@ -29,15 +30,25 @@ class Callbacks:
             for name, own in callbacks.items()
             if not _overrides(own, "state_dict")
         }
-        self.agent, self.buffer, self.folder = run.agent, run.buffer, run.files.path
+        self.agent, self.folder, self.last_step = run.agent, run.files.path, 0
         self.listen = any(_overrides(callback, "on_evaluation") for callback in callbacks.values())
         self.stopped = False
         self.failure: Exception | None = None
         self.rows: list[dict[str, float]] = []  # Logged, and not yet written.
 
     @property
+    def buffer(self) -> "Buffer":
+        return self._live().buffer
+
+    @property
     def env_steps(self) -> int:
-        return self._run.tally.env_steps
+        return self._run.tally.env_steps if hasattr(self._run, "tally") else self.last_step
+
+    def _live(self) -> "Run":
+        """A callback that keeps this object after the run must not keep the buffer and the envs with it."""
+        if not hasattr(self._run, "buffer"):
+            raise ConfigError("The run has ended, and keeps only its agent, env_steps and folder.")
+        return self._run
 
     def log(self, metrics: dict[str, Any]) -> None:
         for name in metrics:
@@ -45,13 +56,13 @@ class Callbacks:
                 raise ConfigError(f"A callback cannot log under the name {name!r}. Use one like my/metric.")
         values = {name: stacked_numbers(name, [value]).item() for name, value in metrics.items()}
         if finite := {name: value for name, value in values.items() if math.isfinite(value)}:
-            self.rows.append(self._run.tally.stamp() | finite)
+            self.rows.append(self._live().tally.stamp() | finite)
 
     def stop(self) -> None:
         self.stopped = True
 
     def call_envs(self, method: str, /, *args: Any, **kwargs: Any) -> list[Any]:
-        return self._run.source.call(method, *args, **kwargs)
+        return self._live().source.call(method, *args, **kwargs)
 
     def call(self, hook: str, *arguments: Any) -> None:
         for callback in self._callbacks.values():

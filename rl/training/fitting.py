@@ -11,14 +11,17 @@ from typing import Any, NamedTuple
 
 import hydra
 import torch
+from hydra.core.config_store import ConfigStore
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import open_dict, read_write
 
 import rl.train
+from rl.config.agent_files import parents_choice
 from rl.config.composing import initialized, search_path
 from rl.config.errors import explaining
 from rl.config.given import Given, name_of
 from rl.config.keys import key_of
+from rl.config.nodes import add_import_paths, located
 from rl.config.overrides import as_meant, own_folders, quoted, separated
 from rl.core.callback import Callback
 from rl.core.errors import ConfigError
@@ -28,7 +31,6 @@ from rl.system.random_streams import global_streams_kept
 from rl.system.signals import Interrupted
 from rl.training.opening import open_run
 
-_AGENTS = {f"rl.agents.{name}": name for name in ("ppo", "a2c", "dqn", "td3", "sac")}
 _one_at_a_time = threading.RLock()  # Runs would share the process's random streams.
 
 
@@ -47,22 +49,23 @@ def fitted(
     given = _checked(words, objects, callbacks)
     overrides, flags = separated(words)
     folders, config_dir = own_folders(flags), Path(rl.train.__file__).with_name("conf")
-    if others := [
-        flag for flag in flags if flag.startswith("-") and not flag.startswith(("--config-dir", "-cd"))
-    ]:
-        raise ConfigError(f"rl.fit makes one run, and takes no {others[0]}. For a sweep, call it in a loop.")
+    _refuse_ignored(overrides, flags, given, folder)
     if folder is not None:
         overrides.append(f"hydra.run.dir={quoted(os.fspath(Path(folder).expanduser()))}")
     continued = any(key_of(override) in ("resume", "repeat") for override in overrides)
-    overrides = as_meant(overrides if continued else _for_objects(overrides, given), multirun=False)
+    overrides += search_path(folders)
 
     with _one_at_a_time, _process_kept(), explaining(overrides, config_dir, folders), initialized(config_dir):
-        composed: Any = hydra.compose("config", [*overrides, *search_path(folders)], return_hydra_config=True)
+        if not continued:
+            add_import_paths(map(str, [*folders, Path.cwd()]))
+            overrides[:] = _for_objects(overrides, given)
+        overrides[:] = as_meant(overrides, multirun=False)
+        composed: Any = hydra.compose("config", overrides, return_hydra_config=True)
         if str(composed.hydra.mode).endswith("MULTIRUN"):
             raise ConfigError("rl.fit makes one run, and this config is a sweep. Call it in a loop.")
-        _enter_job(composed)
         if not continued:
             _drop_others_keys(composed, overrides, given)
+        _enter_job(composed)
         try:
             with open_run(composed, given) as run:
                 summary = rl.train.train(run)
@@ -103,31 +106,49 @@ def _checked(words: Sequence[str], objects: dict[str, Any], callbacks: Sequence[
     return given
 
 
+def _refuse_ignored(overrides: list[str], flags: list[str], given: Given, folder: object) -> None:
+    for flag in flags:
+        if flag.startswith("-") and flag != "-cd" and flag.partition("=")[0] != "--config-dir":
+            raise ConfigError(f"rl.fit makes one run, and takes no {flag}. For a sweep, call it in a loop.")
+    twice = {f"{key}._target_": f"{key.partition('.')[0]}=" for key in given}
+    twice |= {"hydra.run.dir": "folder="} if folder is not None else {}
+    twice |= {"hydra.searchpath": "--config-dir"} if flags else {}
+    for key in map(key_of, overrides):
+        if key in twice:
+            raise ConfigError(f"rl.fit was given both {key} and {twice[key]}. Leave one of them out.")
+        if key.startswith(("hydra.", "hydra/")) and key not in ("hydra.run.dir", "hydra.searchpath"):
+            raise ConfigError(
+                f"rl.fit makes one run in this process, where {key} would do nothing. Leave it out; for a "
+                "sweep, call it in a loop."
+            )
+
+
 def _for_objects(overrides: list[str], given: Given) -> list[str]:
     """With those that put the objects' names in the config, and that let their keys be set."""
-    keys, first = {key_of(override) for override in overrides}, []
+    keys, first = {key_of(override): override.partition("=")[2] for override in overrides}, []
     if "env" in given and "env" not in keys:  # It has no presets, unless it is given a known env's name too.
         first.append("env=gym")
-    if "agent" in given and "agent" not in keys:
-        first += [f"agent={name}" for name in _shipped_bases(given["agent"])[:1]]
+    if "agent" not in keys and (target := given.get("agent") or keys.get("agent._target_", "").strip("'\"")):
+        choice = parents_choice(located(target, "agent"), overrides)
+        first += [f"agent={choice}"] if choice else []
     own = [f"++{o}" if o.partition(".")[0] in given and "." in key_of(o) else o for o in overrides]
     return [*first, *own, *(f"++{key}._target_={quoted(name_of(value))}" for key, value in given.items())]
 
 
-def _shipped_bases(agent: Any) -> list[str]:
-    return [_AGENTS[base.__module__] for base in getattr(agent, "__mro__", ()) if base.__module__ in _AGENTS]
-
-
 def _drop_others_keys(composed: Any, overrides: list[str], given: Given) -> None:
-    """A given env gets only the keys that were typed, as does an agent that is no variant of a chosen one."""
+    """A given env gets only the keys that were typed or that the experiment sets.
+
+    So does an agent that is no variant of a chosen one.
+    """
     keys = [key_of(override) for override in overrides]
-    for group in [
-        group for group in ("env", "agent") if group in given and (group == "env" or group not in keys)
-    ]:
-        for key in [
-            key for key in composed[group] if not any(f"{k}.".startswith(f"{group}.{key}.") for k in keys)
-        ]:
-            with open_dict(composed):
+    for group in (g for g in ("env", "agent") if g in given and (g == "env" or g not in keys)):
+        asked = {key.split(".")[1] for key in keys if key.startswith(f"{group}.")}
+        if "experiment" in keys:
+            ConfigStore.instance().store("_empty", {}, group)
+            chosen = [o for o in overrides if key_of(o) in ("experiment", "hydra.searchpath")]
+            asked |= {*hydra.compose("config", [*chosen, f"{group}=_empty"])[group]}
+        with open_dict(composed):
+            for key in {*composed[group]} - asked:
                 del composed[group][key]
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import gc
+import json
 import logging
 import os
 import uuid
@@ -14,20 +15,24 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
-from rl.config.composing import settle_networks
-from rl.config.editions import as_the_sweep_began
+from rl.config.agent_files import refuse_others_settings
+from rl.config.composing import keep_bound_keys, settle_networks
+from rl.config.editions import PLAN, as_the_sweep_began
 from rl.config.errors import plain_errors
-from rl.config.given import Given
+from rl.config.given import Given, with_objects
+from rl.config.keys import key_of
 from rl.config.limits import refuse_large_sizes
-from rl.config.nodes import CHOICES, Config, refuse_unknown_keys
+from rl.config.nodes import CHOICES, Config, add_import_paths, located, refuse_unknown_keys, unwrapped
+from rl.config.overrides import refuse_other_modes_keys
 from rl.core import checks
 from rl.core.errors import ConfigError, TrainingError
 from rl.core.settings import Settings
 from rl.runs.folder import RunFolder
-from rl.runs.past_run import PastRun, add_import_paths, resolved, templates
+from rl.runs.past_run import PastRun, resolved, templates
 from rl.runs.request import Request
 from rl.system import ranks
 from rl.system.display import draw_offscreen
+from rl.system.frames import forget_locals
 from rl.system.messages import outlive_the_readers, show_messages
 from rl.system.signals import Interrupted, Stalled, StopRequest
 from rl.system.sweep_stop import in_sweep
@@ -51,6 +56,8 @@ def open_run(composed: DictConfig, given: Given | None = None) -> Iterator["Run"
     written: Any = OmegaConf.to_container(hydra.overrides.task)  # With their interpolations.
     path, overrides = Path(hydra.runtime.output_dir), list(written)
     with contextlib.ExitStack() as cleanup:
+        if not command or hydra.mode == RunMode.MULTIRUN:  # The process goes on to other work.
+            cleanup.push(_give_memory_back)
         cleanup.callback(_remove_if_empty, path)  # Hydra has made it, and bad input should leave nothing.
         if command:
             outlive_the_readers()
@@ -60,13 +67,19 @@ def open_run(composed: DictConfig, given: Given | None = None) -> Iterator["Run"
         cleanup.callback(os.chdir, Path.cwd())
         if ranks.count() > 1:
             path = _joined(path, checks.positive("rank_timeout", composed["rank_timeout"]), cleanup)
+        refuse_other_modes_keys(_hydras_overrides(hydra), hydra.mode == RunMode.MULTIRUN)
         config, record, resumed = _chosen_run(composed, hydra, path, overrides, given or {})
+        copied = resumed is not None and resumed != path.resolve() and _names_a_folder(hydra, overrides)
         if resumed is None:
+            record.pop("copied_from", None)
             record |= {"id": uuid.uuid4().hex[:12], "starts": [], "ranks": ranks.count()}
-        elif resumed != path:
+        elif copied:
+            record |= {"id": uuid.uuid4().hex[:12], "copied_from": {"id": record["id"], "path": str(resumed)}}
+        elif resumed != path.resolve():
             _remove_if_empty(path)
             path = resumed
         refuse_unknown_keys(config)
+        with_objects(config, given or {})  # It refuses those that a saved run did not have.
         settings = Settings.of(config)
         if settings.eval.video:
             draw_offscreen()
@@ -76,6 +89,9 @@ def open_run(composed: DictConfig, given: Given | None = None) -> Iterator["Run"
         cleanup.callback(stop.close)
         if hydra.mode == RunMode.MULTIRUN and "submitit" not in hydra.launcher["_target_"]:
             cleanup.enter_context(in_sweep(Path(hydra.sweep.dir), stop))
+        if resumed is not None and copied and not ranks.rank():
+            with contextlib.closing(RunFolder(path, resuming=False)) as empty:
+                empty.copy_run(resumed, record)
         files = cleanup.enter_context(contextlib.closing(_own_folder(path, resumed is not None)))
 
         from rl.training.run import Run
@@ -97,6 +113,13 @@ def open_run(composed: DictConfig, given: Given | None = None) -> Iterator["Run"
             ) from None
 
 
+def _give_memory_back(kind: object, error: BaseException | None, traceback: object) -> None:
+    """The parts refer to each other, so only the garbage collector frees them, and it counts no bytes."""
+    if error is not None:
+        forget_locals(error)
+    gc.collect()
+
+
 @functools.cache
 def _freeze_imports() -> None:
     """Hides what exists now from the garbage collector, which would spend 0.4 s on torch at the exit.
@@ -113,11 +136,20 @@ def _chosen_run(
     resume, repeat = composed.get("resume"), composed.get("repeat")
     if resume and repeat:
         raise ConfigError("resume continues a run and repeat starts it anew. Give only one.")
+    # A sweep that is run again, or a job that a scheduler has started again, finds its own run.
+    again = hydra.mode == RunMode.MULTIRUN or any(
+        os.environ.get(name, "0") != "0" for name in _RESTART_COUNTS
+    )
+    again = again and (path / "config.yaml").exists()
     if resume or repeat:
         past = PastRun(str(resume or repeat))
+        if resume and again and PastRun(path).record.get("copied_from", {}).get("id") == past.record["id"]:
+            past = PastRun(path)
         config, record = past.overridden(composed, overrides, bool(resume)), past.record
         _check_ranks(past, refuse=bool(resume))
-        past.enter()
+        if repeat and config["init_from"] and "init_from" in map(key_of, overrides):
+            config["init_from"] = str(Path(str(config["init_from"])).expanduser().absolute())
+        past.enter(_config_dirs(hydra))
         if resume:
             return config, record, past.path
         record["inherited"] = past.overrides()
@@ -126,15 +158,22 @@ def _chosen_run(
         add_import_paths(record["import_paths"])
         if hydra.mode == RunMode.MULTIRUN:
             composed = as_the_sweep_began(composed, hydra, overrides)
-        settle_networks(composed, hydra.runtime.choices, overrides, given.get("net"))
+        typed = [*overrides, *_hydras_overrides(hydra)]
+        settle_networks(composed, hydra.runtime.choices, typed, given.get("net"))
+        for group in {"env", "agent", "net"} & given.keys():
+            keep_bound_keys(composed[group], group, given[group], overrides)
         config, record["templates"] = resolved(composed), templates(composed)
-    # A sweep that is run again, or a job that a scheduler has started again, finds its own run.
-    again = hydra.mode == RunMode.MULTIRUN or any(
-        os.environ.get(name, "0") != "0" for name in _RESTART_COUNTS
-    )
-    if not again or not (path / "config.yaml").exists():
+    if not again:
         if not repeat:
             _refuse_hidden_files(hydra)
+            choices = hydra.runtime.choices
+            if (
+                "agent._target_" in map(key_of, overrides)
+                or choices.get("experiment")
+                or choices.get("sweep")
+            ):
+                kind = given.get("agent") or located(config["agent"].get("_target_"), "agent")
+                refuse_others_settings(kind, hydra.runtime, _hydras_overrides(hydra))
         return config, record, None
     past = PastRun(path)
     if keys := past.differences(config):
@@ -143,7 +182,23 @@ def _chosen_run(
             "or give these settings another folder."
         )
     _check_ranks(past, refuse=True)
-    return past.overridden(composed, list(filter(past.may_change, overrides)), True), past.record, path
+    return past.overridden(composed, list(filter(past.may_change, overrides)), True), past.record, past.path
+
+
+def _hydras_overrides(hydra: Any) -> list[str]:
+    written: Any = OmegaConf.to_container(hydra.overrides.hydra)
+    return list(written)
+
+
+def _names_a_folder(hydra: Any, overrides: list[str]) -> bool:
+    """Whether a resume is to go on in the folder that Hydra gives it, and not in the run's own."""
+    keys = [key_of(override) for override in _hydras_overrides(hydra)]
+    if hydra.mode != RunMode.MULTIRUN:
+        return "hydra.run.dir" in keys
+    # The sweeper names the folder once itself. Jobs that continue the same run need a copy each.
+    plan, own = Path(hydra.sweep.dir, PLAN), [o for o in overrides if key_of(o) == "resume"]
+    jobs = json.loads(plan.read_bytes())["jobs"].values() if plan.exists() else ()
+    return keys.count("hydra.sweep.dir") > 1 or sum({*own} <= {*job} for job in jobs) > 1
 
 
 def _refuse_hidden_files(hydra: Any) -> None:
@@ -191,13 +246,16 @@ def _remove_if_empty(folder: Path) -> None:
             folder.rmdir()
 
 
-def _new_record(hydra: Any, given: Given) -> dict[str, Any]:
+def _config_dirs(hydra: Any) -> list[str]:
     sources = (source for source in hydra.runtime.config_sources if source.schema == "file")
-    folders = [source.path for source in sources if "command-line" in source.provider]
+    return [source.path for source in sources if "command-line" in source.provider]
+
+
+def _new_record(hydra: Any, given: Given) -> dict[str, Any]:
     choices = {group: hydra.runtime.choices.get(group) for group in CHOICES if group != "sweep"}
     return {
         "choices": choices
-        | {key: getattr(own, "__name__", "own") for key, own in given.items() if key in choices},
+        | {key: getattr(unwrapped(own), "__name__", "own") for key, own in given.items() if key in choices},
         "working_directory": str(Path.cwd()),
-        "import_paths": [*folders, str(Path.cwd())],
+        "import_paths": [*_config_dirs(hydra), str(Path.cwd())],
     }

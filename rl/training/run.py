@@ -14,7 +14,7 @@ from rl.accel.compile import Accelerator
 from rl.accel.optimizer import Optimizer
 from rl.config.agents import AgentCheck
 from rl.config.limits import refuse_large_round
-from rl.config.secrets import scrubbed_config
+from rl.config.secrets import scrubbed_config, scrubbed_text
 from rl.core.agent import Agent, Buffer
 from rl.core.envs import info_shapes
 from rl.core.errors import ConfigError, ManyfoldError, TrainingError
@@ -46,14 +46,22 @@ class Run:
         self.request, self.settings, self.files, self.stop = request, request.settings, request.files, stop
         self._cleanup, self._checkpoints = cleanup, Checkpoints(self.files.path)
         self.summary = read_summary(self.files.path)
+        cleanup.callback(self._let_go)
         torch.set_num_threads(self.settings.threads)
         self.scored: dict[str, dict[str, float] | None] = {"last": None, "best": None}
         self.best_weights: Tensors | None = None
-        self.exact, self._envs_lost, self._saved_at = True, False, -1
+        self.inexact: list[str] = []  # Why its resumes were not exact.
+        self._envs_lost, self._saved_at = False, -1
         began = distributed.all_reduce_max(self.files.has_rows())
         began = began or distributed.all_reduce_min(len(self._checkpoints.steps()))
         # None for a new run, and for one that died before its first checkpoint.
         self.saved = self._checkpoints.load_together() if request.resuming and began else None
+
+    def _let_go(self) -> None:
+        """Of every part, once all are closed. A caller or a traceback may hold on to this object."""
+        if hasattr(self, "callbacks"):
+            self.callbacks.last_step = self.tally.env_steps
+        self.__dict__ = {"files": self.files, "summary": self.summary}
 
     def closing(self, part: Any) -> Any:
         self._cleanup.callback(part.close)
@@ -157,6 +165,7 @@ class Run:
         name = self.files.path.name if parallel_jobs() > 1 else None
         self._terminal = Terminal(settings.total_steps, name, settings.outcomes)
         self.stop.unwatch()
+        self.origin = self.request.origin()
         if not ranks.rank():
             self.request.introduce(self._logger)
         return lost
@@ -167,7 +176,8 @@ class Run:
         if self.saved is not None:
             state.load_progress(self, self.saved)
             self._checkpoints.roll_back(self.tally.env_steps)
-            self.files.cut_metrics(self.saved["run"]["metrics_size"])
+            if not self.files.cut_metrics(self.saved["run"]["metrics_size"], self.tally.env_steps):
+                lost.append("metrics.jsonl has been damaged or edited")
             self._saved_at = self.tally.env_steps
             self.saved.clear()  # It maps the checkpoint's file, which would stay in memory and on disk.
             self._save_best()
@@ -183,7 +193,7 @@ class Run:
 
     def _note_inexact(self, reasons: list[str]) -> None:
         if reasons:
-            self.exact = False
+            self.inexact = list(dict.fromkeys([*self.inexact, *reasons]))
             log.warning("The resume is not exact: %s.", "; ".join(reasons))
             reasons.clear()
 
@@ -337,7 +347,8 @@ class Run:
             "best_eval_return": best and best["eval/return"],
             "train_seconds": self.tally.train_seconds,
             "weights_sha256": state.weights_sha256(self.agent.policy.state_dict()) if saved_now else None,
-            "exact": self.exact,
+            "exact": not self.inexact,
+            "inexact": scrubbed_text("; ".join(self.inexact)) or None,
             "error": error,
         }
         if last and scored_now and saved_now:

@@ -239,7 +239,13 @@ def test_provenance_has_the_commit_and_diff_and_no_credential(monkeypatch):
     Path("notes.py").write_text(
         "speed = 2\npassword = 'in-the-diff'\nurl = 'https://me:in-a-url@localhost'\n"
     )
-    train("run", *TINY, "+_login.user=${oc.env:SOME_API_KEY}", "+_login.token=on-the-command-line")
+    train(
+        "run",
+        *TINY,
+        "+_login.user=${oc.env:SOME_API_KEY}",
+        "+_login.token=on-the-command-line",
+        "save_diff=true",
+    )
     repository = json.loads(Path("run/provenance.json").read_text())["starts"][0]["git"][0]
     assert repository["commit"] == git("rev-parse", "HEAD").strip()
     assert "+speed = 2" in repository["diff"]
