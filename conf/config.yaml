@@ -54,7 +54,7 @@ eval:
   every: 20_000       # Env steps; 0 for only at the end.
   episodes: 20
   num_envs: null      # null: as many as vec.num_envs, and at most one for each episode.
-  max_steps: 10_000   # An episode that never ends is cut off here.
+  max_steps: null     # Cut episodes off here. null: at 10,000, and only in an env with no time limit.
   process: null       # Evaluate in a process of its own. null: when there are workers.
   stochastic: false   # Act as in training, exploration included.
   video: false        # Record each evaluation's first episode.

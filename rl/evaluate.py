@@ -68,7 +68,7 @@ def _evaluate(options: argparse.Namespace) -> None:
         settings.eval.stochastic,
     )
     try:
-        returns, _, means = scorer.episodes(policy.module.state_dict()) or ([], [], {})
+        returns, _, means, _ = scorer.episodes(policy.module.state_dict()) or ([], [], {}, 0)
     finally:
         scorer.close()
     mean, (low, high) = float(np.mean(returns)), _interval(returns)
@@ -84,7 +84,7 @@ def _evaluate(options: argparse.Namespace) -> None:
         for name, value in means.items():
             print(f"  {name}: {value:.2f}")
     if video:
-        record(envs.single, policy, seeds[0], settings.eval.max_steps, video)
+        record(envs.single, policy, seeds[0], scorer.longest, video)
         if not options.json:
             print(f"Video of the first episode: {video}")
 

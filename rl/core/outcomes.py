@@ -4,9 +4,11 @@ import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from rl.core.errors import ArgumentError, warn_once
+from rl.core.errors import ArgumentError
 
-SUCCESS_RATE, UNSHAPED_RETURN = "success_rate", "unshaped_return"
+SUCCESS_KEYS = ("success", "is_success")
+RATES = SUCCESS_ONCE_RATE, SUCCESS_RATE = "success_once_rate", "success_rate"  # At any step; at the last.
+UNSHAPED_RETURN, CUT_EPISODES = "unshaped_return", "cut_episodes"
 _TAKEN = ("return", "return_std", "shaped_return", "length", "episodes", "env_restarts", "video")
 
 Outcome = dict[str, float]  # Of one episode: the values that its last info had, by their metrics' names.
@@ -19,7 +21,7 @@ def checked_keys(keys: Any) -> tuple[str, ...]:
     if not isinstance(keys, list) or not all(isinstance(key, str) for key in keys):
         raise ArgumentError(f"log.info must be a list of keys, such as [cost,distance], not {keys!r}.")
     for key in keys:
-        if key in (*_TAKEN, "collective_return", "equality", SUCCESS_RATE, UNSHAPED_RETURN):
+        if key in (*_TAKEN, "collective_return", "equality", *RATES, UNSHAPED_RETURN, CUT_EPISODES):
             raise ArgumentError(f"log.info has {key}, which names another metric. Rename it in the env.")
     return tuple(dict.fromkeys(keys))
 
@@ -38,10 +40,11 @@ def summed(parts: Iterable[Mapping[str, tuple[float, float]]]) -> Totals:
     return found
 
 
-def note_unmarked_failures(found: Totals, episodes: float) -> None:
-    successes, marked = found.get(SUCCESS_RATE, (0, 0))
-    if 0 < successes == marked < episodes:
-        warn_once(
-            "Some episodes end without is_success or success in their info, and success_rate leaves them "
-            "out. If they are failures, the rate is too high: make the env give False there."
-        )
+def with_failures(row: dict[str, float], known: Iterable[str]) -> dict[str, float]:
+    """An evaluation's row, with rates of 0 for the envs that flagged no success now, and are known to.
+
+    `known` has the names of earlier metrics, such as eval/success_rate.
+    """
+    envs = [key.rpartition("/")[0] for key in (*known, *row) if key.rpartition("/")[2] in RATES]
+    missing = [f"{env}/{name}" for env in envs for name in RATES if f"{env}/return" in row]
+    return row | {key: row.get(key, 0.0) for key in missing}

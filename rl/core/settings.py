@@ -5,7 +5,9 @@ from typing import Any
 
 from rl.core import checks
 from rl.core.errors import ArgumentError
-from rl.core.outcomes import SUCCESS_RATE, checked_keys
+from rl.core.outcomes import RATES, checked_keys
+
+ENDLESS_STEPS = 10_000  # Where evaluation cuts off an env that has no time limit.
 
 
 @dataclass(frozen=True)
@@ -13,7 +15,7 @@ class Evaluation:
     every: int
     episodes: int
     num_envs: int | None
-    max_steps: int
+    max_steps: int | None
     process: bool
     video: bool = False
     stochastic: bool = False
@@ -51,7 +53,7 @@ class Settings:
     @property
     def outcomes(self) -> list[str]:
         """The metrics that follow a return on the console and in the summary, without `train/` or `eval/`."""
-        names = [SUCCESS_RATE, *self.log_info]
+        names = [*RATES, *self.log_info]
         return names + [f"{env}/{name}" for env in self.eval.envs for name in ("return", *names)]
 
     @classmethod
@@ -61,7 +63,7 @@ class Settings:
         lag = checks.whole("policy_lag", config["policy_lag"], least=0)
         if lag > min(workers, 1):
             raise ArgumentError(f"policy_lag is {lag}. It may be 0, or 1 with num_workers of at least 1.")
-        eval_envs, process = evaluation["num_envs"], evaluation["process"]
+        eval_envs, process, most = evaluation["num_envs"], evaluation["process"], evaluation["max_steps"]
         apart = workers > 0 if process is None else checks.flag("eval.process", process)
         modes = ("auto", "false", "true", "cudagraphs")
         return cls(
@@ -85,7 +87,7 @@ class Settings:
                 every=_interval("eval.every", evaluation["every"]),
                 episodes=checks.whole("eval.episodes", evaluation["episodes"]),
                 num_envs=None if eval_envs is None else checks.whole("eval.num_envs", eval_envs),
-                max_steps=checks.whole("eval.max_steps", evaluation["max_steps"]),
+                max_steps=None if most is None else checks.whole("eval.max_steps", most),
                 process=apart,
                 video=checks.flag("eval.video", evaluation.get("video", False)),
                 stochastic=checks.flag("eval.stochastic", evaluation.get("stochastic", False)),

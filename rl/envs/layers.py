@@ -1,6 +1,7 @@
 """An env's layers, from its outermost wrapper inwards, and what is known about the common ones."""
 
 from collections.abc import Iterator
+from numbers import Real
 from typing import Any
 
 import gymnasium
@@ -16,6 +17,8 @@ STATELESS = {
     *(wrappers.RecordEpisodeStatistics, WithActionMask, Hidden, FlatActions),
 }
 _EPISODIC = {*STATELESS, wrappers.FrameStackObservation, wrappers.AtariPreprocessing}
+_LIMITS = ("_max_episode_steps", "max_episode_steps", "max_cycles")  # Gymnasium's and PettingZoo's.
+_NO_LIMIT = 10**8  # A limit this high stands for none.
 _GYMNASIUM = tuple(f"gymnasium.envs.{name}." for name in ("classic_control", "toy_text", "mujoco", "box2d"))
 _SUITES = (
     *("shimmy.dm_control_compatibility.", "gymnasium_robotics.envs.maze.point_maze."),
@@ -43,6 +46,15 @@ def layers(env: Any) -> Iterator[Any]:
             env = inner if hasattr(inner, "possible_agents") else None
         else:
             env = None
+
+
+def time_limit(env: Any) -> int | None:
+    """The longest limit that an env, a vector env or any of their layers states, in steps."""
+    holders = [own for layer in layers(env) for own in (layer, vars(layer).get("spec"))]
+    stated = (getattr(own, "__dict__", {}).get(name) for own in holders for name in _LIMITS)
+    by_class = (getattr(type(own), name, None) for own in holders for name in _LIMITS)
+    limits = [limit for limit in (*stated, *by_class) if isinstance(limit, Real)]
+    return max((int(float(limit)) for limit in limits if 0 < float(limit) < _NO_LIMIT), default=None)
 
 
 def _is_from(layer: Any, packages: tuple[str, ...]) -> bool:

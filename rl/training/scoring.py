@@ -1,6 +1,5 @@
 """Scoring a policy on episodes that are fixed in advance."""
 
-import logging
 from collections.abc import Callable, Sequence
 from statistics import fmean, pstdev
 from typing import NamedTuple
@@ -10,16 +9,23 @@ import torch
 
 from rl.core.agent import Policy
 from rl.core.envs import PlayableEnvs
-from rl.core.outcomes import Outcome, note_unmarked_failures, totals
+from rl.core.errors import warn_once
+from rl.core.outcomes import CUT_EPISODES, RATES, Outcome, totals
 from rl.core.rows import Tensors
 from rl.core.seeding import Role, derived_seed
+from rl.core.settings import ENDLESS_STEPS
 from rl.ops.returns import team_metrics
 from rl.system.attributes import load_weights
 from rl.system.random_streams import global_streams_kept, seed_global_streams
 
-log = logging.getLogger(__name__)
+_LOOK_AHEAD = 50_000  # An env that states no time limit gets this many steps to show one.
 
-_Episode = tuple[list[float], int, Outcome]  # Each agent's return, the length, and the outcome.
+
+class _Episode(NamedTuple):
+    returns: list[float]  # By agent.
+    length: int
+    outcome: Outcome
+    cut: bool
 
 
 class Episodes(NamedTuple):
@@ -28,20 +34,28 @@ class Episodes(NamedTuple):
     returns: list[float]
     lengths: list[int]
     means: dict[str, float]  # A team's further metrics, and the outcomes.
+    cut: int = 0  # How many had not ended.
 
     def metrics(self, prefix: str) -> dict[str, float]:
         named = {
             "return": fmean(self.returns),
             "return_std": pstdev(self.returns),
             "length": fmean(self.lengths),
+            CUT_EPISODES: self.cut,
         }
         return {f"{prefix}/{name}": value for name, value in (named | self.means).items()}
+
+
+def noise_generator(seed: int) -> torch.Generator:
+    """One for each episode, so that the number of envs changes nothing."""
+    return torch.Generator().manual_seed(derived_seed(seed, Role.EVAL_NOISE))
 
 
 class Scorer:
     """Plays one whole episode from each seed, with deterministic actions unless it is `stochastic`.
 
-    Taking the first N episodes to finish, as is common, would favour short ones.
+    Taking the first N episodes to finish, as is common, would favour short ones. Without `max_steps`, only
+    an env that has no time limit is cut off.
     """
 
     def __init__(
@@ -49,14 +63,15 @@ class Scorer:
         make_envs: Callable[[], PlayableEnvs],
         policy: Policy,
         seeds: list[int],
-        max_steps: int,
+        max_steps: int | None,
         outcome_keys: Sequence[str] = (),
         stochastic: bool = False,
     ) -> None:
-        self._outcome_keys, self._stochastic = outcome_keys, stochastic
-        self._make_envs, self.policy, self.seeds, self.max_steps = make_envs, policy, seeds, max_steps
+        self._outcome_keys, self.stochastic = outcome_keys, stochastic
+        self._make_envs, self.policy, self.seeds, self._max_steps = make_envs, policy, seeds, max_steps
         self.envs: PlayableEnvs | None = None
-        self._warned = False
+        self.longest = max_steps or ENDLESS_STEPS  # No episode so far was allowed more steps.
+        self._is_endless = False
 
     @torch.no_grad()
     @global_streams_kept()
@@ -75,15 +90,20 @@ class Scorer:
             if stopped():
                 return None
             results |= {episode: result for episode, result in played if result is not None}
-        returns, lengths, outcomes = zip(
-            *(results[episode] for episode in range(len(self.seeds))), strict=True
-        )
+        returns, lengths, outcomes, cut = zip(*map(results.get, range(len(self.seeds))), strict=True)
+        self.longest = max(self.longest, *lengths)
+        if any(cut) and self._max_steps is None:
+            warn_once(
+                f"The env shows no time limit, so evaluation cuts its episodes off at {max(lengths):,} steps. "
+                "For another length, set eval.max_steps."
+            )
         by_agent = torch.tensor(returns, dtype=torch.float64)
         team = {name: each.mean().item() for name, each in team_metrics(envs.spec.agents, by_agent).items()}
         found = totals(outcomes)
-        note_unmarked_failures(found, len(outcomes))
         means = {name: total / count for name, (total, count) in found.items()}
-        return Episodes(by_agent.mean(1).tolist(), list(lengths), team | means)
+        if found.keys() & RATES:  # An episode without the flag has failed.
+            means |= {name: found.get(name, (0.0, 0))[0] / len(outcomes) for name in RATES}
+        return Episodes(by_agent.mean(1).tolist(), list(lengths), team | means, sum(cut))
 
     def _play(
         self, envs: PlayableEnvs, seeds: list[int], stopped: Callable[[], bool]
@@ -91,33 +111,42 @@ class Scorer:
         """Each sub-env's first episode; None where a restart of its process lost it."""
         step = envs.reset(seeds)
         carry = self.policy.initial_carry(tuple(step["first"].shape))
-        outcomes: list[Outcome] = [{}] * len(seeds)
+        outcomes: dict[int, Outcome] = {}
         returns, lengths = np.zeros(step["rewards"].shape), np.zeros(len(seeds), int)
         playing, lost = np.ones(len(seeds), bool), np.zeros(len(seeds), bool)
-        # One for each episode, so that the number of envs changes nothing.
-        noise_seeds = [derived_seed(seed, Role.EVAL_NOISE) for seed in seeds if self._stochastic]
-        generators = [torch.Generator().manual_seed(seed) for seed in noise_seeds]
-        for _ in range(self.max_steps):
+        generators = [noise_generator(seed) for seed in seeds if self.stochastic]
+
+        def so_far() -> list[_Episode | None]:
+            every = outcomes | envs.outcomes_so_far(playing)
+            return [
+                None if lost[i] else _Episode(own, int(lengths[i]), every.get(i, {}), bool(playing[i]))
+                for i, own in enumerate(returns.tolist())
+            ]
+
+        stated = getattr(envs, "time_limit", None)
+        most = self._max_steps or (ENDLESS_STEPS if self._is_endless else max(stated or 0, _LOOK_AHEAD))
+        if_endless = None  # The result, unless the env then shows a time limit.
+        for count in range(1, most + 1):
             noises = [self.policy.noise((1, envs.spec.num_agents), own) for own in generators]
             _, env_actions, carry = self.policy.advance(step, carry, torch.cat(noises) if noises else None)
             step = envs.step(env_actions)
             ended = (step["terminated"].numpy() | step["truncated"].numpy()).all(-1)
             for index, outcome in envs.outcomes.items():
-                outcomes[index] = outcome if playing[index] else outcomes[index]
+                if playing[index]:
+                    outcomes[index] = outcome
+            if if_endless and (playing & ended & step["truncated"].numpy().any(-1)).any():
+                if_endless = None
             returns += step["rewards"].numpy() * playing[:, None]
             lengths += playing
             lost |= playing & step["first"].numpy()[:, 0] & ~ended
             playing &= ~ended & ~lost
             if not playing.any() or stopped():
                 break
+            if count == ENDLESS_STEPS and not (self._max_steps or stated):
+                if_endless = so_far()
         else:
-            for index, outcome in envs.outcomes_so_far(playing).items():
-                outcomes[index] = outcome
-            if not self._warned:
-                log.warning("An evaluation episode was cut off at eval.max_steps=%d.", self.max_steps)
-            self._warned = True
-        results = zip(returns.tolist(), lengths.tolist(), outcomes, strict=True)
-        return [None if gone else result for gone, result in zip(lost, results, strict=True)]
+            self._is_endless = if_endless is not None
+        return if_endless or so_far()
 
     def close(self) -> None:
         if self.envs is not None:

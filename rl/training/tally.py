@@ -11,7 +11,7 @@ from torch import Tensor
 
 from rl.accel.compile import Accelerator, as_unit
 from rl.core.errors import ConfigError
-from rl.core.outcomes import SUCCESS_RATE, UNSHAPED_RETURN, Totals, note_unmarked_failures
+from rl.core.outcomes import RATES, UNSHAPED_RETURN, Totals
 from rl.core.rows import Tensors, stacked_numbers
 from rl.ops.returns import team_metrics
 from rl.system import distributed, ranks
@@ -29,7 +29,7 @@ class Tally:
         staggered: bool = False,
         shaped: bool = False,
     ) -> None:
-        self._agents, self._outcome_names = agents, (SUCCESS_RATE, UNSHAPED_RETURN, *outcome_keys)
+        self._agents, self._outcome_names = agents, (*RATES, UNSHAPED_RETURN, *outcome_keys)
         self._staggered, self._shaped = staggered, shaped
         self._whole: Tensor | None = None  # If so: the sub-envs that are past their shortened episode.
         self.outcomes: dict[str, float] = {}  # The newest mean of each.
@@ -89,7 +89,7 @@ class Tally:
         if episodes:
             for name, total in zip(self._episode_names, totals, strict=True):
                 self._add(f"train/{name}", total, episodes)
-            self._add_outcomes(collected.outcomes, episodes)
+            self._add_outcomes(collected.outcomes)
         self.env_steps += int(steps)
         self._episodes += int(episodes)
         self._restarts += int(restarts)
@@ -118,14 +118,12 @@ class Tally:
             collected.check()
         return values[: len(sums)]
 
-    def _add_outcomes(self, outcomes: Totals, episodes: float) -> None:
+    def _add_outcomes(self, outcomes: Totals) -> None:
         if ranks.count() > 1:
             own = torch.tensor(
                 [outcomes.get(name, (0, 0)) for name in self._outcome_names], dtype=torch.float64
             )
             outcomes = dict(zip(self._outcome_names, distributed.all_reduce_sum(own).tolist(), strict=True))
-        if not self._shaped:  # A training wrapper's own ends have no flag.
-            note_unmarked_failures(outcomes, episodes)
         for name, (total, count) in outcomes.items():
             if count:
                 self._add(f"train/{name}", total, count)
@@ -188,6 +186,7 @@ class Tally:
         """The means since the last row."""
         self.settle()
         row = self.stamp() | {name: total / count for name, (total, count) in self._sums.items()}
+        row |= self._success_rates()
         unshaped = row.pop(f"train/{UNSHAPED_RETURN}", None)
         if self._shaped and "train/return" in row:
             row["train/shaped_return"] = row.pop("train/return")
@@ -198,6 +197,16 @@ class Tally:
         row["time/steps_per_second"] = (self.env_steps - steps) / (row["train_seconds"] - seconds)
         self._sums, self._last_row = {}, (self.env_steps, row["train_seconds"])
         return row | {f"time/{phase}": seconds for phase, seconds in self.times.items()}
+
+    def _success_rates(self) -> dict[str, float]:
+        """Once any episode has had a success flag, one without it has failed."""
+        keys = [f"train/{name}" for name in RATES]
+        if not any(key in self._sums or key in self.outcomes for key in keys):
+            return {}
+        # A training wrapper's own ends, as at a lost life, are no failures.
+        whole = self._sums.get(f"train/{UNSHAPED_RETURN if self._shaped else 'return'}", (0, 0))[1]
+        sums = {key: self._sums.get(key, (0.0, 0)) for key in keys}
+        return {key: total / max(count, whole) for key, (total, count) in sums.items() if count or whole}
 
     def state_dict(self) -> dict[str, Any]:
         self.settle()

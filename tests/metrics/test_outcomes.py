@@ -9,11 +9,10 @@ import imageio.v2 as imageio
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from rl.core.errors import warn_once
 from rl.training.scoring import Scorer
 from rl.vec.host import HostEnvs
 from tests.commands import SMALL, probe, refusal, resume, rows, run_here, slow, sweep, train
-from tests.metrics.own_envs import Errands, OnlySuccesses, Race, own_env, own_vector
+from tests.metrics.own_envs import Errands, Race, own_env, own_vector
 from tests.rollouts import AGENTS, CPU, Trial
 
 SHORT = (*SMALL["ppo"], "total_steps=200", "log.every=60", "eval.episodes=12")
@@ -182,14 +181,6 @@ def scored(make, max_steps=9, keys=()):
 
 def test_a_cut_off_episode_counts_with_its_info_at_the_cut():
     assert scored(partial(Errands, [5]), 2, ["cost"])["cost"] == -100
-
-
-def test_successes_beside_unmarked_episodes_are_questioned(caplog):
-    warn_once.cache_clear()
-    scored(Errands)
-    assert not caplog.text
-    assert scored(lambda: OnlySuccesses(Errands())) == {"success_rate": 1}
-    assert "make the env give False" in caplog.text
 
 
 def test_a_teams_outcome_has_each_agents_own_last_step():

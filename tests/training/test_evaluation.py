@@ -48,14 +48,13 @@ def test_short_episodes_are_not_favoured(num_envs):
         env.reset(seed=seed)
         wanted.append(env.length)
     scorer = Scorer(partial(HostEnvs, LongOrShort, CPU, "sync", num_envs), policy, list(range(21)), 100)
-    assert scorer.episodes(policy.state_dict()) == (wanted, wanted, {})
+    assert scorer.episodes(policy.state_dict()) == (wanted, wanted, {}, 0)
 
 
-def test_an_episode_lost_to_a_crash_is_played_again_and_an_endless_one_cut_off(caplog):
+def test_an_episode_lost_to_a_crash_is_played_again_and_an_endless_one_cut_off():
     make = partial(HostEnvs, partial(Faulty, "kill", once="failed"), CPU, "subproc", 2, max_restarts=1)
     scorer = Scorer(make, Counting(), [1, 2], max_steps=9)
-    assert scorer.episodes(Counting().state_dict())[0] == [9, 9]
-    assert "eval.max_steps=9" in caplog.text
+    assert scorer.episodes(Counting().state_dict()) == ([9, 9], [9, 9], {}, 2)
     scorer.close()
 
 
