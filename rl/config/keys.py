@@ -3,6 +3,7 @@
 from typing import Any
 
 from rl.config.nodes import LATER_DQN_KEYS, NAMED_SECTIONS, Config
+from rl.core.settings import ENDLESS_STEPS
 
 # A resume may change these, since training's results do not depend on them.
 _FREE = (
@@ -50,4 +51,7 @@ def essentials(config: Config, prefix: str = "") -> dict[str, Any]:
 
 def differing_keys(one: dict[str, Any], other: dict[str, Any]) -> list[str]:
     one, other = _ADDED | one, _ADDED | other
+    for values in (one, other):  # It was the default, and cuts off the same where the env has no time limit.
+        if values.get("eval.max_steps") == ENDLESS_STEPS:
+            values["eval.max_steps"] = None
     return [key for key in one | other if key not in one or key not in other or one[key] != other[key]]

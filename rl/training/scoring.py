@@ -94,7 +94,7 @@ class Scorer:
         self.longest = max(self.longest, *lengths)
         if any(cut) and self._max_steps is None:
             warn_once(
-                f"The env shows no time limit, so evaluation cuts its episodes off at {max(lengths):,} steps. "
+                f"The env shows no time limit, so evaluation cuts episodes off at {max(lengths):,} steps. "
                 "For another length, set eval.max_steps."
             )
         by_agent = torch.tensor(returns, dtype=torch.float64)
