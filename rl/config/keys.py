@@ -20,7 +20,7 @@ _ADDED: dict[str, Any] = {
     "env.frame_stack": 1,
     "init_from": None,
     "precision": "fp32",
-    "env.odometer": False,
+    **dict.fromkeys(("env.odometer", "env.mission", "env.notifications"), False),
     "team_reward": 0.0,
     "eval.stochastic": False,
     **{f"agent.{key}": value for key, value in LATER_DQN_KEYS.items()},  # PPO has two of them too.
