@@ -21,6 +21,7 @@ def train(run: "Run") -> dict[str, Any]:
     from rl.config.envs import EnvRecipes
     from rl.config.nodes import inherited_parameters, keys_of, partials
     from rl.core.seeding import Role, derived_seed
+    from rl.runs.reading import as_stored
     from rl.runs.warm_start import warm_start
     from rl.system import ranks
     from rl.training import loop
@@ -48,7 +49,7 @@ def train(run: "Run") -> dict[str, Any]:
             if settings.num_workers
             else Collector(instantiate(nodes.vec)(env.for_training, device), device, seed)
         )
-    spec = source.spec
+    spec = source.spec = as_stored(source.spec, run.saved, config["init_from"])
 
     agent = build_agent(lambda **facts: instantiate(nodes.agent)(**facts), config, spec, device, seed)
     if config["init_from"] and run.saved is None:

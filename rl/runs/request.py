@@ -8,7 +8,7 @@ from typing import Any
 
 from omegaconf import OmegaConf
 
-from rl.config.given import Given, with_objects
+from rl.config.given import Fingerprints, Given, changed_objects, with_objects
 from rl.config.keys import NUMERICS, differing_keys, essentials, key_of
 from rl.config.nodes import Config
 from rl.config.secrets import scrubbed_config
@@ -30,6 +30,7 @@ class Request:
     overrides: list[str]
     resuming: bool
     given: Given
+    objects: Fingerprints
 
     def buildable(self) -> Config:
         """The config with `rl.fit`'s objects in their names' places. Only rank 0 has a logger."""
@@ -48,18 +49,20 @@ class Request:
         log.info("Run folder: %s\nPreset: %s", self.files.path, self.config["preset"] or "none")
         self._note_start()
         self.files.write("config.yaml", OmegaConf.to_yaml(public))
+        public |= {"given": self.objects} if self.given else {}
         logger.begin(self.files.path, self.record["id"], f"{choices['env']}-{choices['agent']}", public)
 
     def note_idle_start(self) -> None:
         """A scheduler that starts a finished run again leaves that trace. `resume=` leaves none."""
         if not ranks.rank() and "resume" not in map(key_of, self.overrides):
-            self._note_start()
+            self._note_start(idle=True)
 
-    def _note_start(self) -> None:
+    def _note_start(self, **more: bool) -> None:
         from rl.runs.provenance import provenance  # It imports torch.
 
         paths = self.record["import_paths"]
-        self.record["starts"].append(provenance(self.overrides, paths, self.code(), self.settings.save_diff))
+        start = provenance(self.overrides, paths, self.code(), self.settings.save_diff)
+        self.record["starts"].append(start | {"given": self.objects} | more)
         self.files.write("provenance.json", json.dumps(self.record, indent=2) + "\n")
 
     def code(self) -> dict[str, str]:
@@ -72,13 +75,15 @@ class Request:
         imported = {name: own for name, own in packages().items() if name.replace("-", "_") in sys.modules}
         values = essentials(scrubbed_config(self.config))
         values = {key: value for key, value in values.items() if key not in ("total_steps", *NUMERICS)}
-        return {"code": self.code(), "packages": imported, "config": values}
+        return {"code": self.code(), "packages": imported, "config": values, "given": self.objects}
 
     def changes_since(self, origin: dict[str, Any] | None) -> list[str]:
         """How this start differs from the one that wrote a checkpoint. An older one has no `origin`."""
         now, before = self.origin(), origin or [{}, *self.record["starts"]][-1]
         changed = changed_modules([before, now])
         found = [f"the code of {changed} has changed"] if changed else []
+        if changed := changed_objects([before, now]):
+            found.append(f"what rl.fit was given has changed: {changed}")
         for name, version in now["packages"].items():
             if name != "torch" and (was := before.get("packages", {}).get(name, version)) != version:
                 found.append(f"{name} was {was} and is now {version}")

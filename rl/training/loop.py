@@ -3,15 +3,18 @@
 from rl.core.agent import Progress
 from rl.ops.returns import shared_rewards
 from rl.training.run import Run
+from rl.training.unread import RefuseUnread
 
 
 def train(run: Run) -> None:
     """Until `total_steps`, a callback's `stop`, or a stop signal."""
     settings, tally = run.settings, run.tally
+    refuse_unread = RefuseUnread(run.source.spec)
     while run.goes_on():
         before = tally.env_steps
         if (collected := run.collect()) is None:
             break
+        refuse_unread(collected.rows)
         new_steps = tally.add_round(collected)
         after = tally.env_steps
 

@@ -19,7 +19,7 @@ from rl.config.agent_files import refuse_others_settings
 from rl.config.composing import keep_bound_keys, settle_networks
 from rl.config.editions import PLAN, as_the_sweep_began
 from rl.config.errors import plain_errors
-from rl.config.given import Given, with_objects
+from rl.config.given import Given, fingerprinted, with_objects
 from rl.config.keys import key_of
 from rl.config.limits import refuse_large_sizes
 from rl.config.nodes import CHOICES, Config, add_import_paths, located, refuse_unknown_keys, unwrapped
@@ -98,7 +98,11 @@ def open_run(composed: DictConfig, given: Given | None = None) -> Iterator["Run"
 
         if command:
             _freeze_imports()
-        request = Request(config, settings, files, record, overrides, resumed is not None, given or {})
+        resuming = resumed is not None
+        objects = cleanup.enter_context(
+            fingerprinted(given or {}, config, resumed or path.resolve(), resuming)
+        )
+        request = Request(config, settings, files, record, overrides, resuming, given or {}, objects)
         try:
             with stop.watching():  # Until the run has begun: building its envs may never end.
                 yield Run(request, stop, cleanup)

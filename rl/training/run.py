@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import shlex
+import signal
 from collections.abc import Callable, Iterator
 from time import perf_counter
 from typing import Any
@@ -18,6 +19,7 @@ from rl.config.secrets import scrubbed_config, scrubbed_text
 from rl.core.agent import Agent, Buffer
 from rl.core.envs import info_shapes
 from rl.core.errors import ConfigError, ManyfoldError, TrainingError
+from rl.core.numbers import shown
 from rl.core.rows import Tensors
 from rl.core.seeding import Role, derived_seed
 from rl.loggers import Logger
@@ -119,10 +121,10 @@ class Run:
                 self.summary[key] for key in ("env_steps", "train_seconds", "eval_return")
             )
             log.info(
-                "Finished %s env steps in %.1f s of training. Evaluation return: %.1f",
+                "Finished %s env steps in %.1f s of training. Evaluation return: %s",
                 f"{steps:,}",
                 seconds,
-                score,
+                shown(score),
             )
 
     def _prepare(self) -> list[str]:
@@ -207,6 +209,8 @@ class Run:
         return not heard or not (self._is_cut_short() or self._is_done())
 
     def _is_cut_short(self) -> bool:
+        if getattr(self._logger, "asks_to_stop", False):  # As by W&B's Stop button.
+            self.stop.signal = self.stop.signal or signal.SIGINT
         if number := distributed.all_reduce_max(self.stop.signal or 0):
             self.stop.signal = self.stop.signal or number  # So that all ranks exit alike.
         return self.callbacks.have_failed() or bool(number)
