@@ -5,11 +5,9 @@ are copied as memory, once their layout has been confirmed. Torch is never impor
 """
 
 import ctypes
-import importlib.util
 import random
 import struct
 import sys
-from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -118,30 +116,3 @@ class Kept:
         write(self._state)
         for generator, state in self._torch:
             generator.set_state(state)
-
-
-class AfterTorchImport:
-    """An entry of `sys.meta_path` that calls `then` before whoever imports torch can draw from it."""
-
-    def __init__(self, then: Callable[[], None]) -> None:
-        self._then, self._searching = then, False
-
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
-        if name != "torch" or self._searching:
-            return None
-        self._searching = True
-        try:
-            spec: Any = importlib.util.find_spec(name)
-        finally:
-            self._searching = False
-        if spec is not None and spec.loader is not None:
-            execute = spec.loader.exec_module
-
-            def execute_and_tell(module: Any) -> None:
-                before = read()  # Only one env in each process pays for the import.
-                execute(module)
-                write(before)
-                self._then()
-
-            spec.loader.exec_module = execute_and_tell
-        return spec

@@ -18,5 +18,6 @@ with needs_extra("env=point_maze", "point_maze"), contextlib.redirect_stderr(io.
 
 def make_point_maze(id: str, kwargs: Mapping[str, Any] | None = None) -> gymnasium.Env[Any, Any]:
     env = make_gym(id, kwargs)
-    Path(env.get_wrapper_attr("tmp_xml_file_path")).unlink()  # The package would leave one for each env.
+    if env.has_wrapper_attr("tmp_xml_file_path"):  # The package would leave one for each maze.
+        Path(env.get_wrapper_attr("tmp_xml_file_path")).unlink()
     return env

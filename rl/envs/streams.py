@@ -2,6 +2,7 @@
 
 import random
 import sys
+from collections.abc import Callable
 from functools import cache
 from typing import Any, Self
 
@@ -9,7 +10,8 @@ import numpy as np
 
 from rl.core.seeding import Role
 from rl.envs import global_streams
-from rl.envs.global_streams import AfterTorchImport, Kept, read, read_again, write
+from rl.envs.global_streams import Kept, read, read_again, write
+from rl.system.imports import AroundImport
 
 Mark = tuple[tuple[Any, ...], list[Any] | None]  # Torch's states are None until it is drawn from.
 
@@ -131,9 +133,14 @@ def _public(state: tuple[Any, ...]) -> dict[str, tuple[Any, ...]]:
 
 @cache
 def _watch_for_torch() -> None:
-    def seed_torch() -> None:
+    """Seeds its stream before whoever imports it can draw."""
+
+    def seed_torch(load: Callable[[], None]) -> None:
+        before = read()  # Only one env in each process pays for the import.
+        load()
+        write(before)
         if _without_torch is not None:
             _without_torch._seed_torch()
 
     if "torch" not in sys.modules:
-        sys.meta_path.insert(0, AfterTorchImport(seed_torch))
+        sys.meta_path.insert(0, AroundImport("torch", seed_torch))

@@ -17,12 +17,13 @@ import sys
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from multiprocessing import connection
 from typing import Any
 
 from rl.system.channel import Channel, ParentChannel
 from rl.system.messages import outlive_the_readers
+from rl.system.mujoco_log import no_log_file
 from rl.system.shared import SharedMemory
 from rl.system.signals import STOP_SIGNALS
 
@@ -86,10 +87,17 @@ else:
 
 
 class Child:
-    """Runs `main(channel)` in a new process, which may map the given shared memories."""
+    """Runs `main(channel)` in a new process, which may map the given shared memories.
+
+    It has our environment variables, with `environment` over them.
+    """
 
     def __init__(
-        self, name: str, main: Callable[[Channel], None], memories: Iterable[SharedMemory] = ()
+        self,
+        name: str,
+        main: Callable[[Channel], None],
+        memories: Iterable[SharedMemory] = (),
+        environment: Mapping[str, str] | None = None,
     ) -> None:
         reader, child_writer = connection.Pipe(duplex=False)
         child_reader, writer = connection.Pipe(duplex=False)
@@ -119,7 +127,7 @@ class Child:
             options = {"pass_fds": inherited, "process_group": 0}
         self._process = process = subprocess.Popen(
             [sys.executable, "-c", _BOOT, f"manyfold-{name}"],
-            env={**_ONE_THREAD, **os.environ, _SETTINGS: json.dumps(settings)},
+            env={**_ONE_THREAD, **os.environ, **(environment or {}), _SETTINGS: json.dumps(settings)},
             stdin=subprocess.DEVNULL,
             **options,
         )
@@ -205,6 +213,7 @@ def end_children(children: Sequence[Child], grace: float) -> None:
 
 def _run_child(settings: dict[str, Any]) -> None:
     outlive_the_readers()
+    no_log_file()
     for number in settings["leave"]:
         signal.signal(number, lambda *_: None)  # Unlike SIG_IGN, not inherited by what an env starts.
     if sys.platform == "win32":

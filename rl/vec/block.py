@@ -15,6 +15,7 @@ from rl.core.errors import ManyfoldError, SubEnvAttributeError, SubEnvContractEr
 from rl.core.layout import Layout, MisfitError
 from rl.envs.contract import BreachError, one_flag, one_number, wrong_step
 from rl.envs.gym import checked_env
+from rl.envs.robotics import needs_older_mujoco
 from rl.system.shared import Arrays
 from rl.vec.infos import Infos, Table, detached, table
 
@@ -83,7 +84,8 @@ class Block:
     def build(self) -> list[Description]:
         descriptions = []
         for index, factory in self._each(self._factories):
-            env = checked_env(factory(), index)
+            with needs_older_mujoco():
+                env = checked_env(factory(), index)
             self.envs.append(env)
             identity = (os.getpid(), id(env.unwrapped))
             spaces = (env.observation_space, env.action_space)
