@@ -1,29 +1,29 @@
 """The `env` group as the vector env that `vec=external`, `vec=envpool` or `vec=mujoco` steps."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
-from gymnasium.wrappers import TransformObservation
 
-from rl.config.nodes import keys_of, parameters
+from rl.config.nodes import Config, keys_of, parameters
+from rl.core import checks
 from rl.core.errors import ConfigError
 from rl.envs.gym import make_gym
 from rl.envs.wrapped import Wrapped
 from rl.system.recipe import Recipe
 from rl.vec.external import autoreset_mode_of
-from rl.vec.infos import detached
 
-# env=atari's keys by EnvPool's names, and its settings that make the same protocol.
+# env=atari's sizes by EnvPool's names.
 _ATARI = {
-    "sticky_actions": ("repeat_action_probability",),
     "noop_max": ("noop_max",),
     "frame_skip": ("frame_skip",),
     "screen_size": ("img_height", "img_width"),
     "frame_stack": ("stack_num",),
 }
-_PROTOCOL = {"episodic_life": False, "reward_clip": False, "use_fire_reset": False}
+_ATARI_FRAMES = 108_000  # A game's time limit.
+_SHAPING = ("episodic_life", "reward_clip")  # EnvPool's keys that only training gets.
 
 
 def for_external(env: Recipe, autoreset_mode: Any) -> Callable[..., Any]:
@@ -41,12 +41,7 @@ def for_external(env: Recipe, autoreset_mode: Any) -> Callable[..., Any]:
 
 
 def _gymnasiums_own(env: Recipe, mode: AutoresetMode, num_envs: int) -> SyncVectorEnv:
-    def make() -> Any:
-        """It would keep an array that the env writes again at its reset as `final_obs`."""
-        single = Wrapped(env)()
-        return TransformObservation(single, detached, None) if mode is AutoresetMode.SAME_STEP else single
-
-    return SyncVectorEnv([make] * num_envs, autoreset_mode=mode)
+    return SyncVectorEnv([Wrapped(env)] * num_envs, autoreset_mode=mode)
 
 
 def for_mujoco(env: Recipe) -> Callable[..., Any]:
@@ -55,17 +50,38 @@ def for_mujoco(env: Recipe) -> Callable[..., Any]:
     return locomotion(dict(env.arguments) if env.target is make_gym else {})
 
 
-def for_envpool(env: Recipe) -> Callable[..., Any]:
-    from rl.vec.envpool import make_pool
+def for_envpool(env: Recipe, training: bool = True, stored: bool = False) -> Any:
+    """Evaluation plays whole games for their own rewards. `stored` is true for a run that has begun."""
+    from rl.vec.pool_tasks import pool_task
 
     keys, kwargs = env.arguments, dict(env.arguments.get("kwargs") or {})
     if env.target.__module__ == "rl.envs.atari":
-        own = {theirs: keys[ours] for ours in _ATARI.keys() & keys for theirs in _ATARI[ours]}
-        return partial(make_pool, f"{keys['game']}-v5", _PROTOCOL | own | kwargs)
-    if env.target is not make_gym:
+        id, kwargs = f"{keys['game']}-v5", _atari_keys(keys) | kwargs
+    elif env.target is not make_gym:
         raise ConfigError(
             "vec=envpool needs an env with an id, or env=atari. For any other, use vec=subproc."
         )
-    if keys.get("frame_stack", 1) != 1 or keys.get("action_mask"):
+    elif keys.get("frame_stack", 1) != 1 or keys.get("action_mask"):
         raise ConfigError("vec=envpool has neither env.frame_stack nor env.action_mask. Use vec=subproc.")
-    return partial(make_pool, str(keys["id"]), kwargs)
+    else:
+        id = str(keys["id"])
+    unshaped = {} if training else {key: False for key in _SHAPING if key in kwargs}
+    return pool_task(id, kwargs | unshaped, stored)
+
+
+def _atari_keys(keys: Config) -> dict[str, Any]:
+    with keys_of("env"):
+        sizes = {
+            key: checks.whole(key, keys[key], least=int(key != "noop_max")) for key in _ATARI if key in keys
+        }
+        sticky = checks.number("sticky_actions", keys.get("sticky_actions", 0.25), 0, 1)
+    steps = math.ceil(_ATARI_FRAMES / sizes.get("frame_skip", 4))
+    own = {theirs: size for ours, size in sizes.items() for theirs in _ATARI[ours]}
+    return own | {"repeat_action_probability": sticky, "max_episode_steps": steps, "use_fire_reset": False}
+
+
+def is_shaped(config: Config) -> bool:
+    """Whether training sees other rewards or episodes than evaluation does."""
+    pooled = config["vec"].get("_target_") == "rl.vec.envpool.EnvPoolEnvs"
+    kwargs = (config["env"].get("kwargs") or {}) if pooled else {}
+    return bool(config["train_wrappers"]) or any(map(kwargs.get, _SHAPING))

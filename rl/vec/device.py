@@ -25,6 +25,9 @@ from rl.envs.batched import TorchEnv, TorchSimulator
 from rl.envs.calls import FIX, Touched, find_method, listed, not_restored
 from rl.envs.streams import Streams
 from rl.system.random_streams import restore_generator
+from rl.vec.masked_rewards import MaskedRewards
+
+_PURE = ("rl.envs.classic", "rl.envs.spread", "rl.envs.foraging", "rl.envs.dilemmas")  # The shipped rules.
 
 
 def make_device_envs(
@@ -161,7 +164,7 @@ class AutoresetEnvs(_DeviceEnvs):
         super().__init__(rules, num_envs, device, again)
         self._stagger = stagger
         self.spec = dataclasses.replace(self.spec, staggered=stagger and bool(rules.max_episode_steps))
-        self._ours = type(rules).__module__.startswith("rl.")  # And so known to be pure.
+        self._ours = type(rules).__module__ in _PURE
         self._apart = contextlib.nullcontext() if self._ours else self._streams
         self._check_again: Callable[[], None] = lambda: None
         self._attributes: Attributes | None = None
@@ -195,11 +198,11 @@ class AutoresetEnvs(_DeviceEnvs):
     def _reset(self, seeds: list[int]) -> Tensors:
         self._generator.manual_seed(seeds[0])
         self._host_generator = np.random.default_rng(seeds[0])
-        self._state = self._rules.start(self._uniforms(self._rules.num_uniforms).T)
+        self._state = _copied(self._rules.start(self._uniforms(self._rules.num_uniforms).T))
         spread = (self._rules.max_episode_steps or 0) * self._stagger
         self._clocks, self._finished = (self._uniforms(1)[0] * spread).int(), self._no
         rewards = self._no.unsqueeze(1).expand(-1, self.spec.num_agents) if self.spec.team else self._no
-        return self._checked(self._observed(self._state, rewards, self._no, self._no, ~self._no))
+        return _copied(self._checked(self._observed(self._state, rewards, self._no, self._no, ~self._no)))
 
     def _observed(
         self, state: Tensors, rewards: Tensor, terminated: Tensor, truncated: Tensor, first: Tensor
@@ -253,17 +256,20 @@ class AutoresetEnvs(_DeviceEnvs):
         self, state: Tensors, clocks: Tensor, finished: Tensor, actions: Tensor, uniforms: Tensor
     ) -> tuple[Tensors, Tensor, Tensor, Tensors]:
         # A sub-env either starts or advances, so the two can share the draws.
-        fresh, actions = self._rules.start(uniforms.T), self._actions(actions)
-        moved, rewards, terminated = self._rules.advance(state, actions, uniforms.T)
+        fresh = self._rules.start(uniforms.T)
+        if not self._ours:  # It may write into its arguments, or into tensors that it gave before.
+            fresh, state, actions = _copied(fresh), _copied(state), actions.clone()
+        moved, rewards, terminated = self._rules.advance(state, self._actions(actions), uniforms.T)
         state = {
             name: torch.where(finished.view(-1, *[1] * (field.ndim - 1)), field, moved[name])
             for name, field in fresh.items()
         }
         clocks = (clocks + 1).masked_fill(finished, 0)
-        terminated, truncated = terminated & ~finished, clocks >= (self._rules.max_episode_steps or 2**31 - 1)
+        terminated = terminated.bool() & ~finished
+        truncated = clocks >= (self._rules.max_episode_steps or 2**31 - 1)
         rewards = rewards.masked_fill(finished.unsqueeze(1) if self.spec.team else finished, 0)
         step = self._observed(state, rewards, terminated, truncated, finished)
-        return state, clocks, terminated | truncated, step
+        return state, clocks, terminated | truncated, step if self._ours else _copied(step)
 
     def accelerate(self, wrap: Accelerate) -> None:
         self._accelerated, self._check_again = (
@@ -338,6 +344,8 @@ class SimulatorEnvs(_DeviceEnvs):
     ) -> None:
         super().__init__(simulator, num_envs, device, again)
         self._touched = Touched()
+        fix = "Report that end as terminated, or write the env as a TorchEnv."
+        self._masked = MaskedRewards(type(simulator).__name__, fix)
         self._spare_seeds: list[int] | None = None
 
     def reset(self, seeds: list[int]) -> Tensors:
@@ -351,10 +359,15 @@ class SimulatorEnvs(_DeviceEnvs):
         self._steps += 1
         if self._spare_seeds is not None:
             return self.reset(self._spare_seeds)
+        actions = self._actions(env_actions.clone())  # It may keep them, or write into them.
         with self._streams:
-            observations, rewards, terminated, truncated = self._env.step(self._actions(env_actions))
+            observations, rewards, terminated, truncated = self._env.step(actions)
         terminated, truncated = terminated.bool(), truncated.bool()
         return _copied(self._tensors(observations, rewards, terminated, truncated, terminated | truncated))
+
+    def check(self, rows: Tensors) -> None:
+        super().check(rows)
+        self._masked.check(rows)
 
     def accelerate(self, wrap: Accelerate) -> None:
         """The simulator's speed is its own affair."""
@@ -406,5 +419,5 @@ class EnvsOnHost:
 
 
 def _copied(step: Tensors) -> Tensors:
-    """Simulators write each step into the same tensors."""
+    """An env may write each step into the same tensors."""
     return {name: field.clone() for name, field in step.items()}

@@ -1,76 +1,79 @@
 """`vec=envpool`: EnvPool's C++ version of an env."""
 
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 
 from rl.core import checks
-from rl.core.errors import ConfigError, needs_extra, suggestion
+from rl.core.errors import ConfigError
+from rl.core.outcomes import UNSHAPED_RETURN
 from rl.core.rows import Tensors
-from rl.core.spec import EnvSpec
+from rl.core.spec import EnvSpec, FrameStack
 from rl.envs.calls import not_restored
+from rl.system.mujoco_log import no_log_file_from
 from rl.system.resources import own_cores
+from rl.vec.pool_tasks import NO_LIMIT, PoolTask, make_pool
 from rl.vec.tensors import VectorTensors
 
-with needs_extra("vec=envpool", "envpool"):
-    import envpool
 
-
-def make_pool(id: str, kwargs: Mapping[str, Any], **settings: Any) -> Any:
-    if id not in (known := envpool.list_all_envs()):
-        raise ConfigError(f"EnvPool has no {id}. {suggestion(id, known, most=0)} Or use vec=subproc.")
-    for taken in kwargs.keys() & {"batch_size", "num_envs", "num_threads", "seed", "env_seed"}:
-        raise ConfigError(
-            f"env.kwargs.{taken} is for vec=envpool to set, from seed and the keys of vec. Remove it."
-        )
-    keys = envpool.make_spec(id).config._fields
-    for unknown in kwargs.keys() - keys:
-        raise ConfigError(f"EnvPool's {id} has no env.kwargs.{unknown}. {suggestion(unknown, keys)}")
-    return envpool.make_gymnasium(id, **kwargs, **settings)
-
-
-def bare_step(pool: Any) -> Callable[[np.ndarray], Any] | None:
-    """`pool.step` without infos, if its observation is one array.
+def bare_step(pool: Any, limit: int = NO_LIMIT) -> Callable[[np.ndarray], Any] | None:
+    """`pool.step` without infos, if its observation is one array. A `limit` is for a pool that keeps none.
 
     It goes by EnvPool's private names, as the Python around them takes longer than a few cheap envs.
     """
     keys, ids = list(pool._state_keys), pool.all_env_ids
     if "obs" not in keys or any("success" in key for key in keys):
         return None
-    pick = operator.itemgetter(*map(keys.index, ("obs", "reward", "done", "trunc")))
+    pick = operator.itemgetter(*map(keys.index, ("obs", "reward", "done", "trunc", "elapsed_step")))
     send, receive, dtype = pool._send, pool._recv, pool.spec.action_array_spec["action"].dtype
+    over = keys.index("info:terminated") if "info:terminated" in keys else None
+    limits = None if limit == NO_LIMIT else np.full(len(ids), limit, np.int32)
 
     def step(actions: np.ndarray) -> Any:
         send([ids, ids, actions.astype(dtype, order="C")])
-        observations, rewards, done, truncated = pick(receive())
-        return observations, rewards, done & ~truncated, truncated, {}
+        observations, rewards, done, truncated, elapsed = pick(state := receive())
+        if limits is not None:
+            return observations, rewards, done, elapsed >= limits, {}
+        return observations, rewards, done & ~truncated if over is None else state[over] != 0, truncated, {}
 
     return step
 
 
 class EnvPoolEnvs(VectorTensors):
-    """`env` is `make_pool` with an id. EnvPool takes seeds only when it is built, and saves no state."""
+    """EnvPool takes seeds only when it is built, and saves no state."""
 
     restarts = 0
 
     def __init__(
-        self, env: Callable[..., Any], device: torch.device, num_envs: int, num_threads: int | None = None
+        self, env: PoolTask, device: torch.device, num_envs: int, num_threads: int | None = None
     ) -> None:
         threads = own_cores() if num_threads is None else checks.whole("num_threads", num_threads)
-        self._make, count = env, checks.whole("num_envs", num_envs)
+        self._task, count = env, checks.whole("num_envs", num_envs)
         self._settings = {"num_envs": count, "num_threads": min(threads, count)}
-        self._pool = env(num_envs=1, num_threads=1)
-        super().__init__(EnvSpec(self._pool.observation_space, self._pool.action_space, count), device)
+        no_log_file_from(f"envpool.{env.family}")
+        self._pool = make_pool(env.id, env.kwargs, num_envs=1, num_threads=1)
+        keys, atari = self._pool.config, env.family == "atari"
+        self._by_life = atari and keys["episodic_life"]
+        self._shaped = self._by_life or (atari and keys["reward_clip"])
+        stacks = atari and keys["gray_scale"] and keys["stack_num"] > 1
+        stack = FrameStack("observation", keys["stack_num"], zero_padded=False) if stacks else None
+        spaces = self._pool.observation_space, self._pool.action_space
+        super().__init__(EnvSpec(*spaces, count, frame_stack=stack), device)
+        self._nested = self.spec.action_layout.nested
         self._spare_seeds: list[int] | None = None
 
     def reset(self, seeds: list[int]) -> Tensors:
-        self._spare_seeds = None
-        self._pool = self._make(seed=[seed % 2**31 for seed in seeds], **self._settings)
-        reads_infos = self.outcome_keys or self._info_shapes
-        self._step = (not reads_infos and bare_step(self._pool)) or self._pool.step
+        task, self._spare_seeds = self._task, None
+        self._pool = make_pool(task.id, task.kwargs, seed=[seed % 2**31 for seed in seeds], **self._settings)
+        self._scores = np.zeros(self.spec.num_envs)  # Of the games in play, where the rewards are shaped.
+        self._cut: np.ndarray | None = None  # The sub-envs that we cut off, and the pool would go on with.
+        reads_infos = self.outcome_keys or self._info_shapes or self._shaped or task.family == "minigrid"
+        outlasts = self._pool.config["max_episode_steps"] > task.limit or task.limit == NO_LIMIT
+        bare = outlasts and not reads_infos and not self._nested and bare_step(self._pool, task.limit)
+        self._step = bare or self._full_step
         return self._tensors(self._first_arrays(*self._pool.reset()))
 
     def step(self, env_actions: torch.Tensor) -> Tensors:
@@ -78,11 +81,47 @@ class EnvPoolEnvs(VectorTensors):
         if self._spare_seeds is not None:
             return self.reset(self._spare_seeds)
         actions = (env_actions if self._upload is None else env_actions.cpu()).numpy()[:, 0]
-        observations, rewards, terminated, truncated, infos = self._step(actions)
+        step = self._step(actions) if self._cut is None else self._full_step(actions)
+        observations, rewards, terminated, truncated, infos = step
         first, self._finished = self._finished, np.logical_or(terminated, truncated)
-        if infos:
+        self._cut = truncated if b"\1" in truncated.tobytes() and self._task.limit != NO_LIMIT else None
+        if infos or self.outcomes:
             self._note_outcomes(infos, self._finished)
         return self._tensors(self._arrays(observations, rewards, terminated, truncated, first, infos))
+
+    def _full_step(self, actions: np.ndarray) -> Any:
+        task = self._task
+        observations, rewards, terminated, truncated, infos = self._stepped_or_reset(actions)
+        if "terminated" in infos:
+            terminated = terminated | (infos["terminated"] != 0)
+        if task.family == "minigrid":  # It pays only for a termination.
+            terminated = terminated | (rewards != 0)
+        if task.horizon:
+            used = infos["elapsed_step"].astype(np.float32) / np.float32(task.horizon)
+            rewards = np.where(rewards > 0, 1 - 0.9 * used, rewards)
+        truncated = truncated | (infos["elapsed_step"] >= task.limit)
+        if self._by_life and self.spec.frame_stack:  # EnvPool would keep the last life's frames.
+            observations[self._finished] = observations[self._finished, -1:]
+        if self._shaped:
+            over, scores = truncated | (infos["terminated"] != 0), self._scores + infos["reward"]
+            infos |= {UNSHAPED_RETURN: scores, f"_{UNSHAPED_RETURN}": over}
+            self._scores = np.where(over, 0, scores)
+        return observations, rewards, terminated, truncated, infos
+
+    def _stepped_or_reset(self, actions: np.ndarray) -> Any:
+        if self._cut is None:
+            return self._pool.step(self._nest(actions))
+        cut, others = (np.flatnonzero(chosen).astype(np.int32) for chosen in (self._cut, ~self._cut))
+        observations, infos = self._pool.reset(cut)
+        no = np.zeros(len(cut), np.bool_)
+        started = observations, no.astype(np.float32), no, no, infos
+        if not len(others):
+            return started
+        stepped = self._pool.step(self._nest(actions[others]), others)
+        return _joined(started, stepped, np.argsort(np.concatenate([cut, others])))
+
+    def _nest(self, actions: np.ndarray) -> Any:
+        return self.spec.action_layout.from_flat(actions) if self._nested else actions
 
     def call(self, method: str, /, *args: Any, **kwargs: Any) -> list[Any]:
         raise ConfigError(f"Cannot call {method!r}: EnvPool's envs have no Python methods. Use vec=subproc.")
@@ -96,3 +135,12 @@ class EnvPoolEnvs(VectorTensors):
 
     def close(self) -> None:
         self._pool.close()
+
+
+def _joined(one: Any, other: Any, order: np.ndarray) -> Any:
+    """Two nests of batches as one, with its rows in this order."""
+    if isinstance(one, dict):
+        return {key: _joined(one[key], other[key], order) for key in one}
+    if isinstance(one, tuple):
+        return tuple(_joined(*pair, order) for pair in zip(one, other, strict=True))
+    return np.concatenate([one, other])[order]

@@ -9,7 +9,7 @@ import gymnasium
 import numpy as np
 import torch
 from gymnasium.utils.env_checker import data_equivalence
-from gymnasium.vector import AutoresetMode, VectorEnv
+from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
 from gymnasium.wrappers import vector as wrappers
 
 from rl.core import checks
@@ -20,15 +20,20 @@ from rl.core.spec import EnvSpec
 from rl.envs.calls import FIX, not_restored
 from rl.envs.contract import as_array
 from rl.envs.layers import layers, saves_itself
+from rl.envs.robotics import needs_older_mujoco
 from rl.envs.streams import Streams
 from rl.envs.wrapped import refuse_running_statistics, running_statistics
+from rl.envs.wrappers import frame_stack
+from rl.system.mujoco_log import no_log_file
 from rl.vec.base import BlockVectorEnv
+from rl.vec.gymnasium_vectors import copying_in_children, keep_what_is_given
 from rl.vec.info_fields import info_fields
 from rl.vec.infos import detached
 from rl.vec.last_steps import MaskOption, as_columns, entry, of_the_step, overlaid
+from rl.vec.masked_rewards import MaskedRewards
 from rl.vec.tensors import VectorTensors
 
-_OF_SINGLE_ENVS = (gymnasium.vector.SyncVectorEnv, gymnasium.vector.AsyncVectorEnv, BlockVectorEnv)
+_OF_SINGLE_ENVS = (SyncVectorEnv, gymnasium.vector.AsyncVectorEnv, BlockVectorEnv)
 _STATELESS = (wrappers.ClipAction, wrappers.RescaleAction, wrappers.ClipReward, wrappers.FlattenObservation)
 
 
@@ -52,17 +57,22 @@ class ExternalEnvs(VectorTensors):
     ) -> None:
         wanted = None if autoreset_mode is None else autoreset_mode_of(autoreset_mode)
         self._streams = Streams()
-        with self._streams:
+        no_log_file()
+        with self._streams, copying_in_children(), needs_older_mujoco():
             self._vec: Any = env(num_envs=checks.whole("num_envs", num_envs))
         try:
             self._check(num_envs, wanted)
         except ConfigError:
             getattr(self._vec, "close", bool)()
             raise
-        spaces = self._vec.single_observation_space, self._vec.single_action_space
-        super().__init__(
-            EnvSpec(*spaces, self._vec.num_envs, finals=self._mode is not AutoresetMode.NEXT_STEP), device
-        )
+        vec, finals = self._vec, self._mode is not AutoresetMode.NEXT_STEP
+        keep_what_is_given(vec.unwrapped)
+        stacks = set(map(frame_stack, vec.envs)) if type(vec) is SyncVectorEnv and not finals else set()
+        spaces = vec.single_observation_space, vec.single_action_space
+        stack = stacks.pop() if len(stacks) == 1 else None
+        super().__init__(EnvSpec(*spaces, vec.num_envs, frame_stack=stack, finals=finals), device)
+        fix = "Use next-step autoreset, give info['final_obs'] as observations are given, or terminate there."
+        self._masked = MaskedRewards(self._name, fix) if self._mode is AutoresetMode.SAME_STEP else None
         self._spare_seeds: list[int] | None = None
         self._probed = self._wrapper_changes = False
         self._reset_keys: set[str] = set()
@@ -145,7 +155,7 @@ class ExternalEnvs(VectorTensors):
         if self._spare_seeds is not None:
             return self.reset(self._spare_seeds)
         actions, layout = env_actions.cpu().numpy()[:, 0], self.spec.action_layout
-        actions = layout.from_flat(actions) if layout.nested else actions.astype(layout.space.dtype)
+        actions = layout.from_flat(actions.copy()) if layout.nested else actions.astype(layout.space.dtype)
         observations, rewards, terminated, truncated, infos = self._stepped(actions)
         ended = terminated | truncated
         if self._mode is AutoresetMode.NEXT_STEP:
@@ -177,6 +187,12 @@ class ExternalEnvs(VectorTensors):
         )
         warn_once(f"{cause}, so a time-out's last step is not learned from. Next-step autoreset avoids that.")
         return None
+
+    def check(self, rows: Tensors) -> None:
+        if self._masked is not None:
+            self._masked.check(rows)
+            if rows[FINAL].any():  # It gives its last observations, so nothing is masked.
+                self._masked = None
 
     def _partly_reset(self, before: Any, ended: np.ndarray) -> tuple[Any, dict[str, Any]]:
         with self._streams:

@@ -40,7 +40,7 @@ TASKS = {
 
 
 class Locomotion(VectorEnv[Any, Any, Any]):
-    """It gives the bits of Gymnasium's `SyncVectorEnv`. Of the infos it has `x_position` and `x_velocity`."""
+    """It gives the bits of Gymnasium's `SyncVectorEnv`, in the infos too."""
 
     metadata = {"autoreset_mode": AutoresetMode.NEXT_STEP}  # noqa: RUF012
 
@@ -63,7 +63,7 @@ class Locomotion(VectorEnv[Any, Any, Any]):
             self._generators = [np.random.default_rng(seed + index) for index in range(self.num_envs)]
         self._start(np.arange(self.num_envs))
         self._arrays["finished"][:] = False
-        return self._observations(), {}
+        return self._observations(), self._whereabouts()
 
     def _start(self, indices: np.ndarray) -> None:
         for index in indices:
@@ -77,6 +77,13 @@ class Locomotion(VectorEnv[Any, Any, Any]):
         fastest = self._task.fastest_seen
         return np.concatenate([self._arrays["qpos"][:, 1:], self._arrays["qvel"].clip(-fastest, fastest)], 1)
 
+    def _whereabouts(self) -> dict[str, np.ndarray]:
+        positions = self._arrays["qpos"]
+        infos = {"x_position": positions[:, 0].copy()}
+        if self._task.heights is not None:
+            infos["z_distance_from_origin"] = positions[:, 1] - self._single.init_qpos[1]
+        return infos
+
     def step(self, actions: Any) -> Any:
         task, arrays = self._task, self._arrays
         positions, starting = arrays["qpos"], arrays["finished"].copy()
@@ -85,16 +92,19 @@ class Locomotion(VectorEnv[Any, Any, Any]):
         arrays["clocks"] += 1
         rewards = speeds = (positions[:, 0] - before) / self._single.dt
         terminated = np.zeros(self.num_envs, np.bool_)
+        paid = {"x_velocity": speeds, "reward_forward": speeds}
         if task.heights is not None:
             upright = (task.heights[0] < positions[:, 1]) & (positions[:, 1] < task.heights[1])
             upright &= abs(positions[:, 2]) < task.steepest
             upright &= (abs(np.concatenate([positions[:, 2:], arrays["qvel"]], 1)) < task.largest).all(1)
             rewards, terminated = rewards + upright, ~upright & ~starting
-        rewards = np.where(starting, 0.0, rewards - task.control_cost * np.square(actions).sum(1))
+            paid["reward_survive"] = upright * 1.0
+        paid["reward_ctrl"] = -task.control_cost * np.square(actions).sum(1)
+        rewards = np.where(starting, 0.0, rewards + paid["reward_ctrl"])
         self._start(starting.nonzero()[0])
         truncated = arrays["clocks"] >= self._limit
         arrays["finished"][:] = terminated | truncated
-        infos = {"x_position": positions[:, 0].copy(), "x_velocity": speeds, "_x_velocity": ~starting}
+        infos = self._whereabouts() | paid | dict.fromkeys((f"_{key}" for key in paid), ~starting)
         return self._observations(), rewards, terminated, truncated, infos
 
     def state_dict(self) -> dict[str, Any]:

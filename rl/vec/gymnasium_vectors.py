@@ -1,0 +1,74 @@
+"""Gymnasium's own vector envs, made to keep what their sub-envs give.
+
+With same-step autoreset they hold on to an episode's last observation and info while they reset the env,
+which may write into both. And an info's column takes the type of its first value, so 0.7 after 0 becomes 0.
+"""
+
+import contextlib
+import copy
+import threading
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import numpy as np
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, async_vector_env
+
+from rl.system.mujoco_log import no_log_file
+from rl.vec.infos import detached
+
+_PACKING = threading.RLock()
+
+
+@contextlib.contextmanager
+def copying_in_children() -> Iterator[None]:
+    """Around whatever may build an `AsyncVectorEnv`, whose sub-envs are out of reach afterwards."""
+    module: Any = async_vector_env
+    with _PACKING:
+        pack = module.CloudpickleWrapper
+        module.CloudpickleWrapper = lambda make: pack(partial(_made_in_child, make))
+        try:
+            yield
+        finally:
+            module.CloudpickleWrapper = pack
+
+
+def keep_what_is_given(vec: Any) -> None:
+    """`vec` is unwrapped."""
+    if isinstance(vec, SyncVectorEnv) and vec.autoreset_mode is AutoresetMode.SAME_STEP:
+        for env in vec.envs:
+            _copy_last_steps(env)
+    if isinstance(vec, (SyncVectorEnv, AsyncVectorEnv)):
+        vars(vec)["_add_info"] = partial(_add_info_whole, vec._add_info)
+
+
+def _made_in_child(make: Callable[[], Any]) -> Any:
+    no_log_file()
+    return _copy_last_steps(make())
+
+
+def _copy_last_steps(env: Any) -> Any:
+    """In place, so that whoever holds the env finds its attributes as before."""
+    env.step = partial(_step, env.step)
+    return env
+
+
+def _step(step: Callable[[Any], Any], action: Any) -> Any:
+    observation, reward, terminated, truncated, info = result = step(action)
+    if terminated or truncated:
+        return *copy.deepcopy((observation, reward, terminated, truncated)), detached(info)
+    return result
+
+
+def _add_info_whole(
+    add: Callable[..., Any], columns: dict[str, Any], info: dict[str, Any], index: int
+) -> Any:
+    for key, value in info.items():
+        column = columns.get(key)
+        if (
+            type(column) is np.ndarray
+            and column.dtype.kind in "biu"
+            and (new := np.asarray(value).dtype).kind in "iuf"
+        ):
+            columns[key] = column.astype(np.promote_types(column.dtype, new), copy=False)
+    return add(columns, info, index)
