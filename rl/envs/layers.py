@@ -7,7 +7,7 @@ from typing import Any
 import gymnasium
 from gymnasium import wrappers
 
-from rl.envs.wrappers import Bookkeeping, FlatActions, Hidden, WithActionMask
+from rl.envs.wrappers import Bookkeeping, Copies, FlatActions, Hidden, WithActionMask
 
 ONLY_ITSELF = "_saves_only_itself"  # Marks a wrapper from the config.
 # These keep nothing that a later step depends on, but for a time limit's clock.
@@ -36,7 +36,8 @@ _KNOWN = (*_QUIET, *_SIMULATORS, "rl.envs.teams.", "pettingzoo.utils.")
 def layers(env: Any) -> Iterator[Any]:
     """Through Gymnasium's wrappers, a `TeamEnv`, and PettingZoo's wrappers."""
     while env is not None:
-        yield env
+        if not isinstance(env, Copies):
+            yield env
         if isinstance(env, gymnasium.Wrapper):
             env = env.env
         elif _is_from(env, ("rl.envs.teams.",)):
