@@ -1,3 +1,4 @@
+import hashlib
 import json
 import os
 import pty
@@ -253,6 +254,13 @@ def test_provenance_has_the_commit_and_diff_and_no_credential(monkeypatch):
     assert not re.search(b"from-the-environment|in-the-diff|in-a-url|on-the-command-line", saved)
     assert "_login.token needs a value" in refusal(resume, "run")
     assert resume("run", "_login.token=again")["status"] == "finished"
+
+    Path("notes.py").write_text("x = 'under-no-name'\n")
+    train("plain", *TINY, "+_header='Bearer in-a-header'")
+    text = Path("plain/provenance.json").read_text()
+    digest = hashlib.sha256(Path("notes.py").read_bytes()).hexdigest()
+    assert json.loads(text)["starts"][0]["git"][0]["changed"] == {"notes.py": digest}
+    assert not re.search("under-no-name|in-a-header", text + Path("plain/config.yaml").read_text())
 
 
 def test_a_multirun_gives_each_job_its_own_preset_and_folder():
