@@ -37,8 +37,12 @@ def parents_choice(kind: Any, overrides: Sequence[str]) -> str | None:
     return names[0]
 
 
-def refuse_others_settings(kind: Any, runtime: Any, overrides: Sequence[str]) -> None:
+def refuse_others_settings(target: Any, runtime: Any, overrides: Sequence[str]) -> None:
     """A variant of one shipped agent must not train with the file of another. `runtime` is Hydra's."""
+    layered = runtime.choices.get("experiment") or runtime.choices.get("sweep")
+    if target is None or not (layered or "agent._target_" in map(key_of, overrides)):
+        return
+    kind = located(target, "agent")
     shipped, choice = [s for s in runtime.config_sources if s.provider == "main"], runtime.choices.agent
     parents = _nearest(kind, shipped)
     if not parents or any(choice in names for names in parents.values()):

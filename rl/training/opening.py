@@ -22,8 +22,9 @@ from rl.config.errors import plain_errors
 from rl.config.given import Given, fingerprinted, with_objects
 from rl.config.keys import key_of
 from rl.config.limits import refuse_large_sizes
-from rl.config.nodes import CHOICES, Config, add_import_paths, located, refuse_unknown_keys, unwrapped
+from rl.config.nodes import CHOICES, Config, add_import_paths, refuse_unknown_keys, unwrapped
 from rl.config.overrides import refuse_other_modes_keys
+from rl.config.stagger import with_stagger_settled
 from rl.core import checks
 from rl.core.errors import ConfigError, TrainingError
 from rl.core.settings import Settings
@@ -170,17 +171,11 @@ def _chosen_run(
     if not again:
         if not repeat:
             _refuse_hidden_files(hydra)
-            choices = hydra.runtime.choices
-            if (
-                "agent._target_" in map(key_of, overrides)
-                or choices.get("experiment")
-                or choices.get("sweep")
-            ):
-                kind = given.get("agent") or located(config["agent"].get("_target_"), "agent")
-                refuse_others_settings(kind, hydra.runtime, _hydras_overrides(hydra))
-        return config, record, None
+            target = given.get("agent") or OmegaConf.select(composed, "agent._target_")
+            refuse_others_settings(target, hydra.runtime, [*overrides, *_hydras_overrides(hydra)])
+        return with_stagger_settled(config, overrides, given), record, None
     past = PastRun(path)
-    if keys := past.differences(config):
+    if past.differences(config) and (keys := past.differences(with_stagger_settled(config, (), given))):
         raise ConfigError(
             f"{path} holds a run with another {keys[0]}. Continue that run with resume={path}, "
             "or give these settings another folder."

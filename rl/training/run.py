@@ -16,6 +16,7 @@ from rl.accel.optimizer import Optimizer
 from rl.config.agents import AgentCheck
 from rl.config.limits import refuse_large_round
 from rl.config.secrets import scrubbed_config, scrubbed_text
+from rl.config.vector_envs import is_shaped
 from rl.core.agent import Agent, Buffer
 from rl.core.envs import info_shapes
 from rl.core.errors import ConfigError, ManyfoldError, TrainingError
@@ -97,7 +98,7 @@ class Run:
         self.accelerator, self._logger = self.closing(accelerator), logger
         self._cleanup.enter_context(precision.for_the_run(self.settings.precision, device))
         self._precision = precision.while_learning(self.settings.precision)
-        shaped = bool(self.request.config["train_wrappers"])
+        shaped = is_shaped(self.request.config)
         self.tally = Tally(source.spec.agents, self.settings.log_info, source.spec.staggered, shaped)
         self.attributes, self._policy_attributes = Attributes(agent), Attributes(agent.policy)
         self._device, self.callbacks = device, Callbacks(self, callbacks)
