@@ -33,6 +33,7 @@ class PlayableEnvs(Protocol):
     spec: EnvSpec
     outcomes: dict[int, Outcome]  # Of the episodes that the last step ended, by sub-env.
     outcome_keys: Sequence[str]  # The info keys that those have, besides success.
+    time_limit: int | None  # In steps, if the envs state one.
 
     def outcomes_so_far(self, chosen: np.ndarray) -> dict[int, Outcome]:
         """As if the last step had ended these sub-envs' episodes."""

@@ -6,7 +6,7 @@ import types
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from gymnasium import wrappers
+from gymnasium import Wrapper, wrappers
 
 from rl.envs.layers import is_simulator, layers, saves_all_inside, saves_itself
 from rl.envs.plain import (
@@ -21,7 +21,7 @@ from rl.envs.plain import (
     is_transparent,
     members,
 )
-from rl.envs.wrappers import FlatActions
+from rl.envs.wrappers import Copies, FlatActions
 
 _ITSELF = "state_dict()"
 _LIBRARIES = ("builtins", "typing", "abc", "gymnasium.", "pettingzoo.", "rl.")
@@ -51,6 +51,8 @@ def scan(env: Any, whole: bool = True, by_state_dict: bool = True, saving: bool 
     trees, names, opaque = {}, {}, []
     for number, layer in enumerate(every):
         freeze.know(layer, (number,))
+        if isinstance(layer, Wrapper) and isinstance(layer.env, Copies):
+            freeze.know(layer.env, (number + 1,))
     for number, layer in enumerate(every):
         kind, own = type(layer), members(layer)
         if native := by_state_dict and saves_itself(layer):

@@ -16,7 +16,15 @@ from rl.envs.attributes import Attributes, differences, scan, shared_digests
 from rl.envs.calls import FIX, Touched, copied, find_method, listed, not_restored
 from rl.envs.contract import as_array, one_flag
 from rl.envs.isolated import Isolation
-from rl.envs.layers import STATELESS, is_episodic, is_simulator, layers, saves_all_inside, saves_itself
+from rl.envs.layers import (
+    STATELESS,
+    is_episodic,
+    is_simulator,
+    layers,
+    saves_all_inside,
+    saves_itself,
+    time_limit,
+)
 from rl.envs.plain import Freezer, OpaqueError, Thawer, digest, random_state, set_random_state
 from rl.envs.turns import Turns
 from rl.envs.wrappers import frame_stack
@@ -363,5 +371,5 @@ def restorable(make: Callable[[], Any], turns: Turns | None = None) -> Any:
     if not isinstance(env, gymnasium.Env):
         return env
     wrapped = Restorable(isolation)
-    wrapped.metadata = env.metadata | {"frame_stack": frame_stack(env)}
+    wrapped.metadata = env.metadata | {"frame_stack": frame_stack(env), "time_limit": time_limit(env)}
     return wrapped

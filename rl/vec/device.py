@@ -23,6 +23,7 @@ from rl.core.team import Team
 from rl.envs.attributes import Attributes, differences, scan
 from rl.envs.batched import TorchEnv, TorchSimulator
 from rl.envs.calls import FIX, Touched, find_method, listed, not_restored
+from rl.envs.layers import time_limit
 from rl.envs.streams import Streams
 from rl.system.random_streams import restore_generator
 from rl.vec.masked_rewards import MaskedRewards
@@ -73,7 +74,7 @@ class _DeviceEnvs:
         self._env: Any = env
         self._again, self._streams = again, Streams()
         self._first_seed: int | None = None
-        self._seed = 0
+        self._seed, self.time_limit = 0, time_limit(env)
         self.spec = EnvSpec(env.observation_space, env.action_space, num_envs)
         if isinstance(env, TorchEnv) and (count := len(env.agents)):
             team = Team(env.agents, (env.observation_space,) * count, (env.action_space,) * count)
@@ -407,7 +408,7 @@ class EnvsOnHost:
 
     def __init__(self, env: Callable[..., Any], device: torch.device, num_envs: int) -> None:
         self._envs, self._device = make_device_envs(env, device, num_envs), device
-        self.spec, self.close = self._envs.spec, self._envs.close
+        self.spec, self.time_limit, self.close = self._envs.spec, self._envs.time_limit, self._envs.close
         self.outcomes, self.outcome_keys = self._envs.outcomes, self._envs.outcome_keys
         self.outcomes_so_far = self._envs.outcomes_so_far
 

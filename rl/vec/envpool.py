@@ -62,6 +62,8 @@ class EnvPoolEnvs(VectorTensors):
         stack = FrameStack("observation", keys["stack_num"], zero_padded=False) if stacks else None
         spaces = self._pool.observation_space, self._pool.action_space
         super().__init__(EnvSpec(*spaces, count, frame_stack=stack), device)
+        limit = min(env.limit, keys["max_episode_steps"] or NO_LIMIT)
+        self.time_limit = None if limit == NO_LIMIT else limit
         self._nested = self.spec.action_layout.nested
         self._spare_seeds: list[int] | None = None
 

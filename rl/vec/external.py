@@ -19,7 +19,7 @@ from rl.core.rows import FINAL, Tensors
 from rl.core.spec import EnvSpec
 from rl.envs.calls import FIX, not_restored
 from rl.envs.contract import as_array
-from rl.envs.layers import layers, saves_itself
+from rl.envs.layers import layers, saves_itself, time_limit
 from rl.envs.robotics import needs_older_mujoco
 from rl.envs.streams import Streams
 from rl.envs.wrapped import refuse_running_statistics, running_statistics
@@ -71,6 +71,7 @@ class ExternalEnvs(VectorTensors):
         spaces = vec.single_observation_space, vec.single_action_space
         stack = stacks.pop() if len(stacks) == 1 else None
         super().__init__(EnvSpec(*spaces, vec.num_envs, frame_stack=stack, finals=finals), device)
+        self.time_limit = time_limit(vec.unwrapped) or _inner_time_limit(vec.unwrapped)
         fix = "Use next-step autoreset, give info['final_obs'] as observations are given, or terminate there."
         self._masked = MaskedRewards(self._name, fix) if self._mode is AutoresetMode.SAME_STEP else None
         self._spare_seeds: list[int] | None = None
@@ -238,7 +239,11 @@ class ExternalEnvs(VectorTensors):
         with self._streams:
             saves = saves_itself(self._saver) and self._spare_seeds is None
             own = {"state": self._saver.state_dict(), "streams": self._streams.state_dict()} if saves else {}
-        return own | {"steps": self._steps, "finished": self._finished}
+        return own | {
+            "steps": self._steps,
+            "finished": self._finished,
+            "successes": list(self._successes.open.items()),
+        }
 
     def restore(self, state: dict[str, Any], seeds: list[int]) -> list[str]:
         self._steps = state["steps"]
@@ -252,6 +257,7 @@ class ExternalEnvs(VectorTensors):
             self._saver.load_state_dict(state["state"])
             self._streams.load_state_dict(state["streams"])
         self._finished = np.array(state["finished"])
+        self._successes.open = dict(state.get("successes", ()))
         return []
 
     def close(self) -> None:
@@ -268,3 +274,11 @@ def _inner_layers(vec: Any) -> list[Any]:
         if any(vec.get_attr("update_running_mean")):
             raise ConfigError(running_statistics(f"Normalize{what.title()}", what))
     return []
+
+
+def _inner_time_limit(vec: Any) -> int | None:
+    """Its first sub-env's. Of one in another process, only Gymnasium's `TimeLimit` can be found."""
+    if hasattr(vec, "envs"):
+        return time_limit(vec.envs[0])
+    limited = isinstance(vec, _OF_SINGLE_ENVS) and all(vec.call("has_wrapper_attr", "_max_episode_steps"))
+    return vec.get_attr("_max_episode_steps")[0] if limited else None

@@ -67,6 +67,7 @@ class HostEnvs(VectorTensors):
             actions = vec.metadata.get("nested_actions", vec.single_action_space)
             spec = EnvSpec(seen, actions, vec.num_envs, frame_stack=vec.metadata["frame_stack"])
         super().__init__(spec, device)
+        self.time_limit = vec.metadata["time_limit"]
 
     @property
     def restarts(self) -> int:
@@ -127,7 +128,8 @@ class HostEnvs(VectorTensors):
     def state_dict(self) -> dict[str, Any]:
         with self._apart():
             snapshots = list(self._vec.call("take_snapshot"))
-        return {"steps": self._steps, "snapshots": snapshots, "raced": self._raced}
+        successes = list(self._successes.open.items())
+        return {"steps": self._steps, "snapshots": snapshots, "raced": self._raced, "successes": successes}
 
     def restore(self, state: dict[str, Any], seeds: list[int]) -> list[str]:
         snapshots = state["snapshots"]
@@ -136,7 +138,7 @@ class HostEnvs(VectorTensors):
             self._vec.reset(seed=seeds, options={"restore": restore})
         goes_on, reasons = zip(*self._vec.get_attr("restored"), strict=True)
         self._finished = np.array([not on or s["finished"] for on, s in zip(goes_on, snapshots, strict=True)])
-        self._steps = state["steps"]
+        self._steps, self._successes.open = state["steps"], dict(state.get("successes", ()))
         if state.get("raced") or self._raced:
             return [not_restored(_RACE)]
         return list(dict.fromkeys(reason for own in reasons for reason in own))

@@ -45,7 +45,8 @@ class Locomotion(VectorEnv[Any, Any, Any]):
     metadata = {"autoreset_mode": AutoresetMode.NEXT_STEP}  # noqa: RUF012
 
     def __init__(self, id: str, num_envs: int, max_episode_steps: int = 1000, threads: int = 1) -> None:
-        self._task, self._limit = TASKS[id], checks.whole("kwargs.max_episode_steps", max_episode_steps)
+        self._task = TASKS[id]
+        self.max_episode_steps = checks.whole("kwargs.max_episode_steps", max_episode_steps)
         single: Any = gymnasium.make(id).unwrapped
         self._single = single  # It draws the starts.
         self.num_envs, self._batch = num_envs, Batch(self._single.model, num_envs, min(threads, num_envs))
@@ -102,7 +103,7 @@ class Locomotion(VectorEnv[Any, Any, Any]):
         paid["reward_ctrl"] = -task.control_cost * np.square(actions).sum(1)
         rewards = np.where(starting, 0.0, rewards + paid["reward_ctrl"])
         self._start(starting.nonzero()[0])
-        truncated = arrays["clocks"] >= self._limit
+        truncated = arrays["clocks"] >= self.max_episode_steps
         arrays["finished"][:] = terminated | truncated
         infos = self._whereabouts() | paid | dict.fromkeys((f"_{key}" for key in paid), ~starting)
         return self._observations(), rewards, terminated, truncated, infos

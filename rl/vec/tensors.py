@@ -17,6 +17,7 @@ from rl.core.spec import EnvSpec
 from rl.envs.teams import FLAGS, OUTCOMES
 from rl.system.shared import packed_arrays, packed_size
 from rl.vec.info_fields import info_fields, outcomes
+from rl.vec.successes import Successes
 
 
 class VectorTensors:
@@ -26,6 +27,8 @@ class VectorTensors:
         self.spec = spec
         self.outcomes: dict[int, Outcome] = {}
         self.outcome_keys: Sequence[str] = ()
+        self.time_limit: int | None = None
+        self._successes = Successes()
         self._info_shapes: InfoShapes = {}
         self._infos: dict[str, Any] = {}  # The last step's.
         self._upload = None if device.type == "cpu" else _Upload(device)
@@ -53,11 +56,13 @@ class VectorTensors:
         self.outcomes = outcomes(self._infos, ended, self.outcome_keys)
 
     def outcomes_so_far(self, chosen: np.ndarray) -> dict[int, Outcome]:
-        return outcomes(self._infos, chosen, self.outcome_keys)
+        return self._successes.add_to(outcomes(self._infos, chosen, self.outcome_keys), chosen)
 
     def _arrays(
         self, observations: Any, rewards: np.ndarray, terminated: Any, truncated: Any, first: Any, infos: Any
     ) -> dict[str, np.ndarray]:
+        if self._infos or self._successes.open:
+            self._successes.step(self._infos, first, terminated, truncated, self.outcomes)
         if self.spec.team:
             arrays = self._team_arrays(observations, first)
         else:
