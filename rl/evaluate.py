@@ -13,21 +13,14 @@ from rl.config.limits import MOST, refuse_past
 from rl.config.overrides import env_changes
 from rl.core import checks
 from rl.core.errors import ConfigError
+from rl.core.numbers import margin, shown
+from rl.core.outcomes import CUT_EPISODES, RATES
 from rl.core.seeding import Role, derived_seeds
 from rl.core.settings import Settings
 from rl.runs.arguments import policy_parser
+from rl.runs.folder import read_summary
 from rl.runs.past_run import PastRun
 from rl.system.display import draw_offscreen
-
-_RESAMPLES = 10_000
-
-
-def _interval(returns: list[float]) -> tuple[float, float]:
-    """The mean's 95% percentile bootstrap interval."""
-    random = np.random.default_rng(0)
-    means = [random.choice(returns, len(returns)).mean() for _ in range(_RESAMPLES)]
-    low, high = np.quantile(means, [0.025, 0.975])
-    return float(low), float(high)
 
 
 def _evaluate(options: argparse.Namespace) -> None:
@@ -52,7 +45,7 @@ def _evaluate(options: argparse.Namespace) -> None:
     config, policy = past.config(), rl.load_policy(past.path, options.policy)
     settings = Settings.of(config)
     settings = dataclasses.replace(settings, eval=dataclasses.replace(settings.eval, episodes=episodes))
-    envs = EnvRecipes(config, settings, stored=True)
+    envs = EnvRecipes(config, settings, stored=True, links=past.record.get("links"))
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     if changes:
         envs = envs.changed(changes, "env")
@@ -68,23 +61,29 @@ def _evaluate(options: argparse.Namespace) -> None:
         settings.eval.stochastic,
     )
     try:
-        returns, _, means, _ = scorer.episodes(policy.module.state_dict()) or ([], [], {}, 0)
+        returns, _, means, cut = scorer.episodes(policy.module.state_dict()) or ([], [], {}, 0)
     finally:
         scorer.close()
-    mean, (low, high) = float(np.mean(returns)), _interval(returns)
+    same_task = changes.keys() <= {"kwargs"}
+    if same_task and any(f"eval/{name}" in read_summary(past.path) for name in RATES):
+        means = dict.fromkeys(RATES, 0.0) | means
+    mean, half = float(np.mean(returns)), float(margin(returns))
+    low, high = mean - half, mean + half
     if options.json:
         result = {"env_steps": policy.env_steps, "mean": mean, "low": low, "high": high, "returns": returns}
-        print(json.dumps(result | means))
+        print(json.dumps(result | means | {CUT_EPISODES: cut}))
     else:
         sampled = ", with sampled actions" if settings.eval.stochastic else ""
         print(
-            f"Mean return {mean:.2f}, 95% confidence interval {low:.2f} to {high:.2f} "
+            f"Mean return {shown(mean)}, 95% confidence interval {shown(low)} to {shown(high)} "
             f"({episodes} episodes; the policy at env step {policy.env_steps:,}{sampled})"
         )
         for name, value in means.items():
-            print(f"  {name}: {value:.2f}")
+            print(f"  {name}: {shown(value)}")
+        if cut:
+            print(f"  {cut} of the episodes had not ended, and were cut off")
     if video:
-        record(envs.single, policy, seeds[0], scorer.longest, video)
+        record(envs.single, policy, seeds[0], scorer.longest, video, noise=scorer.noise(seeds[0]))
         if not options.json:
             print(f"Video of the first episode: {video}")
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from rl.config.links import Links, followed
 from rl.config.nodes import Config, parameters, recipe
 from rl.config.vector_envs import for_envpool, for_external, for_mujoco
 from rl.core import checks
@@ -37,10 +38,19 @@ _CPU = torch.device("cpu")
 class EnvRecipes:
     """The `env` and `vec` groups together, with the wrappers. `stored` is true for a run that has begun."""
 
-    def __init__(self, config: Config, settings: Settings, stored: bool = False, key: str = "env") -> None:
+    def __init__(
+        self,
+        config: Config,
+        settings: Settings,
+        stored: bool = False,
+        key: str = "env",
+        links: Links | None = None,
+    ) -> None:
         self._config, self._settings, self._stored = config, settings, stored
+        self._links = links or {}
         self._vec = recipe(config["vec"], "vec")
         self._count = checks.whole("vec.num_envs", config["vec"].get("num_envs", 1))
+        self._pooled = self._vec.target.__module__ == "rl.vec.envpool"
         self.on_device = self._vec.target is make_device_envs
         self._bare = recipe({k: v for k, v in config["env"].items() if k != "batched"}, key)
         self.only_batched = isinstance(self._bare.target, type) and issubclass(
@@ -75,7 +85,7 @@ class EnvRecipes:
             return for_external(self._bare, self._vec.arguments.get("autoreset_mode"))
         if self._vec.target.__module__ == "rl.vec.mujoco":
             return for_mujoco(self._bare)
-        return for_envpool(self._bare) if self._vec.target.__module__ == "rl.vec.envpool" else None
+        return for_envpool(self._bare, stored=self._stored) if self._pooled else None
 
     def _in_torch(self, node: Config) -> Recipe:
         if node.get("batched") is not None:
@@ -145,6 +155,9 @@ class EnvRecipes:
             return partial(EnvsOnHost, self._bare, device, count)
         if self.on_device:
             return partial(HostEnvs, self.single, _CPU, "sync", count)
+        if self._pooled:
+            task = for_envpool(self._bare, training=False, stored=self._stored)
+            return partial(self._vec, task, _CPU, num_envs=count)
         if self._vec.target is ExternalEnvs:
             count = evaluation.num_envs or self._count  # It may come in one size only.
         return partial(self._vec, self.for_training if self._is_batch else self.single, _CPU, num_envs=count)
@@ -153,7 +166,12 @@ class EnvRecipes:
         """With these keys merged over `env`. Another `_target_` takes none of the old keys."""
         before = self._config["env"]
         same = changes.get("_target_", before["_target_"]) == before["_target_"]
-        config = self._config | {"env": _merged(before if same else {}, changes)}
+        if "batched" in changes:
+            raise ConfigError(
+                f"{key}.batched would change nothing: evaluation plays the env itself. Leave it out."
+            )
+        env = _merged(before if same else {}, changes)
+        config = followed(self._config, env, changes, self._links, key)
         if self.on_device and not self.only_batched:  # Only the real env is evaluated.
             config["vec"] = {"_target_": HostEnvs, "backend": "sync", "num_envs": self._count}
         return EnvRecipes(config, self._settings, self._stored, key)

@@ -49,8 +49,13 @@ def essentials(config: Config, prefix: str = "") -> dict[str, Any]:
     return found
 
 
+def completed(values: dict[str, Any]) -> dict[str, Any]:
+    """`essentials`, with the keys that the run's release lacked."""
+    return _ADDED | values
+
+
 def differing_keys(one: dict[str, Any], other: dict[str, Any]) -> list[str]:
-    one, other = _ADDED | one, _ADDED | other
+    one, other = completed(one), completed(other)
     for values in (one, other):  # It was the default, and cuts off the same where the env has no time limit.
         if values.get("eval.max_steps") == ENDLESS_STEPS:
             values["eval.max_steps"] = None

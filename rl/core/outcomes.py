@@ -26,6 +26,12 @@ def checked_keys(keys: Any) -> tuple[str, ...]:
     return tuple(dict.fromkeys(keys))
 
 
+def absent_keys(keys: Iterable[str], rows: Iterable[Mapping[str, Any]]) -> list[str]:
+    """Those of `log.info` that no row has, of training or of any evaluation env."""
+    names = {name for row in rows for name in row if name.startswith(("train/", "eval/"))}
+    return [key for key in keys if not any(name.endswith(f"/{key}") for name in names)]
+
+
 def totals(outcomes: Iterable[Outcome]) -> Totals:
     return summed({name: (value, 1) for name, value in outcome.items()} for outcome in outcomes)
 

@@ -46,7 +46,7 @@ def open_policy(run_dir: str | os.PathLike[str], which: str | int, given: Given)
         make, cpu = recipe(agent_node(config), "agent"), torch.device("cpu")
         policy = build_agent(make, config, spec, cpu, blueprint.get("seed", 0)).policy
     try:
-        load_weights(policy, saved["policy"])
+        load_weights(policy.requires_grad_(False).eval(), saved["policy"])
     except RuntimeError as error:
         cause = " ".join(str(error).split())[:300]
         raise ConfigError(f"The saved weights do not fit the policy as its code is now. {cause}") from None

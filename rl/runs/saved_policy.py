@@ -28,6 +28,7 @@ class SavedPolicy:
             self.action_space = spaces.Dict(list(zip(team.agents, team.action_spaces, strict=True)))
         self.env_steps = env_steps  # How long it had been trained.
         self.wrappers = list(wrappers)  # The config's, innermost first. Observations must have passed them.
+        self.generator: torch.Generator | None = None  # Of the noise, for a stochastic evaluation's video.
         self.reset()
 
     @property
@@ -74,5 +75,6 @@ class SavedPolicy:
             for (name, dtype), part in zip(self.spec.observation_dtypes.items(), parts, strict=True)
         }
         step |= {"alive": torch.tensor([alive]), "first": torch.zeros(1, len(alive), dtype=torch.bool)}
-        _, actions, self._carry = self.module.advance(step, self._carry, None)
+        noise = None if self.generator is None else self.module.noise((1, len(alive)), self.generator)
+        _, actions, self._carry = self.module.advance(step, self._carry, noise)
         return actions.numpy()[0]

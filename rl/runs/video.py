@@ -6,6 +6,8 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from rl.config.nodes import parameters
 from rl.core.errors import ConfigError
 from rl.envs.wrapped import Wrapped
@@ -53,7 +55,9 @@ def record(
     max_steps: int,
     path: Path,
     stopped: Callable[[], bool] = bool,
+    noise: torch.Generator | None = None,
 ) -> None:
+    policy.generator = noise
     imageio = required("imageio.v2", "video")
     with _drawing(make) as env:
         fps = env.metadata.get("render_fps", 30)

@@ -1,7 +1,6 @@
 """State that ordinary Python code keeps in attributes, outside any `state_dict`."""
 
 import contextlib
-import logging
 import sys
 import types
 from collections.abc import Iterator
@@ -9,13 +8,15 @@ from typing import Any
 
 from torch import nn
 
+from rl.core.agent import Policy
+from rl.core.errors import ConfigError, warn_once
+from rl.system.probes import misfit
 from rl.system.states import SCALARS, Reader, State, UnrestorableError, Writer, attributes, digest, is_ours
-
-log = logging.getLogger(__name__)
 
 Changes = dict[str, dict[str, State]]  # By their owner's path and their name.
 
-IN_WEIGHTS = "_attributes"  # The entry of a policy's weights that holds its attributes.
+IN_WEIGHTS = "_attributes"  # The entry of a policy's weights that holds its attributes,
+PROBE = "_probe"  # and the one that says how it acted.
 
 
 class Attributes:
@@ -55,6 +56,11 @@ class Attributes:
                 found.setdefault(path, {})[name] = state
         return found
 
+    def note_unlike(self, fresh: object) -> None:
+        """What a newly built one has otherwise counts as changed, such as a number that a warm start gave."""
+        theirs = Attributes(fresh)._first
+        self._first = {key: own for key, own in self._first.items() if theirs.get(key) == own}
+
     def unsaved(self) -> list[str]:
         """The state that `changes` lacks."""
         found = [
@@ -90,10 +96,26 @@ def apply(root: object, changes: Changes, saved: nn.Module | None = None) -> lis
     return lost
 
 
-def load_weights(policy: nn.Module, weights: dict[str, Any]) -> None:
-    policy.load_state_dict({name: value for name, value in weights.items() if name != IN_WEIGHTS})
-    if lost := apply(policy, weights.get(IN_WEIGHTS, {})):
-        log.warning("A copy of the policy lacks its %s. Make that in the constructor.", ", ".join(lost))
+def set_weights(policy: nn.Module, weights: dict[str, Any]) -> list[str]:
+    """Returns the attributes that could not be set."""
+    policy.load_state_dict({n: value for n, value in weights.items() if n not in (IN_WEIGHTS, PROBE)})
+    return apply(policy, weights.get(IN_WEIGHTS, {}))
+
+
+def load_weights(policy: Policy, weights: dict[str, Any]) -> None:
+    """Into a copy in evaluation mode, which must then act as the policy did."""
+    lost = ", ".join(set_weights(policy, weights))
+    if PROBE not in weights:
+        if lost:  # It must still open.
+            warn_once(f"The policy lacks its {lost}, and its checkpoint is too old to show if that matters.")
+    elif found := misfit(policy, weights[PROBE]):
+        cause = (
+            f"It lacks its {lost}" if lost else "Its code, a global variable or a hook differs from training"
+        )
+        raise ConfigError(
+            f"The loaded policy {found}, so it is not the policy that trained. {cause}. Build it with the "
+            "code that trained it, and make in its constructor whatever was done to it later."
+        )
 
 
 def _dotted(path: str, name: str) -> str:

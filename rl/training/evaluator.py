@@ -2,7 +2,7 @@
 
 import copy
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -12,11 +12,13 @@ import torch
 from rl.core.agent import Policy
 from rl.core.envs import PlayableEnvs
 from rl.core.errors import SubEnvError, TrainingError
+from rl.core.outcomes import SUCCESS_RATE, with_failures
 from rl.core.seeding import Role, derived_seeds
 from rl.core.settings import Evaluation
 from rl.system import ranks
 from rl.system.helpers import Helper
 from rl.system.process import end_children
+from rl.system.replicas import replica
 from rl.system.shared import Shapes, SharedMemory
 from rl.system.signals import Stalled, StopRequest, patience
 from rl.system.stalls import Stalls
@@ -24,6 +26,7 @@ from rl.training.scoring import Scorer
 
 _BACKLOG = 8  # Weights that may wait for the evaluator's process before the learner does.
 _HEARTBEAT: Shapes = {"beats": ((1,), np.dtype(np.int64))}
+_RATE = f"eval/{SUCCESS_RATE}"
 
 Film = Callable[[Scorer, float, Callable[[], bool]], None]  # Takes the env step, and whether to stop.
 
@@ -83,7 +86,7 @@ class Evaluator:
         self._beats = self._memory.arrays(_HEARTBEAT)["beats"]
         every = {"eval": make_envs} | {f"eval/{name}": own for name, own in (further or {}).items()}
         shared = (
-            copy.deepcopy(policy).cpu().eval(),
+            replica(policy).eval(),
             seeds,
             settings.max_steps,
             outcome_keys,
@@ -94,22 +97,33 @@ class Evaluator:
         apart = settings.process and not ranks.rank()  # Only rank 0 evaluates.
         self._scorer = Helper("The evaluator", make, [self._memory]) if apart else make()
         self._asked: Stalls | None = None
+        variants = (name for name, changes in settings.envs.items() if changes.keys() <= {"kwargs"})
+        self._variants_rates = [f"eval/{name}/{SUCCESS_RATE}" for name in variants]
         self.waiting: deque[Score] = deque()
 
-    def submit(self, weights: dict[str, Any], row: dict[str, float]) -> None:
+    def submit(self, weights: dict[str, Any], row: dict[str, float], flags_success: bool = False) -> None:
+        """`flags_success`: whether training has seen the env do so."""
+        row = row | ({_RATE: 0.0} if flags_success else {})
         copies = {
             n: v.to("cpu", copy=True) if torch.is_tensor(v) else copy.deepcopy(v) for n, v in weights.items()
         }
         self.waiting.append(Score(row, copies))
 
-    def scores(self, wait: bool, stop: StopRequest) -> Iterator[Score]:
-        """Those that are ready; with `wait`, all. It gives up at a stop signal."""
+    def scores(self, wait: bool, stop: StopRequest, last: Iterable[str] = ()) -> Iterator[Score]:
+        """Those that are ready; with `wait`, all. It gives up at a stop signal.
+
+        `last` is the row before them. An env that has ever flagged a success goes on having a rate.
+        """
         while self.waiting and not stop.requested():
             metrics = self._next(wait or len(self.waiting) > _BACKLOG, stop)
             if metrics is None:
                 return
             row, weights = self.waiting.popleft()
-            yield Score(row | metrics, weights)
+            row = row | metrics
+            last = row = with_failures(
+                row, [*last, *(self._variants_rates if _RATE in {*row, *last} else ())]
+            )
+            yield Score(row, weights)
 
     def _next(self, wait: bool, stop: StopRequest) -> Any:
         if isinstance(self._scorer, _Scorers):

@@ -30,4 +30,4 @@ class Filming:
         path.parent.mkdir(exist_ok=True)
         seed_global_streams(seed)
         policy = SavedPolicy(scorer.policy, scorer.envs.spec, int(env_steps))
-        record(self._make, policy, seed, scorer.longest, path, stopped)
+        record(self._make, policy, seed, scorer.longest, path, stopped, scorer.noise(seed))

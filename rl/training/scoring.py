@@ -46,11 +46,6 @@ class Episodes(NamedTuple):
         return {f"{prefix}/{name}": value for name, value in (named | self.means).items()}
 
 
-def noise_generator(seed: int) -> torch.Generator:
-    """One for each episode, so that the number of envs changes nothing."""
-    return torch.Generator().manual_seed(derived_seed(seed, Role.EVAL_NOISE))
-
-
 class Scorer:
     """Plays one whole episode from each seed, with deterministic actions unless it is `stochastic`.
 
@@ -67,7 +62,7 @@ class Scorer:
         outcome_keys: Sequence[str] = (),
         stochastic: bool = False,
     ) -> None:
-        self._outcome_keys, self.stochastic = outcome_keys, stochastic
+        self._outcome_keys, self._stochastic = outcome_keys, stochastic
         self._make_envs, self.policy, self.seeds, self._max_steps = make_envs, policy, seeds, max_steps
         self.envs: PlayableEnvs | None = None
         self.longest = max_steps or ENDLESS_STEPS  # No episode so far was allowed more steps.
@@ -105,6 +100,12 @@ class Scorer:
             means |= {name: found.get(name, (0.0, 0))[0] / len(outcomes) for name in RATES}
         return Episodes(by_agent.mean(1).tolist(), list(lengths), team | means, sum(cut))
 
+    def noise(self, seed: int) -> torch.Generator | None:
+        """One generator for each episode, so that the number of envs changes nothing."""
+        return (
+            torch.Generator().manual_seed(derived_seed(seed, Role.EVAL_NOISE)) if self._stochastic else None
+        )
+
     def _play(
         self, envs: PlayableEnvs, seeds: list[int], stopped: Callable[[], bool]
     ) -> list[_Episode | None]:
@@ -114,7 +115,7 @@ class Scorer:
         outcomes: dict[int, Outcome] = {}
         returns, lengths = np.zeros(step["rewards"].shape), np.zeros(len(seeds), int)
         playing, lost = np.ones(len(seeds), bool), np.zeros(len(seeds), bool)
-        generators = [noise_generator(seed) for seed in seeds if self.stochastic]
+        generators = [own for own in map(self.noise, seeds) if own is not None]
 
         def so_far() -> list[_Episode | None]:
             every = outcomes | envs.outcomes_so_far(playing)

@@ -198,6 +198,11 @@ class Tally:
         self._sums, self._last_row = {}, (self.env_steps, row["train_seconds"])
         return row | {f"time/{phase}": seconds for phase, seconds in self.times.items()}
 
+    @property
+    def flags_success(self) -> bool:
+        """Whether the env has. A flag that a training wrapper may have added does not count."""
+        return not self._shaped and bool(self._success_rates() or f"train/{RATES[0]}" in self.outcomes)
+
     def _success_rates(self) -> dict[str, float]:
         """Once any episode has had a success flag, one without it has failed."""
         keys = [f"train/{name}" for name in RATES]

@@ -1,6 +1,5 @@
 """Rollout workers: a `Collector` in each of several processes, read in a fixed order."""
 
-import copy
 import dataclasses
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -22,14 +21,17 @@ from rl.core.spec import EnvSpec
 from rl.system import ranks
 from rl.system.attributes import Changes, apply
 from rl.system.helpers import Helper, answers
+from rl.system.probes import Observations, Probe, misfit
 from rl.system.process import end_children
 from rl.system.random_streams import global_streams, restore_global_streams, seed_global_streams
+from rl.system.replicas import differences, replica, structure, unlike
 from rl.system.shared import Shapes, SharedMemory
 from rl.system.signals import STARTING_SECONDS
 from rl.training.collector import Collector, Round, with_infos
 
 _CPU = torch.device("cpu")
 _HEARTBEAT: Shapes = {"beats": ((1,), np.dtype(np.int64))}
+_CHECK_STEPS = 2048  # A sub-env's steps between two comparisons of the workers' policies with the learner's.
 
 
 class Workers:
@@ -85,7 +87,9 @@ class Workers:
         info_keys: InfoKeys = (),
         outcome_keys: Sequence[str] = (),
     ) -> list[str]:
-        self._policy = policy
+        self._policy, self._rollout_steps = policy, rollout_steps
+        self._as_copied = self._as_checked = structure(policy)
+        self._observations, self._unchecked = Observations(), _CHECK_STEPS
         self._weights = _mapped(self._weight_memory, _shapes(policy.state_dict()))
         states = state["workers"] if state else [None] * len(self._helpers)
         shapes = info_shapes(info_keys)
@@ -93,7 +97,7 @@ class Workers:
             rows = with_infos(state["in_flight"], shapes)
             self._ready = Round(rows, *state.get("in_flight_notes", ({}, 0)))
         self._compiles = wrap.compiles
-        acting = copy.deepcopy(policy).cpu()
+        acting = replica(policy)
         on_cpu = Accelerator(wrap.compiles)
         arguments = [
             (acting, rollout_steps, on_cpu, own, list(shapes.items()), outcome_keys) for own in states
@@ -106,10 +110,11 @@ class Workers:
         if self._ready is None and not self._collecting:
             self._begin()
         rows, seconds, restarts, outcomes = self._finished()[:4]
-        self._ready = None
+        rows = {name: field.to(self._device) for name, field in rows.items()}
+        self._observations.add(rows)
         if self._lag:
             self._begin()
-        rows = {name: field.to(self._device) for name, field in rows.items()}
+        self._ready = None
         return Round(rows, {**seconds, "waiting": perf_counter() - started}, restarts, outcomes)
 
     def heartbeat(self) -> int:
@@ -117,11 +122,27 @@ class Workers:
 
     def _begin(self) -> None:
         weights, changes = self._policy.state_dict(), self.policy_changes()
+        now = structure(self._policy)
+        if now != self._as_checked and _shapes(weights) != _shapes(self._weights):
+            raise unlike("The workers' policy has other tensors", differences(now, self._as_copied))
         for name, shared in self._weights.items():
             shared.copy_(weights.pop(name))
+        self._unchecked += self._rollout_steps
+        if self._observations and (now != self._as_checked or self._unchecked >= _CHECK_STEPS):
+            self._as_checked, self._unchecked = now, 0
+            self._compare(dict(weights), changes)
         for helper in self._helpers:  # What is left of the weights is the modules' extra state.
             helper.ask("collect", dict(weights), changes)
         self._collecting = True
+
+    def _compare(self, extra: dict[str, Any], changes: Changes) -> None:
+        probe = self._observations.probe(self._policy, noisy=True, with_infos=True)
+        arguments = extra, changes, probe, self._device == _CPU
+        for found, lost in self._all("misfit", [arguments] * len(self._helpers)):
+            if found:
+                causes = differences(self._as_checked, self._as_copied)
+                causes += [f"the attribute {name}, which cannot be copied" for name in lost]
+                raise unlike(f"The workers' policy {found}", causes)
 
     def _finished(self) -> Round:
         if self._ready is None:
@@ -196,15 +217,28 @@ class _Worker:
         except ManyfoldError as error:
             return error
 
-    def collect(self, extra: dict[str, Any], changes: Changes) -> tuple[Any, ...]:
-        """The rows' shapes, only the first time, and the rest of the `Round`."""
+    def _load(self, extra: dict[str, Any], changes: Changes) -> list[str]:
+        """Returns the attributes that could not be set."""
         if extra:
             self._policy.load_state_dict(extra, strict=False)
-        apply(self._policy, changes)
+        lost = apply(self._policy, changes)
         if extra or changes or not self._rows:
             self._wrap.trust(self._policy)
         for name, shared in self._weights.items():
             self._own_weights[name].copy_(shared)
+        return lost
+
+    def misfit(
+        self, extra: dict[str, Any], changes: Changes, probe: Probe | None, same_arithmetic: bool
+    ) -> tuple[str | None, list[str]]:
+        lost = self._load(extra, changes)
+        return misfit(
+            self._policy, probe, same_arithmetic
+        ) if probe else "is incomplete" if lost else None, lost
+
+    def collect(self, extra: dict[str, Any], changes: Changes) -> tuple[Any, ...]:
+        """The rows' shapes, only the first time, and the rest of the `Round`."""
+        self._load(extra, changes)
         rows, *notes = self._collector.collect()[:4]
         shapes = None
         if not self._rows:

@@ -1,0 +1,106 @@
+"""Making sure that the policy which a run saves is the one that it trains."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from rl.config.agents import build_agent
+from rl.config.nodes import Config, agent_node, located, recipe
+from rl.core.agent import Agent, Policy
+from rl.core.errors import ConfigError
+from rl.core.rows import Tensors
+from rl.core.settings import Settings
+from rl.core.spec import EnvSpec
+from rl.system import distributed
+from rl.system.attributes import IN_WEIGHTS, PROBE, Attributes, set_weights
+from rl.system.memento import Memento
+from rl.system.probes import Observations, Probe, misfit
+from rl.system.random_streams import global_streams_kept
+from rl.system.replicas import differences, global_hooks, hooks, structure, unlike
+
+
+class SavedCopy:
+    """Builds the policy again, as `rl.load_policy` does, and compares the two on the newest observations.
+
+    Make it before any callback has run. `fail` gets the error, and is to end the run after a checkpoint.
+    """
+
+    def __init__(
+        self,
+        agent: Agent,
+        config: Config,
+        settings: Settings,
+        spec: EnvSpec,
+        fail: Callable[[Exception], None],
+    ) -> None:
+        self._config, self._settings, self._fail = config, settings, fail
+        self._agent, self._spec = agent, EnvSpec.from_json(spec.to_json())
+        self._observations, self.attributes = Observations(), Attributes(agent.policy)
+        self._copy: Policy | None = None
+        modules = list(agent.policy.modules())
+        code = [value for module in modules for value in vars(module).values() if callable(value)]
+        code += [hook for module in modules for own in hooks(module) for hook in own.values()]
+        code += [type(agent), *map(type, modules), located(config["net"]["_target_"], "net")]
+        self._as_built = Memento(*code, but=(*agent.modules(), *agent.buffers()))
+
+    def see(self, rows: Tensors) -> None:
+        """The first round is checked at once, so that what `on_start` did is refused early."""
+        first = not self._observations
+        self._observations.add(rows)
+        if first:
+            self.weights()
+
+    def weights(self) -> dict[str, Any]:
+        """With the policy's plain tensors, its changed attributes, and a probe. Every rank calls it."""
+        if not self._observations:
+            return self._weights()
+        probe = self._observations.probe(self._agent.policy, self._settings.eval.stochastic, with_infos=False)
+        error = self._error(probe)
+        if distributed.all_reduce_max(error is not None):
+            self._fail(error or ConfigError("The saved policy would differ on another rank; see its output."))
+        return self._weights() | ({PROBE: probe} if probe else {})
+
+    def _weights(self) -> dict[str, Any]:
+        changes = self.attributes.changes(and_arrays=True)
+        return self._agent.policy.state_dict() | ({IN_WEIGHTS: changes} if changes else {})
+
+    def _error(self, probe: Probe | None) -> ConfigError | None:
+        lost: list[str] = []
+        on_cpu = all(parameter.is_cpu for parameter in self._agent.parameters())
+        try:
+            policy = self._copy = self._copy or self._built()
+            weights = self._weights()
+            with self._as_in_a_new_process():
+                lost = set_weights(policy, weights)
+                found = misfit(policy, probe, on_cpu) if probe else "is incomplete" if lost else None
+        except Exception as error:
+            found = f"cannot be built again ({' '.join(str(error).split())[:200]})"
+        if found is None:
+            return None
+        live = structure(self._agent.policy)
+        causes = differences(live, live if self._copy is None else structure(self._copy))
+        causes += [f"the attribute {name}, which cannot be saved" for name in lost]
+        return unlike(f"The saved policy {found}", causes + self._as_built.changed())
+
+    @global_streams_kept()
+    def _built(self) -> Policy:
+        make, cpu = recipe(agent_node(self._config), "agent"), torch.device("cpu")
+        with self._as_in_a_new_process():
+            policy = build_agent(make, self._config, self._spec, cpu, self._settings.seed).policy
+            self.attributes.note_unlike(policy)
+        return policy.requires_grad_(False).eval()
+
+    @contextlib.contextmanager
+    def _as_in_a_new_process(self) -> Iterator[None]:
+        """With no global hook, and the class attributes and variables that the run began with."""
+        hooked = Memento(*global_hooks())
+        self._as_built.restore()
+        try:
+            for own in global_hooks():
+                own.clear()
+            yield
+        finally:
+            self._as_built.restore()
+            hooked.restore()
