@@ -57,7 +57,8 @@ def settle_networks(config: Any, choices: Any, overrides: Sequence[str], given: 
     choosing = {"net", "net._target_", "critic_net", "critic_net._target_", "experiment", "sweep"}
     if not choosing & {*keys} or {"resume", "repeat"} & {*keys}:
         return
-    paths = [override for override in overrides if key_of(override) == "hydra.searchpath"]
+    hydras = config.hydra.overrides.hydra if "hydra" in config else ()
+    paths = [override for override in (*overrides, *hydras) if key_of(override) == "hydra.searchpath"][:1]
     usual: Any = hydra.compose(
         "config", [*paths, *(f"{g}={choices[g]}" for g in ("env", "agent", "vec"))], True
     )

@@ -73,14 +73,15 @@ class Request:
         from rl.runs.provenance import packages
 
         imported = {name: own for name, own in packages().items() if name.replace("-", "_") in sys.modules}
-        values = essentials(scrubbed_config(self.config))
+        values = json.loads(json.dumps(essentials(scrubbed_config(self.config)), default=str))
         values = {key: value for key, value in values.items() if key not in ("total_steps", *NUMERICS)}
         return {"code": self.code(), "packages": imported, "config": values, "given": self.objects}
 
     def changes_since(self, origin: dict[str, Any] | None) -> list[str]:
         """How this start differs from the one that wrote a checkpoint. An older one has no `origin`."""
-        now, before = self.origin(), origin or [{}, *self.record["starts"]][-1]
-        changed = changed_modules([before, now])
+        starts = [origin] if origin else [start for start in self.record["starts"] if not start.get("idle")]
+        now, before = self.origin(), starts[-1] if starts else {}
+        changed = changed_modules([*starts, now])
         found = [f"the code of {changed} has changed"] if changed else []
         if changed := changed_objects([before, now]):
             found.append(f"what rl.fit was given has changed: {changed}")

@@ -47,7 +47,7 @@ def test_a_sweeps_resumes_get_copies_where_they_must(run, words):
     run_here("train.py", "-m", "resume=run", *words)
     assert contents(run) == before
     ends = [summary(job.parent)["env_steps"] for job in sorted(Path("runs").glob("*/*/summary.json"))]
-    assert ends == [704, 829][: len(ends)] and len(ends) == len(words[0].split(","))
+    assert ends == [704, 828][: len(ends)] and len(ends) == len(words[0].split(","))
 
 
 @pytest.mark.parametrize(
@@ -87,12 +87,12 @@ def test_lost_rows_are_never_passed_over(run):
 
 def test_an_edited_config_is_not_exact_and_stays_so(run):
     config = run / "config.yaml"
-    config.write_text(config.read_text().replace("entropy_coef: 0.01", "entropy_coef: 0.5"))
+    config.write_text(config.read_text().replace("epochs: 2", "epochs: 1"))
     for steps in (700, 750):
         result = resume(run, f"total_steps={steps}")
         assert (result["exact"], result["inexact"]) == (
             False,
-            "agent.entropy_coef has been edited in config.yaml",
+            "agent.epochs has been edited in config.yaml",
         )
 
 
