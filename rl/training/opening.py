@@ -22,6 +22,7 @@ from rl.config.errors import plain_errors
 from rl.config.given import Given, fingerprinted, with_objects
 from rl.config.keys import key_of
 from rl.config.limits import refuse_large_sizes
+from rl.config.links import links_of
 from rl.config.nodes import CHOICES, Config, add_import_paths, refuse_unknown_keys, unwrapped
 from rl.config.overrides import refuse_other_modes_keys
 from rl.config.stagger import with_stagger_settled
@@ -168,6 +169,7 @@ def _chosen_run(
         for group in {"env", "agent", "net"} & given.keys():
             keep_bound_keys(composed[group], group, given[group], overrides)
         config, record["templates"] = resolved(composed), templates(composed)
+        record["links"] = links_of(composed)
     if not again:
         if not repeat:
             _refuse_hidden_files(hydra)

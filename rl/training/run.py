@@ -21,24 +21,27 @@ from rl.core.agent import Agent, Buffer
 from rl.core.envs import info_shapes
 from rl.core.errors import ConfigError, ManyfoldError, TrainingError
 from rl.core.numbers import shown
+from rl.core.outcomes import absent_keys
 from rl.core.rows import Tensors
 from rl.core.seeding import Role, derived_seed
 from rl.loggers import Logger
 from rl.loggers.terminal import Terminal
 from rl.nets.modes import TrainingMode, batch_norms
 from rl.runs.checkpoints import Checkpoints
-from rl.runs.folder import read_summary
+from rl.runs.folder import read_rows, read_summary
 from rl.runs.provenance import arithmetic
 from rl.runs.request import Request
 from rl.system import distributed, ranks
-from rl.system.attributes import IN_WEIGHTS, Attributes
+from rl.system.attributes import Attributes
 from rl.system.random_streams import seed_global_streams
+from rl.system.replicas import CopyError
 from rl.system.resources import parallel_jobs
 from rl.system.signals import Interrupted, Stalled, StopRequest
 from rl.training import state
 from rl.training.callbacks import Callbacks
 from rl.training.collector import Round, Source
 from rl.training.evaluator import Evaluator
+from rl.training.saved_copy import SavedCopy
 from rl.training.tally import Tally
 
 log = logging.getLogger(__name__)
@@ -100,7 +103,11 @@ class Run:
         self._precision = precision.while_learning(self.settings.precision)
         shaped = is_shaped(self.request.config)
         self.tally = Tally(source.spec.agents, self.settings.log_info, source.spec.staggered, shaped)
-        self.attributes, self._policy_attributes = Attributes(agent), Attributes(agent.policy)
+        self.attributes = Attributes(agent)
+        self._refusals: list[Exception] = []  # They end the run, after a checkpoint.
+        self._copy = SavedCopy(
+            agent, self.request.buildable(), self.settings, source.spec, self._refusals.append
+        )
         self._device, self.callbacks = device, Callbacks(self, callbacks)
         lost = self._prepare()
         try:
@@ -161,7 +168,7 @@ class Run:
         self.buffer.accelerate(self.accelerator)
         self.tally.accelerate(self.accelerator)
         self.tally.on_non_finite = self._refuse_divergence
-        self.source.policy_changes = self._policy_attributes.changes
+        self.source.policy_changes = self._copy.attributes.changes
         steps, envs = agent.needs.rollout_steps, saved and saved["source"]
         keys = [*info_shapes(agent.info_keys).items(), *getattr(self.buffer, "info_keys", ())]
         lost += self.source.start(agent.policy, steps, self.accelerator, envs, keys, settings.log_info)
@@ -214,14 +221,23 @@ class Run:
             self.stop.signal = self.stop.signal or signal.SIGINT
         if number := distributed.all_reduce_max(self.stop.signal or 0):
             self.stop.signal = self.stop.signal or number  # So that all ranks exit alike.
-        return self.callbacks.have_failed() or bool(number)
+        return self.callbacks.have_failed() or bool(number or self._refusals)
 
     def _is_done(self) -> bool:
         return self.tally.env_steps >= self.settings.total_steps or self.callbacks.stopped
 
     def collect(self) -> Round | None:
-        """None if the envs are stuck after a stop signal."""
-        return self._unless_stuck(self.source.collect)
+        """None if the envs are stuck after a stop signal, or the workers have another policy."""
+        try:
+            collected: Round | None = self._unless_stuck(self.source.collect)
+        except CopyError as error:
+            if ranks.count() > 1:  # The others cannot save with this one.
+                raise
+            self._refusals.append(error)
+            return None
+        if collected is not None:
+            self._copy.see(collected.rows)
+        return collected
 
     def _unless_stuck(self, ask: Callable[[], Any]) -> Any:
         try:
@@ -265,16 +281,15 @@ class Run:
             self._logger.log(row)
 
     def weights(self) -> dict[str, Any]:
-        """The policy's, with its plain tensors and the attributes that training has changed."""
-        changes = self._policy_attributes.changes(and_arrays=True)
-        return self.agent.policy.state_dict() | ({IN_WEIGHTS: changes} if changes else {})
+        return self._copy.weights()
 
     def evaluate(self) -> None:
         """Once for each env step."""
         self.tally.settle()
         newest = self.evaluator.waiting[-1].row if self.evaluator.waiting else self.scored["last"]
-        if not ranks.rank() and (newest is None or newest["env_steps"] != self.tally.env_steps):
-            self.evaluator.submit(self.weights(), self.tally.stamp())
+        weights, is_new = self.weights(), newest is None or newest["env_steps"] != self.tally.env_steps
+        if is_new and not ranks.rank() and not self._refusals:
+            self.evaluator.submit(weights, self.tally.stamp(), self.tally.flags_success)
 
     def _take_scores(self, wait: bool) -> None:
         """A stop signal ends the wait; the weights that are not scored yet go into the checkpoint."""
@@ -282,10 +297,9 @@ class Run:
         try:
             if self.evaluator.waiting:
                 with self.tally.timing("evaluating"):
-                    for row, weights in self.evaluator.scores(wait, self.stop):
+                    for row, weights in self.evaluator.scores(wait, self.stop, self.scored["last"] or ()):
                         self.log(row)
                         rows.append(row)
-                        self._note_missing_infos(row)
                         best, self.scored["last"] = self.scored["best"], row
                         if best is None or row["eval/return"] > best["eval/return"]:
                             self.scored["best"], self.best_weights = row, weights
@@ -299,10 +313,15 @@ class Run:
         if self.callbacks.listen:
             self.callbacks.on_scores(rows)
 
-    def _note_missing_infos(self, row: dict[str, float]) -> None:
-        for key in self.settings.log_info if self.scored["last"] is None else ():
-            if f"eval/{key}" not in row and f"train/{key}" not in self.tally.outcomes:
-                log.warning("log.info has %s, and no episode's last info has had that key so far.", key)
+    def _refuse_absent_infos(self) -> None:
+        """Only at the end, since a key may come with rare episodes alone."""
+        keys = self.settings.log_info
+        absent = absent_keys(keys, read_rows(self.files.path)) if keys and not ranks.rank() else []
+        if keys and (names := distributed.broadcast(", ".join(absent))):
+            raise ConfigError(
+                f"log.info has {names}, which no episode's last info had. The training is saved: finish the "
+                f"run with resume={shlex.quote(str(self.files.path))} and a log.info without that."
+            )
 
     def _save_best(self) -> None:
         if best := self.scored["best"]:
@@ -333,7 +352,10 @@ class Run:
             self.save()
             self._is_cut_short()
         done = done and not distributed.all_reduce_max(len(self.evaluator.waiting))
+        if self._refusals:
+            raise self.callbacks.failure or self._refusals[0]
         if done and not self.callbacks.have_failed():
+            self._refuse_absent_infos()
             self.callbacks.call("on_end")
         if self.callbacks.have_failed():
             raise self.callbacks.failure or TrainingError(
