@@ -7,7 +7,7 @@ agent:
   _target_: rl.agents.rainbow.Rainbow
   atoms: 51
   least_return: -10.0               # The atoms span the discounted returns that it can tell apart. These suit
-  most_return: 10.0                 # clip_rewards=true. learn/clipped_mass shows what falls outside.
+  most_return: 10.0                 # clip_rewards=true. They are widened when a return does not fit.
   noise: 0.5                        # Where the noisy layers' scale starts.
   double: true
   dueling: true

@@ -1,8 +1,9 @@
-# Loss-adjusted priorities, as TD7 has them. The agent sets their floor, and its loss needs no weights.
+# Loss-adjusted priorities: a floor of 1 under the TD errors, and a Huber loss in place of importance weights.
 defaults:
   - per
   - _self_
 
+_target_: rl.buffers.prioritized.LossAdjustedBuffer
 alpha: 0.4
 beta: 0.0
 final_beta: 0.0

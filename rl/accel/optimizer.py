@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from rl.accel.flat import FlatStep, Rule, rule_of
 from rl.accel.tracing import Untraceable, outside_the_trace, tracing
 from rl.core import checks
+from rl.core.changes import Key
 from rl.core.errors import ConfigError
 from rl.ops.schedules import Schedule
 from rl.system import distributed
@@ -112,11 +113,12 @@ class Optimizer(nn.Module):
         closure = inspect.signature(self._class.step).parameters.get("closure")
         if closure and closure.default is closure.empty:
             raise ConfigError(f"optimizer {name} needs to evaluate a loss several times. Choose another.")
+        rate = self.learning_rate.start or 1.0  # Each step sets the real one.
         try:
-            built = self._class(self._trained, lr=self.learning_rate.start, **self._keys)
+            built = self._class(self._trained, lr=rate, **self._keys)
         except (TypeError, ValueError) as error:
             raise ConfigError(f"optimizer {name} cannot be built: {error}. Change its keys.") from None
-        self._rate_factors = [float(group["lr"]) / self.learning_rate.start for group in built.param_groups]
+        self._rate_factors = [float(group["lr"]) / rate for group in built.param_groups]
         return built
 
     def minimize(self, loss: Tensor, claimed: set[int] | None = None) -> Tensor:
@@ -166,6 +168,14 @@ class Optimizer(nn.Module):
             group["lr"] = factor * self.learning_rate.value.item()
         self._stepper.step()
         self._stepper.zero_grad()
+
+
+def optimizer_keys(*optimizers: Any) -> dict[str, Key]:
+    """An agent's keys that serve all of these. None if a subclass has put in a `torch.optim` one."""
+    if not optimizers or not all(isinstance(each, Optimizer) for each in optimizers):
+        return {}
+    clipping = Key(checks.optional_positive, [(each, "_max_norm") for each in optimizers])
+    return Schedule.keys_of(*(each.learning_rate for each in optimizers)) | {"max_grad_norm": clipping}
 
 
 def _add_state(optimizer: Optimizer, state: dict[str, Any], prefix: str, *_: Any) -> None:

@@ -4,9 +4,10 @@ from torch import Tensor
 
 from rl.accel.optimizer import Optimizer
 from rl.agents.critic import Critic, features
-from rl.agents.on_policy import Advantages, StochasticPolicy
+from rl.agents.on_policy import Advantages, StochasticPolicy, shared_idle_keys, shared_keys
 from rl.core import checks
 from rl.core.agent import Accelerate, Agent, Buffer, Needs, Progress
+from rl.core.changes import Key
 from rl.core.rows import Tensors, detached
 from rl.core.spec import EnvSpec
 from rl.nets.mlp import Net
@@ -53,6 +54,12 @@ class A2C(Agent):
         self.optimizer = Optimizer.of(
             self, ("policy", "critic"), learning_rate, learning_rate_schedule, max_grad_norm, optimizer, 1e-5
         )
+
+    def changeable_keys(self) -> dict[str, Key]:
+        return shared_keys(self)
+
+    def idle_keys(self) -> dict[str, str]:
+        return shared_idle_keys(self)
 
     def learn(self, buffer: Buffer, progress: Progress) -> Tensors:
         self.optimizer.learning_rate.set(progress.before)

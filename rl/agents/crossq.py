@@ -8,6 +8,7 @@ from torch import Tensor
 from rl.agents.off_policy import action_values
 from rl.agents.sac import SAC
 from rl.core import checks
+from rl.core.changes import Key
 from rl.core.errors import ArgumentError
 from rl.core.rows import Tensors, Transitions
 from rl.core.spec import EnvSpec
@@ -17,6 +18,8 @@ from rl.nets.mlp import Net
 
 class CrossQ(SAC):
     """conf/agent/crossq.yaml explains the arguments."""
+
+    takes_lap = True
 
     def __init__(
         self,
@@ -38,6 +41,9 @@ class CrossQ(SAC):
         self.policy_delay = checks.whole("policy_delay", policy_delay)
         for optimizer in (self.critic_optimizer, self.actor_optimizer):
             optimizer.adjust(betas=(0.5, 0.999))
+
+    def changeable_keys(self) -> dict[str, Key]:
+        return {name: key for name, key in super().changeable_keys().items() if name != "tau"}
 
     def critic_loss(self, batch: Transitions, noise: Tensor) -> tuple[Tensor, Tensors]:
         next_features, next_actions, bonuses = self.next_actions(batch, noise)

@@ -17,6 +17,8 @@ from rl.nets.modes import evaluation_mode
 from rl.nets.preprocessor import Preprocessor
 from rl.ops.distributions import gumbel
 
+_ENTROPY_SHARE = 0.2  # The default target, as a share of the most entropy there can be.
+
 
 class SoftmaxPolicy(Policy):
     warming_up: Tensor
@@ -56,9 +58,17 @@ class DiscreteSAC(SAC):
 
     policy: Any
     policy_class: Any = SoftmaxPolicy
+    takes_lap = True
+    fresh_on_warm_start = (*SAC.fresh_on_warm_start, "entropy_share")
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._by_default = self.target_entropy == DiscreteSAC.usual_entropy(self)
+        self.register_buffer("entropy_share", torch.tensor(_ENTROPY_SHARE, dtype=torch.float64))
+        self.register_load_state_dict_pre_hook(_keep_the_share)
 
     def usual_entropy(self) -> float:
-        return 0.98 * math.log(self.policy.choices)
+        return _ENTROPY_SHARE * math.log(self.policy.choices)
 
     def build_critics(self, net: Net, count: int) -> nn.Module:
         return net(self.policy.encoder.size, self.policy.choices, copies=count)
@@ -95,3 +105,10 @@ class DiscreteSAC(SAC):
             return self.target_entropy
         most = self.policy.mask(batch.observations).sum(-1).float().log().mean()
         return most * (self.target_entropy / math.log(self.policy.choices))
+
+
+def _keep_the_share(agent: DiscreteSAC, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    """A resumed run keeps the default that it began with. Checkpoints that lack it had the paper's."""
+    share = state.setdefault(f"{prefix}entropy_share", torch.tensor(0.98, dtype=torch.float64))
+    if agent._by_default:
+        vars(agent)["target_entropy"] = share.item() * math.log(agent.policy.choices)

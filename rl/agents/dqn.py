@@ -13,6 +13,8 @@ from rl.agents.epsilon_greedy import EpsilonGreedy as EpsilonGreedy
 from rl.agents.off_policy import ReplayAgent, UpdateSchedule
 from rl.core import checks
 from rl.core.agent import Progress
+from rl.core.changes import Key
+from rl.core.errors import ConfigError
 from rl.core.rows import Tensors, Transitions, Windows, detached
 from rl.core.spec import EnvSpec
 from rl.nets.mlp import Net
@@ -30,6 +32,7 @@ class DQN(ReplayAgent):
     policy: EpsilonGreedy
     policy_class = EpsilonGreedy
     trains_teams = True
+    takes_lap = True
 
     def __init__(
         self,
@@ -83,6 +86,26 @@ class DQN(ReplayAgent):
         )
         self.target = Target(self.policy.q)
         self.optimizer = Optimizer.of(self, ("policy",), learning_rate, learning_rate_schedule, max_grad_norm)
+
+    def changeable_keys(self) -> dict[str, Key]:
+        return super().changeable_keys() | {
+            "double": Key(checks.flag, [(self, "double_q")]),
+            "target_period": Key(checks.whole),
+            "tau": Key(checks.positive_share),
+            **dict.fromkeys(("final_epsilon", "exploration_fraction"), Key(checks.share)),
+        }
+
+    def idle_keys(self) -> dict[str, str]:
+        idle = {"exploration_fraction": "with agent.final_epsilon=1"} if self.final_epsilon == 1 else {}
+        if not self.memory_size:
+            windowed = ["burn_in"] if self.needs.window else ["burn_in", "sequence_length"]
+            idle |= dict.fromkeys(windowed, "with agent.memory=0")
+        return idle
+
+    def use_lap(self) -> None:
+        super().use_lap()
+        if not self.huber:
+            raise ConfigError("buffer=lap needs the Huber loss. Set agent.loss=huber, or use buffer=per.")
 
     def q_net(self, net: Net) -> Net:
         """What builds the Q-network, from the config's `net`."""

@@ -17,6 +17,8 @@ from rl.nets.mlp import Net
 class DroQ(SAC):
     """conf/agent/droq.yaml explains the arguments. With dropout, two critics act as many would."""
 
+    takes_lap = True
+
     def __init__(
         self,
         spec: EnvSpec,

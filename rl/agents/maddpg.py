@@ -10,8 +10,9 @@ from torch import Tensor
 from rl.accel.optimizer import Optimizer
 from rl.agents.discrete_sac import SoftmaxPolicy
 from rl.agents.off_policy import ActorCritic, UpdateSchedule
-from rl.agents.td3 import DeterministicPolicy
+from rl.agents.td3 import DeterministicPolicy, noise_keys
 from rl.core import checks
+from rl.core.changes import Key
 from rl.core.errors import ConfigError
 from rl.core.rows import Tensors
 from rl.core.spec import EnvSpec
@@ -66,6 +67,12 @@ class MADDPG(ActorCritic):
         settings = learning_rate, learning_rate_schedule, max_grad_norm
         self.actor_optimizer = Optimizer.of(self, ("policy",), *settings)
         self.critic_optimizer = Optimizer.of(self, ("critics",), *settings)
+
+    def changeable_keys(self) -> dict[str, Key]:
+        return super().changeable_keys() | noise_keys(self.policy, "output_penalty")
+
+    def idle_keys(self) -> dict[str, str]:
+        return {"exploration_noise": "on Discrete actions, which are sampled"} if self.discrete else {}
 
     def observe(self, rows: Tensors) -> None:
         super().observe(rows)

@@ -10,16 +10,21 @@ import torch
 from torch import Generator, Tensor, nn
 
 from rl.accel.compile import Unit, as_unit
-from rl.accel.optimizer import Optimizer
+from rl.accel.optimizer import Optimizer, optimizer_keys
 from rl.core import checks
 from rl.core.agent import Accelerate, Agent, Buffer, Needs, Policy, Progress
+from rl.core.changes import Key, buffer_of
+from rl.core.errors import ConfigError
 from rl.core.rows import Tensors, Transitions, detached, mean_metrics
 from rl.core.spec import EnvSpec
 from rl.nets.actions import BoxScaler, bounded_box
 from rl.nets.modes import evaluation_mode
 from rl.nets.preprocessor import Preprocessor
 from rl.nets.target import Target
+from rl.ops.losses import huber
 from rl.ops.schedules import set_to
+
+_OPTIMIZERS = ("optimizer", "actor_optimizer", "critic_optimizer", "embedding_optimizer")
 
 
 class UpdateSchedule(nn.Module):
@@ -47,20 +52,32 @@ class UpdateSchedule(nn.Module):
         self.updates = 0
         self.held = False  # While it is set, updates are earned and not yet handed out.
         self._steps = 0  # Env steps that have earned updates.
+        self._credit = 0.0  # What those earned beyond the present ratio, while it was another.
+
+    @property
+    def ratio(self) -> float:
+        return self.needs.updates_per_step
+
+    @ratio.setter
+    def ratio(self, ratio: float) -> None:
+        self._credit += self._steps * (self.ratio - ratio)
+        self.needs = self.needs._replace(updates_per_step=ratio)
 
     def due(self, buffer: Buffer, progress: Progress) -> Iterator[int]:
         """The numbers, counted from 1 over the run, of the updates that this round has earned."""
         own = vars(self)  # A module's own way to set an attribute is slow.
         own["_steps"] += min(max(buffer.steps_added - self.learning_starts, 0), progress.new_steps)
-        while not self.held and self.updates + 1 <= self._steps * self.needs.updates_per_step + 1e-9:
+        earned = self._credit + self._steps * self.needs.updates_per_step
+        while not self.held and self.updates + 1 <= earned + 1e-9:
             own["updates"] += 1
             yield self.updates
 
-    def get_extra_state(self) -> dict[str, int]:
-        return {"updates": self.updates, "steps": self._steps}
+    def get_extra_state(self) -> dict[str, float]:
+        return {"updates": self.updates, "steps": self._steps, "ratio": self.ratio, "credit": self._credit}
 
     def set_extra_state(self, state: Any) -> None:
-        self.updates, self._steps = state["updates"], state["steps"]
+        self.ratio = state.get("ratio", self.ratio)
+        self.updates, self._steps, self._credit = state["updates"], state["steps"], state.get("credit", 0.0)
 
 
 class ReplayAgent(Agent):
@@ -70,7 +87,38 @@ class ReplayAgent(Agent):
         super().__init__()
         self.replay, self.needs = replay, replay.needs
 
+    def changeable_keys(self) -> dict[str, Key]:
+        keys = optimizer_keys(*(getattr(self, n) for n in _OPTIMIZERS if hasattr(self, n)))
+        return keys | {
+            "gamma": Key(checks.share, [(self, "_discount")]),
+            "replay_ratio": Key(checks.positive, [(self.replay, "ratio")]),
+        }
+
+    @property
+    def _discount(self) -> float:
+        return self.needs.gamma
+
+    @_discount.setter
+    def _discount(self, gamma: float) -> None:
+        if (buffer := buffer_of(self)) is not None:
+            if not hasattr(buffer, "set_gamma"):
+                raise ConfigError(f"agent.gamma cannot change, as {type(buffer).__name__} has no set_gamma.")
+            buffer.set_gamma(gamma)
+        self.needs, self.replay.needs = (own.needs._replace(gamma=gamma) for own in (self, self.replay))
+
+    def use_lap(self) -> None:
+        """`buffer=lap` samples by priority without weights, which only the Huber loss makes up for."""
+        method = "critic_loss" if hasattr(self, "critic_loss") else "loss"
+        nearest = next((vars(k) for k in type(self).__mro__ if {method, "takes_lap"} & vars(k).keys()), None)
+        if not nearest or not nearest.get("takes_lap"):
+            raise ConfigError(
+                f"buffer=lap needs a Huber loss of TD errors, and {type(self).__name__} has a {method} of "
+                "its own. Use buffer=per. If that loss is a Huber loss, give its class takes_lap = True."
+            )
+
     def learn(self, buffer: Buffer, progress: Progress) -> Tensors:
+        for target in self._targets:
+            target.follow_attributes()
         for optimizer in self._optimizers:
             optimizer.learning_rate.set(progress.before)
         self.observe(getattr(buffer, "as_sampled", buffer.rollout))
@@ -101,6 +149,10 @@ class ReplayAgent(Agent):
     def _optimizers(self) -> list[Optimizer]:
         return [module for module in self.modules() if isinstance(module, Optimizer)]
 
+    @cached_property
+    def _targets(self) -> list[Target]:
+        return [module for module in self.modules() if isinstance(module, Target)]
+
     def learn_from(self, batch: Transitions, number: int) -> tuple[Tensor | None, Tensors]:
         """The run's `number`-th update: TD errors and metrics. It calls `update`, which can compile alone."""
         raise NotImplementedError
@@ -123,6 +175,20 @@ class ActorCritic(ReplayAgent):
     target_critics: Target
     tau: float
     policy_delay = 1
+    lap = False
+
+    def changeable_keys(self) -> dict[str, Key]:
+        own = {"tau": Key(checks.positive_share), "policy_delay": Key(checks.whole)}
+        return super().changeable_keys() | {name: key for name, key in own.items() if hasattr(self, name)}
+
+    def use_lap(self) -> None:
+        super().use_lap()
+        self.lap = True
+
+    def lap_loss(self, batch: Transitions, values: Tensor, td_errors: Tensor) -> tuple[Tensor, Tensors]:
+        """The critics' loss under `buffer=lap` (Fujimoto et al., 2020), from [critic, batch, agent]."""
+        loss = (batch.weights * huber(td_errors).sum(0)).mean()
+        return loss, {"td_errors": td_errors.detach().abs().amax(0), "q": values.detach().mean()}
 
     def noise(self, actions: Tensor) -> Tensor:
         """The Gaussian noise of one update."""

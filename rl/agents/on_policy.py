@@ -1,15 +1,19 @@
 """What PPO and A2C share: a stochastic policy, and the way from rows to a batch with advantages."""
 
+from typing import Any
+
 import torch
 from torch import Generator, Tensor, nn
 
 from rl.accel.compile import as_unit
+from rl.accel.optimizer import optimizer_keys
 from rl.agents.critic import Critic, as_fields
 from rl.core import checks
 from rl.core.agent import Accelerate, Policy
+from rl.core.changes import Key
 from rl.core.rows import FINAL, Tensors, extra_fields, fresh_starts, now_and_next, valid_transitions, zeroed
 from rl.core.spec import EnvSpec
-from rl.nets.actions import NEVER, action_mask, stochastic_head
+from rl.nets.actions import NEVER, GaussianHead, action_mask, stochastic_head
 from rl.nets.memory import Memory
 from rl.nets.mlp import Net
 from rl.nets.modes import batch_norms, evaluation_mode
@@ -104,6 +108,13 @@ class Advantages(nn.Module):
         if checks.flag("normalize_rewards", normalize_rewards):
             self.normalizer = RewardNormalizer((spec.num_envs, spec.num_agents), self._gamma)
 
+    def changeable_keys(self) -> dict[str, Key]:
+        discounting = [self] if self.normalizer is None else [self, self.normalizer]
+        return {
+            "gamma": Key(checks.share, [(each, "_gamma") for each in discounting]),
+            "gae_lambda": Key(checks.share, [(self, "_lambda")]),
+        }
+
     def accelerate(self, wrap: Accelerate) -> None:
         vars(self)["_batch"] = as_unit(wrap, self._batch)
 
@@ -157,6 +168,23 @@ class Advantages(nn.Module):
         if self._length is None:
             return field.flatten(0, 2)
         return field.unflatten(0, (-1, self._length)).movedim(1, 3).flatten(0, 2)
+
+
+def shared_keys(agent: Any) -> dict[str, Key]:
+    """Those that can change in both PPO and A2C."""
+    return {
+        **agent.advantages.changeable_keys(),
+        **optimizer_keys(agent.optimizer),
+        **dict.fromkeys(("value_coef", "entropy_coef"), Key(checks.number)),
+        "normalize_advantages": Key(checks.flag),
+    }
+
+
+def shared_idle_keys(agent: Any) -> dict[str, str]:
+    idle = {"gae_lambda": "with agent.rollout_steps=1"} if agent.needs.rollout_steps == 1 else {}
+    if not any(isinstance(module, GaussianHead) for module in agent.policy.modules()):
+        idle["log_std_init"] = "without Box actions"
+    return idle
 
 
 def _filled(field: Tensor, valid: Tensor) -> Tensor:

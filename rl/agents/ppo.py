@@ -12,9 +12,10 @@ from torch.nn.functional import mse_loss
 from rl.accel.optimizer import Optimizer
 from rl.agents.critic import Critic, features
 from rl.agents.epochs import EpochAgent
-from rl.agents.on_policy import Advantages, StochasticPolicy
+from rl.agents.on_policy import Advantages, StochasticPolicy, shared_idle_keys, shared_keys
 from rl.core import checks
 from rl.core.agent import Accelerate, Buffer, Needs, Progress
+from rl.core.changes import Key
 from rl.core.errors import ArgumentError
 from rl.core.rows import Tensors
 from rl.core.spec import EnvSpec
@@ -105,6 +106,14 @@ class PPO(EpochAgent):
         self.optimizer = Optimizer.of(
             self, ("policy", "critic"), learning_rate, learning_rate_schedule, max_grad_norm, epsilon=1e-5
         )
+
+    def changeable_keys(self) -> dict[str, Key]:
+        own = {"epochs": Key(checks.whole), "target_kl": Key(checks.optional_positive)}
+        return shared_keys(self) | Schedule.keys_of(self.clip_range) | own
+
+    def idle_keys(self) -> dict[str, str]:
+        forgets = self.critic.memory is None
+        return shared_idle_keys(self) | ({"sequence_length": "with agent.memory=0"} if forgets else {})
 
     def learn(self, buffer: Buffer, progress: Progress) -> Tensors:
         self.optimizer.learning_rate.set(progress.before)

@@ -5,12 +5,13 @@ import math
 import torch
 from torch import Tensor
 
-from rl.accel.optimizer import Optimizer
+from rl.accel.optimizer import Optimizer, optimizer_keys
 from rl.agents.critic import as_fields, features
 from rl.agents.dqn import EpsilonGreedy
 from rl.agents.epochs import EpochAgent
 from rl.core import checks
 from rl.core.agent import Buffer, Needs, Progress
+from rl.core.changes import Key
 from rl.core.errors import ArgumentError
 from rl.core.rows import (
     FINAL,
@@ -74,6 +75,17 @@ class PQN(EpochAgent):
         self.policy = self.policy_class(spec, net, False, normalize_observations, action_masks)
         settings = learning_rate, learning_rate_schedule, max_grad_norm, "radam"
         self.optimizer = Optimizer.of(self, ("policy",), *settings)
+
+    def changeable_keys(self) -> dict[str, Key]:
+        shares = "gamma", "q_lambda", "final_epsilon", "exploration_fraction"
+        own = dict.fromkeys(shares, Key(checks.share)) | {"epochs": Key(checks.whole)}
+        return optimizer_keys(self.optimizer) | own
+
+    def idle_keys(self) -> dict[str, str]:
+        idle = {"q_lambda": "with agent.rollout_steps=1"} if self.needs.rollout_steps == 1 else {}
+        return idle | (
+            {"exploration_fraction": "with agent.final_epsilon=1"} if self.final_epsilon == 1 else {}
+        )
 
     def learn(self, buffer: Buffer, progress: Progress) -> Tensors:
         self.optimizer.learning_rate.set(progress.before)

@@ -20,7 +20,7 @@ from rl.core.spec import EnvSpec
 from rl.nets.factory import with_layers
 from rl.nets.layers import given_noise, noisy_layers, stochastic
 from rl.nets.mlp import Net
-from rl.ops.distributional import categorical_projection
+from rl.ops.distributional import categorical_projection, widened_atoms
 
 
 class Categorical(ReturnDistributions):
@@ -90,11 +90,22 @@ class Rainbow(DistributionalDQN):
     def loss(self, batch: Transitions) -> tuple[Tensor, Tensors]:
         logits, following = self.outputs_now_and_next(batch)
         atoms, logs, masses = self.policy.q.get_buffer("atoms"), logits.log_softmax(-1), following.softmax(-1)
-        values = batch.rewards.unsqueeze(-1) + batch.discounts.unsqueeze(-1) * atoms
+        next_returns = self.target.net.get_buffer("atoms")
+        values = batch.rewards.unsqueeze(-1) + batch.discounts.unsqueeze(-1) * next_returns
+        atoms.copy_(widened_atoms(atoms, masses, values))
         targets = categorical_projection(masses, values, atoms)
         divergences = (targets * (targets.clamp_min(1e-30).log() - logs)).sum(-1)
         return (batch.weights * divergences).mean(), {
             "td_errors": divergences.detach(),
             "q": (logs.detach().exp() * atoms).sum(-1).mean(),
             "clipped_mass": (masses * ((values < atoms[0]) | (values > atoms[-1]))).sum(-1).mean(),
+            "least_return": atoms[0].clone(),
+            "most_return": atoms[-1].clone(),
         }
+
+    def update_targets(self) -> None:
+        """The target's atoms move with its weights, which have yet to learn of a widening."""
+        atoms = self.target.net.get_buffer("atoms")
+        moved = atoms.lerp(self.policy.q.get_buffer("atoms"), self.tau)
+        super().update_targets()
+        atoms.copy_(moved)

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from rl.accel.optimizer import Optimizer
 from rl.agents.off_policy import ActorCritic, BoundedPolicy, UpdateSchedule, action_values
 from rl.core import checks
+from rl.core.changes import Key
 from rl.core.rows import Tensors, Transitions
 from rl.core.spec import EnvSpec
 from rl.nets.actions import bounded_box
@@ -41,6 +42,7 @@ class SAC(ActorCritic):
 
     policy: SquashedGaussianPolicy
     policy_class = SquashedGaussianPolicy
+    takes_lap = True
     fresh_on_warm_start = ("log_temperature",)
 
     def __new__(cls, *args: Any, **kwargs: Any) -> "SAC":
@@ -92,6 +94,27 @@ class SAC(ActorCritic):
         self.critic_optimizer = Optimizer.of(self, ("critics",), *settings)
         self.actor_optimizer = Optimizer.of(self, ("policy", "log_temperature"), *settings)
 
+    def changeable_keys(self) -> dict[str, Key]:
+        def entropy(name: str, value: Any) -> float:
+            return checks.number(name, self.usual_entropy() if value is None else value)
+
+        return super().changeable_keys() | {
+            "temperature": Key(checks.positive, [(self, "_temperature")], shown=False),
+            "learn_temperature": Key(checks.flag),
+            "target_entropy": Key(entropy),
+        }
+
+    @property
+    def _temperature(self) -> float:
+        return math.exp(self.log_temperature.item())
+
+    @_temperature.setter
+    def _temperature(self, temperature: float) -> None:
+        self.log_temperature.detach().fill_(math.log(temperature))
+
+    def idle_keys(self) -> dict[str, str]:
+        return {} if self.learn_temperature else {"target_entropy": "with agent.learn_temperature=false"}
+
     def usual_entropy(self) -> float:
         return -self.policy.scaler.size
 
@@ -124,6 +147,8 @@ class SAC(ActorCritic):
         self, batch: Transitions, values: Tensor, next_values: Tensor
     ) -> tuple[Tensor, Tensors]:
         td_errors = batch.rewards + batch.discounts * next_values.detach() - values
+        if self.lap:
+            return self.lap_loss(batch, values, td_errors)
         loss = 0.5 * (batch.weights * td_errors.square().sum(0)).mean()
         return loss, {"td_errors": td_errors.detach().abs().mean(0), "q": values.detach().mean()}
 

@@ -6,7 +6,7 @@ another, earn on different scales and act in different kinds of space.
 
 import dataclasses
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Mapping
 from types import SimpleNamespace
 from typing import Any
 
@@ -16,6 +16,7 @@ from torch.nn.functional import pad
 
 from rl.agents.off_policy import ReplayAgent
 from rl.core.agent import Accelerate, Agent, Buffer, Policy, Progress
+from rl.core.changes import Key, is_plain
 from rl.core.errors import ConfigError
 from rl.core.rows import Tensors, Windows, mean_metrics
 from rl.core.spec import EnvSpec
@@ -81,9 +82,37 @@ class _Separate(Agent):
     policy: SeparatePolicies
     trains_teams = True
 
+    _agents: list[Any]
+
     def _join(self, agents: list[Any], policy: SeparatePolicies, names: list[str]) -> None:
         self._names, self._agents, self.members, self.policy = names, agents, nn.ModuleList(agents), policy
         self.needs, self.info_keys = agents[0].needs, agents[0].info_keys
+
+    def declare_keys(self, given: Mapping[str, Any], own: Collection[str] = ()) -> None:
+        """A key, or a number that the learners' class keeps, is set on all of them."""
+        for agent in self._agents:
+            agent.declare_keys(given, own)
+        first = self._agents[0]
+        shown = {n: v for n, v in vars(first).items() if is_plain(v) and n[0] != "_" and n != "training"}
+        vars(self).update(shown, _key_names=tuple(sorted({*first._key_names, *shown})))
+
+    def changeable_keys(self) -> dict[str, Key]:
+        return {}
+
+    def idle_keys(self) -> dict[str, str]:
+        """Those that serve none of the learners."""
+        each = [agent.idle_keys() for agent in self._agents]
+        return {name: why for name, why in each[0].items() if all(name in own for own in each)}
+
+    def overwritten_keys(self) -> list[str]:
+        return list(self._agents[0].overwritten_keys())
+
+    def set_key(self, name: str, value: Any) -> None:
+        for agent in self._agents:
+            setattr(agent, name, value)
+        if name in vars(self):
+            vars(self)[name] = getattr(self._agents[0], name)
+        self.needs = self._agents[0].needs
 
     def _named(self, each: list[Tensors]) -> Tensors:
         pairs = zip(self._names, each, strict=True)
@@ -108,6 +137,15 @@ class SeparateAgents(_Separate):
 
 class SeparateReplayAgents(_Separate, ReplayAgent):
     """Replay learners with one schedule, each with its own part of the same batches."""
+
+    def learn(self, buffer: Buffer, progress: Progress) -> Tensors:
+        metrics = super().learn(buffer, progress)
+        if any(agent.needs.gamma != self.replay.needs.gamma for agent in self._agents):
+            raise ConfigError(
+                "agent.gamma cannot differ among a team's replay learners, which share one buffer. "
+                "Set run.agent.gamma, which reaches them all."
+            )
+        return metrics
 
     def observe(self, rows: Tensors) -> None:
         for slot, agent in enumerate(self._agents):

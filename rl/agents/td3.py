@@ -6,6 +6,7 @@ from torch import Tensor
 from rl.accel.optimizer import Optimizer
 from rl.agents.off_policy import ActorCritic, BoundedPolicy, UpdateSchedule, action_values
 from rl.core import checks
+from rl.core.changes import Key
 from rl.core.rows import Tensors, Transitions
 from rl.core.spec import EnvSpec
 from rl.nets.mlp import Net
@@ -32,11 +33,25 @@ class DeterministicPolicy(BoundedPolicy):
         return actions, carry
 
 
+def noise_keys(policy: BoundedPolicy, *others: str) -> dict[str, Key]:
+    keys = dict.fromkeys(others, Key(checks.not_negative))
+    if hasattr(policy, "_deviation"):
+        keys["exploration_noise"] = Key(checks.not_negative, [(policy, "_deviation")])
+    return keys
+
+
+def idle_noise_keys(noise: float, clip: float) -> dict[str, str]:
+    if not noise:
+        return {"target_noise_clip": "with agent.target_noise=0"} if clip else {}
+    return {} if clip else {"target_noise": "with agent.target_noise_clip=0"}
+
+
 class TD3(ActorCritic):
     """conf/agent/td3.yaml explains the arguments."""
 
     policy: DeterministicPolicy
     policy_class = DeterministicPolicy
+    takes_lap = True
 
     def __init__(
         self,
@@ -76,6 +91,12 @@ class TD3(ActorCritic):
         self.actor_optimizer = Optimizer.of(self, ("policy",), *settings)
         self.critic_optimizer = Optimizer.of(self, ("critics",), *settings)
 
+    def changeable_keys(self) -> dict[str, Key]:
+        return super().changeable_keys() | noise_keys(self.policy, "target_noise", "target_noise_clip")
+
+    def idle_keys(self) -> dict[str, str]:
+        return idle_noise_keys(self.target_noise, self.target_noise_clip)
+
     def critic_loss(self, batch: Transitions, noise: Tensor) -> tuple[Tensor, Tensors]:
         with torch.no_grad():
             next_features = self.policy.encoder(batch.next_observations)
@@ -86,6 +107,8 @@ class TD3(ActorCritic):
 
         values = action_values(self.critics, self.policy.encoder(batch.observations), batch.actions)
         td_errors = targets - values
+        if self.lap:
+            return self.lap_loss(batch, values, td_errors)
         loss = (batch.weights * td_errors.square().sum(0)).mean()
         return loss, {"td_errors": td_errors.detach().abs().mean(0), "q": values.detach().mean()}
 

@@ -8,8 +8,10 @@ from torch import Tensor, nn
 from rl.accel.optimizer import Optimizer
 from rl.agents.assessment import Assessment
 from rl.agents.off_policy import ActorCritic, BoundedPolicy, UpdateSchedule
+from rl.agents.td3 import idle_noise_keys, noise_keys
 from rl.core import checks
 from rl.core.agent import Buffer, Progress
+from rl.core.changes import Key
 from rl.core.errors import ConfigError
 from rl.core.rows import Tensors, Transitions
 from rl.core.spec import EnvSpec
@@ -88,6 +90,17 @@ class TD7(ActorCritic):
         self.embedding_optimizer = Optimizer.of(self, ("policy.embeddings",), *settings)
         self.critic_optimizer = Optimizer.of(self, ("critics",), *settings)
         self.actor_optimizer = Optimizer.of(self, ("policy.actor",), *settings)
+
+    def changeable_keys(self) -> dict[str, Key]:
+        own = noise_keys(self.policy, "target_noise", "target_noise_clip")
+        return super().changeable_keys() | own | {"target_period": Key(checks.whole)}
+
+    def idle_keys(self) -> dict[str, str]:
+        idle = {"assess_from": "with agent.assessed_episodes=0"} if self.policy.kept is None else {}
+        return idle | idle_noise_keys(self.target_noise, self.target_noise_clip)
+
+    def use_lap(self) -> None:
+        """Its loss is LAP's under every buffer."""
 
     def learn(self, buffer: Buffer, progress: Progress) -> Tensors:
         if self.policy.kept is not None:

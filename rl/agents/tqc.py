@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from rl.agents.sac import SAC
 from rl.core import checks
+from rl.core.changes import Key
 from rl.core.errors import ArgumentError
 from rl.core.rows import Tensors, Transitions
 from rl.core.spec import EnvSpec
@@ -19,12 +20,18 @@ class TQC(SAC):
 
     def __init__(self, spec: EnvSpec, net: Net, quantiles: int = 25, dropped: int = 2, **kwargs: Any) -> None:
         self.quantiles = checks.whole("quantiles", quantiles)
-        self.dropped = checks.whole("dropped", dropped, least=0)
-        if self.dropped >= self.quantiles:
-            raise ArgumentError(
-                f"dropped is {dropped}, which leaves none of agent.quantiles={quantiles}. Lower it."
-            )
+        self.dropped = self._checked_drop("dropped", dropped)
         super().__init__(spec, net, **kwargs)
+
+    def _checked_drop(self, name: str, dropped: Any) -> int:
+        if checks.whole(name, dropped, least=0) >= self.quantiles:
+            raise ArgumentError(
+                f"{name} is {dropped}, which leaves none of agent.quantiles={self.quantiles}. Lower it."
+            )
+        return int(dropped)
+
+    def changeable_keys(self) -> dict[str, Key]:
+        return super().changeable_keys() | {"dropped": Key(self._checked_drop)}
 
     def build_critics(self, net: Net, count: int) -> nn.Module:
         return net(self.policy.encoder.size + self.policy.scaler.size, self.quantiles, copies=count)

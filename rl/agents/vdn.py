@@ -8,7 +8,8 @@ from torch import Tensor
 
 from rl.agents.dqn import DQN
 from rl.core import checks
-from rl.core.errors import ConfigError, warn_once
+from rl.core.changes import Key
+from rl.core.errors import ConfigError
 from rl.core.rows import Tensors, Windows
 from rl.core.spec import EnvSpec
 from rl.nets.actions import discrete_choices
@@ -39,10 +40,15 @@ class VDN(DQN):
         self._separate = 0 if checks.flag("share_parameters", share_parameters) else spec.num_agents
         super().__init__(spec, net, **(kwargs | {"agent_id": False} if self._separate else kwargs))
         self.td_lambda = checks.number("td_lambda", td_lambda, 0, 1)
-        if td_lambda < 1 and self.needs.n_step == 1:
-            warn_once("agent.td_lambda has no effect with agent.n_step=1. Raise that.")
         self.reward_scale = checks.positive("reward_scale", reward_scale)
         self.needs = self.needs._replace(window=self.sequence_length)
+
+    def changeable_keys(self) -> dict[str, Key]:
+        own = {"td_lambda": Key(checks.share), "reward_scale": Key(checks.positive)}
+        return super().changeable_keys() | own
+
+    def idle_keys(self) -> dict[str, str]:
+        return super().idle_keys() | ({"td_lambda": "with agent.n_step=1"} if self.needs.n_step == 1 else {})
 
     def q_net(self, net: Net) -> Net:
         def each(net: Net) -> Net:

@@ -140,9 +140,9 @@ class HindsightBuffer(UniformBuffer):
         rewards[valid], reached = self._rules(achieved, goals[valid.nonzero()[1]], named)
         ends[valid] = reached | failed[valid]
         if len(window) == 1:
-            return rewards.T, self._needs.gamma * ~ends.T
+            return rewards.T, self.ring.gamma * ~ends.T
         rewards_, valid_, continues = (torch.from_numpy(part[..., None]) for part in (rewards, valid, ~ends))
-        return n_step_returns(rewards_, valid_, continues, self._needs.gamma)[:2]
+        return n_step_returns(rewards_, valid_, continues, self.ring.gamma)[:2]
 
     def state_dict(self) -> dict[str, Any]:
         state = super().state_dict()

@@ -66,6 +66,9 @@ class PrioritizedBuffer:
         slots, _, is_valid = self.ring.add(rows)
         return slots, is_valid * self._highest
 
+    def set_gamma(self, gamma: float) -> None:
+        self.ring.set_gamma(gamma)
+
     def sample(self) -> tuple[Any, Tensor]:
         uniforms = torch.rand(
             self._batch_size, dtype=torch.float64, generator=self._generator, device=self.device
@@ -137,3 +140,10 @@ class PrioritizedBuffer:
         self.trees.load_leaves(state["priorities"])
         self._highest.copy_(state["highest"])
         restore_generator(self._generator, state["generator"])
+
+
+class LossAdjustedBuffer(PrioritizedBuffer):
+    """LAP (Fujimoto et al., 2020): TD errors under 1 count as 1. The agent's loss is then a Huber loss."""
+
+    def update_priorities(self, slots: Tensor, td_errors: Tensor | None) -> None:
+        super().update_priorities(slots, None if td_errors is None else td_errors.abs().clamp_min(1))

@@ -64,6 +64,12 @@ class Ring:
         # It counts on for ever; the newest row is `_head % length`.
         self._head = torch.zeros((), dtype=torch.int64, device=self.device)
         self._given: set[str] = set()
+        self.gamma = needs.gamma
+
+    def set_gamma(self, gamma: float) -> None:
+        """Returns are summed when they are sampled, so it holds for all that is stored."""
+        self.gamma = gamma
+        self._gamma.fill_(gamma)
 
     def _use_stack(self, stack: FrameStack | None) -> None:
         self._stack, self._history = stack, stack.size - 1 if stack else 0
@@ -142,7 +148,7 @@ class Ring:
         if needs.window:
             batch = self.windows(slots, weights)
         elif self._is_team:  # Each agent's return stops at its own last step.
-            batch = transitions(self.windows(slots, weights), needs.n_step, needs.gamma)
+            batch = transitions(self.windows(slots, weights), needs.n_step, self.gamma)
         else:
             batch = self._transitions(slots, weights)
         return batch if self.device == self._learner else mapped(lambda part: part.to(self._learner), batch)
@@ -178,7 +184,7 @@ class Ring:
             window = self.read(slots + self._offsets, "rewards", "valid", "continues")
             if FINAL in self.fields:  # What follows such a time-out is another episode's.
                 window[1][1:] &= ~self.read(slots + self._offsets[1:], FINAL)[0]
-            rewards, discounts, lengths = n_step_returns(window[0], window[1], window[2], self._needs.gamma)
+            rewards, discounts, lengths = n_step_returns(window[0], window[1], window[2], self.gamma)
             ends = slots.addcmul(lengths[:, 0], self._stride)
         (actions,) = self.read(slots, "actions")
         batch = Transitions(self._observed(slots), actions, rewards, discounts, self._observed(ends), weights)

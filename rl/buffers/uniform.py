@@ -1,6 +1,5 @@
 """Uniform replay; for an on-policy agent, just the newest rollout."""
 
-import logging
 from collections.abc import Callable
 from typing import Any
 
@@ -13,8 +12,6 @@ from rl.core.agent import Accelerate, Needs, Progress
 from rl.core.rows import Tensors
 from rl.core.spec import EnvSpec
 from rl.system.random_streams import restore_generator
-
-log = logging.getLogger(__name__)
 
 
 class UniformBuffer:
@@ -36,8 +33,6 @@ class UniformBuffer:
         self.steps_added = 0
         self._needs, self.device = needs, device
         if needs.on_policy:
-            if capacity is not None:
-                log.warning("buffer.capacity has no effect: an on-policy agent keeps one rollout.")
             return
         self.ring = ring = Ring(spec, needs, device, capacity, storage)
         self.device = ring.device
@@ -61,6 +56,9 @@ class UniformBuffer:
         dropped = was_valid.sum()
         self._oldest.add_(dropped)
         self._count.add_(is_valid.sum() - dropped)
+
+    def set_gamma(self, gamma: float) -> None:
+        self.ring.set_gamma(gamma)
 
     def sample(self) -> tuple[Any, Tensor]:
         draws = torch.randint(2**62, (self._needs.batch_size,), generator=self._generator, device=self.device)

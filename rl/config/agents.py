@@ -1,28 +1,35 @@
 """Building the agent that a config describes, with its networks and optimisers."""
 
 import contextlib
+import inspect
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
+from torch import nn
 
 from rl.accel.optimizer import Optimizer, refuse_unowned
+from rl.agents.off_policy import ReplayAgent
 from rl.agents.separate import separate_agents
+from rl.buffers.prioritized import LossAdjustedBuffer
 from rl.config.allocations import Allocations
 from rl.config.nodes import Config, agent_node, inherited_parameters, keys_of, recipe
 from rl.core import checks
-from rl.core.agent import Agent
+from rl.core.agent import Agent, Buffer, close_to_others
+from rl.core.changes import note_buffer
 from rl.core.errors import ConfigError
 from rl.core.layout import Layout
 from rl.core.seeding import Role, derived_seed
 from rl.core.spec import EnvSpec
 from rl.core.team import Team
 from rl.nets.factory import NetFactory
-from rl.nets.modes import batch_norms
+from rl.nets.modes import batch_norms, is_shipped
 from rl.nets.preprocessor import Preprocessor
 from rl.nets.target import refuse_stale_targets
 from rl.system.random_streams import seed_global_streams
+
+_NO_KEYS = ("self", "spec", "net", "critic_net")
 
 
 def build_agent(
@@ -31,12 +38,13 @@ def build_agent(
     """`make` is the agent's class with its keys. It seeds the global streams, which the agent draws from."""
     node = agent_node(config)
     kind: Any = recipe(node, "agent").target
+    bound, kind = getattr(kind, "keywords", {}), getattr(kind, "func", kind)  # Of a partial.
     shared = "share_parameters" in node or checks.flag(
         "agent.share_parameters", config["agent"].get("share_parameters", True)
     )
     if spec.team:
         _check_team(spec.team, kind, shared)
-    make = partial(make, **_networks(config, kind, spec))
+    make = partial(make, **networks(config, kind, spec))
     seed_global_streams(derived_seed(seed, Role.LEARNER))
     with (
         keys_of("agent"),
@@ -60,9 +68,49 @@ def build_agent(
             "of the network's batch normalisation. Use layer normalisation."
         )
     refuse_stale_targets(agent)
+    usual, own = constructor_keys(kind)
+    # The collector and the buffer have their own copies of these, whatever a class keeps under their names.
+    replays = hasattr(agent, "needs") and not agent.needs.on_policy
+    own -= {"rollout_steps", *(("batch_size", "n_step", "gamma") if replays else ())}
+    agent.declare_keys(usual | bound | {k: v for k, v in config["agent"].items() if k[0] != "_"}, own)
     if config.get("optimizer"):
         _choose_optimizer(agent, config["optimizer"])
     return agent
+
+
+def constructor_keys(kind: Any) -> tuple[dict[str, Any], set[str]]:
+    """The keys of an agent's class with their defaults, and those that no shipped base of it takes."""
+    usual: dict[str, Any] = {}
+    shipped: set[str] = set()
+    for base in getattr(kind, "__mro__", [kind]):
+        function = vars(base).get("__init__") if isinstance(base, type) else base
+        if function is None or base in (Agent, ReplayAgent, nn.Module, object):
+            continue
+        for name, parameter in inspect.signature(function).parameters.items():
+            if name not in _NO_KEYS and parameter.kind not in (
+                parameter.VAR_KEYWORD,
+                parameter.VAR_POSITIONAL,
+            ):
+                usual.setdefault(name, parameter.default)
+                if isinstance(base, type) and is_shipped(base) and parameter.default is parameter.empty:
+                    del usual[name]  # A subclass hands it up, as Rainbow does its head.
+                elif isinstance(base, type) and is_shipped(base):
+                    shipped.add(name)
+    return usual, usual.keys() - shipped
+
+
+def connect(agent: Agent, buffer: Buffer, spec: EnvSpec) -> None:
+    """Tells the agent of its buffer, which from now on takes only the run's rounds."""
+    for learner in (module for module in agent.modules() if isinstance(module, Agent)):
+        note_buffer(learner, buffer)
+    close_to_others(buffer)
+    if isinstance(buffer, LossAdjustedBuffer):
+        if not isinstance(agent, ReplayAgent) or agent.needs.window or spec.team:
+            raise ConfigError(
+                "buffer=lap needs a ReplayAgent whose priorities are single transitions' TD errors, so it "
+                "serves no team and no memory. Use buffer=per."
+            )
+        agent.use_lap()
 
 
 class AgentCheck:
@@ -85,7 +133,7 @@ class AgentCheck:
         refuse_unowned(self._agent)
 
 
-def _networks(config: Config, kind: Any, spec: EnvSpec) -> dict[str, NetFactory]:
+def networks(config: Config, kind: Any, spec: EnvSpec) -> dict[str, NetFactory]:
     known, images, nets = inherited_parameters(kind), Preprocessor(spec, False).images, {}
     if "net" in known and "net" not in config["agent"]:
         nets["net"] = NetFactory(recipe(config["net"], "net"), images)

@@ -6,6 +6,8 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Generator, Tensor, nn
 
+from rl.core.changes import Keyed
+from rl.core.errors import ConfigError
 from rl.core.rows import Tensors
 
 Accelerate = Callable[[Callable[..., Any]], Callable[..., Any]]
@@ -37,7 +39,8 @@ class Buffer(Protocol):
     steps_added: int
     device: torch.device  # Where it keeps its rows.
 
-    def add(self, rows: Tensors, progress: Progress) -> None: ...
+    def add(self, rows: Tensors, progress: Progress) -> None:
+        """The next round, whose row 0 repeats the last round's last row."""
 
     def sample(self) -> tuple[Any, Tensor]:
         """`Transitions`, or `Windows` if the agent needs those, and the slots they came from."""
@@ -49,6 +52,22 @@ class Buffer(Protocol):
     def state_dict(self) -> dict[str, Any]: ...
 
     def load_state_dict(self, state: dict[str, Any]) -> None: ...
+
+
+def close_to_others(buffer: Buffer) -> None:
+    """From now on only `add_round` adds. Other rows would be joined to the sub-envs' running episodes."""
+    vars(buffer)["add"] = _refuse_rows
+
+
+def add_round(buffer: Buffer, rows: Tensors, progress: Progress) -> None:
+    type(buffer).add(buffer, rows, progress)
+
+
+def _refuse_rows(*_: Any, **__: Any) -> None:
+    raise ConfigError(
+        "buffer.add takes only the run's own rounds: it would join other rows to each sub-env's running "
+        "episode. Keep them in a buffer of your own, and mix its batches in, in the agent's learn_from."
+    )
 
 
 class Policy(nn.Module):
@@ -91,7 +110,7 @@ class Policy(nn.Module):
         }
 
 
-class Agent(nn.Module):
+class Agent(Keyed):
     """A policy, a schedule in Python (`learn`) and the step that `compile` may take (`update`).
 
     It is built with the run's device as torch's default, and is in training mode only while it learns.

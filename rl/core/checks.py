@@ -35,6 +35,18 @@ def positive(name: str, value: Any) -> float:
     return float(value)
 
 
+def share(name: str, value: Any) -> float:
+    return number(name, value, 0, 1)
+
+
+def positive_share(name: str, value: Any) -> float:
+    return share(name, positive(name, value))
+
+
+def not_negative(name: str, value: Any) -> float:
+    return number(name, value, 0)
+
+
 def optional_positive(name: str, value: Any) -> float | None:
     return None if value is None else positive(name, value)
 

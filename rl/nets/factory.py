@@ -12,10 +12,11 @@ from torch import Tensor, nn
 from rl.core import checks
 from rl.core.errors import ConfigError
 from rl.nets.cnn import CNN
+from rl.nets.mixing import mixes_rows
 from rl.nets.mlp import MLP, NORMALIZATIONS, Net
 from rl.nets.preprocessor import Image
 
-_LAYERS = {"normalization": "none", "dropout": 0, "noise": 0}  # With the values that ask for nothing.
+LAYERS = {"normalization": "none", "dropout": 0, "noise": 0}  # With the values that ask for nothing.
 
 
 def with_layers(net: Net, **asked: Any) -> Net:
@@ -25,7 +26,7 @@ def with_layers(net: Net, **asked: Any) -> Net:
             checks.one_of(name, value, NORMALIZATIONS)
         else:
             checks.number(name, value, 0, 0.99 if name == "dropout" else math.inf)
-    return partial(net, **{name: value for name, value in asked.items() if value != _LAYERS[name]})
+    return partial(net, **{name: value for name, value in asked.items() if value != LAYERS[name]})
 
 
 class NetFactory:
@@ -53,20 +54,21 @@ class NetFactory:
     ) -> nn.Module:
         images = keys.pop("images", self._images)
         asked = dict(keys)
-        if not self._takes_any and (lacking := sorted(asked.keys() & _LAYERS.keys() - self._named)):
+        if not self._takes_any and (lacking := sorted(asked.keys() & LAYERS.keys() - self._named)):
             key = lacking[0]
             raise ConfigError(
                 f"The agent asks {self._key} {self._name} for {key}={asked[key]}, which it does not take. "
-                f"Give it that parameter, or build such layers into it and set agent.{key}={_LAYERS[key]}."
+                f"Give it that parameter, or build such layers into it and set agent.{key}={LAYERS[key]}."
             )
         for key, own in getattr(self._make, "arguments", {}).items():
-            if key in _LAYERS and asked.get(key, own) != own:
+            if key in LAYERS and asked.get(key, own) != own:
                 raise ConfigError(
                     f"{self._key}.{key} is {own}, and the agent's {asked[key]}. Set agent.{key} instead."
                 )
         if "images" in self._named:
             keys["images"] = images
-        hints = {"copies": copies, "output_gain": output_gain}
+        chosen = "output_gain" in getattr(self._make, "arguments", {})  # The config's goes before a hint.
+        hints = {"copies": copies, "output_gain": None if chosen else output_gain}
         net = self._built(inputs, outputs, keys, {k: v for k, v in hints.items() if v is not None})
         if type(net) in (MLP, CNN) and getattr(self._make, "target", None) is type(net):
             return net
@@ -79,7 +81,7 @@ class NetFactory:
         probe.expect(outputs, (copies,) if copies else ())
         if "forward" in vars(net) or isinstance(net, torch.jit.ScriptModule):
             net = nn.Sequential(net)
-        net.forward = _OverLeadingAxes(net, probe.changes_inputs)
+        net.forward = _OverLeadingAxes(net, probe.changes_inputs, inputs, f"{self._key} {self._name}")
         return net
 
     def _built(self, inputs: int, outputs: int, keys: dict[str, Any], hints: dict[str, Any]) -> nn.Module:
@@ -136,7 +138,8 @@ class _Probe:
 class _OverLeadingAxes:
     """Stands in for a network's `forward`, which thus sees one batch axis and keeps its class and names."""
 
-    def __init__(self, net: nn.Module, copies_inputs: bool) -> None:
+    def __init__(self, net: nn.Module, copies_inputs: bool, inputs: int, name: str) -> None:
+        self.inputs, self.name = inputs, name
         self._net, self._copies_inputs = net, copies_inputs
 
     def __call__(self, inputs: Tensor, *others: Any, **keys: Any) -> Tensor:
@@ -144,6 +147,18 @@ class _OverLeadingAxes:
         batch = batch.clone() if self._copies_inputs else batch
         outputs = type(self._net).forward(self._net, batch, *others, **keys)
         return outputs if inputs.ndim == 2 else outputs.unflatten(-2, inputs.shape[:-1])
+
+
+def refuse_mixed_rows(agent: nn.Module) -> None:
+    for module in agent.modules():
+        if isinstance(own := vars(module).get("forward"), _OverLeadingAxes) and mixes_rows(
+            module, own.inputs
+        ):
+            raise ConfigError(
+                f"{own.name} mixes the rows of a batch, which are unrelated samples: one row's outputs "
+                "change with the others. An LSTM, GRU or attention layer takes [batch, inputs] for one "
+                "sequence, and a softmax or mean needs dim=-1. For memory across steps, use agent.memory."
+            )
 
 
 class Ensemble(nn.ModuleList):

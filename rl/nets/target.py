@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from rl.core.errors import ConfigError
+from rl.nets.modes import is_shipped
 
 
 class Target(nn.Module):
@@ -20,6 +21,8 @@ class Target(nn.Module):
         self._pairs = list(zip(self.net.parameters(), source.parameters(), strict=True))
         self._source = (source,)  # In a tuple, or it would become a part of this module.
         self._has_buffers = any(True for _ in source.buffers())
+        pairs = zip(self.net.modules(), source.modules(), strict=True)
+        self._others = [pair for pair in pairs if _has_settings(pair[1])]
         self.eval()
 
     def train(self, mode: bool = True) -> Self:
@@ -37,6 +40,28 @@ class Target(nn.Module):
         if self._has_buffers:
             for own_buffer, buffer in zip(self.net.buffers(), self._source[0].buffers(), strict=True):
                 own_buffer.copy_(buffer)
+
+    def follow_attributes(self) -> None:
+        """Once a round: the plain values that a network of the user's keeps, such as a dropout rate."""
+        for own, source in self._others:
+            for name, value in vars(source).items():
+                if type(value) in (bool, int, float, str) and name != "training":
+                    vars(own)[name] = value
+                elif type(value) is Tensor and not value.requires_grad:
+                    _follow_tensor(own, name, value)
+
+
+def _has_settings(module: nn.Module) -> bool:
+    fixed = (nn.ParameterList, nn.ModuleList, nn.Sequential, nn.Linear, nn.Conv2d, nn.ReLU, nn.LayerNorm)
+    return not is_shipped(type(module)) and type(module) not in fixed
+
+
+def _follow_tensor(own: nn.Module, name: str, value: Tensor) -> None:
+    present = vars(own).get(name)
+    if type(present) is Tensor and (present.shape, present.dtype) == (value.shape, value.dtype):
+        present.detach().copy_(value)
+    else:
+        vars(own)[name] = value.clone()
 
 
 def refuse_stale_targets(agent: nn.Module) -> None:

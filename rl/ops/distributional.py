@@ -4,6 +4,10 @@ import torch
 from torch import Tensor
 
 from rl.ops.losses import huber
+from rl.system import ranks
+from rl.system.distributed import all_reduce_sum
+
+_ROOM = 0.5  # What a widening adds beyond the return that did not fit, as a share of the span up to it.
 
 
 def quantile_losses(quantiles: Tensor, targets: Tensor) -> Tensor:
@@ -27,3 +31,23 @@ def categorical_projection(probabilities: Tensor, values: Tensor, atoms: Tensor)
     places = ((values - atoms[0]) / (atoms[-1] - atoms[0]) * (count - 1)).clamp(0, count - 1)
     shares = (1 - (places.unsqueeze(-1) - torch.arange(count, device=atoms.device)).abs()).clamp_min(0)
     return (probabilities.unsqueeze(-1) * shares).sum(-2)  # No matrix product, which `precision` may round.
+
+
+def widened_atoms(atoms: Tensor, probabilities: Tensor, values: Tensor) -> Tensor:
+    """`atoms`, stretched if a target with this mass at `values` [..., n] does not fit them.
+
+    A target does not fit if it reaches past an end, and its mean is at that end or past it. Its tails
+    alone say nothing: an untrained network has mass everywhere. A stretch keeps the actions' order.
+    """
+    least, most, means = atoms[0], atoms[-1], (probabilities * values).sum(-1)
+    margin, rounding = 0.02 * (most - least), 1e-4 * (most - least)
+    above = (means > most - margin) & (values[..., -1] > most + rounding)
+    below = (means < least + margin) & (values[..., 0] < least - rounding)
+    spans = torch.stack([most - means, means - least]).maximum(most - least)
+    spans = spans.where(torch.stack([below, above]), 0.0).flatten(1).amax(1)
+    if ranks.count() > 1:  # All keep the same atoms.
+        own = torch.arange(ranks.count(), device=atoms.device).unsqueeze(-1) == ranks.rank()
+        spans = all_reduce_sum(own * spans).amax(0)
+    down, up = ((1 + _ROOM) * spans - (most - least)).clamp_min(0).unbind()
+    places = torch.arange(len(atoms), device=atoms.device) / (len(atoms) - 1)
+    return atoms + places * up - (1 - places) * down

@@ -1,12 +1,14 @@
 """Numbers that change over a run."""
 
 import math
+from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from rl.core import checks
+from rl.core.changes import Key
 
 _SHAPES = {
     "constant": lambda done: 1.0,
@@ -23,9 +25,31 @@ class Schedule(nn.Module):
     def __init__(self, name: str, start: float, shape: str) -> None:
         """`name` and `name_schedule` are the settings that errors speak of."""
         super().__init__()
-        self.start = checks.positive(name, start)
+        self._name, self.start = name, checks.positive(name, start)
         self._shape = checks.one_of(f"{name}_schedule", shape, _SHAPES)
         self.register_buffer("value", torch.tensor(self.start), persistent=False)
+
+    @staticmethod
+    def keys_of(*schedules: "Schedule") -> dict[str, Key]:
+        """The two keys that these schedules share."""
+        name = schedules[0]._name
+        return {
+            name: Key(checks.not_negative, [(each, "level") for each in schedules]),
+            f"{name}_schedule": Key(
+                partial(checks.one_of, choices=_SHAPES), [(each, "_shape") for each in schedules]
+            ),
+        }
+
+    @property
+    def level(self) -> float:
+        """`start`. A constant schedule takes a new one at once, and another in the next round."""
+        return self.start
+
+    @level.setter
+    def level(self, start: float) -> None:
+        self.start = start
+        if self._shape == "constant":
+            self.set(0.0)
 
     def set(self, done: float) -> None:
         """Once a round. `start` may have been changed since."""

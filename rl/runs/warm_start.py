@@ -14,13 +14,14 @@ from rl.core.errors import ConfigError
 from rl.core.spec import EnvSpec, compare_spaces
 from rl.nets.modes import is_shipped
 from rl.runs.checkpoints import Checkpoints
+from rl.runs.derived import set_by_this_command
 from rl.system.attributes import apply
 
 log = logging.getLogger(__name__)
 
 
 def warm_start(agent: Agent, spec: EnvSpec, config: Config) -> None:
-    """Takes all of them or none. Optimisers, counters and exploration stay as this run has built them."""
+    """Optimisers, counters, exploration and what other keys or another env set stay as they were built."""
     folder = Path(str(config["init_from"])).expanduser()
     saved = Checkpoints(folder).load("final", ("blueprint", "agent", "run"))
     fresh = tuple(_fresh(agent))
@@ -38,19 +39,19 @@ def warm_start(agent: Agent, spec: EnvSpec, config: Config) -> None:
                 "Use that run's agent and net, as its config.yaml has them, on an env with the same spaces."
             )
     compare_spaces(EnvSpec.from_json(saved["blueprint"]["spec"]), spec, f"With init_from={folder}, the env")
-    for group in ("net", "critic_net"):
-        before, now = saved["blueprint"].get(group, {}), config[group]
-        for key in (key for key in before | now if key != "_target_" and before.get(key) != now.get(key)):
-            log.warning(
-                "%s.%s was %s in init_from's run and is %s now.", group, key, before.get(key), now.get(key)
-            )
+    kept = set_by_this_command(config, spec, saved["blueprint"])
     with torch.no_grad():
-        for name, tensor in ours.items():
-            tensor.copy_(theirs[name])
+        for name in ours.keys() - kept:
+            ours[name].copy_(theirs[name])
     # What a network computes may also rest on its plain attributes. The agent's own are settings.
     modules = dict(agent.named_modules())
     own = {path for path, module in modules.items() if path and not is_shipped(type(module))}
-    attributes = {path: states for path, states in saved["run"].get("attributes", {}).items() if path in own}
+    own -= {path for path, module in modules.items() if isinstance(module, Agent)}
+    attributes = {
+        path: {name: state for name, state in states.items() if f"{path}.{name}" not in kept}
+        for path, states in saved["run"].get("attributes", {}).items()
+        if path in own
+    }
     for name in apply(agent, attributes):
         raise ConfigError(f"init_from={folder} does not fit: this agent cannot take its {name}.")
     for optimizer in (module for module in modules.values() if isinstance(module, Optimizer)):

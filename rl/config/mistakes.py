@@ -1,0 +1,143 @@
+"""What a new run refuses because it would do nothing, or learn wrongly, in silence.
+
+A stored run goes on as it began, and a saved policy opens, so none of this is checked as an agent is built.
+"""
+
+import dis
+import inspect
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from rl.config.agents import constructor_keys
+from rl.config.keys import key_of
+from rl.config.nodes import Config, inherited_parameters, located
+from rl.core.agent import Agent
+from rl.core.errors import ConfigError
+from rl.core.spec import EnvSpec
+from rl.nets.factory import LAYERS, refuse_mixed_rows
+from rl.nets.mlp import MLP
+from rl.nets.modes import is_shipped
+from rl.nets.normalizers import Moments
+from rl.nets.preprocessor import Preprocessor
+
+
+def refuse_mistakes(agent: Agent, config: Config, spec: EnvSpec, overrides: Sequence[str]) -> None:
+    """A preset may leave keys idle, as when a command turns its memory off. The user's own keys may not."""
+    refuse_mixed_rows(agent)
+    bases = (base for base in getattr(_target(config, "agent"), "__mro__", ()) if not is_shipped(base))
+    codes = (getattr(vars(base).get("__init__"), "__code__", None) for base in bases)
+    named = {name for code in codes if code for name in code.co_names}
+    for name in sorted(named.intersection(agent.overwritten_keys())):
+        raise ConfigError(
+            f"The agent's constructor sets self.{name} after agent.{name} has been used, which changes "
+            "nothing. Pass it up to super().__init__, or give your attribute another name."
+        )
+    typed = {key_of(override) for override in overrides if not override.startswith("~")}
+    for key, why in _idle(agent, config, spec):
+        section, _, name = key.partition(".")
+        if name not in config[section]:
+            continue
+        value = config[section][name]
+        if isinstance(value, bool):
+            meant = key in typed
+        else:
+            usual = constructor_keys(_target(config, section))[0].get(name, inspect.Parameter.empty)
+            from_own_file = not config["preset"] and usual is not inspect.Parameter.empty
+            meant = value != usual and (key in typed or from_own_file)
+        if meant:
+            raise ConfigError(f"{key}={value} has no effect {why}. Leave it out.")
+    _refuse_swallowed_layers(config)
+
+
+def _target(config: Config, section: str) -> Any:
+    target = located(config[section].get("_target_", config["net"]["_target_"]), section)
+    return getattr(target, "func", target)
+
+
+def _idle(agent: Agent, config: Config, spec: EnvSpec) -> Iterator[tuple[str, str]]:
+    """Each key that does nothing at its present value, with the reason."""
+    for name, why in (agent.idle_keys() | _idle_on_this_env(agent, config["agent"], spec)).items():
+        yield f"agent.{name}", why
+    if config.get("optimizer", {}).get("_target_"):
+        yield "agent.optimizer", "beside the optimizer group, which replaces it"
+    if agent.needs.on_policy:
+        for name in ("capacity", "storage"):
+            yield f"buffer.{name}", "for an on-policy agent, which keeps one rollout"
+    if config["buffer"].get("alpha") == 0:
+        for name in ("beta", "final_beta", "epsilon"):
+            yield f"buffer.{name}", "with buffer.alpha=0"
+    for section in ("agent", "buffer", "net", "critic_net"):
+        if config[section]:
+            target = _target(config, section)
+            for name in _swallowed(target, config[section]):
+                yield f"{section}.{name}", f"as {_name(target)} never reads its **kwargs"
+            if target is MLP and not (config["net"] | config[section]).get("hidden", True):
+                yield f"{section}.dropout", "without hidden layers"
+    if "net" not in inherited_parameters(_target(config, "agent")):
+        yield from ((f"net.{name}", "as the agent takes no net") for name in config["net"] if name[0] != "_")
+
+
+def _idle_on_this_env(agent: Agent, keys: Config, spec: EnvSpec) -> dict[str, str]:
+    idle, separate = {}, not keys.get("share_parameters", True)
+    fields = [leaf.space for leaf in spec.observation_fields.values()]
+    encoders = [module for module in agent.modules() if isinstance(module, Preprocessor)]
+    if spec.team is None and separate:
+        idle["share_parameters"] = "for one agent"
+    if keys.get("agent_id") and (separate or spec.num_agents == 1):
+        idle["agent_id"] = "unless a team shares its parameters"
+    if keys.get("action_masks") and not spec.mask_field and not spec.team:
+        idle["action_masks"] = "as the env shows no action_mask; env.action_mask=true takes one from its info"
+    if not keys.get("action_masks", True) and spec.mask_field and spec.team:
+        idle["action_masks"] = "for a team, whose masks always count"
+    if encoders and not any(isinstance(part, Moments) for own in encoders for part in own.modules()):
+        for name in ("normalize_observations", "center_images"):
+            if keys.get(name):
+                idle[name] = "as no part of the observation is of that kind"
+    if keys.get("center_images") and not any(
+        isinstance(f, spaces.Box) and f.dtype == np.uint8 for f in fields
+    ):
+        idle["center_images"] = "as the env shows no uint8 image"
+    return idle
+
+
+def _swallowed(target: Any, keys: Any) -> list[str]:
+    """Those of `keys` that end in a `**kwargs` which is never read."""
+    left = {key for key in keys if key[0] != "_" and key != "share_parameters"}
+    for base in getattr(target, "__mro__", [target]):
+        function = vars(base).get("__init__") if isinstance(base, type) else base
+        if function is None:
+            continue
+        if not inspect.isfunction(function := inspect.unwrap(function)):
+            break
+        left -= inspect.signature(function).parameters.keys()
+        rest = inspect.getfullargspec(function).varkw
+        if rest is None:
+            break
+        if not _reads(function, rest):
+            return sorted(left)
+    return []
+
+
+def _reads(function: Any, name: str) -> bool:
+    values = (instruction.argval for instruction in dis.get_instructions(function))
+    return any(v in (name, "locals", "vars") or (isinstance(v, tuple) and name in v) for v in values)
+
+
+def _refuse_swallowed_layers(config: Config) -> None:
+    kind = _target(config, "agent")
+    usual, own = constructor_keys(kind)
+    keys = usual | config["agent"]
+    asked = [name for name, off in LAYERS.items() if name in usual.keys() - own and keys[name] != off]
+    net = _target(config, "critic_net")  # Which is `net`, unless it has been chosen.
+    for name in _swallowed(net, asked):
+        raise ConfigError(
+            f"agent.{name}={keys[name]} has no effect, as {_name(net)} never reads its **kwargs. Give it "
+            f"that parameter, or build such layers into it and set agent.{name}={LAYERS[name]}."
+        )
+
+
+def _name(target: Any) -> str:
+    return getattr(target, "__name__", repr(target))

@@ -1,0 +1,129 @@
+"""Setting an agent's key in mid-run: the value reaches all that uses it, or the assignment raises."""
+
+import weakref
+from collections.abc import Callable, Collection, Mapping, Sequence
+from numbers import Real
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch import Tensor, nn
+
+from rl.core.errors import ArgumentError, ConfigError
+
+Place = tuple[Any, str]  # An object, and the name of its attribute.
+
+
+class Key(NamedTuple):
+    """A key that can change. Without `places`, the agent reads it from its own attribute of that name."""
+
+    check: Callable[[str, Any], Any]
+    places: Sequence[Place] = ()
+    shown: bool = True  # Whether the agent's attribute shows it. One that training moves would go stale.
+
+
+class Keyed(nn.Module):
+    """A module whose constructor's keys can be assigned as attributes, once `declare_keys` has been called.
+
+    A key that can change is also a plain attribute. So reading it costs nothing, `compile` follows it as any
+    other number, and a resume restores it by assigning it again.
+    """
+
+    _key_names: tuple[str, ...] = ()
+
+    def changeable_keys(self) -> dict[str, Key]:
+        """All other keys are fixed. A subclass's own key needs no entry if it is kept as an attribute."""
+        return {}
+
+    def idle_keys(self) -> dict[str, str]:
+        """The keys that do nothing as the others stand, each with the reason."""
+        return {}
+
+    def declare_keys(self, given: Mapping[str, Any], own: Collection[str] = ()) -> None:
+        """After the constructor, with the keys that it was `given`. `own` are those that subclasses name."""
+        keys, record = self.changeable_keys(), _records.setdefault(self, _Record())
+        for name, key in keys.items():
+            held = {getattr(*place) for place in key.places}
+            if key.shown and held and not hasattr(self, name):
+                vars(self)[name] = getattr(*key.places[0])
+            elif key.shown and held and is_plain(value := getattr(self, name)) and value not in held:
+                self._change(name, key, value)  # A subclass's constructor has set it.
+        # An attribute of a subclass stays its own, even with a key's name.
+        theirs = {
+            name
+            for name, value in vars(self).items()
+            if (
+                not keys[name].shown or not (is_plain(value) or isinstance(value, Tensor))
+                if name in keys
+                else name in own or not is_plain(value) or (value is None and given.get(name) is not None)
+            )
+        }
+        record.fixed = {name: value for name, value in given.items() if name not in {*keys, *theirs}}
+        vars(self)["_key_names"] = tuple(sorted({*given, *keys} - theirs))
+
+    def overwritten_keys(self) -> list[str]:
+        """The fixed keys to which a subclass's constructor has given another value, too late."""
+        fixed = _records[self].fixed if self in _records else {}
+        return [name for name, value in fixed.items() if vars(self).get(name, value) != value]
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in self._key_names:
+            self.set_key(name, value)
+        else:
+            super().__setattr__(name, value)
+
+    def set_key(self, name: str, value: Any) -> None:
+        """What assigning a key does."""
+        key, present = self.changeable_keys().get(name), getattr(self, name, None)
+        if not is_plain(value) and (not key.places if key else not is_plain(present)):
+            super().__setattr__(name, value)  # A tensor for a coefficient, or a part named like a key.
+            return
+        if isinstance(value, (Tensor, np.ndarray, np.generic)) and value.reshape(-1).shape == (1,):
+            value = value.item()
+        if key is None:
+            if not is_plain(value) or _records[self].fixed.get(name, self) != value:
+                raise ConfigError(
+                    f"agent.{name} cannot change once the agent is built. Give it on the command line. "
+                    f"These can: {', '.join(sorted(self.changeable_keys())) or 'its own attributes'}."
+                )
+        elif (why := self.idle_keys().get(name)) and value != present:
+            raise ConfigError(f"agent.{name} has no effect {why}.")
+        else:
+            self._change(name, key, value)
+
+    def _change(self, name: str, key: Key, value: Any) -> None:
+        try:
+            value = key.check(name, value)
+        except ArgumentError as error:
+            raise ConfigError(f"agent.{error}") from None
+        if len({getattr(*place) for place in key.places} - {value}) > 1:
+            raise ConfigError(
+                f"agent.{name} stands for several values, which have been set apart. Set each where it is."
+            )
+        for owner, attribute in key.places:
+            setattr(owner, attribute, value)
+        if key.shown and name not in self._modules and not callable(getattr(type(self), name, None)):
+            super().__setattr__(name, value)
+
+
+class _Record:
+    """What is known of an agent. It is no attribute, which `compile` and checkpoints would have to follow."""
+
+    def __init__(self) -> None:
+        self.fixed: dict[str, Any] = {}
+        self.buffer: Callable[[], Any] = lambda: None
+
+
+_records: weakref.WeakKeyDictionary[Keyed, _Record] = weakref.WeakKeyDictionary()
+
+
+def note_buffer(agent: Keyed, buffer: Any) -> None:
+    _records.setdefault(agent, _Record()).buffer = weakref.ref(buffer)
+
+
+def buffer_of(agent: Keyed) -> Any:
+    """The buffer that the agent learns from; None outside a run."""
+    return _records[agent].buffer() if agent in _records else None
+
+
+def is_plain(value: Any) -> bool:
+    return value is None or isinstance(value, (Real, str, np.generic))

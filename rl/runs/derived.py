@@ -1,0 +1,131 @@
+"""What a warm start must leave alone because this command sets it otherwise than the earlier run's did.
+
+No class has to declare that. The agent is built as each command would build it, from one seed, and the two
+are compared.
+"""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from rl.accel.optimizer import Optimizer
+from rl.config.agents import build_agent, constructor_keys, networks
+from rl.config.nodes import Config, agent_node, located, recipe
+from rl.core.errors import ConfigError
+from rl.core.spec import EnvSpec
+from rl.nets.preprocessor import Preprocessor
+from rl.system.random_streams import global_streams_kept, seed_global_streams
+from rl.system.states import Reader, attributes, digest
+
+_SECTIONS = ("agent", "net", "critic_net")
+_CPU = torch.device("cpu")
+
+
+def set_by_this_command(config: Config, spec: EnvSpec, blueprint: dict[str, Any]) -> set[str]:
+    """The paths of such tensors and attributes. A key that would spoil or lose the weights is refused."""
+    changes, then = dict(_earlier_values(config, blueprint)), EnvSpec.from_json(blueprint["spec"])
+    spaces = {"observation_space": then.observation_space, "action_space": then.action_space}
+    trials = [({place: value}, spec) for place, value in changes.items()]
+    trials += [(changes, spec)] if len(changes) > 1 else []  # Some fit only together.
+    trials += [({}, replace(spec, **spaces))] if any(getattr(spec, n) != s for n, s in spaces.items()) else []
+    kept: set[str] = set()
+    with global_streams_kept():
+        ours = _contents(config, spec) if trials else {}
+        for earlier, own_spec in trials:
+            before = config | {
+                s: config[s] | {k: v for (t, k), v in earlier.items() if t == s} for s in _SECTIONS
+            }
+            try:
+                theirs = _contents(before, own_spec)
+            except ConfigError:  # The earlier value does not suit this command's other keys.
+                continue
+            differing = {name for name in ours.keys() & theirs.keys() if not _same(ours[name], theirs[name])}
+            kept |= differing
+            if len(earlier) != 1:
+                continue
+            ((section, key), value), why = *earlier.items(), ""
+            if section != "agent" and not _compute_the_same(config, before, spec):
+                why = "with which its weights would compute something else"
+            elif any(isinstance(ours[n], nn.Parameter) and len(ours[n].unique()) > 1 for n in differing):
+                why = "which only sets how weights start, and these start from that run's"
+            if why:
+                raise ConfigError(
+                    f"init_from={config['init_from']} has {section}.{key}={value}. This command has another "
+                    f"value, {why}. Give that run's."
+                )
+    return kept
+
+
+def _earlier_values(config: Config, blueprint: dict[str, Any]) -> Iterator[tuple[tuple[str, str], Any]]:
+    """By section and key, where they differ. Only plain ones: a checkpoint may not name code to call."""
+    for section in _SECTIONS:
+        then, now = (_with_the_net(own, section) for own in (blueprint, config))
+        target = located(now["_target_"], section)
+        usual = constructor_keys(getattr(target, "func", target))[0]
+        for key in sorted((now.keys() | usual.keys()) - {"share_parameters"}):
+            before, after = (node.get(key, usual.get(key)) for node in (then, now))
+            own = section != "critic_net" or key in {*config[section], *blueprint.get(section, {})}
+            if own and key[0] != "_" and _is_data(before) and _listed(before) != _listed(after):
+                yield (section, key), before
+
+
+def _with_the_net(config: Config, section: str) -> Config:
+    node: Config = config.get(section, {})
+    return node if section != "critic_net" or "_target_" in node else config["net"] | node
+
+
+def _listed(value: Any) -> Any:
+    return list(map(_listed, value)) if isinstance(value, (list, tuple)) else value
+
+
+def _is_data(value: Any) -> bool:
+    if isinstance(value, dict):
+        return "_target_" not in value and _is_data(list(value.values()))
+    if isinstance(value, (list, tuple)):
+        return all(map(_is_data, value))
+    return isinstance(value, (type(None), int, float, str))
+
+
+def _contents(config: Config, spec: EnvSpec) -> dict[str, Any]:
+    """A new agent's tensors, and digests of its modules' attributes, by their paths."""
+    agent = build_agent(recipe(agent_node(config), "agent"), config, spec, _CPU, 0)
+    found: dict[str, Any] = {}
+    known = {id(module): path for path, module in agent.named_modules()}
+    for path, module in agent.named_modules():
+        if not isinstance(module, Optimizer):
+            found |= {
+                f"{path}.{name}": digest(Reader(known)(own)) for name, own in attributes(module).items()
+            }
+    tensors = (*agent.named_parameters(remove_duplicate=False), *agent.named_buffers(remove_duplicate=False))
+    return found | dict(tensors)
+
+
+def _same(one: Any, other: Any) -> bool:
+    if isinstance(one, Tensor) and isinstance(other, Tensor):
+        return one.shape != other.shape or bool(torch.isclose(one, other, 0, 0, equal_nan=True).all())
+    return bool(type(one) is type(other) and one == other)
+
+
+@torch.no_grad()
+def _compute_the_same(config: Config, before: Config, spec: EnvSpec) -> bool:
+    """Whether the two configs' networks do, in evaluation mode and with the same parameters."""
+    kind, size = recipe(agent_node(config), "agent").target, Preprocessor(spec, False).size
+    ours, theirs = (networks(own, getattr(kind, "func", kind), spec) for own in (config, before))
+    for name, factory in ours.items():
+        outputs, parameters = [], None
+        for make in (factory, theirs.get(name, theirs["net"])):
+            seed_global_streams(0)
+            net = make(size, 2).eval()
+            parameters = parameters or {n: p + 0.05 * torch.randn_like(p) for n, p in net.named_parameters()}
+            if {n: p.shape for n, p in net.named_parameters()} != {n: p.shape for n, p in parameters.items()}:
+                return False
+            for path, parameter in net.named_parameters():
+                parameter.copy_(parameters[path])
+            seed_global_streams(0)
+            outputs.append(net(torch.rand(4, size)))
+        if not torch.allclose(*outputs, equal_nan=True):
+            return False
+    return True
