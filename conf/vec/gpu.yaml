@@ -3,7 +3,7 @@
 vec:
   _target_: rl.vec.device.make_device_envs
   num_envs: 1024
-  stagger: true  # Cut the first episodes short at random, so that sub-envs share no clock.
+  stagger: true  # Cut the first episodes short at random, so that sub-envs share no clock. Not for a TorchSimulator.
 log:
   every: 20_000
 eval:

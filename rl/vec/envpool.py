@@ -71,6 +71,7 @@ class EnvPoolEnvs(VectorTensors):
         task, self._spare_seeds = self._task, None
         self._pool = make_pool(task.id, task.kwargs, seed=[seed % 2**31 for seed in seeds], **self._settings)
         self._scores = np.zeros(self.spec.num_envs)  # Of the games in play, where the rewards are shaped.
+        self._ages = np.zeros(self.spec.num_envs, int)  # Steps since the last lost life.
         self._cut: np.ndarray | None = None  # The sub-envs that we cut off, and the pool would go on with.
         reads_infos = self.outcome_keys or self._info_shapes or self._shaped or task.family == "minigrid"
         outlasts = self._pool.config["max_episode_steps"] > task.limit or task.limit == NO_LIMIT
@@ -102,13 +103,20 @@ class EnvPoolEnvs(VectorTensors):
             used = infos["elapsed_step"].astype(np.float32) / np.float32(task.horizon)
             rewards = np.where(rewards > 0, 1 - 0.9 * used, rewards)
         truncated = truncated | (infos["elapsed_step"] >= task.limit)
-        if self._by_life and self.spec.frame_stack:  # EnvPool would keep the last life's frames.
-            observations[self._finished] = observations[self._finished, -1:]
+        if self._by_life and self.spec.frame_stack:
+            self._forget_last_life(observations)
         if self._shaped:
             over, scores = truncated | (infos["terminated"] != 0), self._scores + infos["reward"]
             infos |= {UNSHAPED_RETURN: scores, f"_{UNSHAPED_RETURN}": over}
             self._scores = np.where(over, 0, scores)
         return observations, rewards, terminated, truncated, infos
+
+    def _forget_last_life(self, stacks: np.ndarray) -> None:
+        """EnvPool keeps its frames, where any other episode's first frame is repeated."""
+        self._ages = np.where(self._finished, 0, self._ages + 1)
+        for index in np.flatnonzero(self._ages < stacks.shape[1] - 1):
+            start = -1 - self._ages[index]
+            stacks[index, :start] = stacks[index, start]
 
     def _stepped_or_reset(self, actions: np.ndarray) -> Any:
         if self._cut is None:

@@ -24,7 +24,6 @@ from rl.envs.robotics import needs_older_mujoco
 from rl.envs.streams import Streams
 from rl.envs.wrapped import refuse_running_statistics, running_statistics
 from rl.envs.wrappers import frame_stack
-from rl.system.mujoco_log import no_log_file
 from rl.vec.base import BlockVectorEnv
 from rl.vec.gymnasium_vectors import copying_in_children, keep_what_is_given
 from rl.vec.info_fields import info_fields
@@ -57,7 +56,6 @@ class ExternalEnvs(VectorTensors):
     ) -> None:
         wanted = None if autoreset_mode is None else autoreset_mode_of(autoreset_mode)
         self._streams = Streams()
-        no_log_file()
         with self._streams, copying_in_children(), needs_older_mujoco():
             self._vec: Any = env(num_envs=checks.whole("num_envs", num_envs))
         try:

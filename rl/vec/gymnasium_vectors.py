@@ -14,7 +14,6 @@ from typing import Any
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, async_vector_env
 
-from rl.system.mujoco_log import no_log_file
 from rl.vec.infos import detached
 
 _PACKING = threading.RLock()
@@ -43,7 +42,6 @@ def keep_what_is_given(vec: Any) -> None:
 
 
 def _made_in_child(make: Callable[[], Any]) -> Any:
-    no_log_file()
     return _copy_last_steps(make())
 
 

@@ -10,7 +10,6 @@ from gymnasium.vector import AutoresetMode
 from rl.core import checks
 from rl.core.errors import ArgumentError
 from rl.envs.gym import make_gym
-from rl.system.mujoco_log import no_log_file
 from rl.system.resources import own_cores
 from rl.vec.base import Batching, BlockVectorEnv
 from rl.vec.block import Factory
@@ -48,7 +47,6 @@ def make_vec(
         observation_mode: As in Gymnasium: "same", "different" bounds, or the batched and the single space.
         copy, shared_memory: Gymnasium's. Neither changes a result there, and neither has an effect here.
     """
-    no_log_file()
     factories = _factories(env, num_envs)
     if backend == "async":
         raise ArgumentError('backend cannot be "async". The one with child processes is "subproc".')

@@ -68,7 +68,7 @@ class SubprocVectorEnv(BlockVectorEnv):
         self._waiting: set[int] = set()
         # What a replacement child needs; kept up to date only when there may be one.
         self._seeds_in_use: list[int | None] = [None] * len(factories)
-        self._attributes: dict[str, Arguments] = {}
+        self._changes: dict[str | int, list[bytes]] = {}  # What was set, by name, and called, in order.
         self._before: tuple[list[Any], list[bool]] | None = None
         self._has_observations = False
         self._open(factories, rows, batching)
@@ -100,13 +100,15 @@ class SubprocVectorEnv(BlockVectorEnv):
             self._remember(method, arguments)
         for place, mailbox in self._mailboxes.items():
             mailbox.send_bytes(messages[place] if messages else b"")
-        self._method, self._arguments = method, arguments
+        self._method, self._arguments, self._messages = method, arguments, messages
         self._waiting = set(self._mailboxes)
 
     def _finish(self, timeout: float | None = None) -> list[Any]:
         results: list[Any] = [None] * len(self._children)
         if self._watch.all_empty():
             self._waiting.clear()
+            if self._max_restarts:
+                self._remember_change()
             return results
         stalls, waiting, timeout = Stalls(), self._waiting, self._timeout if timeout is None else timeout
         while waiting:
@@ -119,6 +121,8 @@ class SubprocVectorEnv(BlockVectorEnv):
         for result in results:
             if isinstance(result, SubEnvError):
                 raise result
+        if self._max_restarts:
+            self._remember_change()
         return results
 
     def _answer(
@@ -165,15 +169,20 @@ class SubprocVectorEnv(BlockVectorEnv):
             finished = self._terminated | self._truncated
             finished &= self.autoreset_mode is not AutoresetMode.SAME_STEP
             self._before = ([column.copy() for column in self._observations], finished.tolist())
-        if method == "set_attr":
-            self._attributes.pop(arguments[0][0], None)  # Replayed in the order last set.
-            self._attributes[arguments[0][0]] = arguments
-        elif method == "reset":
+        if method == "reset":
             self._has_observations = True
             for own, (seeds, _, mask) in zip(self._rows, arguments, strict=True):
                 for index, (seed, chosen) in enumerate(zip(seeds, mask, strict=True), own.start):
                     if chosen and seed is not None:
                         self._seeds_in_use[index] = seed
+
+    def _remember_change(self) -> None:
+        """Of a command that has succeeded. A call without arguments counts as reading, as `get_attr` does."""
+        if self._method == "set_attr" and self._messages:
+            self._changes.pop(name := self._arguments[0][0], None)
+            self._changes[name] = self._messages
+        elif self._method == "call" and self._messages and any(self._arguments[0][1:]):
+            self._changes[len(self._changes)] = self._messages
 
     def _replace(self, place: int, fault: SubEnvError) -> Any:
         """Start a new child, bring it to where the old one was, and repeat the failed command."""
@@ -190,19 +199,28 @@ class SubprocVectorEnv(BlockVectorEnv):
         self._children[place] = Child("env", child.serve, self._memories)
         self._assign(place)
         watch = Watch({place: self._mailboxes[place]})
+
+        def ask(method: str, message: bytes) -> Any:
+            self._mailboxes[place].send_bytes(message)
+            return self._answer(watch, {place}, method, self._timeout, Stalls())[1]
+
+        last, finished, seeds = self._handover(place)
         try:
-            for method, arguments in (
-                ("build", ()),
-                ("attach", self._attachments[place]),
-                *(("set_attr", arguments[place]) for arguments in self._attributes.values()),
-                ("take_over", self._handover(place)),
-                (self._method, self._arguments[place]),
-            ):
-                self._mailboxes[place].send_bytes(encoded((method, arguments)))
-                _, result = self._answer(watch, {place}, method, self._timeout, Stalls())
+            ask("build", encoded(("build", ())))
+            ask("attach", encoded(("attach", self._attachments[place])))
+            if self._before and any(
+                type(key) is int for key in self._changes
+            ):  # A method may need an episode.
+                ask("reset", encoded(("reset", (seeds, None, [True] * len(seeds)))))
+            for key, messages in self._changes.items():
+                if isinstance(
+                    error := ask("call" if type(key) is int else "set_attr", messages[place]), SubEnvError
+                ):
+                    raise SubEnvError(error.index, f"could not be brought to where it was. It {error.cause}")
+            ask("take_over", encoded(("take_over", (last, finished, seeds))))
+            return ask(self._method, encoded((self._method, self._arguments[place])))
         except _LostChildError as lost:
             return self._replace(place, lost.fault)
-        return result
 
     def _handover(self, place: int) -> tuple[list[Any], list[bool], list[int | None]]:
         own = self._rows[place]
