@@ -1,4 +1,5 @@
-# Any module with a parallel_env, as in env=pettingzoo env.id=pettingzoo.sisl.pursuit_v4 agent=ippo.
+# Any parallel env of PettingZoo's registry, as in env=pettingzoo env.id=sisl/pursuit-v6 agent=ippo,
+# or any module with a parallel_env, such as mpe2.simple_line_v2.
 # +env.kwargs.NAME=VALUE reaches it.
 _target_: rl.envs.teams.make_pettingzoo
 id: ???

@@ -9,4 +9,5 @@ env:
   frame_skip: 4
   gray: true
   downscale: 2  # The game draws 160x120 pixels; this averages blocks of them.
+  notifications: true  # Show the words of the game's messages, in scenarios that give them.
   kwargs: {}

@@ -11,8 +11,9 @@ from gymnasium.envs import registration
 from rl.core import checks
 from rl.core.errors import ConfigError, SubEnvContractError, missing_extra, suggestion, unsuited_kwargs
 from rl.envs.contract import watch_first_calls
+from rl.envs.robotics import needs_older_mujoco
 from rl.envs.teams import as_gymnasium
-from rl.envs.wrappers import WithActionMask
+from rl.envs.wrappers import WithActionMask, with_copies
 
 _EXTRAS = {"gymnasium.envs.box2d": "box2d", "gymnasium.envs.mujoco": "mujoco"}
 _NAMESPACES = {"dm_control": "shimmy", "ALE": "ale_py"}  # The modules that register their ids.
@@ -28,7 +29,7 @@ def make_gym(
     """
     spec = dataclasses.replace(find_spec(id), order_enforce=False, disable_env_checker=True)
     try:
-        with unsuited_kwargs(id):
+        with unsuited_kwargs(id), needs_older_mujoco():
             env = gymnasium.make(spec, **(kwargs or {}))
     except TypeError as error:
         if "gymnasium.Env" not in str(error):
@@ -43,7 +44,7 @@ def make_gym(
             raise ConfigError(f"{id} needs a package that is not installed: {error}") from error
         raise missing_extra(id, extra) from error
     if checks.whole("frame_stack", frame_stack) > 1:
-        env = gymnasium.wrappers.FrameStackObservation(env, int(frame_stack))
+        env = with_copies(gymnasium.wrappers.FrameStackObservation(env, int(frame_stack)))
     return WithActionMask(env) if checks.flag("action_mask", action_mask) else env
 
 

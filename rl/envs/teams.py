@@ -13,10 +13,12 @@ import numpy as np
 from gymnasium import Space, spaces
 from gymnasium.vector.utils import batch_space
 
-from rl.core.errors import ConfigError, unsuited_kwargs, warn_once
+from rl.core.errors import ConfigError, unsuited_kwargs
+from rl.core.outcomes import SUCCESS_KEYS, SUCCESS_ONCE_RATE
 from rl.core.spaces import MASK
 from rl.core.team import Team
 from rl.envs.contract import BreachError, numbers, one_flag, one_number, watch_first_calls
+from rl.envs.wrappers import with_copies
 
 FLAGS = ("terminated", "truncated", "alive")
 OUTCOMES = "outcomes"
@@ -32,7 +34,9 @@ class TeamEnv(gymnasium.Env[Any, Any]):
 
     All that differs by agent travels in the observation, as arrays [agent, ...]: `agents` (what they
     see), `rewards`, `terminated`, `truncated` and `alive`, which marks those who act next. An absent
-    agent counts as terminated. `state` is there if the env has one. The info has the agents' own
+    agent counts as terminated. A reward for joining comes with the agent's first step of its own.
+
+    `state` is there if the env has one. The info has the agents' own
     entries that `info_shapes` names, as arrays too. At an episode's end, its `outcomes` are the means of
     the numbers in the info that each agent got at its own last step.
     """
@@ -66,6 +70,8 @@ class TeamEnv(gymnasium.Env[Any, Any]):
         observations, infos = self.parallel_env.reset(seed=seed, options=options)
         self._acting: list[Any] = []
         self._last_infos: dict[Any, dict[str, float]] = {}
+        self._succeeded: dict[Any, float] = {}  # By agent: its highest flag so far.
+        self._for_joining: dict[Any, Any] = {}
         return self._observed(observations, {}, {}, {}, infos), self._info(infos)
 
     def step(self, action: Any) -> Any:
@@ -80,17 +86,25 @@ class TeamEnv(gymnasium.Env[Any, Any]):
         )
         ended, cut = not self._acting, bool(step["truncated"].any())
         for agent in acted:
+            own = infos.get(agent) or {}
+            if own and (flags := {key: own[key] for key in SUCCESS_KEYS if key in own}):
+                values = [min(value, 1.0) for _, value in _numbers_in(flags)]
+                self._succeeded[agent] = max([self._succeeded.get(agent, 0.0), *values])
             if agent not in self._acting:
-                self._last_infos[agent] = dict(_numbers_in(infos.get(agent) or {}))
+                self._last_infos[agent] = dict(_numbers_in(own))
         info = self._info(infos) | (
-            {OUTCOMES: self._means()} if ended and any(self._last_infos.values()) else {}
+            {OUTCOMES: self._means()} if ended and (self._succeeded or any(self._last_infos.values())) else {}
         )
         return step, float(step["rewards"].mean()), ended and not cut, ended and cut, info
 
     def _means(self) -> dict[str, float]:
         every = list(self._last_infos.values())
         keys = dict.fromkeys(key for own in every for key in own)
-        return {key: fmean(own[key] for own in every if key in own) for key in keys}
+        means = {key: fmean(own[key] for own in every if key in own) for key in keys}
+        if self._succeeded:  # An agent without the flag has failed.
+            means |= {key: fmean(own.get(key, 0.0) for own in every) for key in SUCCESS_KEYS if key in keys}
+            means[SUCCESS_ONCE_RATE] = fmean(self._succeeded.get(agent, 0.0) for agent in self._last_infos)
+        return means
 
     def _info(self, infos: Any) -> dict[str, Any]:
         info = {}
@@ -104,6 +118,12 @@ class TeamEnv(gymnasium.Env[Any, Any]):
     def _observed(self, observations: Any, rewards: Any, terminated: Any, truncated: Any, infos: Any) -> Any:
         agents, acted = self.team.agents, self._acting
         present = set(self.parallel_env.agents)
+        flagged = {*terminated, *truncated} - {"__all__"}  # RLlib's envs have that flag for the whole team.
+        if strangers := present.union(observations, rewards, flagged).difference(agents):
+            raise BreachError(
+                f"named the agent {min(map(repr, strangers))}, which is not among its "
+                f"possible_agents {list(agents)}. List every agent there that may ever be present"
+            )
         self._acting = [a for a in agents if a in present and not (terminated.get(a) or truncated.get(a))]
         cut = [a for a in acted if truncated.get(a) and not terminated.get(a)]
         for agent in (*self._acting, *cut):
@@ -113,10 +133,9 @@ class TeamEnv(gymnasium.Env[Any, Any]):
             raise ValueError(
                 f"The env gave info[{MASK!r}] only after its first reset. Give it at the reset too."
             )
-        if any(reward and agent not in acted for agent, reward in rewards.items()):
-            warn_once(
-                "The env rewards an agent that did not act. That is logged, but no agent learns from it."
-            )
+        if self._for_joining or self._acting != acted:
+            rewards = rewards | {a: rewards.get(a, 0) + owed for a, owed in self._for_joining.items()}
+            self._for_joining = {a: rewards.pop(a) for a in self._acting if a not in acted and a in rewards}
         alive, cut_off = (np.array([a in group for a in agents], np.int8) for group in (self._acting, cut))
         self.shown = {agent: observations[agent] for agent in (*self._acting, *cut)}
         step = {
@@ -154,28 +173,53 @@ def _state_space(env: Any) -> Space[Any] | None:
         state = env.state()
     except NotImplementedError:
         return None
+    except TypeError:
+        if callable(env.unwrapped.state):
+            raise
+        return None  # The env has taken that name for an attribute, as rock-paper-scissors does.
     if isinstance(space := getattr(env, "state_space", None), Space):
         return space
     return None if state is None else spaces.Box(-np.inf, np.inf, np.shape(state))
 
 
 def as_gymnasium(env: Any) -> Any:
-    """A parallel env in its adapter; anything else as it is."""
+    """A parallel env in its adapter; a Gymnasium env `with_copies`; anything else as it is."""
     pettingzoo = sys.modules.get("pettingzoo")  # If it is not imported, this is none of its envs.
     if pettingzoo and isinstance(env, pettingzoo.AECEnv):
         raise ConfigError(f"{env} {_TURN_BASED}")
-    return TeamEnv(env) if pettingzoo and isinstance(env, pettingzoo.ParallelEnv) else env
+    return TeamEnv(env) if pettingzoo and isinstance(env, pettingzoo.ParallelEnv) else with_copies(env)
 
 
 def make_pettingzoo(id: str, kwargs: Mapping[str, Any] | None = None) -> Any:
-    """The `parallel_env` of a module such as pettingzoo.sisl.pursuit_v4."""
+    """By an id of PettingZoo's registry, such as sisl/pursuit-v6, or from a module with a `parallel_env`."""
+    if not all(part.isidentifier() for part in str(id).split(".")):
+        return _registered(str(id), kwargs or {})
     try:
         module = importlib.import_module(id)
     except ImportError as error:
         raise ConfigError(
-            f"env.id is {id}, which cannot be imported: {error}. Install what it lacks."
+            f"env.id is {id}, which cannot be imported: {error}. Install what it lacks, or give an id of "
+            "PettingZoo's registry, such as sisl/pursuit-v6."
         ) from None
     if not hasattr(module, "parallel_env"):
         raise ConfigError(f"{id} {_TURN_BASED if hasattr(module, 'env') else 'has no parallel_env.'}")
     with unsuited_kwargs(id):
         return module.parallel_env(**(kwargs or {}))
+
+
+def _registered(id: str, kwargs: Mapping[str, Any]) -> Any:
+    """`module:ID` imports the module that registers it first."""
+    module, _, name = id.rpartition(":")
+    try:
+        registry = importlib.import_module("pettingzoo.env_registry.exceptions")
+        importlib.import_module(module or "pettingzoo")
+    except ImportError as error:
+        raise ConfigError(f"env.id is {id}, which cannot be imported: {error}.") from None
+    pettingzoo = sys.modules["pettingzoo"]
+    try:
+        with unsuited_kwargs(id):
+            return pettingzoo.make("parallel", name, **kwargs)
+    except registry.PettingZooRegistryError as error:
+        if name.replace("_v", "-v") in pettingzoo.aec_registry.keys() - pettingzoo.parallel_registry.keys():
+            raise ConfigError(f"{id} {_TURN_BASED}") from None
+        raise ConfigError(f"env.id is {id}. {error}") from None

@@ -2,10 +2,12 @@
 
 import contextlib
 import os
+import re
 import signal
 import sys
 import tempfile
 import threading
+import zlib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -26,6 +28,7 @@ with needs_extra("env=vizdoom", "vizdoom"):
     import vizdoom.gymnasium_wrapper
 
 _STARTING = threading.Lock()  # A start changes the whole process's working directory.
+_WORD_BITS = 256
 
 
 class Doom(gymnasium.Wrapper[Any, Any, Any, Any]):
@@ -38,6 +41,7 @@ class Doom(gymnasium.Wrapper[Any, Any, Any, Any]):
         gray: bool = True,
         downscale: int = 2,
         kwargs: Mapping[str, Any] | None = None,
+        notifications: bool = False,
     ) -> None:
         known = [name for name in gymnasium.registry if name.startswith("Vizdoom")]
         if id not in known:
@@ -54,9 +58,12 @@ class Doom(gymnasium.Wrapper[Any, Any, Any, Any]):
         super().__init__(make_gym(id, options | dict(kwargs or {})))
         parts: Any = self.env.observation_space
         self._images = [key for key, part in parts.items() if len(part.shape or ()) == 3]
+        texts = [key for key, part in parts.items() if isinstance(part, spaces.Text)]
+        self._texts = texts if checks.flag("notifications", notifications) else []
         self.observation_space = spaces.Dict(
             {key: part for key, part in parts.items() if isinstance(part, spaces.Box)}
             | {key: spaces.Box(0, 255, self._shrunk(parts[key].low).shape, np.uint8) for key in self._images}
+            | {key: spaces.MultiBinary(_WORD_BITS) for key in self._texts}
         )
         self._lifeline = contextlib.ExitStack()
         with _STARTING, _signals_shielded():
@@ -91,7 +98,7 @@ class Doom(gymnasium.Wrapper[Any, Any, Any, Any]):
         keys: Any = self.observation_space
         self._last = {
             k: self._shrunk(observation[k]) if k in self._images else observation[k] for k in keys.spaces
-        }
+        } | {key: _bag_of_words(observation[key]) for key in self._texts}
         return self._last
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
@@ -107,6 +114,13 @@ class Doom(gymnasium.Wrapper[Any, Any, Any, Any]):
     def close(self) -> None:
         with self._lifeline:
             self.env.close()
+
+
+def _bag_of_words(text: str) -> np.ndarray:
+    """Each word sets the bit that it hashes to."""
+    bits = np.zeros(_WORD_BITS, np.int8)
+    bits[[zlib.crc32(word.encode()) % _WORD_BITS for word in re.findall(r"\w+", text.lower())]] = 1
+    return bits
 
 
 @contextlib.contextmanager

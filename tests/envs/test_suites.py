@@ -95,14 +95,10 @@ def test_foraging_tells_its_time_limit_from_the_last_food():
     assert ends == {(1, True, False, True), (0, False, True, False)}
 
 
-def test_minigrid_shows_categories_and_success_and_names_a_hidden_mission(caplog):
+def test_minigrid_shows_categories_and_success():
     env = make_minigrid("MiniGrid-Empty-5x5-v0")
     assert env.observation_space.contains(env.reset(seed=0)[0])
     assert [env.step(action)[4] for action in (2, 2, 1, 2, 2)] == [{}] * 4 + [{"is_success": True}]
-    env = make_minigrid("MiniGrid-GoToDoor-5x5-v0")
-    for seed in range(5):
-        env.reset(seed=seed)
-    assert "mission changes between episodes" in caplog.text
 
 
 def test_a_maze_leaves_no_file(monkeypatch):

@@ -232,13 +232,13 @@ def test_unequal_images_stay_images_beside_masks_and_only_they_are_images_in_the
     assert shapes == [[(11, 11, 3)], [(2, 11, 11, 3)]]
 
 
-def test_what_the_slots_cannot_hold_is_not_dropped_in_silence(caplog):
+def test_a_mask_that_comes_only_after_the_reset_is_refused():
     class Late(Shifts):
         def step(self, actions):
             *seen, rewards, terminated, truncated, infos = super().step(actions)
             return (
                 *seen,
-                rewards | {"late": 5},
+                rewards,
                 terminated,
                 truncated,
                 infos | {"cut": {"action_mask": [1, 0]}} if self.time > 1 else infos,
@@ -246,4 +246,3 @@ def test_what_the_slots_cannot_hold_is_not_dropped_in_silence(caplog):
 
     with pytest.raises(SubEnvError, match="at the reset too"):
         played(HostEnvs(Late, CPU, "sync", 1), 2)
-    assert "no agent learns from it" in caplog.text
