@@ -207,7 +207,10 @@ def refuse_unknown_keys(config: Config) -> None:
             raise ConfigError(
                 f"{key} is a section, and cannot be {value!r}. Set its keys, or choose its file."
             )
-        if key in GROUPS and isinstance(value.get(key), dict) and "_target_" not in value:
+        inner = value.get(key) if key in GROUPS else None  # A wrapper may hold a node of its group's name.
+        if isinstance(inner, dict) and (
+            "_target_" not in value or (key == "agent" and "_target_" not in inner)
+        ):
             raise ConfigError(lacks_package(f"The chosen file in {key}/"))
         if known.get(key) is not None:
             if not isinstance(value, dict):

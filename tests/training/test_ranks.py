@@ -52,6 +52,15 @@ def shas(folder):
 
 
 @pytest.mark.slow
+def test_ranks_resume_into_another_folder():
+    finished(TRAIN, *merged(*QUICK, *SMALL["ppo"], "total_steps=128", "hydra.run.dir=first"))
+    before = shas("first")
+    finished(TRAIN, "resume=first", "total_steps=256", "hydra.run.dir=copy")
+    assert shas("first") == before != shas("copy") and len({*shas("copy")}) == 1
+    assert summary("copy")["exact"] and summary("copy/ranks/1")["exact"]
+
+
+@pytest.mark.slow
 def test_an_averaged_update_equals_one_on_the_joined_batch():
     finished("-m", "tests.one_update", "rank")
     first, second = (torch.load(f"rank{rank}") for rank in (0, 1))
