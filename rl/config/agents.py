@@ -114,27 +114,19 @@ def connect(agent: Agent, buffer: Buffer, spec: EnvSpec) -> None:
 
 
 class AgentCheck:
-    """Each call refuses what has been done to the agent since now and would go wrong in silence."""
+    """Each call refuses what has been done to the agent and would go wrong in silence."""
 
     def __init__(self, agent: Agent) -> None:
-        self._agent, self._layers = agent, self._layers_of(agent)
-
-    @staticmethod
-    def _layers_of(agent: Agent) -> set[tuple[str, str]]:
-        return {(name, type(module).__name__) for name, module in agent.policy.named_modules()}
+        self._agent = agent
 
     def __call__(self) -> None:
-        if changed := sorted(self._layers_of(self._agent) ^ self._layers):
-            raise ConfigError(
-                f"The policy's {changed[0][0]} has become another kind of layer, which evaluation and "
-                "the saved policy would lack. Build it so in the net, or in the agent's constructor."
-            )
         refuse_stale_targets(self._agent)
         refuse_unowned(self._agent)
 
 
 def networks(config: Config, kind: Any, spec: EnvSpec) -> dict[str, NetFactory]:
-    known, images, nets = inherited_parameters(kind), Preprocessor(spec, False).images, {}
+    known, encoder, nets = inherited_parameters(kind), Preprocessor(spec, False), {}
+    images = encoder.images or encoder.grids
     if "net" in known and "net" not in config["agent"]:
         nets["net"] = NetFactory(recipe(config["net"], "net"), images)
     if own := config.get("critic_net"):

@@ -36,6 +36,8 @@ def refuse_mistakes(agent: Agent, config: Config, spec: EnvSpec, overrides: Sequ
             "nothing. Pass it up to super().__init__, or give your attribute another name."
         )
     typed = {key_of(override) for override in overrides if not override.startswith("~")}
+    if typed & {"net", "net._target_"} and "net" not in inherited_parameters(_target(config, "agent")):
+        raise ConfigError("net has no effect, as the agent takes no net. Leave it out.")
     for key, why in _idle(agent, config, spec):
         section, _, name = key.partition(".")
         if name not in config[section]:

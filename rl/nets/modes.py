@@ -1,10 +1,15 @@
 """Training and evaluation mode. An agent rests in evaluation mode, and leaves it only to learn."""
 
+import contextlib
 import logging
+from collections.abc import Iterator
+from functools import partial
 
 from torch import nn
 
 log = logging.getLogger(__name__)
+
+_KEPT = "_kept_in_evaluation_mode"  # The agent's attribute that lists such parts, so that checkpoints do too.
 
 
 def is_shipped(kind: type) -> bool:
@@ -20,28 +25,65 @@ class TrainingMode:
 
     def __init__(self, agent: nn.Module) -> None:
         self._agent = agent
-        self._flagged: list[nn.Module] = []
-        self._kept: list[nn.Module] = []
-        self._flag(agent, "", deliberate=False)
-        self._overridden = any(type(module).train is not nn.Module.train for module in self._flagged)
+        self._parts: dict[nn.Module, str] = {}  # Those whose mode can matter, with their paths.
+        self._first: list[str] = []
+        self._find(agent, "", deliberate=False)
+        self._overridden = any(type(module).train is not nn.Module.train for module in self._parts)
+        self._paths = ""
+        self._keep(" ".join(self._first))
         agent.eval()
 
-    def _flag(self, module: nn.Module, path: str, deliberate: bool) -> bool:
+    def _find(self, module: nn.Module, path: str, deliberate: bool) -> bool:
         if getattr(module, "is_target", False):
             return False
         if deliberate and not module.training and module is not getattr(self._agent, "policy", None):
-            log.info("The agent's %s was put in evaluation mode, and stays so while it learns.", path)
-            self._kept.append(module)
-            return False
+            self._first.append(path)
         children = module.named_children()
-        inner = [self._flag(child, f"{path}.{name}".lstrip("."), module.training) for name, child in children]
+        inner = [self._find(child, f"{path}.{name}".lstrip("."), module.training) for name, child in children]
         modeless = type(module) in (nn.ModuleList, nn.ParameterList) or is_shipped(type(module))
         modeless &= not getattr(module, "has_modes", False)
         if matters := any(inner) or not modeless:
-            self._flagged.append(module)
+            self._parts.setdefault(module, path)
         return matters
 
+    def _keep(self, paths: str) -> None:
+        for path in set(paths.split()) - set(self._paths.split()):
+            log.info("The agent's %s was put in evaluation mode, and stays so while it learns.", path)
+        self._paths, self._kept = paths, [self._agent.get_submodule(path) for path in paths.split()]
+        resting = {inner for module in self._kept for inner in module.modules()}
+        self._flagged = [module for module in self._parts if module not in resting]
+
+    @contextlib.contextmanager
+    def heeding_calls(self) -> Iterator[None]:
+        """Around a callback: a part's `eval()` or `train()` then decides its mode in the rounds that follow.
+
+        The agent rests in evaluation mode, so only the call itself shows what is wanted.
+        """
+        calls: list[tuple[nn.Module, bool]] = []
+        parts = [module for module in self._parts if "train" not in vars(module)]
+        for module in parts:
+            vars(module)["train"] = partial(_noted_train, calls, module)
+        try:
+            yield
+        finally:
+            for module in parts:
+                del vars(module)["train"]
+            if calls:
+                self._heed(calls)
+
+    def _heed(self, calls: list[tuple[nn.Module, bool]]) -> None:
+        kept, whole = vars(self._agent).get(_KEPT, self._paths).split(), ("", "policy")
+        for module, training in calls:
+            if (path := self._parts[module]) not in whole:
+                kept = [each for each in kept if not f"{each}.".startswith(f"{path}.")] + [path] * (
+                    not training
+                )
+        vars(self._agent)[_KEPT] = " ".join(kept)
+        self._agent.eval()
+
     def _set(self, training: bool) -> None:
+        if (paths := vars(self._agent).get(_KEPT, self._paths)) != self._paths:
+            self._keep(paths)
         if self._overridden:
             self._agent.train(training)
             for module in self._kept:
@@ -55,6 +97,13 @@ class TrainingMode:
 
     def __exit__(self, *exception: object) -> None:
         self._set(False)
+
+
+def _noted_train(calls: list[tuple[nn.Module, bool]], module: nn.Module, mode: bool = True) -> nn.Module:
+    count = len(calls)
+    type(module).train(module, mode)
+    calls[count:] = [(module, mode)]  # In place of its children's.
+    return module
 
 
 class evaluation_mode:  # In lower case, like torch.no_grad.
