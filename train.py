@@ -17,8 +17,9 @@ def train(run: "Run") -> dict[str, Any]:
     """Build the parts and hand them to the loop. `rl.fit` comes here too."""
     # What is slow to import comes only here, so that --help and a misspelt key answer at once.
     from rl.accel.choice import chosen_accelerator, chosen_device
-    from rl.config.agents import build_agent
+    from rl.config.agents import build_agent, connect
     from rl.config.envs import EnvRecipes
+    from rl.config.mistakes import refuse_mistakes
     from rl.config.nodes import inherited_parameters, keys_of, partials
     from rl.core.seeding import Role, derived_seed
     from rl.runs.reading import as_stored
@@ -61,6 +62,9 @@ def train(run: "Run") -> dict[str, Any]:
         if "goal_rules" in inherited_parameters(make_buffer.func):
             make_buffer.keywords["goal_rules"] = run.closing(env.goal_rules())
         buffer = make_buffer(spec=spec, needs=agent.needs, device=device, seed=own_seed)
+    connect(agent, buffer, spec)
+    if run.saved is None:
+        refuse_mistakes(agent, config, spec, run.request.overrides)
 
     callbacks = {}
     for name, node in nodes.callbacks.items():

@@ -14,7 +14,7 @@ from omegaconf import DictConfig
 
 from rl.config.keys import key_of
 
-EDITION = 2
+EDITION = 3
 PLAN = "sweep.json"
 
 
@@ -25,7 +25,7 @@ def edition_of(plan: dict[str, Any]) -> int:
 def in_edition(edition: int, choices: Any, overrides: list[str]) -> list[str]:
     """`overrides`, with that edition's file in place of each of Hydra's `choices` that has changed since."""
     files, earlier = GlobalHydra.instance().config_loader().get_sources(), {}
-    for group in ("tuned", "tuned_vec", "experiment"):
+    for group in ("tuned", "tuned_vec", "experiment", "buffer"):
         for number in reversed(range(edition, EDITION)):
             name = f"edition_{number}/{choices.get(group)}"
             if any(source.is_config(f"{group}/{name}") for source in files):

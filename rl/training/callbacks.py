@@ -1,5 +1,6 @@
 """Calling a run's callbacks, and what they may do to it."""
 
+import contextlib
 import json
 import math
 from typing import TYPE_CHECKING, Any
@@ -67,7 +68,12 @@ class Callbacks:
     def call(self, hook: str, *arguments: Any) -> None:
         for callback in self._callbacks.values():
             try:
-                getattr(callback, hook)(self, *arguments)
+                with (
+                    contextlib.nullcontext()
+                    if hook == "on_start"
+                    else self._run.training_mode.heeding_calls()
+                ):
+                    getattr(callback, hook)(self, *arguments)
             except Exception as error:
                 self.failure = self.failure or error
         if self._callbacks:

@@ -1,6 +1,6 @@
 """The training loop: collect, learn, then log, evaluate or checkpoint when due."""
 
-from rl.core.agent import Progress
+from rl.core.agent import Progress, add_round
 from rl.ops.returns import shared_rewards
 from rl.training.run import Run
 from rl.training.unread import RefuseUnread
@@ -27,7 +27,7 @@ def train(run: Run) -> None:
                     "rewards": shared_rewards(rows["rewards"], rows["alive"], settings.team_reward)
                 }
             progress = Progress(new_steps, before / settings.total_steps, after / settings.total_steps)
-            run.buffer.add(rows, progress)
+            add_round(run.buffer, rows, progress)
             run.add_metrics(run.agent.learn(run.buffer, progress))
         run.callbacks.call("on_round")
 

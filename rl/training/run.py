@@ -158,7 +158,8 @@ class Run:
                 seed_global_streams(derived_seed(settings.seed, Role.LEARNER, ranks.rank()))
         self._check_agent = AgentCheck(agent)
         self.callbacks.call("on_start")
-        self._training_mode = TrainingMode(agent)
+        self.attributes.changes()  # What that has set is saved from now on, even once it is set back.
+        self.training_mode = TrainingMode(agent)
         self._shared_statistics = batch_norms(agent) if ranks.count() > 1 else []
         self._loss_totals = [module.loss_total for module in agent.modules() if isinstance(module, Optimizer)]
         lost = state.load_learner(self, saved) if saved else []
@@ -252,7 +253,7 @@ class Run:
     @contextlib.contextmanager
     def learning(self) -> Iterator[None]:
         began = perf_counter() - self.accelerator.seconds
-        with self._training_mode, self._precision:
+        with self.training_mode, self._precision:
             yield
         for layer in self._shared_statistics:
             for statistic in (layer.get_buffer("running_mean"), layer.get_buffer("running_var")):
