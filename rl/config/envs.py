@@ -22,7 +22,7 @@ from rl.envs.check import check_env
 from rl.envs.goals import GoalRules
 from rl.envs.gym import find_spec, make_gym
 from rl.envs.teams import as_gymnasium
-from rl.envs.wrapped import Wrapped
+from rl.envs.wrapped import OwnStatistics, Wrapped
 from rl.system.random_streams import global_streams_kept
 from rl.system.recipe import Recipe
 from rl.system.resources import own_cores
@@ -64,8 +64,10 @@ class EnvRecipes:
             tuple(recipe(node, f"{section}.{name}") for name, node in config.get(section, {}).items())
             for section in ("wrappers", "train_wrappers")
         )
-        self.single = Wrapped(self._bare, wrappers, strict=not stored)  # As it is evaluated.
-        self.for_training = self._batch() or dataclasses.replace(self.single, train_wrappers=train_wrappers)
+        strict = not stored
+        self.single = Wrapped(self._bare, wrappers, (), strict, OwnStatistics(strict))  # As it is evaluated.
+        shaped = Wrapped(self._bare, wrappers, train_wrappers, strict, OwnStatistics(strict))
+        self.for_training = self._batch() or (shaped if train_wrappers else self.single)
         self._is_batch = not isinstance(self.for_training, Wrapped)
         if self._is_batch and (given := wrappers + train_wrappers):
             raise ConfigError(
@@ -82,7 +84,8 @@ class EnvRecipes:
         if self.on_device:
             return self._in_torch(self._config["env"])
         if self._vec.target is ExternalEnvs:
-            return for_external(self._bare, self._vec.arguments.get("autoreset_mode"))
+            make = for_external(self._bare, self._vec.arguments.get("autoreset_mode"))
+            return partial(OwnStatistics(strict=not self._stored).checked, make)
         if self._vec.target.__module__ == "rl.vec.mujoco":
             return for_mujoco(self._bare)
         return for_envpool(self._bare, stored=self._stored) if self._pooled else None

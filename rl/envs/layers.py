@@ -90,6 +90,12 @@ def is_simulator(layer: Any) -> bool:
     return _is_from(layer, _SIMULATORS)
 
 
+def is_known(layer: Any) -> bool:
+    """Whether it is a wrapper of Gymnasium's, PettingZoo's or ours that runs no function of the user's."""
+    theirs = _is_from(layer, ("gymnasium.", *_KNOWN)) and not type(layer).__name__.startswith("Transform")
+    return theirs or type(layer) in _EPISODIC or isinstance(layer, Bookkeeping)
+
+
 def is_library(layer: Any, method: str) -> bool:
     """Whether this method of it is Gymnasium's, a known simulator's, or ours."""
     module = getattr(getattr(layer, method, None), "__module__", "")

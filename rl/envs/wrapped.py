@@ -2,7 +2,8 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Iterable
+import threading
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,10 +16,12 @@ from rl.core.layout import Layout, difference
 from rl.core.outcomes import UNSHAPED_RETURN
 from rl.envs.contract import one_flag, one_number, watch_first_calls
 from rl.envs.layers import ONLY_ITSELF, is_library, layers, saves_itself
+from rl.envs.statistics import running_in
 from rl.envs.wrappers import Bookkeeping
 from rl.system.recipe import Recipe
 
 _INSTEAD = {"observation": "agent.normalize_observations=true", "reward": "agent.normalize_rewards=true"}
+_one_trial_at_a_time = threading.RLock()
 
 
 class UnshapedReturn(Bookkeeping):
@@ -76,6 +79,7 @@ class Wrapped:
     wrappers: tuple[Recipe, ...] = ()
     train_wrappers: tuple[Recipe, ...] = ()
     strict: bool = True
+    own_statistics: "OwnStatistics | None" = None
 
     def __call__(self, **keys: Any) -> Any:
         env = self.make(**keys)
@@ -83,8 +87,13 @@ class Wrapped:
             watch_first_calls(env)
         env = evaluated = functools.reduce(_applied, self.wrappers, env)
         refuse_running_statistics(layers(env), self.strict)
-        if not self.train_wrappers:
-            return env
+        env = self._for_training(env) if self.train_wrappers else env
+        if self.own_statistics is not None:
+            self.own_statistics.refuse(env, evaluated)
+        return env
+
+    def _for_training(self, evaluated: Any) -> Any:
+        env = evaluated
         if not isinstance(env, gymnasium.Env):
             raise ConfigError(
                 f"{self.train_wrappers[0].key} cannot apply to a team, whose unshaped returns could not be "
@@ -148,38 +157,58 @@ def running_statistics(wrapper: str, what: str) -> str:
 
 
 def refuse_running_statistics(every: Iterable[Any], strict: bool) -> None:
-    """Evaluation's envs would start with no statistics, and a saved policy would have none."""
+    """Of Gymnasium's normalisers. Evaluation's envs would start with none, and a saved policy have none."""
     for layer in every:
         if what := _normalized(layer):
-            message = running_statistics(type(layer).__name__, what)
-            if strict and _surely_running(layer):
-                raise ConfigError(message)
-            warn_once(message if _surely_running(layer) else message.replace(" keeps ", " seems to keep "))
+            _refuse(layer, what, strict)
+
+
+def _refuse(layer: Any, what: str, strict: bool) -> None:
+    message = running_statistics(type(layer).__name__, what)
+    if strict:
+        raise ConfigError(message)
+    warn_once(message)
 
 
 def _normalized(layer: Any) -> str | None:
-    """What a wrapper with running statistics changes by them."""
-    if not hasattr(layer, "env") or not getattr(layer, "update_running_mean", True):
-        return None
-    if not _surely_running(layer):
-        if is_library(layer, "step") and is_library(layer, "observation"):
-            return None
-        holders = (layer, *vars(layer).values())
-        if not any(
-            _names_moments(getattr(holder, "__dict__", ())) for holder in holders if holder is not layer.env
-        ):
-            return None
-    return "reward" if "reward" in type(layer).__name__.lower() else "observation"
+    if isinstance(layer, (wrappers.NormalizeObservation, wrappers.vector.NormalizeObservation)):
+        return "observation" if layer.update_running_mean else None
+    if isinstance(layer, (wrappers.NormalizeReward, wrappers.vector.NormalizeReward)):
+        return "reward" if layer.update_running_mean else None
+    return None
 
 
-def _surely_running(layer: Any) -> bool:
-    kinds = (wrappers.NormalizeObservation, wrappers.NormalizeReward)
-    vector = (wrappers.vector.NormalizeObservation, wrappers.vector.NormalizeReward)
-    return isinstance(layer, (*kinds, *vector))
+class OwnStatistics:
+    """Refuses running statistics in anyone else's wrappers. It tries one env in each process."""
+
+    def __init__(self, strict: bool) -> None:
+        self._strict, self._tried = strict, False
+
+    def refuse(self, env: Any, evaluated: Any) -> None:
+        """The layers outside `evaluated` are for training, and may do to rewards what they like."""
+        with _one_trial_at_a_time:
+            for layer in () if self._tried else _all_layers(env):
+                is_evaluated = any(layer is own for own in _all_layers(evaluated))
+                if what := running_in(layer, rewards=is_evaluated):
+                    _refuse(layer, what, self._strict)
+            self._tried = True
+
+    def checked(self, make: Callable[..., Any], **keys: Any) -> Any:
+        """A vector env from outside."""
+        envs = make(**keys)
+        try:
+            self.refuse(envs, envs)
+        except ConfigError:
+            envs.close()
+            raise
+        return envs
 
 
-def _names_moments(names: Any) -> bool:
-    words = {word for name in names for word in name.lower().split("_")}
-    return bool(
-        {"mean", "mu"} & words and {"var", "variance", "std", "m2"} & words and {"count", "n"} & words
-    )
+def _all_layers(env: Any) -> Iterator[Any]:
+    """Of a vector env too, with its first sub-env's if that is in this process."""
+    while isinstance(env, gymnasium.vector.VectorWrapper):
+        yield env
+        env = env.env
+    if isinstance(env, gymnasium.vector.VectorEnv):
+        env = next(iter(getattr(env, "envs", ())), None)
+    yield from layers(env)

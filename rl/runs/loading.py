@@ -11,7 +11,7 @@ from torch import nn
 
 from rl.config.agents import build_agent
 from rl.config.given import Given
-from rl.config.nodes import agent_node, located, recipe
+from rl.config.nodes import agent_node, inherited_parameters, located, recipe, unwrapped
 from rl.core.errors import ConfigError
 from rl.core.spec import EnvSpec
 from rl.runs.checkpoints import Checkpoints
@@ -41,10 +41,14 @@ def open_policy(run_dir: str | os.PathLike[str], which: str | int, given: Given)
         if own := (unnamed | given).get(key):
             config[key], node = node | {"_target_": own}, {k: v for k, v in node.items() if k != "_target_"}
         _refuse_other_calls(node, key, is_net=key != "agent")
+    make = recipe(agent_node(config), "agent")
+    if "net" in given and (
+        "net" in config["agent"] or "net" not in inherited_parameters(unwrapped(make.target))
+    ):
+        raise ConfigError("This run's agent builds its own networks, and takes no net. Leave that out.")
     spec = EnvSpec.from_json(blueprint["spec"])
     with global_streams_kept():
-        make, cpu = recipe(agent_node(config), "agent"), torch.device("cpu")
-        policy = build_agent(make, config, spec, cpu, blueprint.get("seed", 0)).policy
+        policy = build_agent(make, config, spec, torch.device("cpu"), blueprint.get("seed", 0)).policy
     try:
         load_weights(policy.requires_grad_(False).eval(), saved["policy"])
     except RuntimeError as error:

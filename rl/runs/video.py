@@ -11,6 +11,7 @@ import torch
 from rl.config.nodes import parameters
 from rl.core.errors import ConfigError
 from rl.envs.wrapped import Wrapped
+from rl.envs.wrappers import with_copies
 from rl.runs.arguments import required
 from rl.runs.saved_policy import SavedPolicy
 
@@ -24,7 +25,7 @@ def _drawing(make: Wrapped) -> Iterator[Any]:
         env = make(**drawn)
     else:
         env = make(kwargs=(recipe.arguments.get("kwargs") or {}) | drawn) if "kwargs" in known else make()
-    with contextlib.closing(env):
+    with contextlib.closing(with_copies(env)):
         if (
             getattr(env, "render_mode", None) != "rgb_array"
             or "rgb_array" not in env.metadata["render_modes"]

@@ -70,8 +70,11 @@ class Memento:
         if part := _data(name, value):
             self._parts.append(part)
         if isinstance(value, (dict, list, tuple, set, collections.deque)):
-            inner = value.values() if isinstance(value, dict) else value
-            yield from ((name, item) for item in (inner if 0 < len(value) <= _MOST_ITEMS else ()))
+            items = value.items() if isinstance(value, dict) else enumerate(value)
+            for key, item in items if len(value) <= _MOST_ITEMS else ():
+                # Each torch module has a dozen empty ones.
+                if not (type(key) is str and "_hooks" in key and isinstance(item, dict) and not item):
+                    yield name, item
         elif isinstance(value, type):
             yield from self._enter_class(value)
         elif isinstance(value, types.FunctionType):

@@ -1,10 +1,12 @@
 """A probe: real observations with a policy's actions for them, to which every copy of that policy is held."""
 
 import collections
+import contextlib
 import math
 from typing import Any
 
 import torch
+from torch import nn
 
 from rl.core.agent import Policy
 from rl.core.envs import INFO
@@ -68,6 +70,34 @@ def misfit(policy: Policy, probe: Probe, same_arithmetic: bool = False) -> str |
     tolerance, near_ties = (1e-4, rows // 200) if same_arithmetic else (1e-2, math.ceil(rows / 50) - 1)
     wrong = _wrong_rows(probe["answers"], answers, tolerance)
     return f"acts otherwise on {wrong} of {rows} real observations" if wrong > near_ties else None
+
+
+def outputs(policy: Policy, probe: Probe) -> list[torch.Tensor]:
+    """Of the outermost modules that acting calls. They show a change that no action does yet."""
+    found, calling = [], []
+
+    def leave(module: nn.Module, inputs: Any, output: Any) -> None:
+        calling.pop()
+        if not calling and torch.is_tensor(output):
+            found.append(output.flatten()[None].to("cpu", torch.float32, copy=True))
+
+    device = next(policy.parameters(), torch.zeros(())).device
+    step, carry = (
+        {name: field.to(device) for name, field in probe[key].items()} for key in ("step", "carry")
+    )
+    with contextlib.ExitStack() as handles:
+        for module in policy.modules():
+            if module is not policy and not isinstance(module, torch.jit.ScriptModule):
+                handles.enter_context(
+                    module.register_forward_pre_hook(lambda *_: calling.append(0), prepend=True)
+                )
+                handles.enter_context(module.register_forward_hook(leave))
+        _answers(policy, step, carry, noisy=False)
+    return found
+
+
+def are_close(one: list[torch.Tensor], other: list[torch.Tensor]) -> bool:
+    return len(one) == len(other) and not (one and _wrong_rows(one, other, 1e-3))
 
 
 @torch.no_grad()

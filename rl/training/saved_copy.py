@@ -16,7 +16,7 @@ from rl.core.spec import EnvSpec
 from rl.system import distributed
 from rl.system.attributes import IN_WEIGHTS, PROBE, Attributes, set_weights
 from rl.system.memento import Memento
-from rl.system.probes import Observations, Probe, misfit
+from rl.system.probes import Observations, Probe, are_close, misfit, outputs
 from rl.system.random_streams import global_streams_kept
 from rl.system.replicas import differences, global_hooks, hooks, structure, unlike
 
@@ -67,20 +67,23 @@ class SavedCopy:
         return self._agent.policy.state_dict() | ({IN_WEIGHTS: changes} if changes else {})
 
     def _error(self, probe: Probe | None) -> ConfigError | None:
+        live = self._agent.policy
+        causes: list[str] = []
         lost: list[str] = []
         on_cpu = all(parameter.is_cpu for parameter in self._agent.parameters())
         try:
             policy = self._copy = self._copy or self._built()
-            weights = self._weights()
+            weights, causes = self._weights(), differences(structure(live), structure(policy))
+            wanted = outputs(live, probe) if causes and probe and on_cpu else None
             with self._as_in_a_new_process():
                 lost = set_weights(policy, weights)
                 found = misfit(policy, probe, on_cpu) if probe else "is incomplete" if lost else None
+                if not found and probe and wanted and not are_close(wanted, outputs(policy, probe)):
+                    found = "has networks that give other outputs"
         except Exception as error:
             found = f"cannot be built again ({' '.join(str(error).split())[:200]})"
         if found is None:
             return None
-        live = structure(self._agent.policy)
-        causes = differences(live, live if self._copy is None else structure(self._copy))
         causes += [f"the attribute {name}, which cannot be saved" for name in lost]
         return unlike(f"The saved policy {found}", causes + self._as_built.changed())
 

@@ -139,12 +139,6 @@ class Levels(gymnasium.Wrapper):
         self.level = state["level"]
 
 
-class OnlySuccesses(gymnasium.Wrapper):
-    def step(self, action):
-        *rest, info = self.env.step(action)
-        return *rest, {"is_success": True} if info["is_success"] is True else {}
-
-
 def vector(num_envs, mode="NextStep", **kwargs):
     return SyncVectorEnv([lambda: Errands(**kwargs)] * num_envs, autoreset_mode=mode)
 

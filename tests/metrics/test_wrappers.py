@@ -73,11 +73,6 @@ def test_a_wrapper_that_cannot_apply_is_refused_by_name(overrides, words):
     assert all(word in message for word in words.split("|")), message
 
 
-def test_a_home_made_normalizer_is_named(capsys):
-    train("run", *CLOCK, *wrapper("wrappers", "n", f"{OWN}.OwnNormalizer"))
-    assert "OwnNormalizer seems to keep running statistics" in "".join(capsys.readouterr())
-
-
 def test_lives_do_not_cut_up_the_logged_return():
     train("run", *SHORT, *probe("Clock", length=6), *wrapper("train_wrappers", "lives", f"{OWN}.Lives"))
     assert {(row["train/return"], row["train/shaped_return"]) for row in rows("run", "train/return")} == {
