@@ -188,6 +188,7 @@ class ExternalEnvs(VectorTensors):
         return None
 
     def check(self, rows: Tensors) -> None:
+        super().check(rows)
         if self._masked is not None:
             self._masked.check(rows)
             if rows[FINAL].any():  # It gives its last observations, so nothing is masked.

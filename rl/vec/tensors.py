@@ -17,6 +17,7 @@ from rl.core.spec import EnvSpec
 from rl.envs.teams import FLAGS, OUTCOMES
 from rl.system.shared import packed_arrays, packed_size
 from rl.vec.info_fields import info_fields, outcomes
+from rl.vec.precision import WATCHED_STEPS, Precision
 from rl.vec.successes import Successes
 
 
@@ -37,6 +38,7 @@ class VectorTensors:
         dtypes = spec.observation_dtypes | (spec.state_dtypes if spec.team else {})
         self._floats = ["rewards", *(name for name, dtype in dtypes.items() if dtype.kind == "f")]
         self._steps = 0
+        self._precision = Precision(spec)
 
     def show_infos(self, shapes: InfoShapes) -> None:
         self._info_shapes = shapes
@@ -63,6 +65,8 @@ class VectorTensors:
     ) -> dict[str, np.ndarray]:
         if self._infos or self._successes.open:
             self._successes.step(self._infos, first, terminated, truncated, self.outcomes)
+        if self._steps < WATCHED_STEPS:
+            self._precision.watch(observations)
         if self.spec.team:
             arrays = self._team_arrays(observations, first)
         else:
@@ -100,7 +104,8 @@ class VectorTensors:
         }
 
     def check(self, rows: Tensors) -> None:
-        """Each step was checked as it came."""
+        """The rest was checked as each step came."""
+        self._precision.check()
 
     def accelerate(self, wrap: Accelerate) -> None:
         """There is no tensor code here to compile."""
