@@ -7,7 +7,7 @@ agent:
   critics: 2
   temperature: 1.0                  # At the start.
   learn_temperature: true
-  target_entropy: null              # null: minus the number of action parts; if Discrete, 0.98 of the most.
+  target_entropy: null              # null: minus the number of action parts; if Discrete, 0.3 of the most.
   tau: 0.005
   rollout_steps: 1                  # Steps of each sub-env in a round.
   replay_ratio: 1.0                 # Updates for each env step, however many envs there are.

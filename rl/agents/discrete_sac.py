@@ -17,7 +17,7 @@ from rl.nets.modes import evaluation_mode
 from rl.nets.preprocessor import Preprocessor
 from rl.ops.distributions import gumbel
 
-_ENTROPY_SHARE = 0.2  # The default target, as a share of the most entropy there can be.
+_ENTROPY_SHARE = 0.3  # The default target, as a share of the most entropy there can be.
 
 
 class SoftmaxPolicy(Policy):
@@ -54,18 +54,23 @@ class SoftmaxPolicy(Policy):
 
 
 class DiscreteSAC(SAC):
-    """The critics value every action at once, so both losses are exact means over the actions."""
+    """The critics value every action at once, so both losses are exact means over the actions.
+
+    Targets use the critics' mean. The paper's minimum is lowest in states that have not been seen, so the
+    policy keeps away from them, and on Acrobot never finds the goal.
+    """
 
     policy: Any
     policy_class: Any = SoftmaxPolicy
     takes_lap = True
+    pessimistic = False  # Whether targets use that minimum.
     fresh_on_warm_start = (*SAC.fresh_on_warm_start, "entropy_share")
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._by_default = self.target_entropy == DiscreteSAC.usual_entropy(self)
         self.register_buffer("entropy_share", torch.tensor(_ENTROPY_SHARE, dtype=torch.float64))
-        self.register_load_state_dict_pre_hook(_keep_the_share)
+        self.register_load_state_dict_pre_hook(_keep_the_defaults)
 
     def usual_entropy(self) -> float:
         return _ENTROPY_SHARE * math.log(self.policy.choices)
@@ -81,7 +86,8 @@ class DiscreteSAC(SAC):
             features = self.policy.encoder(batch.next_observations)
             logs = self.policy.log_probs(features, batch.next_observations)
             probabilities = logs.exp()
-            next_values = (probabilities * self.target_critics(features).amin(0)).sum(-1)
+            each = self.target_critics(features)
+            next_values = (probabilities * (each.amin(0) if self.pessimistic else each.mean(0))).sum(-1)
             next_values -= self.log_temperature.exp() * (probabilities * logs).sum(-1)
         values = self.critics(self.policy.encoder(batch.observations))
         taken = batch.actions.expand(len(values), -1, -1, -1)
@@ -107,8 +113,10 @@ class DiscreteSAC(SAC):
         return most * (self.target_entropy / math.log(self.policy.choices))
 
 
-def _keep_the_share(agent: DiscreteSAC, state: dict[str, Any], prefix: str, *_: Any) -> None:
-    """A resumed run keeps the default that it began with. Checkpoints that lack it had the paper's."""
+def _keep_the_defaults(agent: DiscreteSAC, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    """A resumed run keeps the defaults that it began with. Checkpoints without the share had the paper's."""
+    if f"{prefix}entropy_share" not in state:
+        agent.pessimistic = True
     share = state.setdefault(f"{prefix}entropy_share", torch.tensor(0.98, dtype=torch.float64))
     if agent._by_default:
         vars(agent)["target_entropy"] = share.item() * math.log(agent.policy.choices)

@@ -139,7 +139,10 @@ class Ring:
             values = values.flatten(0, 1).to(self.device)
             if name not in self.fields:
                 self._allocate(name, values)
-            self.fields[name].index_copy_(0, slots[: len(values)], values)
+            field = self.fields[name]  # A stored run's may be float32 where new rows are float64.
+            field.index_copy_(
+                0, slots[: len(values)], values if values.dtype == field.dtype else values.to(field)
+            )
 
     def gather(self, slots: Tensor, weights: Tensor | None = None) -> Any:
         """What the agent needs, from these slots on, and on the learner's device."""
