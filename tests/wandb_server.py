@@ -15,6 +15,7 @@ class Run:
     fields: dict = field(default_factory=dict)  # As the client names them: project, groupName, tags...
     lines: dict = field(default_factory=dict)  # Of each streamed file, by their offsets.
     exit_code: int | None = None
+    stopped: bool = False  # The Stop button.
 
     def file(self, name):
         return [line for _, line in sorted(self.lines.get(f"wandb-{name}", {}).items())]
@@ -63,6 +64,8 @@ class Server:
             return {"upsertBucket": {"bucket": self._bucket(name), "inserted": inserted}}
         if "RunResumeStatus" in query:
             return {"model": {"bucket": self._bucket(given["name"]) if given["name"] in self.runs else None}}
+        if "RunStoppedStatus" in query:
+            return {"project": {"run": {"stopped": self.runs[given["runId"]].stopped}}}
         if "createRunFiles" in query:
             files = [{"name": name, "uploadUrl": f"{self.url}/upload"} for name in given["files"]]
             return {"createRunFiles": {"runID": given["run"], "uploadHeaders": [], "files": files}}
@@ -95,7 +98,7 @@ class Server:
             run.lines.setdefault(file, {}).update(enumerate(chunk["content"], chunk["offset"]))
         if given.get("complete"):
             run.exit_code = given["exitcode"]
-        return {"exitcode": None, "limits": {}}
+        return {"exitcode": None, "limits": {}, "stopped": run.stopped}
 
 
 class _Handler(BaseHTTPRequestHandler):

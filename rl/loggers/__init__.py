@@ -7,7 +7,10 @@ from typing import Any
 class Logger:
     """`logger=none`, and the methods that any other logger has."""
 
-    asks_to_stop = False  # Set from any thread, as by W&B's Stop button. The run then ends as at Ctrl-C.
+    @property
+    def asks_to_stop(self) -> bool:
+        """As after W&B's Stop button. The run then ends as at Ctrl-C."""
+        return False
 
     def begin(self, run_dir: Path, run_id: str, label: str, config: dict[str, Any]) -> None:
         """`run_id` stays the same when a run is resumed. `label` names its env and agent."""

@@ -8,6 +8,9 @@ from typing import Any
 
 from tqdm import tqdm
 
+from rl.core.numbers import shown
+from rl.core.outcomes import CUT_EPISODES
+
 _LINE_SECONDS = 5.0
 
 
@@ -47,21 +50,22 @@ class Terminal:
             self._bar.set_postfix_str(returns, refresh=False)
         elif "eval/return" in row:
             print(f"{self._prefix}step {steps:,}: {self._returns['eval']}", flush=True)
-        elif now - self._printed >= _LINE_SECONDS:
+        elif "train/episodes" in row and now - self._printed >= _LINE_SECONDS:  # Not a callback's row.
             self._printed = now
             rate = max(steps - self._start[0], 1) / (now - self._start[1])
             left = tqdm.format_interval(max(self._total - steps, 0) / rate)
-            shown = self._returns.get("return", "no episode has ended")
+            last = self._returns.get(
+                "return", "no return yet" if row["train/episodes"] else "no episode has ended"
+            )
             print(
-                f"{self._prefix}step {steps:,} of {self._total:,}: {shown}, {rate:,.0f} steps/s, {left} left",
+                f"{self._prefix}step {steps:,} of {self._total:,}: {last}, {rate:,.0f} steps/s, {left} left",
                 flush=True,
             )
 
     def _listed(self, row: dict[str, float], prefix: str) -> str:
         values = {name: row[key] for name in self._shown if (key := f"{prefix}/{name}") in row}
-        return ", ".join(
-            f"{n} {v:.1f}" if n.endswith("return") else f"{n} {v:.3g}" for n, v in values.items()
-        )
+        cut = f" ({count:.0f} cut off)" if (count := row.get(f"{prefix}/{CUT_EPISODES}")) else ""
+        return ", ".join(f"{name} {shown(value)}" for name, value in values.items()) + cut
 
     def close(self) -> None:
         if self._bar is not None:

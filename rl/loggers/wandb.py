@@ -19,10 +19,13 @@ from typing import Any
 from rl.core import checks
 from rl.loggers import Logger, video_path
 from rl.loggers.wandb_client import Client, ClientError, Part
+from rl.system.files import write_text
 
 log = logging.getLogger(__name__)
 
+_ADDRESS = "address.json"
 _CLIENT_SECONDS = 10.0  # For the client's own work in one call, on top of its wait for the server.
+_POLL_SECONDS = 1.0  # Between two looks at the Stop button, while no row comes.
 _INTERRUPTED_SECONDS = 60.0  # Half of Slurm's notice: submitit requeues a job only after `close`.
 
 
@@ -47,6 +50,10 @@ class WandbLogger(Logger):
             self._options["tags"] = [str(tag) for tag in (tags if isinstance(tags, list) else [tags])]
         self._delivery = _Delivery(checks.positive("timeout", timeout))
 
+    @property
+    def asks_to_stop(self) -> bool:
+        return self._delivery.stopped
+
     def begin(self, run_dir: Path, run_id: str, label: str, config: dict[str, Any]) -> None:
         self._run_dir = run_dir.absolute()
         shared = {key: value for key, value in config.items() if key not in ("seed", "logger")}
@@ -56,10 +63,13 @@ class WandbLogger(Logger):
             "group": os.environ.get("WANDB_RUN_GROUP", f"{label}-{digest}"),
             "name": os.environ.get("WANDB_NAME", f"{label}-seed{config['seed']}"),
         }
+        defaults |= {"id": run_id} | (
+            {"entity": entity} if (entity := os.environ.get("WANDB_ENTITY")) else {}
+        )
         if "WANDB_SWEEP_ID" in os.environ:  # Its agent has chosen the id, and looks for the result there.
-            run_id = os.environ.get("WANDB_RUN_ID", run_id)
-        fixed = {"id": run_id, "dir": str(self._run_dir), "config": config}
-        self._delivery.begin(defaults | self._options | fixed)
+            defaults["id"] = os.environ.get("WANDB_RUN_ID", run_id)
+        options = defaults | _earlier_address(self._run_dir, run_id) | self._options
+        self._delivery.begin(options | {"dir": str(self._run_dir), "config": config}, run_id)
 
     def log(self, row: dict[str, float]) -> None:
         clip = video_path(self._run_dir, row["env_steps"]) if "eval/return" in row else None
@@ -70,6 +80,17 @@ class WandbLogger(Logger):
 
     def close(self) -> None:
         self._delivery.close()
+
+
+def _earlier_address(run_dir: Path, run_id: str) -> dict[str, str]:
+    """Where earlier starts logged. The variables that chose it, as a sweep agent's, may be gone."""
+    try:
+        return dict(json.loads((run_dir / "wandb" / _ADDRESS).read_bytes()).get(run_id, {}))
+    except (OSError, ValueError):
+        parts = sorted(
+            run_dir.glob("wandb/*run-*/run-*.wandb"), key=lambda file: file.parent.name.partition("run-")[2]
+        )
+        return {"id": parts[0].stem.removeprefix("run-")} if parts else {}
 
 
 class _Delivery:
@@ -89,9 +110,10 @@ class _Delivery:
         self._thread: threading.Thread | None = None
         self._answered = time.monotonic()
         self._abandoned = False
+        self.stopped = False  # From W&B's side.
 
-    def begin(self, options: dict[str, Any]) -> None:
-        self._options, self._folder = options, Path(options["dir"], "wandb")
+    def begin(self, options: dict[str, Any], run_id: str) -> None:
+        self._options, self._folder, self._run_id = options, Path(options["dir"], "wandb"), run_id
         self._thread = threading.Thread(target=self._run, name="wandb", daemon=True)
         self._thread.start()
 
@@ -124,7 +146,7 @@ class _Delivery:
             if part and part.url and self._has_offline_parts():
                 # Their upload will bring back an old summary and config, unless a newer part follows.
                 self._replace_client()
-                self._call("start", self._options | {"mode": "offline"}, self._timeout)
+                self._call("start", self._options | {"mode": "offline"}, self._timeout, os.getpid())
                 self._call("finish", self._summary)
                 log.info("W&B lacks an earlier part of this run. To upload it: %s", self._sync())
         except Exception as error:
@@ -141,9 +163,11 @@ class _Delivery:
         for attempt in itertools.count(1):
             try:
                 options = self._options | ({"mode": "offline"} if offline else {})
-                broken, part = part, self._call("start", options, self._timeout)
+                broken, part = part, self._call("start", options, self._timeout, os.getpid())
                 if part is None:
                     break
+                address = {key: options[key] for key in ("id", "project", "entity") if key in options}
+                write_text(self._folder / _ADDRESS, json.dumps({self._run_id: address}) + "\n")
                 if broken and not broken.url:
                     shutil.rmtree(broken.folder, ignore_errors=True)  # This part will have its rows.
                 if part.url:
@@ -166,8 +190,15 @@ class _Delivery:
     def _every_row(self) -> Iterator[str]:
         """From the first of this start, and waiting for new ones until the run ends."""
         yield from self._rows
+        looked = time.monotonic()
         while not self._has_all:
-            if (row := self._inbox.get()) is None:
+            if time.monotonic() - looked >= _POLL_SECONDS:
+                self.stopped, looked = self.stopped or self._call("was_stopped"), time.monotonic()
+            try:
+                row = self._inbox.get(timeout=_POLL_SECONDS)
+            except queue.Empty:
+                continue
+            if row is None:
                 self._has_all = True
             else:
                 self._rows.append(row)

@@ -2,6 +2,8 @@
 
 import contextlib
 import gc
+import os
+import threading
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -9,6 +11,8 @@ import psutil
 
 from rl.system.channel import Channel
 from rl.system.process import Child
+
+_EXIT_CODES = {"finished": 0, "failed": 1, "interrupted": 255}  # W&B's own client gives 255 after Ctrl-C.
 
 
 class Part(NamedTuple):
@@ -86,11 +90,15 @@ class _Output:
 
 
 class _Session:
-    def start(self, options: dict[str, Any], timeout: float) -> Part | None:
-        """None if W&B is disabled."""
-        import wandb
-        from wandb.sdk.lib import wbauth
+    def __init__(self) -> None:
+        self._stopped = threading.Event()
 
+    def start(self, options: dict[str, Any], timeout: float, learner: int) -> Part | None:
+        """None if W&B is disabled. `learner` is the id of the process that trains."""
+        import wandb
+
+        if os.environ.get("WANDB_RUN_ID") != options["id"]:  # Under a sweep's agent W&B would ignore our id.
+            os.environ.pop("WANDB_SWEEP_ID", None)
         given = {"mode": options.pop("mode")} if "mode" in options else {}
         chosen = wandb.setup(wandb.Settings(silent=True, **given)).settings
         mode, reason = chosen.mode, ""
@@ -99,17 +107,22 @@ class _Session:
         self._output = _Output()
         wandb.termsetup(chosen, self._output)
         # Its own notes on the machine and the code would describe this process; the run folder has ours.
-        settings = {"silent": True, "console": "off", "disable_git": True, "x_disable_meta": True}
+        settings: dict[str, Any] = {
+            "silent": True,
+            "console": "off",
+            "disable_git": True,
+            "x_disable_meta": True,
+        }
+        settings |= {"x_stats_pid": learner, "x_stats_track_process_tree": True, "stop_fn": self._stopped.set}
         options["resume"] = "allow"  # Offline too: `wandb sync` needs it to join the parts.
         if mode not in ("offline", "dryrun"):
             limits = {"init_timeout": timeout, "finish_timeout": timeout, "finish_timeout_raises": True}
             try:
-                # The lookup of `wandb.login`, which would go on to edit the user's settings file.
-                if wbauth.authenticate_session(host=chosen.base_url, source="manyfold", prompt=False):
-                    return self._begun(wandb.init(**options, settings=settings | limits))
-                reason = "it has no API key"
+                # This process has no terminal, so W&B cannot ask for a key.
+                return self._begun(wandb.init(**options, settings=settings | limits))
             except wandb.Error as error:
-                reason = f"it could not connect ({_first_line(error)})"
+                has_no_key = "No API key" in str(error)
+                reason = "it has no API key" if has_no_key else f"it could not connect ({_first_line(error)})"
                 wandb.teardown()
         return self._begun(wandb.init(**options, mode="offline", settings=settings))._replace(reason=reason)
 
@@ -117,7 +130,14 @@ class _Session:
         self._run = run
         run.define_metric("*", step_metric="env_steps")
         folder = Path(run.dir).parent
-        return Part(folder) if run.offline else Part(folder, run.url, run.summary.get("_step", -1) + 1)
+        if run.offline:
+            return Part(folder)
+        run.log({}, commit=False)  # It adds no row. Until the first `log`, `step` is 0 also after a resume.
+        return Part(folder, run.url, run.step)
+
+    def was_stopped(self) -> bool:
+        """By the Stop button, or by a sweep's early termination."""
+        return self._stopped.is_set()
 
     def log(self, row: dict[str, Any]) -> None:
         import wandb
@@ -130,7 +150,7 @@ class _Session:
         import wandb
 
         self._run.summary.update(summary)
-        self._run.finish(exit_code=int(summary["status"] == "failed"))
+        self._run.finish(exit_code=_EXIT_CODES[summary["status"]])
         wandb.teardown()
         if self._output.gave_up:
             raise ClientError("the server refused some of it")

@@ -230,7 +230,7 @@ def test_when_a_signal_ends_wandbs_core_each_row_still_arrives_once(server, key,
     one_start([0], "interrupted")
     one_start([1, 2, 3, 4], "interrupted", end_core)
     run = server.runs["id1"]
-    assert (run.rows, run.summary["status"], run.exit_code) == (numbered(range(5)), "interrupted", 0)
+    assert (run.rows, run.summary["status"], run.exit_code) == (numbered(range(5)), "interrupted", 255)
     assert "To upload" not in caplog.text
 
 
@@ -319,6 +319,49 @@ def test_a_wandb_failure_does_not_cost_the_run(monkeypatch, capfd):
     monkeypatch.setenv("WANDB_BASE_URL", "not a url")
     assert train("run", *LOGGED)["status"] == "finished"
     assert "W&B failed" in capfd.readouterr().err
+
+
+@pytest.mark.slow
+def test_the_stop_button_interrupts_the_run_and_its_system_metrics_are_the_learners(server, key):
+    often = {"WANDB_X_STATS_SAMPLING_INTERVAL": "0.5"}
+    endless = ("agent=sac", "buffer.capacity=1000", "logger=wandb", "total_steps=1e9", "eval.every=0")
+    with Started.training("run", *endless, "log.every=50", **often) as started:
+        (run,) = has_rows(server, 1)
+        until(lambda: "proc.memory.rssMB" in "".join(run.file("events.jsonl")))
+        rss = max(json.loads(line).get("system.proc.memory.rssMB", 0) for line in run.file("events.jsonl"))
+        assert rss > psutil.Process(started.process.pid).memory_info().rss / 2**20  # With its children's.
+        run.stopped = True
+        assert started.wait() == 128 + signal.SIGINT, started.output
+    assert (summary("run")["status"], run.summary["status"], run.exit_code) == (
+        "interrupted",
+        "interrupted",
+        255,
+    )
+    assert run.rows == rows("run")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("later", [{}, {"SWEEP_ID": "s", "RUN_ID": "another", "PROJECT": "elsewhere"}])
+def test_a_sweep_agents_run_is_resumed_under_the_agents_id(server, key, monkeypatch, later):
+    for numbers, variables in (([1, 2], {"SWEEP_ID": "s", "RUN_ID": "chosen", "PROJECT": "p"}), ([3], later)):
+        with monkeypatch.context() as patch:
+            for name, value in variables.items():
+                patch.setenv(f"WANDB_{name}", value)
+            one_start(numbers)
+    ((name, run),) = server.runs.items()
+    assert (name, run.fields["project"], run.rows) == ("chosen", "p", numbered([1, 2, 3]))
+    Path("my run/wandb/address.json").unlink()  # As in a run of release 0.2.
+    one_start([4])
+    assert (list(server.runs), run.rows) == (["chosen"], numbered([1, 2, 3, 4]))
+
+
+@pytest.mark.slow
+def test_a_start_that_logs_nothing_adds_no_row(server, key):
+    logger = WandbLogger()
+    logger.begin(Path("my run"), "id1", "env-agent", {"seed": 0})
+    logger.finish({"status": "interrupted"})
+    logger.close()
+    assert (server.runs["id1"].history, server.runs["id1"].exit_code) == ([], 255)
 
 
 def test_a_bad_timeout_is_refused_by_name():
