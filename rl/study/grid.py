@@ -10,6 +10,7 @@ from rl.config.overrides import unescaped
 from rl.config.secrets import scrubbed_text
 from rl.core import checks
 from rl.core.errors import ConfigError, TrainingError
+from rl.core.numbers import shown
 from rl.study.sweep import Outcome, Sweep
 
 log = logging.getLogger(__name__)
@@ -61,5 +62,5 @@ def show(outcomes: list[Outcome]) -> None:
     shared = set.intersection(*(set(outcome.overrides) for outcome in outcomes))
     for folder, overrides, score, problem in outcomes:
         own = scrubbed_text(" ".join(unescaped(override) for override in overrides if override not in shared))
-        result = f"FAILED. {problem.splitlines()[0]}" if problem else f"{score:.1f}"
+        result = f"FAILED. {problem.splitlines()[0]}" if problem else shown(score or 0.0)
         log.info("%s  %s: %s", folder.name, own, result)

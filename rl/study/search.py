@@ -14,6 +14,7 @@ from rl.config.nodes import GROUPS
 from rl.config.secrets import scrubbed_text
 from rl.core import checks
 from rl.core.errors import ArgumentError, ConfigError, TrainingError, needs_extra, suggestion
+from rl.core.numbers import shown
 from rl.core.seeding import Role, derived_seed
 from rl.runs.folder import final_value, read_rows, read_summary
 from rl.runs.past_run import PastRun
@@ -130,9 +131,8 @@ def _study(sweep: Sweep, space: dict[str, Any], fixed: list[str], settings: Sett
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     warnings.filterwarnings("ignore", category=optuna.exceptions.ExperimentalWarning)
     url = sqlalchemy.URL.create("sqlite", database=str(sweep.path / "study.db")).render_as_string()
-    pruner = optuna.pruners.MedianPruner(max(settings.startup_trials, 1))
     study = optuna.create_study(
-        storage=url, study_name="search", direction=settings.direction, pruner=pruner, load_if_exists=True
+        storage=url, study_name="search", direction=settings.direction, load_if_exists=True
     )
     searched = {key: distributions.distribution_to_json(values) for key, values in space.items()}
     bound = sorted(scrubbed_text(o) for o in fixed if not is_free(o))
@@ -207,11 +207,25 @@ def _goes_on(trial: optuna.Trial, outcome: Outcome, scores: list[float], setting
     mean, complete = statistics.fmean(scores), len(scores) == len(settings.seeds)
     if len(scores) not in study.trials[trial.number].intermediate_values:
         trial.report(mean, len(scores))
-    if not complete and not (settings.prune and trial.should_prune()):
+    if not complete and not (settings.prune and _lags(study, mean, len(scores), settings)):
         return True
     study.tell(trial, mean if complete else None, TrialState.COMPLETE if complete else TrialState.PRUNED)
-    log.info("Trial %d %s %.4g (%s)", trial.number, "scored" if complete else "was pruned at", mean, about)
+    log.info(
+        "Trial %d %s %s (%s)", trial.number, "scored" if complete else "was pruned at", shown(mean), about
+    )
     return False
+
+
+def _lags(study: optuna.Study, mean: float, seeds: int, settings: Settings) -> bool:
+    """Whether a mean over the first seeds is worse than the median of the completed trials' over the same.
+
+    Optuna's `MedianPruner` takes a trial's best value so far, so one lucky seed would carry it to the end.
+    """
+    others = [trial.intermediate_values[seeds] for trial in study.get_trials(states=[TrialState.COMPLETE])]
+    if len(others) < max(settings.startup_trials, 1):
+        return False
+    median = statistics.median(others)
+    return mean < median if settings.direction == "maximize" else mean > median
 
 
 def _conclude(
@@ -226,9 +240,11 @@ def _conclude(
         k: v for k, v in past.saved().items() if k not in ("seed", "logger", "preset", "resume", "repeat")
     }
     fresh = (
-        f"{statistics.fmean(scores):.4g} on {len(scores)} fresh seeds" if scores else "no fresh seed finished"
+        f"{shown(statistics.fmean(scores))} on {len(scores)} fresh seeds"
+        if scores
+        else "no fresh seed finished"
     )
-    verdict = f"Trial {best.number} won: {best.value:.4g} on the search's seeds, and {fresh}."
+    verdict = f"Trial {best.number} won: {shown(best.values[0])} on the search's seeds, and {fresh}."
     (folder := sweep.path / "experiment").mkdir(exist_ok=True)
     text = OmegaConf.to_yaml({"defaults": choices} | pinned)
     write_text(folder / "best.yaml", f"# @package _global_\n# {verdict}\n{text}")

@@ -98,6 +98,12 @@ class Sweep:
         `names` are the jobs' subfolders. Without them a job keeps the number that it first had here.
         The launcher gets `batch` jobs at a time.
         """
+        if "submitit" in type(self._launcher).__module__:
+            for override in (o for job in jobs for o in job if _holds_a_credential(o)):
+                raise ConfigError(
+                    f"{key_of(override)} holds a credential, which submitit would save in its folder. Put it "
+                    f"in an environment variable, and write {key_of(override)}='${{oc.env:NAME}}'."
+                )
         # Bad overrides show before any job starts. Composing is slow, so one seed stands for all.
         variants = [tuple(o for o in job if key_of(o) != "seed") for job in jobs]
         examples = {key: self.composed(job) for key, job in dict(zip(variants, jobs, strict=True)).items()}
@@ -194,6 +200,10 @@ class Sweep:
         else:
             problem = end.get("error") or f"Its status is {end.get('status', 'not started')}."
         return Outcome(self.path / name, overrides, None, scrubbed_text(problem))
+
+
+def _holds_a_credential(override: str) -> bool:
+    return scrubbed_text(override) != override and "oc.env" not in override
 
 
 def _returned(result: Any) -> Any:

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.commands import QUICK, ROOT, SMALL, Started, merged, summary, train
+from tests.commands import QUICK, ROOT, SMALL, Started, merged, refusal, summary, sweep, train
 from tests.training.test_ranks import finished, shas
 
 SHORT = (*SMALL["ppo"], "total_steps=256", "eval.max_steps=9")
@@ -31,6 +31,13 @@ def test_joblib_jobs_with_subprocess_envs_give_the_weights_of_plain_runs(plain):
 def test_submitits_local_jobs_give_the_weights_of_plain_runs(plain):
     assert swept("hydra/launcher=submitit_local") == plain
     assert len(list(Path("sweep/.submitit").glob("*/*_result.pkl"))) == 2
+
+
+@pytest.mark.slow
+def test_submitit_is_handed_no_credential():
+    message = refusal(sweep, "sweep", *SHORT, "hydra/launcher=submitit_local", "+env.kwargs.token=swordfish")
+    assert "env.kwargs.token holds a credential" in message
+    assert not any(b"swordfish" in path.read_bytes() for path in Path().rglob("*") if path.is_file())
 
 
 def test_two_torchrun_ranks_learn_together(plain):

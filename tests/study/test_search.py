@@ -11,7 +11,8 @@ import pytest
 from omegaconf import OmegaConf
 
 from rl.study.runs import grouped
-from rl.study.search import Settings, _next_trials
+from rl.study.search import Settings, _goes_on, _next_trials
+from rl.study.sweep import Outcome
 from tests.commands import QUICK, ROOT, SMALL, probe, refusal, run_here, summary, sweep, train
 
 SEARCH = ("hydra/sweeper=optuna", "hydra.sweeper.seeds=[7,8]", "hydra.sweeper.fresh_seeds=[1]")
@@ -122,6 +123,21 @@ def test_a_search_lifts_a_poor_config():
     print(summary("poor"), [(t.state.name, t.value, t.params) for t in trials("search")], fresh)
     assert {trial.state.name for trial in trials("search")} == {"COMPLETE", "PRUNED", "FAIL"}
     assert (len(fresh), statistics.fmean(fresh) >= -200) == (5, True)
+
+
+@pytest.mark.parametrize(("direction", "sign"), [("maximize", 1), ("minimize", -1)])
+def test_a_lucky_first_seed_does_not_save_a_trial_from_pruning(direction, sign):
+    study, seeds = optuna.create_study(direction=direction), OmegaConf.create([0, 1, 2, 3])
+    settings = Settings(9, 1, seeds, OmegaConf.create([9]), "tpe", 0, 2, True, direction=direction)
+
+    def seeds_run(*returns):
+        trial, scores = study.ask(), []
+        all(_goes_on(trial, Outcome(Path(), [], sign * score, None), scores, settings) for score in returns)
+        return len(scores)
+
+    assert [seeds_run(*[score] * 4) for score in (150, 50)] == [4, 4]  # The first two are never pruned.
+    assert seeds_run(101, -1000, -1000, -1000) == 2
+    assert (seeds_run(99, 500, 500, 500), seeds_run(200, 0, 100, 0)) == (1, 4)
 
 
 def test_the_sampler_leaves_a_region_that_crashes():
