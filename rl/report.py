@@ -1,12 +1,15 @@
 """Turn run folders into tables and learning curves."""
 
 import argparse
+import itertools
 import math
 from pathlib import Path
 
 from rl.config.errors import plain_errors
 from rl.core.errors import ConfigError, needs_extra, suggestion
+from rl.study.groups import Group
 from rl.study.runs import grouped
+from rl.study.steps import choose_steps
 from rl.system.files import write_error, write_text
 
 
@@ -24,29 +27,44 @@ def _given_ranges(texts: list[str], envs: set[str]) -> dict[str, tuple[float, fl
             raise ConfigError(
                 f"--normalize names {env}, which is no env of these runs. {suggestion(env, envs)}"
             )
-        ranges[env] = (low, high)
+        if ranges.setdefault(env, (low, high)) != (low, high):
+            raise ConfigError(f"--normalize gives {env} two ranges. Keep one.")
     return ranges
+
+
+def _measure(groups: list[Group], metric: str, step: str | None) -> None:
+    """Leaves out the runs that lack the metric, and chooses the step at which the others are compared."""
+    if step not in (None, "final") and not (str(step).isdecimal() and int(str(step))):
+        raise ConfigError(f"--step takes an env step, such as 50000, or final; not {step}.")
+    runs = [run for group in groups for run in group.runs]
+    if runs and metric not in (logged := {key for run in runs for row in run.rows for key in row}):
+        raise ConfigError(f"No run has logged {metric}. {suggestion(metric, logged)}")
+    for group in groups:
+        group.leave_out([run for run in group.runs if run.value(metric) is None], f"no {metric}")
+    for _, own in itertools.groupby(groups if step != "final" else (), lambda group: group.env):
+        choose_steps(list(own), metric, int(step) if step else None)
 
 
 def _report(options: argparse.Namespace) -> None:
     with needs_extra("rl.report", "report"):
         from rl.study import figures, tables
 
-    groups = grouped(options.folders)
-    drawn, outcomes = figures.figures(groups, options.metric), tables.outcomes(groups)
-    for group in groups:
-        group.score_by(options.metric)
-    ranges = tables.score_ranges(groups, _given_ranges(options.normalize, {group.env for group in groups}))
+    groups, metric = grouped(options.folders, options.pool), options.metric
+    given = _given_ranges(options.normalize, {group.env for group in groups})
+    _measure(groups, metric, options.step)
+    drawn, ranges = figures.figures(groups, metric), tables.score_ranges(groups, metric, given)
     made = {
-        "table": tables.results(groups, ranges),
-        "comparisons": tables.comparisons(groups),
-        "metrics": outcomes,
+        "table": tables.results(groups, metric, ranges),
+        "comparisons": tables.comparisons(groups, metric, options.lower_is_better),
+        "metrics": tables.outcomes(groups),
     }
-    if options.metric != "eval/return":
-        made |= {
-            name: [{"Metric": options.metric} | row for row in made[name]]
-            for name in ("table", "comparisons")
-        }
+    across = any(row["Env"] == tables.ALL_ENVS for row in made["table"])
+    if given and not across:
+        raise ConfigError(
+            "--normalize is for rows across envs, and no variant has runs in each of several. Leave it out."
+        )
+    if metric != "eval/return":
+        made |= {name: [{"Metric": metric} | row for row in made[name]] for name in ("table", "comparisons")}
     output = options.output or options.folders[0] / "report"
     try:
         output.mkdir(parents=True, exist_ok=True)
@@ -58,13 +76,14 @@ def _report(options: argparse.Namespace) -> None:
                 write_text(output / f"{name}.{suffix}", text(table))
             else:  # An earlier report's would pass for this one's.
                 (output / f"{name}.{suffix}").unlink(missing_ok=True)
-    for name, figure in drawn.items():
-        figures.save(figure, output / name)
+    for name in figures.AXES:
+        figures.save(drawn.get(name), output / name)
     print(*(tables.markdown(table) for table in made.values() if table), sep="\n")
-    if any(row["Env"] == tables.ALL_ENVS for row in made["table"]):
+    if across:
         print("Normalised by", ", ".join(f"{env}={low:g}:{high:g}" for env, (low, high) in ranges.items()))
-    what = "evaluation returns" if options.metric == "eval/return" else f"values of {options.metric}"
-    print(f"Final {what}, with 95% bootstrap intervals. Tables and figures: {output}")
+    what = "Evaluation returns" if metric == "eval/return" else f"Values of {metric}"
+    print(f"{what}{', where lower is better' * options.lower_is_better}, with 95% intervals.", end=" ")
+    print(f"Tables and figures: {output}")
 
 
 def main() -> None:
@@ -81,10 +100,22 @@ def main() -> None:
         action="append",
         default=[],
         metavar="ENV=LOW:HIGH",
-        help="the scores that count as 0 and 1 across envs; default: the env's worst and best run",
+        help="the scores that count as 0 and 1 across envs; default: the env's lowest and highest run",
+    )
+    parser.add_argument("--lower-is-better", action="store_true", help="the metric is a cost")
+    parser.add_argument(
+        "--step",
+        help="the env step to compare at, or final for each run's own end; default: the last that all share",
+    )
+    parser.add_argument(
+        "--pool",
+        action="append",
+        default=[],
+        metavar="WHAT",
+        help="let runs that differ in this share a row: code, folder, a config key or a given object's part",
     )
     with plain_errors():
-        _report(parser.parse_args())
+        _report(parser.parse_intermixed_args())
 
 
 if __name__ == "__main__":

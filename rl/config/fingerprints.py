@@ -5,6 +5,7 @@ and its own and its class's attributes. Installed code is known by its name.
 """
 
 import contextlib
+import copyreg
 import dis
 import functools
 import hashlib
@@ -229,7 +230,8 @@ class _Reader:
         saved: list[Any] = []
         if any(_is_installed(base.__module__) and base.__module__[:3] != "rl." for base in kind.__mro__[:-1]):
             with contextlib.suppress(Exception):
-                if isinstance(reduced := value.__reduce_ex__(4), str):
+                reduce = copyreg.dispatch_table.get(kind)
+                if isinstance(reduced := reduce(value) if reduce else value.__reduce_ex__(4), str):
                     saved = [reduced]
                 else:
                     _, arguments, own, items, pairs, *_ = (*reduced, None, None, None)

@@ -1,7 +1,6 @@
-"""Learning curves with bootstrap bands, one panel for each env."""
+"""Learning curves with 95% bands, one panel for each env."""
 
 import itertools
-import logging
 import math
 from pathlib import Path
 from typing import Any
@@ -11,14 +10,11 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
-from rl.core.errors import ConfigError, suggestion
 from rl.study import statistics
 from rl.study.groups import Group
 from rl.system.files import atomic
 
-log = logging.getLogger(__name__)
-
-_AXES = {"steps": ("env_steps", "Environment steps"), "time": ("train_seconds", "Training time (s)")}
+AXES = {"steps": ("env_steps", "Environment steps"), "time": ("train_seconds", "Training time (s)")}
 _METRICS = {"eval/return": "Evaluation return", "train/return": "Training return"}
 _COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")  # Okabe and Ito's.
 _STYLE: Any = {
@@ -48,18 +44,15 @@ def curve(runs: list[Rows], axis: str, metric: str) -> tuple[np.ndarray, statist
     else:
         grid = np.linspace(start, end, count)
         values = np.stack([np.interp(grid, *own.T) for own in series], -1)
-    return grid, statistics.estimate(statistics.mean, [values], 2000)
+    return grid, statistics.mean([values])
 
 
 @matplotlib.rc_context(_STYLE)
 def figures(groups: list[Group], metric: str) -> dict[str, Figure]:
     """By the name of their horizontal axis."""
     groups = [group for group in groups if group.runs]
-    rows = [[run.rows() for run in group.runs] for group in groups]
-    logged = {key for runs in rows for own in runs for row in own for key in row}
-    if groups and metric not in logged:
-        raise ConfigError(f"No run has logged {metric}. {suggestion(metric, logged)}")
-    return {name: _figure(groups, rows, metric, *axis) for name, axis in _AXES.items() if groups}
+    rows = [[run.rows for run in group.runs] for group in groups]
+    return {name: _figure(groups, rows, metric, *axis) for name, axis in AXES.items() if groups}
 
 
 def _figure(groups: list[Group], rows: list[list[Rows]], metric: str, axis: str, label: str) -> Figure:
@@ -80,7 +73,6 @@ def _figure(groups: list[Group], rows: list[list[Rows]], metric: str, axis: str,
             if group.env != env:
                 continue
             if (found := curve(runs, axis, metric)) is None:
-                log.warning("%s in %s has no curve, as a run of it lacks %s.", group.variant, env, metric)
                 continue
             (grid, band), (dashes, colour) = found, styles[group.variant]
             marker = "o" if len(grid) == 1 else None
@@ -97,7 +89,11 @@ def _figure(groups: list[Group], rows: list[list[Rows]], metric: str, axis: str,
 
 
 @matplotlib.rc_context(_STYLE)
-def save(figure: Figure, stem: Path) -> None:
+def save(figure: Figure | None, stem: Path) -> None:
+    """None removes an earlier report's, which would pass for this one's."""
     for kind, metadata in (("png", {}), ("pdf", {"CreationDate": None})):
+        if figure is None:
+            stem.with_suffix(f".{kind}").unlink(missing_ok=True)
+            continue
         with atomic(stem.with_suffix(f".{kind}")) as file:
             figure.savefig(file, format=kind, dpi=200, metadata=metadata, bbox_inches="tight")

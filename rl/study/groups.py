@@ -1,40 +1,120 @@
 """A run as a report sees it, and the runs that differ only in their seed."""
 
-import logging
+import functools
+import itertools
 import math
-import shlex
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from rl.config.keys import essentials, is_free, key_of
+from rl.config.keys import completed, differing_keys, essentials, is_free, key_of
 from rl.config.overrides import unescaped
 from rl.runs.folder import final_value, read_rows, read_summary
 from rl.runs.past_run import PastRun
 
-log = logging.getLogger(__name__)
+CODE, FOLDER, EXTENDED = "code", "folder", "extended"  # What tells runs apart, besides keys and objects.
+# Another version of one of these may be another task.
+_SIMULATORS = (
+    *("gymnasium", "gymnasium-robotics", "mujoco", "dm-control", "dm_control", "box2d", "box2d-py", "ale-py"),
+    *(
+        "envpool",
+        "minatar",
+        "minigrid",
+        "pettingzoo",
+        "mpe2",
+        "lbforaging",
+        "highway-env",
+        "vizdoom",
+        "smarts",
+    ),
+)
 
 
 class Run:
     def __init__(self, path: Path) -> None:
-        past, self.path, self.summary = PastRun(path), path, read_summary(path)
-        self.config = essentials(past.saved()) | past.templates() | {"ranks": past.record.get("ranks", 1)}
-        self.seed: int = int(self.config.pop("seed"))
-        self.choices: dict[str, str | None] = past.record["choices"]
-        self.config_dirs: list[str] = past.record["import_paths"][:-1]
-        self.starts: list[dict[str, Any]] = past.record["starts"]
-        self.overrides = cited(past.overrides())
-        self.score = score = self.summary.get("eval_return")  # What the tables show.
+        self.past, self.path, self.summary = PastRun(path), path, read_summary(path)
+        record, templates = self.past.record, self.past.templates()
+        self.config = self.past.saved()
+        self.choices: dict[str, str | None] = record["choices"]
+        self.overrides = cited(self.past.overrides())
+        self.starts = [start for start in record["starts"] if not start.get("idle")]
+        self.code = _history(map(_code, self.starts))
+
+        # All else that decides its results, by name.
+        self.traits = completed(essentials(self.config)) | templates | {"ranks": record.get("ranks", 1)}
+        self.seed = int(self.traits.pop("seed"))
+        self.has_objects = any(k.endswith("._target_") and str(v)[:1] == "<" for k, v in self.traits.items())
+        self.traits |= _history(start.get("given", {}) for start in self.starts)
+        if "init_from" in templates:  # Each seed is meant to have a source of its own.
+            self.traits.pop("init_from/weights", None)
+        if self.has_objects and not any("given" in start for start in self.starts[:1]):
+            self.traits[FOLDER] = path  # It has no fingerprints, so nothing shows that it is like another.
+        if budgets := _earlier_budgets(self.starts, self.config["total_steps"]):
+            self.traits[EXTENDED] = ",".join(budgets)  # Its schedules were stretched over those.
+
+        score = self.summary.get("eval_return")
         self.finished = (
             self.summary.get("status") == "finished" and score is not None and math.isfinite(score)
         )
+        self.step: int | None = None  # Where the tables take its values. None: at its end.
 
+    @functools.cached_property
     def rows(self) -> list[dict[str, float]]:
         return read_rows(self.path)
 
-    def final(self, metric: str) -> float | None:
-        return final_value(self.path, self.summary, metric)
+    def value(self, metric: str) -> float | None:
+        if self.step is None:
+            found = final_value(self.path, self.summary, metric)
+        else:
+            found = next(
+                (r[metric] for r in self.rows[::-1] if r["env_steps"] == self.step and metric in r), None
+            )
+        return found if found is not None and math.isfinite(found) else None
+
+    def differences(self, other: "Run") -> list[str]:
+        return differing_keys(self.traits, other.traits) + [CODE] * bool(self.other_code(other))
+
+    def other_code(self, other: "Run") -> list[str]:
+        """The modules and simulators of which the two ran different versions."""
+        return sorted(name for name, own in self.code.items() if other.code.get(name, own) != own)
+
+
+def _code(start: dict[str, Any]) -> dict[str, str]:
+    packages = {name: own for name, own in start.get("packages", {}).items() if name in _SIMULATORS}
+    no_result = ("rl.study", "rl.loggers", "rl.report")
+    return {
+        name: own for name, own in start.get("code", {}).items() if not name.startswith(no_result)
+    } | packages
+
+
+def _history(starts: Iterable[dict[str, str]]) -> dict[str, str]:
+    """Each name's value, or its values in turn if it changed between a run's starts."""
+    values: dict[str, list[str]] = {}
+    for start in starts:
+        for name, value in start.items():
+            values.setdefault(name, []).append(value)
+    return {name: ">".join(value for value, _ in itertools.groupby(own)) for name, own in values.items()}
+
+
+def _earlier_budgets(starts: list[dict[str, Any]], total_steps: int) -> list[str]:
+    """The `total_steps` that a run had before a resume raised it."""
+    typed = [{key_of(o): o.partition("=")[2] for o in start["overrides"]} for start in starts]
+    raised = [own["total_steps"] for own in typed[1:] if {"resume", "total_steps"} <= own.keys()]
+    budgets = dict.fromkeys([typed[0].get("total_steps", "preset"), *raised] if raised else [])
+    return [text for text in budgets if not _is_number(text, total_steps)]
+
+
+def _is_number(text: str, number: float) -> bool:
+    try:
+        return float(text) == number
+    except ValueError:
+        return False
+
+
+def is_under(key: str, names: Iterable[str]) -> bool:
+    """Whether it is one of them, or a part of one."""
+    return any(key == name or key.startswith((f"{name}.", name.rstrip("/") + "/")) for name in names)
 
 
 def cited(overrides: Iterable[str]) -> list[str]:
@@ -47,37 +127,34 @@ class Group:
     """The runs of one variant in one env."""
 
     overrides: list[str]
-    runs: list[Run] = field(default_factory=list)  # Finished, one for each seed, in order.
+    members: list[Run] = field(default_factory=list)  # Empty if no job of it ever started.
+    runs: list[Run] = field(default_factory=list)  # Those that count, in the order of their seeds.
     left_out: dict[int, str] = field(default_factory=dict)  # The other seeds, and why.
-    example: Run | None = None  # None if no job of it ever started.
     env: str = ""
     variant: str = ""
-
-    def add(self, run: Run) -> None:
-        if run.seed in [known.seed for known in self.runs]:
-            log.warning("%s repeats seed %d of another run, and counts only once.", run.path, run.seed)
-        elif run.finished:
-            self.runs = sorted([*self.runs, run], key=lambda run: run.seed)
-            self.left_out.pop(run.seed, None)
-        else:
-            self.left_out[run.seed] = "failed" if run.summary.get("status") == "failed" else "unfinished"
-
-    def score_by(self, metric: str) -> None:
-        """Runs that lack it are left out."""
-        for run in self.runs:
-            run.score = run.final(metric)
-        self.left_out |= {run.seed: f"no {metric}" for run in self.runs if run.score is None}
-        self.runs = [run for run in self.runs if run.score is not None]
-
-    def setting(self, key: str) -> Any:
-        """A group's choice, or a key's value."""
-        if self.example is None:
-            return next((o.partition("=")[2] for o in self.overrides if key_of(o) == key), None)
-        return self.example.choices[key] if key in self.example.choices else self.example.config.get(key)
+    code: int = 0  # Which of the report's versions of the code it ran.
 
     @property
-    def command(self) -> str:
-        seeds = ",".join(map(str, sorted([*(run.seed for run in self.runs), *self.left_out])))
-        own = self.example.config_dirs if self.example else ()
-        folders = [word for path in own for word in ("--config-dir", path)]
-        return shlex.join([*folders, *self.overrides, f"seed={seeds}"])
+    def example(self) -> Run | None:
+        return next(iter(self.runs + self.members), None)
+
+    def leave_out(self, runs: list[Run], why: str) -> None:
+        self.left_out |= {run.seed: why for run in runs}
+        self.runs = [run for run in self.runs if run not in runs]
+
+    def differences(self, other: "Group") -> list[str]:
+        """Those between its first run and the other's runs, and the other way round."""
+        pairs = [
+            (one.members[0], run)
+            for one, two in ((self, other), (other, self))
+            if one.members
+            for run in two.members
+        ]
+        return list(dict.fromkeys(key for ours, theirs in pairs for key in ours.differences(theirs)))
+
+    def setting(self, key: str) -> Any:
+        """A group's choice, or a trait's value."""
+        if not self.members:
+            return next((o.partition("=")[2] for o in self.overrides if key_of(o) == key), None)
+        first = self.members[0]
+        return self.code if key == CODE else first.choices.get(key, first.traits.get(key))

@@ -1,18 +1,33 @@
 """The names that a report gives to envs and variants."""
 
+import itertools
+import logging
+import os
+import shlex
 from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
 
-from rl.config.keys import differing_keys, key_of
-from rl.core.errors import ConfigError
-from rl.study.groups import Group, Run
+from rl.config.keys import key_of
+from rl.study.groups import CODE, EXTENDED, FOLDER, Group, is_under
+
+log = logging.getLogger(__name__)
 
 _ALWAYS_NAMED = ("buffer", "vec", "ranks")  # Other keys name only the variants that override them.
+_THE_TASK = ("env.id", "env._target_", "env.kwargs", "env/")  # A preset may suit other env keys to its agent.
 
 
-def name_groups(groups: list[Group]) -> None:
-    """An env's and a variant's names hold what was chosen or overridden, as far as it tells groups apart."""
-    started = [group for group in groups if group.example]
+def name_groups(groups: list[Group], pooled: Sequence[str]) -> None:
+    """An env's and a variant's names hold what was chosen or overridden, as far as it tells groups apart.
+
+    Where that is not enough, they also hold what else differs.
+    """
+    started = [group for group in groups if group.members]
+    _number_versions(started)
     keys = list(dict.fromkeys([*_ALWAYS_NAMED, *(key_of(o) for group in groups for o in group.overrides)]))
+    keys = [key for key in keys if not is_under(key, pooled)]
+    # What `rl.fit` was given is named below, by its parts.
+    keys = [key for key in keys if not any(str(group.setting(key))[:1] == "<" for group in started)]
     of_env = [key for key in keys if key.startswith("env.")]
     for group in groups:
         choice = group.setting("env") or started[0].setting("env")
@@ -21,44 +36,114 @@ def name_groups(groups: list[Group]) -> None:
         group.env = " ".join(
             [str(group.setting("env.id") if choice == "gym" else choice), *_settings(group, own)]
         )
-    by_env = defaultdict(list)
-    for group in groups:
-        by_env[group.env].append(group)
+    for peers in _by(started, lambda group: group.env):
+        of_task = [key for key in _differences(peers, pooled) if is_under(key, _THE_TASK)]
+        for group, more in zip(peers, _telling_apart(peers, of_task), strict=True):
+            group.env += more
+
+    by_env = _by(groups, lambda group: group.env)
     varied = [key for key in keys if key not in (*of_env, "env", "agent", "experiment")]
-    varied = [key for key in varied if any(_varies(key, peers) for peers in by_env.values())]
-    for peers in by_env.values():
+    varied = [key for key in varied if any(_varies(key, peers) for peers in by_env)]
+    for peers in by_env:
         for group in peers:
             agent = group.setting("agent") or started[0].setting("agent")
             own = [key for key in varied if key in (*_ALWAYS_NAMED, *map(key_of, group.overrides))]
             group.variant = " ".join([str(agent), *_settings(group, own)])
-        names = [group.variant for group in peers]
-        for group in peers:
-            if names.count(group.variant) > 1 and (experiment := group.setting("experiment")):
-                group.variant += f" experiment={experiment}"
-        _refuse_namesakes(peers)
+        for namesakes in _by(peers, lambda group: group.variant):
+            for group in namesakes if _varies("experiment", namesakes) else ():
+                group.variant = " ".join([group.variant, *_settings(group, ["experiment"])])
+    for namesakes in _by(started, lambda group: group.variant):
+        _rename(namesakes, pooled)
+
+
+def _rename(namesakes: list[Group], pooled: Sequence[str]) -> None:
+    """Across envs a variant may have other settings, but not other code or objects."""
+    by_env = _by(namesakes, lambda group: group.env)
+    keys = [key for peers in by_env for key in _differences(peers, pooled)]
+    across = (key for key in _differences(namesakes, pooled) if key == CODE or "/" in key)
+    keys = list(dict.fromkeys([*keys, *(key for key in across if not is_under(key, ("env", "init_from")))]))
+    if not keys:
+        return
+    runs = [run for group in namesakes for run in group.members]
+    modules = sorted(
+        {name for group in namesakes for run in runs for name in run.other_code(group.members[0])}
+    )
+    reasons = {
+        CODE: f"the code of {_some(modules)}",
+        FOLDER: "something that they do not record",
+        EXTENDED: "the total_steps that they had before a resume",
+    }
+    log.info(
+        "The runs of %s have separate rows, as they differ in %s. To pool them: %s",
+        namesakes[0].variant,
+        _some([reasons.get(key, key) for key in keys]),
+        shlex.join(word for key in keys for word in ("--pool", key)),
+    )
+    for group, more in zip(namesakes, _telling_apart(namesakes, keys), strict=True):
+        group.variant += more
+    for same in _by(namesakes, lambda group: f"{group.env} {group.variant}"):
+        for number, group in enumerate(same if same[1:] else (), 1):  # Values that print alike, as 1 and "1".
+            group.variant += f" ({number})"
+
+
+def _number_versions(groups: list[Group]) -> None:
+    """From the oldest."""
+    versions: list[list[Group]] = []
+    for group in sorted(groups, key=lambda g: [start.get("started", "") for start in g.members[0].starts]):
+        same = (own for own in versions if not any(CODE in group.differences(other) for other in own))
+        if (version := next(same, None)) is None:
+            versions.append(version := [])
+        version.append(group)
+        group.code = next(number for number, own in enumerate(versions, 1) if own is version)
+
+
+def _by(groups: Iterable[Group], name: Callable[[Group], str]) -> list[list[Group]]:
+    found = defaultdict(list)
+    for group in groups:
+        found[name(group)].append(group)
+    return list(found.values())
+
+
+def _differences(groups: list[Group], pooled: Sequence[str]) -> list[str]:
+    keys = (key for one, other in itertools.combinations(groups, 2) for key in one.differences(other))
+    return [key for key in dict.fromkeys(keys) if not is_under(key, pooled)]
+
+
+def _telling_apart(groups: list[Group], keys: list[str]) -> list[str]:
+    """For each group, the settings of as few of the keys as it takes: short ones first, and hashes last."""
+    values = {key: [group.setting(key) for group in groups] for key in keys}
+    if folders := [folder for folder in values.get(FOLDER, ()) if folder]:
+        top = os.path.commonpath([folder.parent for folder in folders])
+        values[FOLDER] = [folder and Path(folder).relative_to(top).as_posix() for folder in values[FOLDER]]
+
+    def effort(key: str) -> tuple[bool, int]:
+        texts = list(map(str, values[key]))
+        return any(text[:1] in "#<" for text in texts), len(key) + max(map(len, texts))
+
+    names = [""] * len(groups)
+    for key in sorted(keys, key=effort):
+        longer = [
+            name + f" {_setting(key, own)}" * (own is not None)
+            for name, own in zip(names, values[key], strict=True)
+        ]
+        names = longer if len({*longer}) > len({*names}) else names
+    return names
 
 
 def _varies(key: str, groups: list[Group]) -> bool:
     """A job that never started has only the text of its overrides."""
-    known = [g.setting(key) for g in groups if g.example or g.setting(key) is not None]
+    known = [g.setting(key) for g in groups if g.members or g.setting(key) is not None]
     return len(set(map(str, known))) > 1
 
 
 def _settings(group: Group, keys: list[str]) -> list[str]:
-    values = {key: group.setting(key) for key in keys}
-    shown = {
-        k: f"{v:.4g}" if isinstance(v, float) and float(f"{v:.4g}") == v else v for k, v in values.items()
-    }
-    return [f"{key}={value}".replace(" ", "") for key, value in shown.items() if value is not None]
+    return [_setting(key, value) for key in keys if (value := group.setting(key)) is not None]
 
 
-def _refuse_namesakes(groups: list[Group]) -> None:
-    seen: dict[str, Run] = {}
-    for group in groups:
-        if group.example and (first := seen.setdefault(group.variant, group.example)) is not group.example:
-            key = differing_keys(first.config, group.example.config)[0]
-            raise ConfigError(
-                f"{first.path} and {group.example.path} were started alike, but their configs differ: "
-                f"{key} is {first.config.get(key)} and {group.example.config.get(key)}. A preset may have "
-                "changed between them. They cannot be averaged; report them separately."
-            )
+def _setting(key: str, value: object) -> str:
+    short = isinstance(value, float) and float(f"{value:.4g}") == value
+    return f"{key.rstrip('/')}={f'{value:.4g}' if short else value}".replace(" ", "")
+
+
+def _some(names: list[str]) -> str:
+    return ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")

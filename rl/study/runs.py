@@ -1,22 +1,21 @@
 """Finding the runs under some folders, and sorting them into groups."""
 
+import itertools
 import logging
 from collections.abc import Sequence
 from pathlib import Path
 
 from rl.config.editions import PLAN
-from rl.config.keys import differing_keys
-from rl.core.errors import ConfigError
-from rl.runs.code_changes import changed_modules
-from rl.study.groups import Group, Run, cited
+from rl.core.errors import ConfigError, suggestion
+from rl.study.groups import CODE, EXTENDED, FOLDER, Group, Run, cited, is_under
 from rl.study.names import name_groups
 from rl.study.plan import Plan
 
 log = logging.getLogger(__name__)
 
 
-def grouped(folders: Sequence[Path]) -> list[Group]:
-    """Sorted by env and variant."""
+def grouped(folders: Sequence[Path], pooled: Sequence[str] = ()) -> list[Group]:
+    """Sorted by env and variant. Runs that differ only in what is `pooled` share a group."""
     paths: set[Path] = set()
     for folder in folders:
         found = {
@@ -27,27 +26,71 @@ def grouped(folders: Sequence[Path]) -> list[Group]:
         if not found:
             raise ConfigError(f"{folder} holds no run. Give run folders, or folders that contain them.")
         paths |= {path for path in found if not _is_trial(path, folders)}
-    groups: list[Group] = []
-    for run in map(Run, sorted(paths)):
-        group = next(
-            (g for g in groups if g.example and not differing_keys(g.example.config, run.config)), None
-        )
-        if group is None:
-            groups.append(group := Group(run.overrides, example=run))
-        group.add(run)
+    runs = list(map(Run, sorted(paths)))
+    known = {CODE, FOLDER, EXTENDED, *(key for run in runs for key in run.traits)}
+    for name in pooled:
+        if not any(is_under(key, [name]) for key in known):
+            raise ConfigError(f"--pool names {name}, which these runs do not have. {suggestion(name, known)}")
+    if FOLDER not in pooled:
+        for alike in _sorted_out(runs, pooled):
+            _mark_unexplained(alike)
+    groups = list(map(_group, _sorted_out(runs, pooled)))
     for path in sorted({path.resolve() for folder in folders for path in folder.rglob(PLAN)}):
         plan = Plan.read(path)
         for name, job in plan.jobs.items():
             if (own := (path.parent / name).resolve()) not in paths and not _is_trial(own, folders):
                 _note_runless(job, "failed" if name in plan.errors else "missing", groups)
-    name_groups(groups)
+    name_groups(groups, pooled)
     for group in groups:
-        if changed := changed_modules(start for run in group.runs for start in run.starts):
-            log.warning("The runs of %s in %s mix versions of %s.", group.variant, group.env, changed)
         for other in (other for other in groups if other.env == group.env):
             for seed in {run.seed for run in other.runs} - {run.seed for run in group.runs}:
                 group.left_out.setdefault(seed, "missing")
     return sorted(groups, key=lambda group: (group.env, group.variant))
+
+
+def _sorted_out(runs: list[Run], pooled: Sequence[str]) -> list[list[Run]]:
+    kinds: list[list[Run]] = []
+    for run in runs:
+        for kind in kinds:
+            if all(is_under(key, pooled) for other in kind for key in run.differences(other)):
+                kind.append(run)
+                break
+        else:
+            kinds.append([run])
+    return kinds
+
+
+def _result(run: Run) -> tuple[object, ...]:
+    return run.seed, run.summary.get("weights_sha256"), run.summary["eval_return"]
+
+
+def _contradict(runs: list[Run]) -> bool:
+    """Whether two that seem alike, down to their seed, ended differently."""
+    return any(
+        one.seed == other.seed and _result(one) != _result(other) and not one.differences(other)
+        for one, other in itertools.combinations([run for run in runs if run.finished], 2)
+    )
+
+
+def _mark_unexplained(alike: list[Run]) -> None:
+    """Something that is not recorded has changed among them, so only their folders can sort them."""
+    if _contradict(alike):
+        parents = {run.path.parent for run in alike}
+        suffice = not any(_contradict([run for run in alike if run.path.parent == p]) for p in parents)
+        for run in alike:
+            run.traits[FOLDER] = run.path.parent if suffice else run.path
+
+
+def _group(members: list[Run]) -> Group:
+    counted: dict[tuple[object, ...], Run] = {}
+    for run in (run for run in members if run.finished):
+        if (first := counted.setdefault(_result(run), run)) is not run:
+            log.info("%s has the seed and the result of %s, and counts only once.", run.path, first.path)
+    group = Group(members[0].overrides, members, sorted(counted.values(), key=lambda run: run.seed))
+    for run in members:
+        if run.seed not in [counts.seed for counts in group.runs]:
+            group.left_out[run.seed] = "failed" if run.summary.get("status") == "failed" else "unfinished"
+    return group
 
 
 def _is_trial(run: Path, folders: Sequence[Path]) -> bool:

@@ -1,61 +1,78 @@
-"""Aggregates with stratified bootstrap intervals, as Agarwal et al. (2021) define them.
+"""The aggregates of Agarwal et al. (2021), with 95% intervals that hold for a few runs.
 
+Their bootstrap does not: from three runs it covers a mean 75% of the time.
 Each function takes one array of scores for each env, with the runs on its last axis.
 """
 
 import math
-import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import stats
 
-RESAMPLES, CONFIDENCE = 10_000, 0.95
+from rl.core.numbers import CONFIDENCE, margin, t_quantile
 
 
 class Estimate(NamedTuple):
     value: Any
-    low: Any  # NaN where an env has only one run.
-    high: Any
+    low: Any = math.nan  # NaN where the runs say nothing of the spread: an env has one, or all are equal.
+    high: Any = math.nan
 
 
-def mean(*envs: np.ndarray) -> Any:
-    return np.mean([scores.mean(-1) for scores in envs], 0)
+def _around(value: Any, half_width: Any) -> Estimate:
+    half_width = np.where(half_width > 1e-12 * np.abs(value), half_width, np.nan)
+    return Estimate(value, value - half_width, value + half_width)
 
 
-def interquartile_mean(*envs: np.ndarray) -> Any:
-    """Of all runs together. Every env weighs the same, also if some have fewer runs."""
-    common = math.lcm(*(scores.shape[-1] for scores in envs))
-    pooled = np.concatenate([scores.repeat(common // scores.shape[-1], -1) for scores in envs], -1)
-    return stats.trim_mean(pooled, 0.25, axis=-1)
+def _across(half_widths: list[Any]) -> Any:
+    """Of the mean over envs, whatever their variances are (Banerjee's interval)."""
+    return np.sqrt(np.sum(np.square(half_widths), 0)) / len(half_widths)
 
 
-def probability_of_improvement(*both: np.ndarray) -> Any:
-    """That a run of one variant beats a run of another in the same env; a tie counts half.
+def _has_spread(envs: Sequence[np.ndarray]) -> bool:
+    return min(scores.shape[-1] for scores in envs) > 1
 
-    The first half of the arguments are the one variant's envs, and the second half the other's.
+
+def mean(envs: Sequence[np.ndarray]) -> Estimate:
+    """With Student's t interval."""
+    value = np.mean([scores.mean(-1) for scores in envs], 0)
+    return _around(value, _across(list(map(margin, envs))) if _has_spread(envs) else np.nan)
+
+
+def interquartile_mean(envs: Sequence[np.ndarray]) -> Estimate:
+    """Of all runs together. Every env weighs the same, also if some have fewer runs.
+
+    The interval is Tukey and McLaughlin's, from the scores clipped to their quartiles. With few runs
+    that is too narrow too often, so it is at least as wide as the mean's.
     """
-    pairs = zip(both[: len(both) // 2], both[len(both) // 2 :], strict=True)
-    return np.mean([(np.sign(x[..., :, None] - y[..., None, :]).mean((-2, -1)) + 1) / 2 for x, y in pairs], 0)
+    common = math.lcm(*(scores.shape[-1] for scores in envs))
+    pooled = np.sort(np.concatenate([scores.repeat(common // scores.shape[-1], -1) for scores in envs], -1))
+    count = pooled.shape[-1]
+    kept = pooled[..., count // 4 : count - count // 4]
+    if not _has_spread(envs):
+        return Estimate(kept.mean(-1))
+    half_widths = []
+    for scores in envs:
+        runs, clipped = scores.shape[-1], np.clip(scores, kept[..., :1], kept[..., -1:])
+        error = clipped.std(-1, ddof=1) / math.sqrt(runs) * count / kept.shape[-1]
+        half_widths.append(t_quantile(runs - 2 * (runs // 4) - 1) * error)
+    return _around(kept.mean(-1), np.maximum(_across(half_widths), _across(list(map(margin, envs)))))
 
 
-def estimate(
-    statistic: Callable[..., Any], envs: Sequence[np.ndarray], resamples: int = RESAMPLES
-) -> Estimate:
-    """A percentile interval, from resampling each env's runs on their own. It is the same every time."""
-    value = statistic(*envs)
-    if min(scores.shape[-1] for scores in envs) < 2:
-        return Estimate(value, value * np.nan, value * np.nan)
-    with warnings.catch_warnings(action="ignore"):  # Of equal scores, which are no problem here.
-        interval = stats.bootstrap(
-            envs,
-            lambda *samples, axis: statistic(*samples),
-            n_resamples=resamples,
-            batch=500,
-            axis=-1,
-            confidence_level=CONFIDENCE,
-            method="percentile",
-            rng=np.random.default_rng(0),
-        ).confidence_interval
-    return Estimate(value, interval.low, interval.high)
+def probability_of_improvement(one: Sequence[np.ndarray], other: Sequence[np.ndarray]) -> Estimate:
+    """That a run of one variant beats a run of the other in the same env; a tie counts half.
+
+    It varies at most as the share of wins among disjoint pairs of runs would, so it gets that share's
+    Clopper-Pearson interval.
+    """
+    signs = [
+        np.sign(x[..., :, None] - y[..., None, :]).mean((-2, -1)) for x, y in zip(one, other, strict=True)
+    ]
+    value = (np.mean(signs, 0) + 1) / 2
+    if not _has_spread([*one, *other]):
+        return Estimate(value)
+    pairs, tail = len(one) * min(scores.shape[-1] for scores in (*one, *other)), (1 - CONFIDENCE) / 2
+    wins, losses = value * pairs, (1 - value) * pairs
+    low, high = stats.beta.ppf(tail, wins, losses + 1), stats.beta.ppf(1 - tail, wins + 1, losses)
+    return Estimate(value, np.nan_to_num(low, nan=0.0), np.nan_to_num(high, nan=1.0))

@@ -10,24 +10,27 @@ from typing import Any
 
 import numpy as np
 
+from rl.core.outcomes import CUT_EPISODES
 from rl.study import statistics
-from rl.study.groups import Group
-from rl.study.statistics import Estimate, estimate
+from rl.study.commands import command
+from rl.study.groups import EXTENDED, Group
+from rl.study.statistics import Estimate
 
 Table = list[dict[str, Any]]
 Ranges = dict[str, tuple[float, float]]
 
 ALL_ENVS = "all (normalised)"
+_MOST_DIGITS = 7  # Of a float32.
 
 
-def _scores(group: Group) -> np.ndarray:
-    return np.array([run.score for run in group.runs])
+def _scores(group: Group, metric: str) -> np.ndarray:
+    return np.array([run.value(metric) for run in group.runs])
 
 
-def score_ranges(groups: list[Group], given: Ranges) -> Ranges:
-    """The scores that count as 0 and 1 in each env: by default, its worst and best run's."""
+def score_ranges(groups: list[Group], metric: str, given: Ranges) -> Ranges:
+    """The scores that count as 0 and 1 in each env: by default, its lowest and highest run's."""
     by_env = itertools.groupby((group for group in groups if group.runs), lambda group: group.env)
-    pooled = {env: np.concatenate([_scores(group) for group in own]) for env, own in by_env}
+    pooled = {env: np.concatenate([_scores(group, metric) for group in own]) for env, own in by_env}
     return {env: (float(scores.min()), float(scores.max())) for env, scores in pooled.items()} | given
 
 
@@ -38,29 +41,49 @@ def _everywhere(groups: list[Group]) -> dict[str, list[Group]]:
     return {variant: each for variant, each in own.items() if len(each) == len(envs) > 1}
 
 
-def results(groups: list[Group], ranges: Ranges) -> Table:
-    def row(env: str, own: list[Group], scores: list[np.ndarray]) -> dict[str, Any]:
-        def summary(statistic: Callable[..., Any]) -> Estimate:
-            return estimate(statistic, scores) if len(scores[0]) else Estimate(math.nan, math.nan, math.nan)
+def results(groups: list[Group], metric: str, ranges: Ranges) -> Table:
+    commands = {id(group): command(group) for group in groups}
 
+    def row(env: str, own: list[Group], scores: list[np.ndarray]) -> dict[str, Any]:
         left_out = [f"{seed} ({why})" for group in own for seed, why in sorted(group.left_out.items())]
         return {
             "Env": env,
             "Variant": own[0].variant,
             "Runs": sum(map(len, scores)),
-            "Mean": summary(statistics.mean),
-            "IQM": summary(statistics.interquartile_mean),
-            "Env steps": max((r.summary["env_steps"] for g in own for r in g.runs), default=0),
+            "Mean": statistics.mean(scores) if len(scores[0]) else Estimate(math.nan),
+            "IQM": statistics.interquartile_mean(scores) if len(scores[0]) else Estimate(math.nan),
+            "Env steps": max((r.step or r.summary["env_steps"] for g in own for r in g.runs), default=0),
             "Seeds left out": ", ".join(left_out),
-            "Overrides": "; ".join(group.command for group in own),
+            "Notes": "; ".join(dict.fromkeys(note for group in own for note in _notes(group))),
+            "Overrides": "; ".join(commands[id(group)] for group in own),
         }
 
     def normalised(group: Group) -> np.ndarray:
         low, high = ranges[group.env]
-        return (_scores(group) - low) / (high - low) if high != low else np.ones(len(group.runs))
+        return (_scores(group, metric) - low) / (high - low) if high != low else np.ones(len(group.runs))
 
-    table = [row(group.env, [group], [_scores(group)]) for group in groups]
-    return table + [row(ALL_ENVS, own, list(map(normalised, own))) for own in _everywhere(groups).values()]
+    table = [row(group.env, [group], [_scores(group, metric)]) for group in groups]
+    table += [row(ALL_ENVS, own, list(map(normalised, own))) for own in _everywhere(groups).values()]
+    noted = any(row["Notes"] for row in table)
+    return [{column: cell for column, cell in row.items() if noted or column != "Notes"} for row in table]
+
+
+def _notes(group: Group) -> Iterable[str]:
+    """What its numbers and overrides do not show."""
+    if (run := group.example) is None:
+        return
+    if pooled := group.differences(group):
+        yield f"pooled over {', '.join(pooled)}"
+    if run.has_objects:
+        yield "needs the objects that rl.fit was given"
+    if (ranks := run.traits["ranks"]) > 1:
+        yield f"each seed under torchrun with {ranks} ranks"
+    if EXTENDED in run.traits:
+        yield f"resumed from total_steps={run.traits[EXTENDED]}"
+    if any(run.value(f"eval/{CUT_EPISODES}") for run in group.runs):
+        yield "eval.max_steps cut episodes off"
+    if inexact := [str(run.seed) for run in group.runs if run.summary.get("exact") is False]:
+        yield f"inexact resume of seed {', '.join(inexact)}"
 
 
 def outcomes(groups: list[Group]) -> Table:
@@ -71,8 +94,8 @@ def outcomes(groups: list[Group]) -> Table:
 
     def mean(group: Group, metric: str) -> Estimate:
         """Over fewer seeds than the row states, it would mislead."""
-        values = [run.final(metric) for run in group.runs]
-        return Estimate(*[math.nan] * 3) if None in values else estimate(statistics.mean, [np.array(values)])
+        values = [run.value(metric) for run in group.runs]
+        return Estimate(math.nan) if None in values else statistics.mean([np.array(values)])
 
     return [
         {"Env": group.env, "Variant": group.variant, "Runs": len(group.runs)}
@@ -82,7 +105,10 @@ def outcomes(groups: list[Group]) -> Table:
     ]
 
 
-def comparisons(groups: list[Group]) -> Table:
+def comparisons(groups: list[Group], metric: str, lower_is_better: bool) -> Table:
+    def merits(own: list[Group]) -> list[np.ndarray]:
+        return [_scores(group, metric) * (-1 if lower_is_better else 1) for group in own]
+
     by_env = itertools.groupby((group for group in groups if group.runs), lambda group: group.env)
     cases = [(env, [[group] for group in own]) for env, own in by_env]
     return [
@@ -90,23 +116,37 @@ def comparisons(groups: list[Group]) -> Table:
             "Env": env,
             "Variant": one[0].variant,
             "Against": other[0].variant,
-            "P(beats)": estimate(
-                statistics.probability_of_improvement, list(map(_scores, one + other)), 2000
-            ),
+            "P(beats)": statistics.probability_of_improvement(merits(one), merits(other)),
         }
         for env, variants in [*cases, ("all", list(_everywhere(groups).values()))]
         for one, other in itertools.combinations(variants, 2)
     ]
 
 
-def _text(cell: Any, escaped: Callable[[str, str], str], column: str) -> str:
-    if not isinstance(cell, Estimate):
+def _numbers(cell: Estimate, others: list[float]) -> list[str]:
+    """With three digits, and more to show the interval's width or to tell the value from `others`."""
+    numbers = [float(number) for number in cell if not math.isnan(number)]
+    if not (size := abs(numbers[0]) or max(map(abs, numbers))):
+        return ["0"]
+    gaps = [abs(other - numbers[0]) for other in others]
+    finest = min(
+        size / 100, *((high - numbers[0]) / 10 for high in numbers[2:]), *filter(None, gaps), math.inf
+    )
+    top = math.floor(math.log10(max(map(abs, numbers))))
+    last = max(math.floor(math.log10(finest)), top + 1 - _MOST_DIGITS)
+    if top < -4:
+        return [f"{number / 10**top:.{top - last}f}e{top}" for number in numbers]
+    return [f"{number:.{max(-last, 0)}f}" for number in numbers]
+
+
+def _text(table: Table, row: dict[str, Any], column: str, escaped: Callable[[str, str], str]) -> str:
+    if not isinstance(cell := row[column], Estimate):
         return f"{cell:,}" if isinstance(cell, int) else escaped(cell, column)
     if math.isnan(cell.value):
         return ""
-    size = np.nanmax(np.abs(cell))
-    value, low, high = (f"{number:.{0 if size >= 1000 else 1 if size >= 10 else 2}f}" for number in cell)
-    return escaped(value if math.isnan(cell.low) else f"{value} [{low}, {high}]", "number")
+    others = [float(other[column].value) for other in table if other["Env"] == row["Env"]]
+    value, *ends = _numbers(cell, [other for other in others if not math.isnan(other)])
+    return escaped(f"{value} [{', '.join(ends)}]" if ends else value, "number")
 
 
 def _lines(table: Table, escaped: Callable[[str, str], str]) -> list[list[str]]:
@@ -114,7 +154,7 @@ def _lines(table: Table, escaped: Callable[[str, str], str]) -> list[list[str]]:
     columns = [column for column in table[0] if any(row[column] != "" for row in table)]
     return [
         [escaped(column, "header") if "/" in column else column for column in columns],
-        *([_text(row[column], escaped, column) for column in columns] for row in table),
+        *([_text(table, row, column, escaped) for column in columns] for row in table),
     ]
 
 
@@ -146,7 +186,7 @@ def latex(table: Table) -> str:
 
     def escaped(text: str, column: str) -> str:
         if column == "number":
-            return f"${text}$".replace(" [", "\\;[")
+            return re.sub(r"e(-\d+)", r"\\cdot10^{\1}", f"${text}$").replace(" [", "\\;[")
         text = text.translate(str.maketrans(_LATEX)).replace("--", "-{}-")
         return f"{{}}{text}" if text.startswith(("[", "*")) else text  # They would belong to the \\ before.
 

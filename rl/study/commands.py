@@ -1,0 +1,74 @@
+"""The overrides with which `python train.py -m` repeats a row of the report."""
+
+import shlex
+from pathlib import Path
+from typing import Any
+
+import hydra
+import yaml
+from hydra.errors import HydraException
+from omegaconf.errors import OmegaConfBaseException
+
+import rl.train
+from rl.config.composing import initialized, search_path
+from rl.config.keys import completed, essentials, is_free, key_of
+from rl.config.nodes import NAMED_SECTIONS
+from rl.config.overrides import as_meant, quoted
+from rl.core.errors import ConfigError
+from rl.runs.past_run import resolved
+from rl.study.groups import Group, Run, is_under
+
+_MEASURING = ("log", "eval.every")  # They change no result, but decide what a report can show.
+
+
+def command(group: Group) -> str:
+    seeds = ",".join(map(str, sorted({run.seed for run in group.runs} or group.left_out)))
+    words = group.overrides if group.example is None else _words(group.example)
+    looks_like_a_formula = words and words[0][0] in "+-"  # To a spreadsheet, so the CSV would escape it.
+    return shlex.join([f"seed={seeds}", *words] if looks_like_a_formula else [*words, f"seed={seeds}"])
+
+
+def _words(run: Run) -> list[str]:
+    """What was typed, and then whatever today's config files would set otherwise than the run had it."""
+    typed = [o for o in run.past.overrides() if not is_free(o) or is_under(key_of(o), _MEASURING)]
+    typed = [override for override in typed if key_of(override) not in ("seed", "sweep")]
+    folders = run.past.record["import_paths"][:-1]
+    flags = [word for folder in folders for word in ("--config-dir", folder)]
+    try:
+        keys = [] if run.has_objects else _otherwise(run, typed, folders)
+    except (HydraException, OmegaConfBaseException, yaml.YAMLError, ConfigError):
+        return [*flags, *typed]  # Its files or variables are not on this machine.
+    if not keys:
+        return [*flags, *typed]
+    stored = completed(essentials(run.config)) | _measuring(run.config) | run.past.templates()
+    pinned = [override for override in typed if key_of(override) not in keys]
+    pinned += [f"++{key}={_written(stored[key])}" if key in stored else f"~{key}" for key in keys]
+    try:
+        removes_a_node = any(is_under(key, NAMED_SECTIONS) and key not in stored for key in keys)
+        if not removes_a_node and not _otherwise(run, pinned, folders):
+            return [*flags, *pinned]
+    except (HydraException, OmegaConfBaseException, ConfigError):
+        pass
+    return [f"repeat={run.path}"]
+
+
+def _otherwise(run: Run, overrides: list[str], folders: list[str]) -> list[str]:
+    """The keys in which the config that these overrides give today differs from the run's."""
+    words = [*as_meant(overrides, multirun=False), f"seed={run.seed}", *search_path(list(map(Path, folders)))]
+    with initialized(Path(rl.train.__file__).with_name("conf")):
+        config = resolved(hydra.compose("config", words))
+    now, then = _measuring(config), _measuring(run.config)
+    return run.past.differences(config) + [key for key in then if now.get(key) != then[key]]
+
+
+def _measuring(config: dict[str, Any]) -> dict[str, Any]:
+    return {f"log.{key}": own for key, own in config["log"].items()} | {"eval.every": config["eval"]["every"]}
+
+
+def _written(value: Any) -> str:
+    """In Hydra's override grammar."""
+    if isinstance(value, list):
+        return f"[{','.join(map(_written, value))}]"
+    if isinstance(value, dict):
+        return "{" + ",".join(f"{key}:{_written(item)}" for key, item in value.items()) + "}"
+    return quoted(value) if isinstance(value, str) else "null" if value is None else str(value)
