@@ -41,6 +41,7 @@ from rl.training import state
 from rl.training.callbacks import Callbacks
 from rl.training.collector import Round, Source
 from rl.training.evaluator import Evaluator
+from rl.training.hooks import differing_hooks, hooks
 from rl.training.saved_copy import SavedCopy
 from rl.training.tally import Tally
 
@@ -173,6 +174,8 @@ class Run:
         steps, envs = agent.needs.rollout_steps, saved and saved["source"]
         keys = [*info_shapes(agent.info_keys).items(), *getattr(self.buffer, "info_keys", ())]
         lost += self.source.start(agent.policy, steps, self.accelerator, envs, keys, settings.log_info)
+        if saved and "hooks" in saved["run"]:  # Now, when `accelerate` has wrapped what it wrapped before.
+            lost += differing_hooks(saved["run"]["hooks"], hooks(agent, self.buffer))
         name = self.files.path.name if parallel_jobs() > 1 else None
         self._terminal = Terminal(settings.total_steps, name, settings.outcomes)
         self.stop.unwatch()

@@ -1,8 +1,6 @@
 """What a checkpoint holds of a run, and putting it back."""
 
 import hashlib
-import sys
-from collections import Counter
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -14,11 +12,10 @@ from rl.nets.modes import is_shipped
 from rl.system import distributed, ranks
 from rl.system.random_streams import global_streams, restore_global_streams
 from rl.training.evaluator import Score
+from rl.training.hooks import hooks
 
 if TYPE_CHECKING:
     from rl.training.run import Run
-
-_TENSOR_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 
 
 def weights_sha256(weights: Tensors) -> str:
@@ -68,7 +65,7 @@ def parts(run: "Run", source: dict[str, Any] | None) -> dict[str, Any]:
             "exact": not run.inexact,
             "inexact": run.inexact,
             "origin": run.origin,
-            "hooks": _hooks(agent),
+            "hooks": hooks(agent, run.buffer),
         },
     }
 
@@ -100,42 +97,11 @@ def load_learner(run: "Run", saved: dict[str, Any]) -> list[str]:
         return lost
     missing = run.attributes.load(state["attributes"]) + state["unsaved"]
     lost += [f"the agent's {path} was not restored; keep that in get_extra_state" for path in missing]
-    hooks_now = Counter(_hooks(agent))
-    hooks_then = Counter(state.get("hooks", hooks_now))
-    lost += [
-        f"{hook} was added in mid-run, and is gone; add it in on_start" for hook in hooks_then - hooks_now
-    ]
-    lost += [f"{hook} was not there when the run stopped" for hook in hooks_now - hooks_then]
     for name, parameter in agent.named_parameters():
         parameter.requires_grad_(name not in state["frozen"])
     run.accelerator.histories = state["compile"]
     run.callbacks.stopped = state["stopped_at"] == run.settings.total_steps
     return lost + run.callbacks.load_state_dict(state["callbacks"])
-
-
-def _hooks(agent: nn.Module) -> list[str]:
-    """The user's hooks on modules, parameters and torch's optimisers. No checkpoint can hold a function."""
-    holders = {path or "the agent": vars(module) for path, module in agent.named_modules()}
-    for path, attributes in list(holders.items()):
-        holders |= {
-            f"{path}.{n}": vars(v) for n, v in attributes.items() if isinstance(v, torch.optim.Optimizer)
-        }
-    for path, parameter in agent.named_parameters():
-        holders[path] = {name: getattr(parameter, name) for name in _TENSOR_HOOKS}
-    holders |= {
-        "every module": vars(nn.modules.module),
-        "every optimiser": vars(sys.modules["torch.optim.optimizer"]),
-    }
-    return [
-        f"the hook {getattr(hook, '__name__', type(hook).__name__)} on {path}"
-        for path, attributes in holders.items()
-        for name, hooks in attributes.items()
-        if name.startswith("_")
-        and name.endswith("_hooks")
-        and "state_dict" not in name
-        and isinstance(hooks, dict)
-        for hook in hooks.values()
-    ]
 
 
 def _in_shipped_nets(module: nn.Module) -> bool:

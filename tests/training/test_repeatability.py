@@ -42,11 +42,12 @@ def test_the_backend_changes_nothing_and_the_seed_everything():
 
 
 def assert_resumes_exactly(*overrides):
-    """As after a crash: the last checkpoints are gone, and the metrics have run ahead."""
+    """As after a crash: the last checkpoints and the summary are gone, and the metrics have run ahead."""
     whole = train("whole", *BUDGET, "checkpoint.every=300", "checkpoint.keep=9", *overrides)
     shutil.copytree("whole", "cut")
     for path in sorted(os.listdir("cut/checkpoints"))[-2:]:
         os.remove(f"cut/checkpoints/{path}")
+    os.remove("cut/summary.json")
     assert 300 <= rl.load_policy("cut").env_steps < 600
     resumed = resume("cut")
     assert resumed | {"train_seconds": 0} == whole | {"train_seconds": 0}

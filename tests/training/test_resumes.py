@@ -133,6 +133,7 @@ class Hooking(rl.Callback):
     def on_round(self, run):
         if self.at == "round" and run.env_steps == 64:
             next(run.agent.policy.parameters()).register_hook(halved)
+            run.agent.learn = lambda buffer, progress: {}
 
 
 def halved(gradient):
@@ -143,4 +144,5 @@ def halved(gradient):
 def test_a_hook_that_a_resume_lacks_is_named(at):
     train("run", *TINY, f"+callbacks.own._target_={__name__}.Hooking", f"+callbacks.own.at={at}")
     result = resume("run", "total_steps=128")
-    assert result["exact"] if at == "start" else "the hook halved on policy." in result["inexact"]
+    names = "the hook halved on policy.", "the function <lambda> as agent.learn"
+    assert result["exact"] if at == "start" else all(name in result["inexact"] for name in names)
