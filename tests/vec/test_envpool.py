@@ -1,6 +1,7 @@
 """`vec=envpool` plays the episodes of `vec=sync`, and scores them alike."""
 
 import contextlib
+import shutil
 
 import numpy as np
 import optree
@@ -19,7 +20,7 @@ from rl.system.recipe import Recipe
 from rl.vec.envpool import EnvPoolEnvs
 from rl.vec.host import HostEnvs
 from rl.vec.pool_tasks import make_pool, pool_task
-from tests.commands import SMALL, refusal, rows, slow, train
+from tests.commands import ROOT, SMALL, refusal, resume, rows, slow, train
 from tests.rollouts import CPU
 
 
@@ -179,3 +180,9 @@ def test_only_training_is_shaped():
 )
 def test_refusals(overrides, words):
     assert words in refusal(train, "run", *SMALL["ppo"], "vec=envpool", *overrides)
+
+
+@pytest.mark.slow
+def test_a_stored_run_with_whole_stacks_and_an_idle_key_resumes():
+    shutil.unpack_archive(ROOT / "tests/data/release-0.2/backends.zip", ".")
+    assert resume("pooled", "total_steps=200")["env_steps"] >= 200
