@@ -1,7 +1,7 @@
 _target_: rl.loggers.wandb.WandbLogger
 project: null  # null: WANDB_PROJECT, or "manyfold".
 entity: null
-group: null    # null: one group for the runs whose configs differ only in the seed.
+group: null    # null: one group for the runs that differ only in the seed.
 name: null     # null: ENV-AGENT-seedN.
 tags: []
 mode: null     # online, offline or disabled. null: W&B's own setting, or online if there is a login.

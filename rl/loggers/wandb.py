@@ -158,8 +158,8 @@ class _Delivery:
 
     def _deliver(self) -> Part | None:
         """Twice as the user chose, and then offline. A scheduler's SIGTERM ends W&B's core, for one."""
-        before: int | None = None  # The rows that the server held of earlier starts.
-        part, arrived, offline, reason = None, 0, False, ""
+        first: int | None = None  # The server's number for this start's first row.
+        part, offline, reason = None, False, ""
         for attempt in itertools.count(1):
             try:
                 options = self._options | ({"mode": "offline"} if offline else {})
@@ -170,13 +170,15 @@ class _Delivery:
                 write_text(self._folder / _ADDRESS, json.dumps({self._run_id: address}) + "\n")
                 if broken and not broken.url:
                     shutil.rmtree(broken.folder, ignore_errors=True)  # This part will have its rows.
-                if part.url:
-                    before = part.held if before is None else before
-                    arrived = max(part.held - before, 0)
                 if not broken or broken.url != part.url:
                     self._announce(part, part.reason or reason)
-                for row in itertools.islice(self._every_row(), arrived, None):
-                    self._call("log", json.loads(row))
+                for place, row in enumerate(self._every_row()):
+                    # With their numbers, a new client skips the rows that have arrived.
+                    self._call(
+                        "log", json.loads(row), first + place if part.url and first is not None else None
+                    )
+                    if part.url and first is None:
+                        first = self._call("next_step") - 1
                 self._call("finish", self._summary)
                 break
             except (ClientError, TimeoutError) as error:

@@ -18,7 +18,6 @@ _EXIT_CODES = {"finished": 0, "failed": 1, "interrupted": 255}  # W&B's own clie
 class Part(NamedTuple):
     folder: Path
     url: str | None = None  # None: offline.
-    held: int = 0  # The rows of this run that the server had already.
     reason: str = ""  # Why it is offline, unless that was asked for.
 
 
@@ -130,21 +129,23 @@ class _Session:
         self._run = run
         run.define_metric("*", step_metric="env_steps")
         folder = Path(run.dir).parent
-        if run.offline:
-            return Part(folder)
-        run.log({}, commit=False)  # It adds no row. Until the first `log`, `step` is 0 also after a resume.
-        return Part(folder, run.url, run.step)
+        return Part(folder) if run.offline else Part(folder, run.url)
 
     def was_stopped(self) -> bool:
         """By the Stop button, or by a sweep's early termination."""
         return self._stopped.is_set()
 
-    def log(self, row: dict[str, Any]) -> None:
+    def next_step(self) -> int:
+        """Until a first `log`, W&B gives 0 also for a resumed run."""
+        return int(self._run.step)
+
+    def log(self, row: dict[str, Any], step: int | None) -> None:
+        """`step` counts rows, not env steps. W&B drops a row whose step it has passed."""
         import wandb
 
         if "eval/video" in row:
             row["eval/video"] = wandb.Video(row["eval/video"], format="mp4")
-        self._run.log(row)  # Without `step=`, which would drop an evaluation that comes late.
+        self._run.log(row, step=step, commit=True)
 
     def finish(self, summary: dict[str, Any]) -> None:
         import wandb

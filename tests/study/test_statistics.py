@@ -44,6 +44,12 @@ def test_a_comparisons_interval_holds_when_seeds_either_solve_the_task_or_fail(s
     assert coverage(statistics.probability_of_improvement([2.0 * solved], [np.ones((1, 5))]), share) > 0.94
 
 
+@pytest.mark.parametrize(("seeds", "covered"), [(3, 0.88), (30, 0.92)])
+def test_a_means_interval_on_skewed_scores_covers_what_the_manual_says(seeds, covered):
+    scores = np.random.default_rng(0).exponential(1, (REPEATS, seeds))
+    assert coverage(statistics.mean([scores]), 1) == pytest.approx(covered, abs=0.015)
+
+
 def test_ten_clear_wins_are_significant():
     estimate = statistics.probability_of_improvement([np.arange(10, 20)], [np.arange(10)])
     assert estimate == pytest.approx((1, 0.025**0.1, 1))

@@ -10,4 +10,4 @@ fresh_seeds: [0, 1, 2, 3, 4]  # For the winner's honest score.
 sampler: tpe                  # tpe or random
 sampler_seed: 0
 startup_trials: 5             # So many trials are drawn at random and never pruned.
-prune: true                   # End a trial whose mean so far is below the median of the completed ones'.
+prune: true                   # End a trial whose mean so far is worse than the median of the completed ones'.
