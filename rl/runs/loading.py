@@ -17,7 +17,7 @@ from rl.core.spec import EnvSpec
 from rl.runs.checkpoints import Checkpoints
 from rl.runs.past_run import add_import_paths
 from rl.runs.saved_policy import SavedPolicy
-from rl.system.attributes import load_weights
+from rl.system.attributes import PROBE, load_weights
 from rl.system.random_streams import global_streams_kept
 
 _NODES = ("agent", "net", "critic_net")
@@ -54,7 +54,8 @@ def open_policy(run_dir: str | os.PathLike[str], which: str | int, given: Given)
     except RuntimeError as error:
         cause = " ".join(str(error).split())[:300]
         raise ConfigError(f"The saved weights do not fit the policy as its code is now. {cause}") from None
-    return SavedPolicy(policy, spec, blueprint["env_steps"], blueprint.get("wrappers", ()))
+    wrappers, probe = blueprint.get("wrappers", ()), saved["policy"].get(PROBE)
+    return SavedPolicy(policy, spec, blueprint["env_steps"], wrappers, probe)
 
 
 def _refuse_other_calls(node: Any, key: str, is_net: bool = False) -> None:

@@ -13,7 +13,9 @@ from gymnasium.vector.utils import batch_space
 from torch import Tensor, nn
 
 from rl.core.errors import ManyfoldError
+from rl.core.rows import Tensors
 from rl.runs.saved_policy import SavedPolicy
+from rl.system.probes import Probe, wrong_rows
 
 _CHECKS = 256
 
@@ -24,16 +26,19 @@ class _Flat(nn.Module):
     def __init__(self, saved: SavedPolicy) -> None:
         super().__init__()
         self.policy = saved.module
-        self._dtypes = {name: _torch_dtype(kind) for name, kind in saved.spec.observation_dtypes.items()}
-        self._carry = list(saved.module.initial_carry((1, saved.spec.num_agents)))
+        self.dtypes = {name: _torch_dtype(kind) for name, kind in saved.spec.observation_dtypes.items()}
+        self.carry = list(saved.module.initial_carry((1, saved.spec.num_agents)))
         self._team = saved.spec.team is not None
         self._actions = saved.spec.action_layout
 
     def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
         fields = (field if self._team else field.unsqueeze(1) for field in inputs)
-        step = {name: next(fields).to(dtype) for name, dtype in self._dtypes.items()}
-        actions, carry = self.policy.act(step, dict(zip(self._carry, fields, strict=True)), None)
-        actions, layout = self.policy.env_actions(actions), self._actions
+        step = {name: next(fields).to(dtype) for name, dtype in self.dtypes.items()}
+        actions, carry = self.policy.act(step, dict(zip(self.carry, fields, strict=True)), None)
+        return self.outputs(self.policy.env_actions(actions), carry)
+
+    def outputs(self, actions: Tensor, carry: Tensors) -> tuple[Tensor, ...]:
+        layout = self._actions
         parts = zip(layout.leaves, layout.unflattened(actions) if layout.nested else [actions], strict=True)
         outputs = *(part.to(_torch_dtype(leaf.space.dtype)) for leaf, part in parts), *carry.values()
         return outputs if self._team else tuple(output.squeeze(1) for output in outputs)
@@ -46,6 +51,19 @@ def _torch_dtype(dtype: Any) -> torch.dtype:
 def _dotted(name: str) -> str:
     """observation['arm'][0] becomes observation.arm.0."""
     return re.sub(r"\['?(.*?)'?\]", r".\1", name)
+
+
+def _matches_on_real_steps(session: Any, like: dict[str, np.ndarray], flat: _Flat, probe: Probe) -> bool:
+    """In mid-episode, so with memories that are not blank."""
+    step, carry = probe["step"], probe["carry"]
+    step = step | {"first": torch.zeros_like(step["first"]), "alive": torch.ones_like(step["first"])}
+    fields = zip(
+        like.items(), [*(step[name] for name in flat.dtypes), *map(carry.get, flat.carry)], strict=True
+    )
+    feed = {name: own.numpy().astype(kind.dtype).reshape(-1, *kind.shape[1:]) for (name, kind), own in fields}
+    found = [torch.from_numpy(output) for output in session.run(None, feed)]
+    wanted = list(flat.outputs(*flat.policy.advance(step, carry, None)[1:]))
+    return wrong_rows(wanted, found, 1e-3) <= len(found[0]) // 100
 
 
 def exported(saved: SavedPolicy) -> tuple[bytes, str]:
@@ -95,6 +113,11 @@ def exported(saved: SavedPolicy) -> tuple[bytes, str]:
     if wrong > (_CHECKS // 100 if chooses else 0):
         raise ManyfoldError(
             f"Nothing was written: the ONNX model acts otherwise on {wrong} of {_CHECKS} observations."
+        )
+    if saved.probe and not _matches_on_real_steps(session, feed, flat, saved.probe):
+        raise ManyfoldError(
+            "Nothing was written: the ONNX model acts otherwise on observations from training. It holds the "
+            "policy's act and env_actions, so it lacks an advance of your own, and state outside the carry."
         )
     ends = (("input", session.get_inputs()), ("output", session.get_outputs()))
     lines = [f"  {kind} {end.name}: {end.type} {end.shape}" for kind, group in ends for end in group]

@@ -11,6 +11,7 @@ from rl.core.agent import Policy
 from rl.core.layout import MisfitError
 from rl.core.spec import EnvSpec
 from rl.core.team import Team
+from rl.system.probes import Probe
 
 
 class SavedPolicy:
@@ -19,9 +20,16 @@ class SavedPolicy:
     For a team it maps a dict with the observations of the agents that act to a dict of their actions.
     """
 
-    def __init__(self, module: Policy, spec: EnvSpec, env_steps: int, wrappers: Sequence[str] = ()) -> None:
+    def __init__(
+        self,
+        module: Policy,
+        spec: EnvSpec,
+        env_steps: int,
+        wrappers: Sequence[str] = (),
+        probe: Probe | None = None,
+    ) -> None:
         self.module = module.requires_grad_(False).eval()
-        self.spec = spec
+        self.spec, self.probe = spec, probe
         self.observation_space, self.action_space = spec.observation_space, spec.action_space
         if team := spec.team:
             self.observation_space = spaces.Dict(list(zip(team.agents, team.observation_spaces, strict=True)))
@@ -38,7 +46,7 @@ class SavedPolicy:
 
     def reset(self) -> None:
         """Call at the start of each episode; it clears the policy's memory, if it has one."""
-        self._carry = self.module.initial_carry((1, self.spec.num_agents))
+        self._carry, self._first = self.module.initial_carry((1, self.spec.num_agents)), True
 
     def __call__(self, observation: Any, infos: Mapping[Any, Any] | None = None) -> Any:
         """`infos` is for a team whose action masks come in them."""
@@ -74,7 +82,8 @@ class SavedPolicy:
             name: torch.from_numpy(np.asarray(part, dtype)[None])
             for (name, dtype), part in zip(self.spec.observation_dtypes.items(), parts, strict=True)
         }
-        step |= {"alive": torch.tensor([alive]), "first": torch.zeros(1, len(alive), dtype=torch.bool)}
+        step |= {"alive": torch.tensor([alive]), "first": torch.tensor([[self._first] * len(alive)])}
+        self._first = False
         noise = None if self.generator is None else self.module.noise((1, len(alive)), self.generator)
         _, actions, self._carry = self.module.advance(step, self._carry, noise)
         return actions.numpy()[0]

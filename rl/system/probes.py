@@ -51,7 +51,7 @@ class Observations:
         noisy &= on_cpu  # Copies act on the CPU, whose random draws are not a GPU's.
         try:
             answers = _answers(policy, step, carry, noisy)
-            if not on_cpu and _wrong_rows(answers, _answers(policy, step, carry, noisy, seed=1), 0.0):
+            if not on_cpu and wrong_rows(answers, _answers(policy, step, carry, noisy, seed=1), 0.0):
                 return None
         except Exception:  # It may keep a tensor with a row for each sub-env.
             return None
@@ -68,7 +68,7 @@ def misfit(policy: Policy, probe: Probe, same_arithmetic: bool = False) -> str |
         return f"raises {type(error).__name__} ({' '.join(str(error).split())[:200]})"
     rows = len(probe["step"]["first"])
     tolerance, near_ties = (1e-4, rows // 200) if same_arithmetic else (1e-2, math.ceil(rows / 50) - 1)
-    wrong = _wrong_rows(probe["answers"], answers, tolerance)
+    wrong = wrong_rows(probe["answers"], answers, tolerance)
     return f"acts otherwise on {wrong} of {rows} real observations" if wrong > near_ties else None
 
 
@@ -97,7 +97,7 @@ def outputs(policy: Policy, probe: Probe) -> list[torch.Tensor]:
 
 
 def are_close(one: list[torch.Tensor], other: list[torch.Tensor]) -> bool:
-    return len(one) == len(other) and not (one and _wrong_rows(one, other, 1e-3))
+    return len(one) == len(other) and not (one and wrong_rows(one, other, 1e-3))
 
 
 @torch.no_grad()
@@ -115,7 +115,8 @@ def _answers(policy: Policy, step: Tensors, carry: Tensors, noisy: bool, seed: i
     return [field.float() if field.dtype == torch.bfloat16 else field for field in found]
 
 
-def _wrong_rows(wanted: list[torch.Tensor], found: list[torch.Tensor], tolerance: float) -> int:
+def wrong_rows(wanted: list[torch.Tensor], found: list[torch.Tensor], tolerance: float) -> int:
+    """`tolerance` is a share of a field's largest value."""
     wrong = torch.zeros(len(wanted[0]), dtype=torch.bool)
     if [field.shape for field in wanted] != [field.shape for field in found]:
         return len(wrong)

@@ -77,7 +77,13 @@ class SavedCopy:
             wanted = outputs(live, probe) if causes and probe and on_cpu else None
             with self._as_in_a_new_process():
                 lost = set_weights(policy, weights)
-                found = misfit(policy, probe, on_cpu) if probe else "is incomplete" if lost else None
+                found = (
+                    misfit(policy, probe, on_cpu)
+                    if probe
+                    else "is built otherwise"
+                    if lost or causes
+                    else None
+                )
                 if not found and probe and wanted and not are_close(wanted, outputs(policy, probe)):
                     found = "has networks that give other outputs"
         except Exception as error:

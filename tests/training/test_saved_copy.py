@@ -11,11 +11,13 @@ from torch import nn
 from torch.nn.utils import parametrize, prune
 
 import rl
+from rl.agents.on_policy import StochasticPolicy
+from rl.agents.ppo import PPO
 from rl.core.errors import ConfigError
 from rl.runs.checkpoints import Checkpoints
 from rl.system.memento import Memento, undone
 from rl.system.replicas import replica
-from tests.commands import rows, slow, summary
+from tests.commands import refusal, rows, run_here, slow, summary
 
 SHORT = ("logger=none", "compile=false", "env=pendulum", "vec.num_envs=2", "agent.rollout_steps=16")
 SHORT += (
@@ -225,3 +227,22 @@ def test_a_memento_takes_changes_back_and_forth_and_keeps_each_object_itself():
     )
     memento.restore()
     assert (count, own["log"], own["tensor"].sum(), holder.new) == (1, [env, 2], 2, 1)
+
+
+class OnlyAtFirst(StochasticPolicy):
+    """Its actions go by the episode's first flag, which the ONNX model does not take."""
+
+    def advance(self, step, carry, noise):
+        actions, env_actions, carry = super().advance(step, carry, noise)
+        return actions, env_actions * step["first"].unsqueeze(-1), carry
+
+
+class Hasty(PPO):
+    policy_class = OnlyAtFirst
+
+
+@pytest.mark.slow
+def test_a_saved_policy_knows_its_first_step_and_an_export_that_would_differ_is_refused():
+    policy = rl.fit(*SHORT, agent=Hasty, folder="run").policy
+    assert [bool(policy([1.0, 0.0, 0.0])[0]) for _ in range(2)] == [True, False]
+    assert "ONNX model acts otherwise" in refusal(run_here, "rl.export", "run")
