@@ -8,9 +8,6 @@ import inspect
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import numpy as np
-from gymnasium import spaces
-
 from rl.config.agents import constructor_keys
 from rl.config.keys import key_of
 from rl.config.nodes import Config, inherited_parameters, located
@@ -20,8 +17,6 @@ from rl.core.spec import EnvSpec
 from rl.nets.factory import LAYERS, refuse_mixed_rows
 from rl.nets.mlp import MLP
 from rl.nets.modes import is_shipped
-from rl.nets.normalizers import Moments
-from rl.nets.preprocessor import Preprocessor
 
 
 def refuse_mistakes(agent: Agent, config: Config, spec: EnvSpec, overrides: Sequence[str]) -> None:
@@ -61,7 +56,7 @@ def _target(config: Config, section: str) -> Any:
 
 def _idle(agent: Agent, config: Config, spec: EnvSpec) -> Iterator[tuple[str, str]]:
     """Each key that does nothing at its present value, with the reason."""
-    for name, why in (agent.idle_keys() | _idle_on_this_env(agent, config["agent"], spec)).items():
+    for name, why in (agent.idle_keys() | _idle_on_this_env(config["agent"], spec)).items():
         yield f"agent.{name}", why
     if config.get("optimizer", {}).get("_target_"):
         yield "agent.optimizer", "beside the optimizer group, which replaces it"
@@ -82,10 +77,9 @@ def _idle(agent: Agent, config: Config, spec: EnvSpec) -> Iterator[tuple[str, st
         yield from ((f"net.{name}", "as the agent takes no net") for name in config["net"] if name[0] != "_")
 
 
-def _idle_on_this_env(agent: Agent, keys: Config, spec: EnvSpec) -> dict[str, str]:
+def _idle_on_this_env(keys: Config, spec: EnvSpec) -> dict[str, str]:
     idle, separate = {}, not keys.get("share_parameters", True)
     fields = [leaf.space for leaf in spec.observation_fields.values()]
-    encoders = [module for module in agent.modules() if isinstance(module, Preprocessor)]
     if spec.team is None and separate:
         idle["share_parameters"] = "for one agent"
     if keys.get("agent_id") and (separate or spec.num_agents == 1):
@@ -94,14 +88,8 @@ def _idle_on_this_env(agent: Agent, keys: Config, spec: EnvSpec) -> dict[str, st
         idle["action_masks"] = "as the env shows no action_mask; env.action_mask=true takes one from its info"
     if not keys.get("action_masks", True) and spec.mask_field and spec.team:
         idle["action_masks"] = "for a team, whose masks always count"
-    if encoders and not any(isinstance(part, Moments) for own in encoders for part in own.modules()):
-        for name in ("normalize_observations", "center_images"):
-            if keys.get(name):
-                idle[name] = "as no part of the observation is of that kind"
-    if keys.get("center_images") and not any(
-        isinstance(f, spaces.Box) and f.dtype == np.uint8 for f in fields
-    ):
-        idle["center_images"] = "as the env shows no uint8 image"
+    if keys.get("center_images") and not any(len(field.shape or ()) >= 2 for field in fields):
+        idle["center_images"] = "as the env shows no image"
     return idle
 
 

@@ -22,7 +22,7 @@ SETUPS |= {
     "separate_dqn": (*SETUPS["dqn"], *team_probe("Shifts"), *SEPARATE),
     "dqn_with_memory": (*SETUPS["dqn"], "agent.memory=4", "agent.sequence_length=3"),
     "her": (*SETUPS["dqn"], "env=bit_flipping", "buffer=her"),
-    "td7": (*SETUPS["td7"], "agent.assessed_episodes=0"),
+    "td7": (*SETUPS["td7"], "agent.assessed_episodes=0", "agent.assess_from=750000"),
 }
 # Each differs from every agent's usual value.
 OTHER = {
@@ -140,9 +140,11 @@ REPLAY = VALUES | {"replay_ratio": 0.3, "tau": 0.5}
     ("setup", "values", "more"),
     [
         ("sac", REPLAY | {"temperature": 0.1}, ()),
-        slow("ppo", VALUES | {"clip_range": 0.01, "gae_lambda": 0.1}, ()),
+        slow(
+            "ppo", VALUES | {"clip_range": 0.01, "gae_lambda": 0.1}, ("agent.clip_range_schedule=constant",)
+        ),
         slow("separate_ippo", VALUES, ()),
-        slow("separate_dqn", REPLAY | {"double": True}, ()),
+        slow("separate_dqn", REPLAY | {"double": True}, ("agent.exploration_fraction=0",)),
         slow("td3", REPLAY | {"exploration_noise": 0.7}, ("num_workers=1",)),
     ],
 )
@@ -153,7 +155,8 @@ def test_a_resume_keeps_what_was_set(setup, values, more):
                 super().on_round(run)
                 self.values = {}
 
-    settings = (*SETUPS[setup], *more, "tuned=null", "agent.final_epsilon=1" if "dqn" in setup else "seed=0")
+    # Nothing may depend on total_steps, which the resume raises.
+    settings = (*SETUPS[setup], *more, "agent.learning_rate_schedule=constant")
     whole = fit(*settings, "total_steps=300", callbacks=[Once(**values)])
     fit(*settings, folder="cut", callbacks=[Once(**values)])
     resumed = rl.fit("resume=cut", "total_steps=300", callbacks=[Once(**values)])

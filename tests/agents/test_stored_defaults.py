@@ -1,0 +1,39 @@
+"""Runs of release 0.2 go on with the defaults that they had. `expected.json` is that release's last row."""
+
+import json
+import math
+import shutil
+from pathlib import Path
+
+import pytest
+from gymnasium import spaces
+
+from rl.agents.sac import SAC
+from rl.core.spec import EnvSpec
+from rl.nets import MLP
+from tests.commands import ROOT, SMALL, resume, rows, slow, train
+from tests.probes import UNIT
+
+
+@pytest.mark.parametrize("name", ["discrete_sac", slow("td3_lap")])
+def test_a_stored_run_learns_as_it_did(name):
+    shutil.unpack_archive(ROOT / "tests/data/release-0.2/agents.zip", ".")
+    resume(name, "total_steps=60")  # Its next checkpoint is today's.
+    resume(name, "total_steps=80")
+    wanted = json.loads(Path(name, "expected.json").read_text())
+    shutil.unpack_archive(ROOT / "tests/data/release-0.2/agents.zip", "whole")
+    assert resume(f"whole/{name}", "total_steps=80")["weights_sha256"] == resume(name)["weights_sha256"]
+    row = rows(f"whole/{name}", "learn/q")[-1]
+    assert {key: row[key] for key in wanted} == pytest.approx(wanted, rel=1e-4)
+
+
+def test_discrete_sac_starts_with_todays_defaults_and_keeps_them():
+    agent = SAC(EnvSpec(UNIT, spaces.Discrete(4)), MLP)
+    agent.load_state_dict(agent.state_dict())
+    assert agent.target_entropy == 0.3 * math.log(4) and not agent.pessimistic
+
+
+@pytest.mark.slow
+def test_a_stored_sweeps_lap_is_the_same_buffer_for_td7():
+    old, new = (train(n, *SMALL["td7"], f"buffer={n}", "total_steps=200") for n in ("edition_2/lap", "lap"))
+    assert old["weights_sha256"] == new["weights_sha256"]
