@@ -1,8 +1,9 @@
 # Each target first builds what it needs in .venv, at the versions in constraints.txt.
 PYTHON ?= python3
 BIN := .venv/bin
+TORCH ?= 2.11.0 2.16.0  # The oldest and the newest that pyproject.toml allows.
 
-.PHONY: train test lint test-slow test-gpu test-windows test-slurm bench-setup
+.PHONY: train test lint test-slow test-torch test-gpu test-windows test-slurm bench-setup
 
 train: .venv/.has-core
 	$(BIN)/python train.py env=pendulum vec=subproc vec.num_envs=4 $(ARGS)
@@ -12,6 +13,11 @@ test: .venv/.has-test
 
 test-slow: .venv/.has-test
 	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal -m slow $(ARGS)
+
+test-torch: $(TORCH:%=.venv-torch/%/.has-torch)
+	for version in $(TORCH); do \
+		.venv-torch/$$version/bin/python -m pytest -n auto --maxprocesses 4 tests/accel $(ARGS) || exit; \
+	done
 
 test-gpu: .venv/.has-test
 	$(BIN)/python -m pytest -m gpu $(ARGS)
@@ -33,6 +39,12 @@ bench-setup: .venv/.has-bench .venv-peers/.has-peers
 .venv-peers/.has-peers: benchmarks/peers.txt
 	$(PYTHON) -m venv .venv-peers
 	.venv-peers/bin/python -m pip install --quiet -r $<
+	@touch $@
+
+.venv-torch/%/.has-torch: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(@D)
+	grep -v '^torch==' constraints.txt > $(@D)/constraints.txt
+	$(@D)/bin/python -m pip install --quiet -c $(@D)/constraints.txt -e . torch==$* hypothesis pytest-xdist
 	@touch $@
 
 $(BIN)/python:

@@ -1,9 +1,10 @@
 """One wrapper that runs a step as it is, compiled, or as a CUDA graph. It never changes what is computed.
 
 The step is traced into a single graph, with its backward pass and optimiser step. Before each call, a guard
-checks the Python state that the step can read. A number that has changed becomes an input of the graph.
+checks the Python state that the step has read. A number that has changed becomes an input of the graph.
 After any other change the step is traced again. A step that no graph can stand for, or that keeps changing,
-runs eagerly from then on, with one note that says why.
+runs eagerly from then on, with one note that says why. In case the guard has missed something, a graph is
+compared with a fresh recording at its 2nd, 4th, 8th, ... call and before each checkpoint.
 
 Larger units hold such steps: a replayed batch with its update, a round's minibatches, a rollout. One that
 cannot be traced gives way in silence, and the steps in it are then taken one by one.
@@ -18,7 +19,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from rl.accel.arguments import flatten
 from rl.accel.tracing import BRANCH, Untraceable, tracing
@@ -43,7 +44,7 @@ class Accelerator:
         self.histories: dict[str, dict[str, Any]] = {}
         self.inexact: list[str] = []  # Why it may not have made them.
         self._wrapped: Counter[str] = Counter()
-        self.trusted: object = None  # Unless None, the state of shipped code stays as it is while this does.
+        self.steps: list[Step] = []
         self.cuda_graphs: list[Any] = []
 
     @property
@@ -51,23 +52,21 @@ class Accelerator:
         return self.compiles or self.capture
 
     def close(self) -> None:
-        """Frees the CUDA graphs. Left to the garbage collector, one could break a later capture, and one
+        """Frees the graphs. Left to the garbage collector, a CUDA graph could break a later capture, and one
         that holds NCCL's calls must go before its process group.
         """
+        while self.steps:
+            self.steps.pop().close()
         while self.cuda_graphs:
             self.cuda_graphs.pop().reset()
 
-    def trust(self, module: nn.Module) -> None:
-        """Where all of it is shipped, its guards need run only once until the next call of this.
+    def trust(self, module: object) -> None:
+        pass
 
-        Call it again whenever other code has had the module.
-        """
-        packages = {type(part).__module__.partition(".")[0] for part in module.modules()}
-        self.trusted = object() if packages <= {"rl", "torch"} else None
-
-    def check_again(self) -> None:
-        """Something that a step reads may have changed."""
-        self.trusted = self.trusted and object()
+    def check(self) -> None:
+        """Raises if a call since the last check may have used a stale trace."""
+        for step in self.steps:
+            step.check()
 
     def __call__(self, function: Callable[..., Any]) -> Callable[..., Any]:
         return Step(self, function) if self.active else function
@@ -90,6 +89,7 @@ class Step:
         self._history = accelerator.histories.setdefault(key, {"numbers": {}, "retraces": 0, "eager": None})
         self._graphs: dict[tuple[Any, ...], list[Graph]] = {}
         self._sequences: dict[tuple[Graph, ...], Callable[[], list[list[Tensor]]]] = {}
+        accelerator.steps.append(self)
         if self._history["eager"]:
             self._go_eager(self._history["eager"])
 
@@ -108,18 +108,33 @@ class Step:
         Its result holds arrays that last until the next call. It gives None once the step has changed.
         """
         graph = self._graph_for(args, {}, [])
-        return graph and graph.on_arrays(self._accelerator)
+        return graph and graph.on_arrays()
+
+    def check(self) -> None:
+        for graphs in self._graphs.values():
+            for graph in graphs:
+                graph.check()
+
+    def close(self) -> None:
+        self._sequences.clear()
+        while self._graphs:
+            for graph in self._graphs.popitem()[1]:
+                graph.close()
+
+    def _drop_graphs(self) -> None:
+        self.check()
+        self._graphs.clear()
 
     def _graph_for(self, args: Any, kwargs: dict[str, Any], tensors: list[Tensor]) -> "Graph | None":
-        if self._history["eager"] or tracing.get():
+        if tracing.get() or self._history["eager"]:
             return None
         numbers: list[Any] = []
         signature: list[Any] = [torch.is_grad_enabled()]
         try:
             flatten((args, kwargs) if kwargs else args, tensors, numbers, signature, self.is_unit)
-            change, trusted = None, self._accelerator.trusted
+            change = None
             for graph in self._graphs.get(key := tuple(signature), ()):
-                if (change := graph.change(numbers, trusted)) is None:
+                if (change := graph.admit(numbers)) is None:
                     return graph
             if self.is_unit and sum(each.nbytes for each in tensors if each.is_cpu) > _MOST_BYTES:
                 raise Untraceable("its arguments are too large to be worth a copy")
@@ -146,14 +161,16 @@ class Step:
             self._accelerator.seconds += time.perf_counter() - started
         if list(history["numbers"].values()).count(None) > variables:  # The other graphs hold it fixed.
             history["retraces"] -= counts
-            self._graphs.clear()
+            self._drop_graphs()
         self._graphs.setdefault(signature, []).append(graph)
         return graph
 
     def _traced(self, arguments: Any) -> "Graph":
         from rl.accel.graph import Graph  # Eager runs need none of it.
 
-        return Graph(self._accelerator, self._function, arguments, self._history["numbers"], self.is_unit)
+        return Graph(
+            self._accelerator, self._name, self._function, arguments, self._history["numbers"], self.is_unit
+        )
 
     def _go_eager(self, reason: str) -> None:
         others = (other for other in self._accelerator.histories.values() if other is not self._history)
@@ -163,7 +180,7 @@ class Step:
         elif not any(other["eager"] == reason for other in others):
             log.warning("%s runs as written, without compile, because %s.", self._name, reason)
         self._history["eager"] = self._history["eager"] or reason
-        self._graphs.clear()
+        self._drop_graphs()
 
 
 class Unit(Step):
@@ -218,7 +235,16 @@ class Scan(Unit):
         from rl.accel.scan import body
 
         step, turns = partial(body, self._function), len(arguments[0][1][0])
-        return Graph(self._accelerator, step, arguments, self._history["numbers"], True, turns, self.may_draw)
+        return Graph(
+            self._accelerator,
+            self._name,
+            step,
+            arguments,
+            self._history["numbers"],
+            True,
+            turns,
+            self.may_draw,
+        )
 
 
 def as_unit(wrap: Any, function: Callable[..., Any]) -> Callable[..., Any]:

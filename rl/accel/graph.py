@@ -1,7 +1,9 @@
 """One trace of a step: the program made from it, and the guard that says when that stands for the step."""
 
+import contextlib
 import math
-from collections.abc import Callable, Iterable, Sequence
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -12,11 +14,14 @@ from rl.accel.arguments import flatten, rebuilt
 from rl.accel.cpp.program import Program
 from rl.accel.cpp.transfer import Transfer
 from rl.accel.guards import Guard
-from rl.accel.interception import Functions, Inputs, Operations
 from rl.accel.reads import Reads
 from rl.accel.recorder import Recorder, is_draw, leaves
-from rl.accel.tracing import Retrace, Untraceable, tracing
-from rl.accel.variables import Variable, reader
+from rl.accel.recording import Recording, callers_line
+from rl.accel.slots import Slot, put_all
+from rl.accel.tracing import BRANCH, Retrace, Untraceable, tracing
+from rl.accel.variables import Variable, Variables, formula_of, reader
+from rl.accel.watcher import Watcher
+from rl.core.errors import TrainingError
 from rl.system.random_streams import global_streams_kept
 
 if TYPE_CHECKING:
@@ -33,6 +38,7 @@ class Graph:
     def __init__(
         self,
         accelerator: "Accelerator",
+        name: str,
         step: Callable[..., Any],
         arguments: Any,
         first_values: dict[str, Any],
@@ -40,17 +46,19 @@ class Graph:
         turns: int | None = None,
         may_draw: bool = True,
     ) -> None:
-        self._first_values, self._is_unit, self._objects = first_values, is_unit, tuple(_objects(arguments))
-        self._checked_under: object = None  # The accelerator's `trusted` when the whole guard last passed.
+        self._accelerator, self._name, self._step = accelerator, name, step
+        self._first_values, self._is_unit = first_values, is_unit
+        self._calls, self._checked_calls, self._next_check = 1, 1, 2  # It is built for its first call.
         tensors: list[Tensor] = []
-        self._numbers: list[Any] = []
+        self._numbers: list[Any] = []  # Among the arguments of the call to come.
         flatten(arguments, tensors, self._numbers, [], is_unit)
-        inputs = [tensor.clone(memory_format=torch.contiguous_format) for tensor in tensors]
+        inputs = self._tensors = [tensor.clone(memory_format=torch.contiguous_format) for tensor in tensors]
+        self._arguments = rebuilt(arguments, iter(inputs), iter(self._numbers))
+        self._first_numbers = self._numbers
         try:
             while True:
                 try:
-                    with global_streams_kept():
-                        recorder = self._traced(step, arguments, inputs)
+                    recorder = self._traced()
                     break
                 except Retrace as request:
                     request.prepare()
@@ -59,8 +67,7 @@ class Graph:
             with torch.no_grad(), global_streams_kept():
                 self._build(accelerator, recorder, turns or 1)
         except Exception as error:  # If the step itself is at fault, it raises again when it runs eagerly.
-            cause = str(error).strip().partition("\n")[0][:200]
-            raise Untraceable(f"it cannot be compiled ({type(error).__name__}: {cause})") from None
+            raise Untraceable(f"it cannot be compiled ({_cause(error)})") from None
         storages = [recorder.storage(tensor) for tensor in inputs]
         self._used = [place for place, storage in enumerate(storages) if storage is not None]
         self._inputs = [inputs[place] for place in self._used]
@@ -96,62 +103,119 @@ class Graph:
         if accelerator.capture:
             self.launch = cuda.captured(self.run, self.generators, accelerator.cuda_graphs)
 
-    def _traced(self, step: Callable[..., Any], arguments: Any, tensors: list[Tensor]) -> Recorder:
-        self._conditions: list[Callable[[], bool]] = []
-        inputs, recorder, reads = Inputs(), Recorder(), Reads(self._stand_in)
-        outputs: list[Tensor] = []
-        self._results: list[Any] = []
-        token = tracing.set(True)
-        try:
-            reads.visit(step, "self")
-            reads.visit(self._objects, "its argument")
-            numbers = [self._argument(place) for place in range(len(self._numbers))]
-            args, kwargs = given = rebuilt(arguments, iter(tensors), iter(numbers))
-            before = _identities(given)
-            with Operations(recorder), Functions(inputs, recorder), reads.watching():
-                self._template = step(*args, **kwargs)
-            if _identities(given) != before:
-                raise Untraceable("it changes a dict or list among its arguments")
-            flatten([self._template], outputs, self._results, [])
-            recorder.trace.outputs = list(map(recorder.view, outputs))
-        finally:
-            tracing.reset(token)
-            recorder.undo()
-            changed = reads.undo()
+    def _traced(self) -> Recorder:
+        """Runs the step with each of its instructions followed, and builds the guard of what it has read."""
+        if torch_internals.is_autocasting() or torch.is_inference_mode_enabled():
+            raise Untraceable("it is called under autocast or inference_mode")
+        reads = Reads(lambda *found: self._stand_in(recording.variables, *found))
+        watcher = Watcher(reads)
+        recording = Recording(watcher.refuse_if_caught)
+        with _tracing():
+            try:
+                reads.take(self._step, "self")
+                reads.take(tuple(_objects(self._arguments)), "its argument")
+                numbers = [self._argument(recording.variables, place) for place in range(len(self._numbers))]
+                recording.record(
+                    lambda args, kwargs: watcher.run(self._step, args, kwargs),
+                    self._arguments,
+                    self._tensors,
+                    numbers,
+                )
+            finally:
+                changed = reads.undo()
         if changed:
             raise Untraceable(f"it changes {changed} in Python")
-        self._runs_users_code = reads.entered_users_code
-        self._guard, self.fills = Guard(reads, self._conditions), inputs.fills
-        return recorder
+        self._guard, self._slots = Guard(reads.guarded_slots()), reads.all_slots()
+        self._variable_slots = [(slot, formula_of(variable)) for slot, variable in reads.stand_ins.items()]
+        self._variable_arguments = [type(number) is Variable and formula_of(number) for number in numbers]
+        self._recording, self._results = recording, recording.numbers
+        self._conditions, self.fills = recording.variables.conditions, recording.variables.fills
+        vars(reads).clear()  # It is in a cycle, which would keep all that it has read alive.
+        return recording.recorder
 
-    def _argument(self, place: int) -> Any:
+    def _argument(self, variables: Variables, place: int) -> Any:
         number, path = self._numbers[place], f"its argument number {place + 1}"
         if self._is_unit:
             self._first_values[path] = None
-        seen = self._stand_in(path, number, lambda: self._numbers[place])
+        seen = self._stand_in(variables, path, number, lambda: self._numbers[place])
         if seen is number:
-            self._conditions.append(lambda: bool(self._numbers[place] == number))
+            variables.conditions.append(lambda: bool(self._numbers[place] == number))
         return seen
 
-    def _stand_in(self, path: str, number: Any, read: Callable[[], Any] | None) -> Any:
+    def _stand_in(self, variables: Variables, path: str, number: Any, read: Callable[[], Any] | None) -> Any:
         first = self._first_values.setdefault(path, float(number))
         if first == float(number) or (first is not None and math.isnan(first) and math.isnan(number)):
             return number
         self._first_values[path] = None
         if read is None:
             raise Untraceable(f"{path} changes, and is part of a tuple or an array")
-        self._conditions.append(lambda: type(read()) is type(number))
+        variables.conditions.append(lambda: type(read()) is type(number))
         # While the step is traced, the variable itself stands where `read` looks.
-        return Variable(path, lambda: number if tracing.get() else read(), self._conditions)
+        return Variable(path, lambda: number if tracing.get() else read(), variables)
 
-    def change(self, numbers: list[Any], trusted: object) -> str | None:
-        """`numbers` are those among the arguments of the call to come."""
+    def admit(self, numbers: list[Any]) -> str | None:
+        """Counts the call to come, which has these numbers among its arguments, or says what has changed."""
         self._numbers = numbers
-        if trusted is None or trusted is not self._checked_under:
-            if (change := self._guard.change()) is not None:
-                return change
-            self._checked_under = None if self._runs_users_code else trusted
-        return self._guard.other_branch()
+        try:
+            for condition in self._conditions:
+                if not condition():
+                    return BRANCH
+        except ArithmeticError:  # The step raises it too, or has taken another branch before it gets there.
+            return BRANCH
+        if (change := self._guard.change()) is not None:
+            return change
+        self._calls += 1
+        if self._calls == self._next_check:
+            self._next_check *= 2
+            self.check()
+        return None
+
+    def check(self) -> None:
+        """Records the step again, and raises unless that gives the trace in use. It changes nothing.
+
+        All that the guard knows of is first set as it was for that trace. So the two can differ only if the
+        step reads something else, and that has changed.
+        """
+        if self._checked_calls == self._calls:
+            return
+        began = time.perf_counter()
+        with _set_as_traced(self._slots) as could:
+            if could and (found := self._difference(Recording())):
+                lines: list[str] = []
+                self._difference(Recording(lambda: lines.append(callers_line())))
+                place, difference = found
+                where = f" ({lines[place]})" if place is not None and place < len(lines) else ""
+                raise TrainingError(
+                    f"{self._name} no longer does what compile recorded of it: {difference}{where}. It reads "
+                    "something that compile cannot watch, so its calls since the last check may be wrong. No "
+                    "checkpoint holds them. Resume or repeat the run with compile=false."
+                )
+        self._checked_calls = self._calls
+        self._accelerator.seconds += time.perf_counter() - began
+
+    def _difference(self, fresh: Recording) -> tuple[int | None, str] | None:
+        def variable(path: str, number: Any) -> Variable:
+            return Variable(path, lambda: number, fresh.variables)
+
+        pairs = zip(self._variable_arguments, self._first_numbers, strict=True)
+        numbers = [variable(path, number) if path else number for path, number in pairs]
+        put_back = put_all([(slot, variable(path, slot.value)) for slot, path in self._variable_slots])
+        try:
+            with _tracing():
+                fresh.record(
+                    lambda args, kwargs: self._step(*args, **kwargs), self._arguments, self._tensors, numbers
+                )
+        except (Exception, Untraceable) as error:
+            return None, f"recording it again has failed ({_cause(error)})"
+        finally:
+            put_back()
+        return self._recording.difference(fresh)
+
+    def close(self) -> None:
+        """Lets go of the program and of all that the step has read, which would wait for the collector."""
+        self._conditions.clear()
+        self.fills.clear()
+        vars(self).clear()
 
     def __call__(self, tensors: list[Tensor]) -> Any:
         for fill in self.fills:
@@ -166,14 +230,14 @@ class Graph:
             tensors[place].copy_(changed)
         return self.result(outputs, self._results and self.numbers())
 
-    def on_arrays(self, accelerator: "Accelerator") -> Callable[[list[Any]], Any] | None:
+    def on_arrays(self) -> Callable[[list[Any]], Any] | None:
         if self._changed or self._results:
             return None
         inputs = [(place, tensor.numpy()) for place, tensor in zip(self._used, self._inputs, strict=True)]
         result = self.result([output.numpy() for output in self._transfer.outputs], [])
 
         def call(arrays: list[Any]) -> Any:
-            if self.change([], accelerator.trusted) is not None:
+            if self.admit([]) is not None:
                 return None
             for fill in self.fills:
                 fill()
@@ -189,7 +253,7 @@ class Graph:
         return [reader(result)() if type(result) is Variable else result for result in self._results]
 
     def result(self, outputs: Iterable[Any], numbers: list[Any]) -> Any:
-        return rebuilt(self._template, iter(outputs), iter(numbers))
+        return rebuilt(self._recording.template, iter(outputs), iter(numbers))
 
 
 def captured_together(
@@ -216,7 +280,30 @@ def _objects(value: Any) -> list[Any]:
     return [] if isinstance(value, (Tensor, int, float)) else [value]
 
 
-def _identities(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _identities(item) for key, item in value.items()}
-    return [_identities(item) for item in value] if isinstance(value, (tuple, list)) else id(value)
+@contextlib.contextmanager
+def _tracing() -> Iterator[None]:
+    token = tracing.set(True)
+    try:
+        with global_streams_kept():
+            yield
+    finally:
+        tracing.reset(token)
+
+
+@contextlib.contextmanager
+def _set_as_traced(slots: list[Slot]) -> Iterator[bool]:
+    """Gives False if one cannot be set back, as when a tensor has been given another shape."""
+    with torch_internals.unseen():
+        unchanged = all(slot.matches(slot.get()) for slot in slots)
+        put_back = None if unchanged else put_all([(slot, slot.value) for slot in slots])
+        could = unchanged or all(slot.matches(slot.get()) for slot in slots)
+    try:
+        yield could
+    finally:
+        if put_back is not None:
+            with torch_internals.unseen():
+                put_back()
+
+
+def _cause(error: BaseException) -> str:
+    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200]}"

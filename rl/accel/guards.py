@@ -1,68 +1,102 @@
-"""The check, before each call of a graph, that the Python state is as it was when the graph was traced."""
+"""The check, before each call of a graph, that the Python state is as it was when the graph was traced.
 
-import operator
-from collections.abc import Callable
+A step reads hundreds of slots. guard.cpp compares their identities in a few nanoseconds each, and Python
+looks only at those that differ. Without a C++ compiler, Python compares them all.
+"""
+
+import collections
+import ctypes
+import functools
+from pathlib import Path
 from typing import Any
 
-from torch import Tensor
+import numpy as np
 
-from rl.accel.reads import Reads, is_number
-from rl.accel.torch_internals import gradient_hooks
-from rl.accel.tracing import BRANCH
+from rl.accel import torch_internals
+from rl.accel.cpp import cache
+from rl.accel.slots import ABSENT, ClassAttribute, Contents, Element, Item, Layout, Member, Setting, Slot
+from rl.accel.tracing import Untraceable
 
-_requires_grad = operator.attrgetter("requires_grad")
+_ITEM, _KEYS, _ELEMENT, _LENGTH, _CLASS_ATTRIBUTE, _MEMBER, _SETTING, _BYTES = range(1, 9)
+_PYTHON = ("PyDict_GetItem", "PyDict_Next", "PyList_GetItem", "PyList_Size", "_PyType_Lookup")
+_PYTHON_CALLS = ("PyObject_CallNoArgs", "Py_DecRef", "PyErr_Clear")
+_DESCRIPTOR_GETTER = 54  # Py_tp_descr_get.
+
+_Entry = tuple[int, int, int, int, int]
 
 
 class Guard:
-    """`conditions` are what the step assumed of the numbers that became inputs."""
-
-    def __init__(self, reads: Reads, conditions: list[Callable[[], bool]]) -> None:
-        slots = [slot for place, slot in reads.slots.items() if place not in reads.stand_ins]
-        self._holders, self._keys, self._values, self._paths = ([s[n] for s in slots] for n in range(4))
-        self._containers = [container for container, _, _ in reads.containers.values()]
-        self._sizes = list(map(len, self._containers))
-        self._tensors = reads.tensors
-        self._addresses = list(map(Tensor.data_ptr, reads.tensors))
-        self._trainable = list(map(_requires_grad, reads.tensors))
-        self._conditions = list(conditions)
-        for array, data, _ in reads.arrays:
-            self._conditions.append(lambda array=array, data=data: array.tobytes() == data)  # type: ignore[misc]
-        for container, before, _ in reads.containers.values():
-            if isinstance(container, set) and container:
-                self._conditions.append(lambda now=container, then=frozenset(before): now == then)  # type: ignore[misc]
+    def __init__(self, slots: list[Slot]) -> None:
+        self._kept: dict[Slot, Any] = {}  # What the table's addresses point to.
+        self._first_change = _first_change()
+        entries = {slot: self._entries(slot, slot.value) if self._first_change else [] for slot in slots}
+        self._in_python = [slot for slot in slots if not entries[slot]]
+        self._slots = [slot for slot in slots for _ in entries[slot]]
+        self._table = np.array([*(e for own in entries.values() for e in own), (0,) * 5], np.uint64)
+        self._start = self._table.ctypes.data
 
     def change(self) -> str | None:
-        """What has changed; None if the graph still stands for the step."""
-        if list(map(len, self._containers)) != self._sizes:
-            return "an object's attributes or a container's size"
-        try:
-            now = list(map(operator.getitem, self._holders, self._keys))
-        except (LookupError, AttributeError):
-            return "a container's keys"
-        if not all(map(operator.is_, now, self._values)):
-            for value, before, path in zip(now, self._values, self._paths, strict=True):
-                if not _equal(value, before):
-                    return path
-            self._values = now
-        if list(map(Tensor.data_ptr, self._tensors)) != self._addresses:
-            return "a tensor's .data"
-        if list(map(_requires_grad, self._tensors)) != self._trainable:
-            return "a tensor's requires_grad"
-        if any(map(gradient_hooks, self._tensors)):
-            return "a tensor's hooks"
+        """The path of something that has changed; None if the graph still stands for the step."""
+        at = self._start
+        while self._slots and (at := self._first_change(at)):
+            slot = self._slots[(at - self._start) // self._table.strides[0]]
+            if not slot.matches(now := slot.get()):
+                return slot.path
+            row = self._slots.index(
+                slot
+            )  # It is equal, though another object, and stands for it from now on.
+            entries = self._entries(slot, now)
+            self._table[row : row + len(entries)] = entries
+            at = self._start + (row + len(entries)) * self._table.strides[0]
+        for slot in self._in_python:
+            if not slot.matches(slot.get()):
+                return slot.path
         return None
 
-    def other_branch(self) -> str | None:
-        """The rest of the check, which holds only if nothing else has changed."""
-        for condition in self._conditions:
-            if not condition():
-                return BRANCH
+    def _entries(self, slot: Slot, value: Any) -> list[_Entry]:
+        """None for a slot that only Python can compare."""
+        holder, kind = slot.holder, type(slot)
+        self._kept[slot] = value
+        where = id(holder), id(slot.key), 0 if value is ABSENT else id(value)
+        if kind in (Item, ClassAttribute, Setting):
+            return [({Item: _ITEM, ClassAttribute: _CLASS_ATTRIBUTE, Setting: _SETTING}[kind], *where, 0)]
+        if kind is Member:
+            return [(_MEMBER, *where, _getter(type(slot.key)))]
+        if kind is Layout:
+            spans = torch_internals.layout_bytes(holder)
+            copies = [np.frombuffer(ctypes.string_at(address, size), np.uint8) for _, address, size in spans]
+            self._kept[slot] = spans, copies
+            return [
+                (_BYTES, *span[1:], copy.ctypes.data, 0) for span, copy in zip(spans, copies, strict=True)
+            ]
+        if isinstance(holder, list):  # Its length comes first in the table, so no index is past its end.
+            return [
+                (_ELEMENT, id(holder), slot.key, id(value), 0)
+                if kind is Element
+                else (_LENGTH, id(holder), 0, len(value), 0)
+            ]
+        has_own_order = isinstance(holder, collections.OrderedDict) and len(value) > 1
+        if kind is Contents and isinstance(holder, dict) and not has_own_order:
+            keys = np.array([*(id(key) for key, _ in value), 0], np.uint64)
+            self._kept[slot] = value, keys
+            return [(_KEYS, id(holder), 0, keys.ctypes.data, 0)]
+        return []
+
+
+@functools.cache
+def _getter(kind: type) -> int:
+    get_slot = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_int)
+    return int(get_slot(("PyType_GetSlot", ctypes.pythonapi))(kind, _DESCRIPTOR_GETTER))
+
+
+@functools.cache
+def _first_change() -> Any:
+    try:
+        library = cache.library(Path(__file__).with_name("guard.cpp").read_text())
+    except Untraceable:
         return None
-
-
-def _equal(value: Any, before: Any) -> bool:
-    if value is before or type(value) is not type(before):
-        return value is before
-    if isinstance(value, tuple):
-        return len(value) == len(before) and all(map(_equal, value, before))
-    return (is_number(value) or isinstance(value, str)) and bool(value == before)
+    names = *_PYTHON, *_PYTHON_CALLS
+    addresses = [ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p) for name in names]
+    holding_the_gil = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p)
+    function = holding_the_gil(("first_change", library))
+    return functools.partial(function, (ctypes.c_void_p * len(addresses))(*addresses))

@@ -1,7 +1,6 @@
 """`precision`: how exactly the learner multiplies. Weights, optimiser state and all results stay float32."""
 
 import contextlib
-import functools
 import logging
 from collections.abc import Iterator
 from typing import Any
@@ -17,7 +16,11 @@ log = logging.getLogger(__name__)
 
 # A narrower layer gains nothing, so most networks' first and last ones keep all their digits.
 _NARROWEST = 64
-_PRODUCTS = {torch.mm, torch.bmm, torch.matmul, Tensor.mm, Tensor.bmm, Tensor.matmul, Tensor.__matmul__}
+_PRODUCTS = frozenset(
+    {torch.mm, torch.bmm, torch.matmul, Tensor.mm, Tensor.bmm, Tensor.matmul, Tensor.__matmul__}
+)
+_PROCESSOR = torch_internals.processor()
+_CPU_HAS_BFLOAT16 = not _PROCESSOR or any(has for name, has in _PROCESSOR.items() if "bf16" in name)
 
 
 class _Bfloat16Products(TorchFunctionMode):
@@ -41,15 +44,9 @@ def _is_wide(left: Any, right: Any) -> bool:
 
 
 def _product(left: Tensor, right: Tensor) -> Tensor:
-    if left.is_cpu and not _cpu_has_bfloat16():  # The same rounding. Torch's own stand-in is 4 times as slow.
+    if left.is_cpu and not _CPU_HAS_BFLOAT16:  # The same rounding. Torch's own stand-in is 4 times as slow.
         return (left.bfloat16().float() @ right.bfloat16().float()).bfloat16().float()
     return (left.bfloat16() @ right.bfloat16()).float()
-
-
-@functools.cache
-def _cpu_has_bfloat16() -> bool:
-    known = torch_internals.processor()
-    return not known or any(has for name, has in known.items() if "bf16" in name)
 
 
 def while_learning(precision: str) -> contextlib.AbstractContextManager[Any]:
@@ -62,7 +59,7 @@ def for_the_run(precision: str, device: torch.device) -> Iterator[None]:
     if device.type == "cpu":
         if precision == "tf32":
             log.warning("precision=tf32 needs a GPU. On a CPU it is the same as fp32.")
-        elif precision == "bf16" and not _cpu_has_bfloat16():
+        elif precision == "bf16" and not _CPU_HAS_BFLOAT16:
             log.warning("This processor has no bfloat16 instructions, so precision=bf16 is slower than fp32.")
         yield
         return

@@ -6,14 +6,15 @@ That takes milliseconds, so every start traces anew, and no edit can be served o
 import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
-from torch.utils.weak import WeakTensorKeyDictionary
 
 from rl.accel import torch_internals
 from rl.accel.tracing import Untraceable
+
+T = TypeVar("T")
 
 aten = torch.ops.aten
 _CONSTANTS = {aten.arange, aten.eye, aten.linspace}
@@ -82,11 +83,37 @@ def tensor_at(view: View, memory: Tensor, start: int = 0) -> Tensor:
     return empty.set_(memory.untyped_storage(), offset, view.shape, view.strides)
 
 
+def scratch(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device, value: Any = 0) -> Tensor:
+    """A tensor that a trace takes as given, and that only the tracer's own code fills."""
+    with torch_internals.unseen(), torch_internals.unrecorded():
+        tensor = torch.full(shape, value, dtype=dtype, device=device)
+        vars(tensor.untyped_storage())["is_scratch"] = True
+    return tensor
+
+
+def is_scratch(tensor: Tensor) -> bool:
+    return "is_scratch" in vars(tensor.untyped_storage())
+
+
+class _ByIdentity(Generic[T]):
+    """Values by an object that is not kept alive. No code runs when it dies, which a trace would follow."""
+
+    def __init__(self) -> None:
+        self._entries: dict[int, tuple[weakref.ref[Any], T]] = {}
+
+    def get(self, key: Any) -> T | None:
+        entry = self._entries.get(id(key))
+        return entry[1] if entry is not None and entry[0]() is key else None
+
+    def __setitem__(self, key: Any, value: T) -> None:
+        self._entries[id(key)] = weakref.ref(key), value
+
+
 class Recorder:
     def __init__(self) -> None:
         self.trace = Trace()
-        self._results = WeakTensorKeyDictionary()
-        self._storages: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+        self._results: _ByIdentity[View] = _ByIdentity()
+        self._storages: _ByIdentity[int] = _ByIdentity()
         self._count = 0
         self._borrowed: set[int] = set()  # Copies that stand for NumPy's memory.
         self._undoing: list[Callable[[], Any]] = []
@@ -149,7 +176,7 @@ class Recorder:
 
     def is_result(self, tensor: Tensor) -> bool:
         """Whether the step has made it. What it changes in place is a result too, but was there before."""
-        return tensor in self._results and self._results[tensor].storage not in self.trace.state
+        return (view := self._results.get(tensor)) is not None and view.storage not in self.trace.state
 
     def view(self, tensor: Tensor) -> View:
         if (view := self._results.get(tensor)) is not None:
@@ -168,8 +195,7 @@ class Recorder:
         return view
 
     def _laid_out(self, tensor: Tensor, number: int = -1) -> View:
-        plain = tensor.layout == torch.strided and type(tensor) in (Tensor, torch.nn.Parameter)
-        if not plain or tensor.is_complex() or tensor.is_neg() or tensor.is_nested:
+        if not torch_internals.is_plain(tensor):
             raise Untraceable("it uses a sparse or complex tensor, or a subclass of Tensor")
         storage, sizes = tensor.untyped_storage(), self.trace.sizes
         if (place := self._storages.get(storage)) is None:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from rl.accel.arguments import flatten, rebuilt
-from rl.accel.torch_internals import unrecorded
+from rl.accel.recorder import scratch
 from rl.accel.tracing import Untraceable
 
 
@@ -17,14 +17,12 @@ def body(function: Callable[..., Any], carry: Any, inputs: list[Tensor], *consta
     It counts the turns itself and works in place, so that its trace can simply be run again.
     """
     turns, device = len(inputs[0]), inputs[0].device
-    with unrecorded():
-        turn = torch.zeros(1, dtype=torch.int64, device=device)
+    turn = scratch((1,), torch.int64, device)
     after, output = function(carry, [each.index_select(0, turn)[0] for each in inputs], *constants)
     tensors: list[Tensor] = []
     numbers: list[Any] = []
     flatten([output], tensors, numbers, [])
-    with unrecorded():
-        stacks = [torch.zeros(turns, *each.shape, dtype=each.dtype, device=each.device) for each in tensors]
+    stacks = [scratch((turns, *each.shape), each.dtype, each.device) for each in tensors]
     for stack, tensor in zip(stacks, tensors, strict=True):
         stack.index_copy_(0, turn, tensor.unsqueeze(0))
     for old, new in [(old, new.clone()) for old, new in _paired(carry, after)]:

@@ -1,7 +1,9 @@
 """Torch's private names that `compile` needs, each in one place. tests/test_private_apis.py tries each."""
 
+import contextvars
+import ctypes
 import functools
-import operator
+import types
 from typing import Any
 
 import torch
@@ -10,6 +12,30 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._python_dispatch import _disable_current_modes as unrecorded
 
 __all__ = ["DispatchMode", "unrecorded"]
+
+_C: Any = torch._C
+unseen = _C.DisableTorchFunction  # A context in which no `TorchFunctionMode` sees a call.
+is_autocasting = _C._is_any_autocast_enabled
+TENSOR_CLASSES = (_C.TensorBase, _C._TensorMeta)
+AUTOGRAD_MEMBERS = vars(_C.TensorBase)["requires_grad"], vars(_C.TensorBase)["_backward_hooks"]
+CONSTANTS = (_C._ImperativeEngine, torch._ops.OpOverload, torch._ops.OpOverloadPacket)
+TEMPORARY_CLASSES = (_C._FunctionBase, _C.DisableTorchFunction, _C.DisableTorchFunctionSubclass)
+DISPATCHER = (
+    torch._ops,
+    torch._library.simple_registry,
+)  # The modules through which an operation reaches a mode.
+# What torch's Python code asks of its own modes and switches, or sets for the length of a `with` block.
+_SWITCHES = """
+    is_grad_enabled _set_grad_enabled get_default_dtype _get_tracing_state _is_tracing
+    _has_torch_function _has_torch_function_unary _has_torch_function_variadic _is_torch_function_mode_enabled
+    _len_torch_function_stack _get_function_stack_at _pop_torch_function_stack _push_on_torch_function_stack
+    _are_functorch_transforms_active _stash_obj_in_tls _remove_obj_from_tls _is_key_in_tls _get_obj_in_tls
+    is_autocast_enabled set_autocast_enabled get_autocast_dtype set_autocast_dtype is_autocast_cache_enabled
+    set_autocast_cache_enabled autocast_increment_nesting autocast_decrement_nesting clear_autocast_cache
+    _is_autocast_available _get_privateuse1_backend_name _get_cudnn_enabled _get_deterministic_algorithms
+    _is_torch_function_enabled is_inference_mode_enabled _log_api_usage_once
+    _infer_size _len_torch_dispatch_stack _get_dispatch_stack_at _get_default_device
+"""
 
 
 class DispatchMode(TorchDispatchMode):
@@ -47,7 +73,75 @@ def drops_nothing(operation: Any, args: Any, kwargs: dict[str, Any]) -> bool:
     return "attention" in operation.__name__ and not named_arguments(operation, args, kwargs).get("dropout_p")
 
 
-gradient_hooks = operator.attrgetter("_backward_hooks")
+def pure_functions() -> list[Any]:
+    """Torch's compiled functions that a trace records, or that only ask of its modes and switches."""
+    spaces = _C._VariableFunctions, _C._nn, _C._linalg, _C._fft, _C._special
+    found = [getattr(space, name) for space in spaces for name in dir(space) if name != "from_file"]
+    found += [getattr(_C, name, None) for name in _SWITCHES.split()]
+    found += _C._functorch.unwrap_if_dead, contextvars.copy_context
+    return [function for function in found if isinstance(function, types.BuiltinFunctionType)]
+
+
+def settings() -> tuple[list[Any], list[Any]]:
+    """The switches under which a step runs, each with its getter, its setter if any, and its name.
+
+    The first can change a result, and are guarded. The others pick among kernels, or come with the first.
+    """
+    cuda = torch.backends.cuda
+    attention = ("flash", "mem_efficient", "math", "cudnn")
+    return [
+        (_C.is_grad_enabled, _C._set_grad_enabled, "the grad mode"),
+        (_C.get_default_dtype, torch.set_default_dtype, "the default dtype"),
+        (_C._len_torch_function_stack, None, "a TorchFunctionMode"),
+        (is_autocasting, None, "autocast"),
+    ], [
+        (lambda: tuple(torch.overrides._get_current_function_mode_stack()), _set_function_modes, "the modes"),
+        (_C._get_mkldnn_enabled, _C._set_mkldnn_enabled, "oneDNN"),
+        (_C._get_cudnn_enabled, _C._set_cudnn_enabled, "cuDNN"),
+        *((getattr(cuda, f"{n}_sdp_enabled"), getattr(cuda, f"enable_{n}_sdp"), n) for n in attention),
+    ]
+
+
+def _set_function_modes(modes: tuple[Any, ...]) -> None:
+    while _C._len_torch_function_stack():
+        _C._pop_torch_function_stack()
+    for mode in modes:
+        _C._push_on_torch_function_stack(mode)
+
+
+def is_plain(tensor: Tensor) -> bool:
+    dense = type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
+    return dense and not (tensor.is_complex() or tensor.is_neg() or tensor.is_nested)
+
+
+def layout_bytes(tensor: Tensor) -> list[tuple[Any, int, int]]:
+    """Stretches of torch's own memory that change with the tensor's address, shape, strides or dtype.
+
+    Each has its owner, its address and its size. There are none where that is not known to hold.
+    """
+    with unseen():
+        return _layout_bytes(tensor) if tensor.ndim <= 5 and _layout_shows() else []
+
+
+def _layout_bytes(tensor: Any) -> list[tuple[Any, int, int]]:
+    """A TensorImpl from its storage to its dtype, and a StorageImpl's data pointer. No reference count."""
+    storage = tensor.untyped_storage()
+    return [(tensor, tensor._cdata + 16, 152), (storage, storage._cdata + 16, 8)]
+
+
+@functools.cache
+def _layout_shows() -> bool:
+    def shows(change: Any) -> bool:
+        tensor = torch.zeros(4, 1, 1, 2, 2, device="cpu")[:2]
+        spans = _layout_bytes(tensor)
+        before = [ctypes.string_at(*span[1:]) for span in spans]
+        change(tensor)
+        return before != [ctypes.string_at(*span[1:]) for span in spans]
+
+    views = Tensor.clone, lambda t: t.view(torch.int32), lambda t: t[..., :1], lambda t: t.transpose(3, 4)
+    changes = [lambda t, view=view: setattr(t, "data", view(t)) for view in views]
+    changes += lambda t: t.as_strided_(t.shape, t.stride(), 1), lambda t: t.untyped_storage().resize_(2**20)  # type: ignore[assignment]
+    return all(map(shows, changes))
 
 
 def extension_file() -> str:

@@ -1,11 +1,14 @@
+import gc
 import runpy
 import subprocess
 import sys
+import weakref
 from pathlib import Path
 
 import pytest
 import torch
 
+from rl.accel import guards
 from rl.accel.compile import Accelerator
 from rl.accel.cpp import cache
 from tests.commands import ROOT, SMALL, resume, train
@@ -56,10 +59,12 @@ def test_jobs_that_start_together_build_once(builds):
 
 
 def test_an_edit_is_never_served_old_code(builds):
+    guards._first_change()  # A process builds the guard's loop once.
+    before = builds()
     for text, expected, count in (("x * 2", 6, 1), ("x * 2", 6, 1), ("x * 4", 12, 2), ("x + 4", 7, 3)):
         Path("own.py").write_text(f"def step(x):\n    return {text}\n")
         step = runpy.run_path("own.py")["step"]
-        assert (Accelerator(compiles=True)(step)(torch.tensor(3.0)), builds()) == (expected, count)
+        assert (Accelerator(compiles=True)(step)(torch.tensor(3.0)), builds() - before) == (expected, count)
 
 
 def test_a_cache_that_cannot_be_written_is_done_without(caplog):
@@ -82,3 +87,39 @@ def test_a_resume_with_another_compiler_is_not_exact(capsys):
     cache._toolchain.cache_clear()
     assert not resume("run", "total_steps=180")["exact"]
     assert "the C++ compiler was" in capsys.readouterr().err
+
+
+def test_the_entries_that_were_used_longest_ago_make_room(builds, monkeypatch):
+    for number in (1, 2, 1):
+        cache.library(SOURCE % number)
+    entries = [path for path in Path("cache").iterdir() if not path.suffix]
+    monkeypatch.setattr(cache, "MOST_BYTES", 2.5 * entries[0].stat().st_size)
+    Path("cache/notes").write_bytes(bytes(100_000))
+    cache.library(SOURCE % 3)
+    assert len([path for path in Path("cache").iterdir() if not path.suffix]) == 3  # With the notes.
+    assert (cache.library(SOURCE % 1).answer(), cache.library(SOURCE % 3).answer(), builds()) == (1, 3, 3)
+    assert (cache.library(SOURCE % 2).answer(), builds()) == (2, 4)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+def test_closing_unloads_the_code_and_frees_what_the_step_has_read():
+    def libraries():
+        return {
+            line.split()[-2]
+            for line in Path("/proc/self/maps").read_text().splitlines()
+            if ".so (del" in line
+        }
+
+    guards._first_change()
+    gc.collect()
+    before, accelerator, table = libraries(), Accelerator(compiles=True), [torch.ones(3)]
+    step, held = accelerator(lambda x: x * table[0]), weakref.ref(table[0])
+    gc.disable()
+    try:
+        assert step(torch.ones(3)).sum() == 3
+        assert len(libraries() - before) == 1
+        table.clear()
+        accelerator.close()
+        assert (libraries(), held()) == (before, None)
+    finally:
+        gc.enable()

@@ -1,5 +1,7 @@
 """Built libraries on disk, each under the hash of its source, flags, compiler and processor."""
 
+import _ctypes
+import contextlib
 import ctypes
 import functools
 import hashlib
@@ -8,6 +10,7 @@ import platform
 import shlex
 import shutil
 import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
@@ -21,6 +24,7 @@ _FLAGS = ["-std=c++17", "-O2", "-fopenmp-simd", "-fno-math-errno", "-fno-trappin
 _FLAGS += ["-ffp-contract=fast", "-shared", "-fPIC"]
 _FLAGS += ["--param", "vect-max-peeling-for-alignment=0"]  # Or rounding could depend on an address.
 _FLAGS += ["-march=native", "-mprefer-vector-width=512"] if platform.machine() in ("x86_64", "AMD64") else []
+MOST_BYTES = 100_000_000  # In the folder: a thousand entries or more.
 _PATIENCE = 600  # Seconds, for a build: this job's or another's.
 
 
@@ -76,13 +80,33 @@ def library(source: str) -> ctypes.CDLL:
                 stored = entry.read_bytes() if entry.exists() else b""
                 if stored[:32] == _checksum(key, stored[32:]):
                     own.write_bytes(stored[32:])  # A copy, which no later damage to the entry can reach.
+                    entry.touch()
                 else:
                     built = build()
                     entry.write_bytes(_checksum(key, built) + built)
+                    _prune(entry.parent)
         except OSError as error:
             warn_once(f"Compiled code cannot be kept in {folder()} ({error.strerror}). Set MANYFOLD_CACHE.")
             build()
         return ctypes.CDLL(str(own))
+
+
+def _prune(cache: Path) -> None:
+    """Drops the entries that were used longest ago. Other jobs may be doing the same."""
+    entries = []
+    for path in cache.glob("[0-9a-f]" * 64):
+        with contextlib.suppress(FileNotFoundError):
+            entries.append((path.stat().st_mtime_ns, path.stat().st_size, path))
+    total = 0
+    for _, size, path in sorted(entries, reverse=True):
+        if (total := total + size) > MOST_BYTES:
+            path.unlink(missing_ok=True)
+            path.with_suffix(".lock").unlink(missing_ok=True)
+
+
+def unload(library: ctypes.CDLL) -> None:
+    """Python itself never does."""
+    (_ctypes.FreeLibrary if sys.platform == "win32" else _ctypes.dlclose)(library._handle)
 
 
 def _checksum(key: str, content: bytes) -> bytes:

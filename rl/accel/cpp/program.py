@@ -2,6 +2,7 @@
 
 import ctypes
 import itertools
+import weakref
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -53,6 +54,7 @@ class Program:
             list(run) for _, run in itertools.groupby(parts, lambda part: isinstance(part, Call))
         ]
         self._library = cache.library(self._source(runs))
+        weakref.finalize(self, cache.unload, self._library).atexit = False
         self._steps: list[Callable[[], int | None]] = []
         for number, run in enumerate(runs):
             if isinstance(run[0], Call):

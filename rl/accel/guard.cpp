@@ -1,0 +1,51 @@
+// The loop of guards.py. It calls Python's C functions through pointers, so it needs no header of Python's.
+
+typedef void* Object;
+typedef long long Long;
+
+struct Python {
+    Object (*dict_item)(Object, Object);
+    int (*dict_next)(Object, Long*, Object*, Object*);
+    Object (*list_item)(Object, Long);
+    Long (*list_size)(Object);
+    Object (*class_attribute)(Object, Object);
+    Object (*call)(Object);
+    void (*release)(Object);
+    void (*clear_error)();
+};
+
+enum Kind { END, ITEM, KEYS, ELEMENT, LENGTH, CLASS_ATTRIBUTE, MEMBER, SETTING, BYTES };
+
+struct Entry {
+    Long kind;
+    Object holder, key, expected;
+    Object (*getter)(Object, Object, Object);
+};
+
+static bool is(const Python& python, Object owned, Object expected) {
+    owned ? python.release(owned) : python.clear_error();
+    return owned == expected;
+}
+
+static bool holds(const Python& python, const Entry& entry) {
+    switch (entry.kind) {
+        case ITEM: return python.dict_item(entry.holder, entry.key) == entry.expected;
+        case ELEMENT: return python.list_item(entry.holder, Long(entry.key)) == entry.expected;
+        case LENGTH: return python.list_size(entry.holder) == Long(entry.expected);
+        case CLASS_ATTRIBUTE: return python.class_attribute(entry.holder, entry.key) == entry.expected;
+        case MEMBER: return is(python, entry.getter(entry.key, entry.holder, 0), entry.expected);
+        case SETTING: return is(python, python.call(entry.holder), entry.expected);
+        case BYTES: return !__builtin_memcmp(entry.holder, entry.expected, Long(entry.key));
+    }
+    Object key, *expected = (Object*)entry.expected;  // KEYS: they end with a null.
+    for (Long position = 0; python.dict_next(entry.holder, &position, &key, 0);)
+        if (key != *expected++) return false;
+    return !*expected;
+}
+
+// The first entry that does not hold, or null.
+extern "C" const Entry* first_change(const Python* python, const Entry* entry) {
+    for (; entry->kind != END; entry++)
+        if (!holds(*python, *entry)) return entry;
+    return 0;
+}
