@@ -1,6 +1,7 @@
-"""What a Box's bounds say about its values. Its dtype says nothing."""
+"""What a Box's bounds say about its values."""
 
 import copy
+import math
 from typing import Any, TypeVar
 
 import numpy as np
@@ -38,7 +39,7 @@ def is_bounded(space: spaces.Box) -> np.ndarray:
     limit = (largest >= 1e18) | (np.abs(largest - 2**31) <= 3) | (np.abs(largest - 2**32) <= 3)
     if space.dtype == np.float16:
         limit |= largest == np.finfo(np.float16).max
-    stands_for_infinity = limit & (high / 2 >= low / 2 + largest / 4)  # Not a narrow range that lies far out.
+    stands_for_infinity = limit & (high / 2 - low / 2 >= largest / 4)  # Not a narrow range that lies far out.
     return np.asarray(space.bounded_below & space.bounded_above & ~stands_for_infinity)
 
 
@@ -58,6 +59,13 @@ def brightest(space: Space[Any]) -> float | None:
     top = float(space.high.max())
     alike = (space.low == 0).all() and (space.high == space.high.max()).all() and is_bounded(space).all()
     return top if alike and top > _MOST_LEVELS else None
+
+
+def is_picture(space: Space[Any]) -> bool:
+    """Whether it is too large for a board, so that it stays `uint8` and 255 is taken for its true bound."""
+    shape = space.shape or ()
+    large = math.prod(shape) > (512 if shape[-1:] == (3,) else 4096)
+    return space.dtype == np.uint8 and brightest(space) == 255 and (large or is_read_by_dtype(space))
 
 
 def needs_float64(space: Space[Any]) -> bool:

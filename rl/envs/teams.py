@@ -187,7 +187,11 @@ def as_gymnasium(env: Any) -> Any:
     pettingzoo = sys.modules.get("pettingzoo")  # If it is not imported, this is none of its envs.
     if pettingzoo and isinstance(env, pettingzoo.AECEnv):
         raise ConfigError(f"{env} {_TURN_BASED}")
-    return TeamEnv(env) if pettingzoo and isinstance(env, pettingzoo.ParallelEnv) else with_copies(env)
+    if pettingzoo and isinstance(env, pettingzoo.ParallelEnv):
+        from rl.envs.team_wrappers import with_team_copies
+
+        return TeamEnv(with_team_copies(env))
+    return with_copies(env)
 
 
 def make_pettingzoo(id: str, kwargs: Mapping[str, Any] | None = None) -> Any:

@@ -9,14 +9,13 @@ import torch
 from gymnasium import Space, spaces
 from torch import Tensor, nn
 
-from rl.core.bounds import brightest, is_read_by_dtype, needs_float64, origin
+from rl.core.bounds import brightest, is_picture, is_read_by_dtype, needs_float64, origin
 from rl.core.rows import Tensors, valid_transitions
 from rl.core.spec import EnvSpec
 from rl.nets.normalizers import CLIP, Moments
 from rl.system.distributed import all_reduce_sum
 
 _PIECE = 2**24  # Features that `forward_in_chunks` makes at a time.
-_LARGEST_GRID = 512  # Bytes. More than that are a picture, which stays `uint8` to save memory.
 
 
 class Image(NamedTuple):
@@ -112,11 +111,7 @@ def _part(space: Space[Any], normalize: bool, center_images: bool) -> nn.Module:
         return _OneHot(shape, space.nvec.ravel(), space.start.ravel())
     if (top := brightest(space)) and center_images:
         return _CenteredPixels(space, top)
-    if (
-        top == 255
-        and space.dtype == np.uint8
-        and (math.prod(shape) > _LARGEST_GRID or is_read_by_dtype(space))
-    ):
+    if is_picture(space):
         return _Pixels(shape)
     if top == 255 or (top and not normalize):
         return _Intensities(shape, top)

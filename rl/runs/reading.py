@@ -19,7 +19,8 @@ def as_stored(spec: EnvSpec, saved: dict[str, Any] | None, init_from: object) ->
     checkpoint = saved or Checkpoints(Path(str(init_from)).expanduser()).load("final", ("blueprint",))
     stored = EnvSpec.from_json(checkpoint["blueprint"]["spec"])
     spec = spec.read_by_dtype() if stored.is_read_by_dtype else spec
-    if saved is None and stored.agents == spec.agents:
+    fits = not difference(spec.observation_space, stored.observation_space, box_bounds=False)
+    if saved is None and fits and stored.agents == spec.agents:
         _refuse_other_units(stored, spec, f"With init_from={init_from}, the env")
     return spec
 

@@ -7,13 +7,14 @@ import pytest
 import torch
 from gymnasium import wrappers
 from minigrid.core.mission import MissionSpace
+from pettingzoo.utils.wrappers import DelayObservationParallelV1
 
 import rl
 from rl.core.errors import ConfigError, TrainingError
 from rl.core.rows import stacked, valid_transitions
 from rl.envs.contract import BreachError
 from rl.envs.minigrid import make_minigrid
-from rl.envs.present import AlwaysPresent
+from rl.envs.team_wrappers import AlwaysPresent
 from rl.envs.teams import TeamEnv, make_pettingzoo
 from rl.vec.host import HostEnvs
 from tests.commands import QUICK, slow, train
@@ -55,6 +56,18 @@ def test_an_env_may_reuse_its_observation_and_write_into_its_action(wrapper, bac
         assert reused["observation"][:4, 0, 0, :, 0].tolist() == [[0, 0, 0], [0, 0, 1], [0, 1, 2], [1, 2, 3]]
 
 
+def test_a_team_may_reuse_its_observations():
+    class Reuses(Bequest):
+        def step(self, actions):
+            seen, *rest = super().step(actions)
+            self.kept = getattr(self, "kept", seen["heir"])
+            self.kept[:] = seen["heir"]
+            return seen | {"heir": self.kept}, *rest
+
+    rows = played(lambda: DelayObservationParallelV1(Reuses(), 1), torch.ones(2, 1, 2, dtype=torch.int64))
+    assert rows["observation"][2, 0, 1].tolist() == [1, 1]
+
+
 @pytest.mark.parametrize("where", ["agents", "observations", "rewards", "terminated"])
 def test_an_agent_without_a_slot_is_refused(where):
     env = TeamEnv(Bequest(stranger=where))
@@ -63,19 +76,34 @@ def test_an_agent_without_a_slot_is_refused(where):
         env.step(np.zeros(2, int))
 
 
+def test_an_agent_without_a_success_flag_has_failed():
+    class Flags(Bequest):
+        def step(self, actions):
+            return *super().step(actions)[:4], {"heir": {"is_success": True}} if self.time == 3 else {}
+
+    env = TeamEnv(Flags(late=0))
+    env.reset(seed=0)
+    infos = [env.step(np.zeros(2, int))[4] for _ in range(3)]
+    assert set(infos[-1]["outcomes"].values()) == {0.5}
+
+
 def test_a_reward_for_joining_comes_with_the_first_step():
     rows = played(partial(Bequest, late=0, welcome=5), torch.ones(3, 1, 2, dtype=torch.int64))
     assert (rows["rewards"][1:] * valid_transitions(rows))[:, 0, 1].tolist() == [0, 5, 0]
     assert rows["rewards"].sum() == 5
 
 
-def test_a_reward_after_leaving_stops_the_run_or_is_learned_from():
+def test_a_reward_after_leaving_stops_the_run_unless_the_agent_is_kept():
     with pytest.raises(TrainingError, match=r"pays giver while that agent is absent.*AlwaysPresent"):
         rl.fit(*TEAM, env=Bequest, folder="refused")
     rows = played(lambda: AlwaysPresent(Bequest()), torch.ones(3, 1, 2, dtype=torch.int64))
     assert (rows["rewards"][1:] * valid_transitions(rows))[:, 0, 0].tolist() == [0, 0, 1]
     assert rows["terminated"][:, 0].tolist() == [[False] * 2] * 3 + [[True] * 2]
-    present = "+wrappers.present._target_=rl.envs.present.AlwaysPresent"
+
+
+@pytest.mark.slow
+def test_a_kept_agent_learns_from_a_reward_after_leaving():
+    present = "+wrappers.present._target_=rl.envs.team_wrappers.AlwaysPresent"
     for late in (1, -1):
         env, overrides = partial(Bequest, late), (present, "total_steps=300", "agent.learning_rate=3e-3")
         result = rl.fit(*TEAM, *overrides, env=env, folder=f"run{late}")

@@ -51,14 +51,14 @@ def holds(dtype, low, high):
 
 @settings(max_examples=60)
 @given(
-    st.sampled_from([(), (3,), (2, 2), (3, 4, 2), (24, 24)]),
+    st.sampled_from([(), (3,), (2, 2), (3, 4, 2), (24, 24), (14, 14, 3)]),
     st.sampled_from([1, 10, 100, 255]),
     st.sampled_from([1, 10, 100, 255]),
     st.booleans(),
     st.booleans(),
 )
 def test_the_dtype_changes_no_feature(shape, high, most, normalize, center):
-    most = high if shape == (24, 24) else min(most, high)
+    most = high if shape == (14, 14, 3) else min(most, high)
     values = np.random.default_rng(0).integers(most + 1, size=(9, *shape))
     values[0] = most
     first, *others = (
@@ -175,6 +175,12 @@ def test_a_category_outside_its_space_stops_the_run():
         rl.fit(*QUICK, *TINY, env=showing(CHOICE, [1, 2]), folder="run")
 
 
+def test_a_large_picture_that_stays_far_below_its_bound_stops_the_run():
+    space, overrides = spaces.Box(0, 255, (14, 14, 3), np.uint8), (*QUICK, *TINY, "agent.rollout_steps=256")
+    with pytest.raises(TrainingError, match="observations was 2"):
+        rl.fit(*overrides, env=showing(space, [np.full(space.shape, n) for n in (1, 2)]), folder="run")
+
+
 def test_changes_that_float32_would_lose_stop_the_run():
     free, overrides = spaces.Box(-np.inf, np.inf, (1,), np.float64), (*QUICK, *TINY, "total_steps=160")
     with pytest.raises(TrainingError, match=r"varies by 1 around 1e\+09"):
@@ -218,7 +224,7 @@ def first_actions(folder):
     return [float(np.ravel(policy(policy.observation_space.sample()))[0]) for _ in range(5)]
 
 
-@pytest.mark.parametrize("name", ["ppo", "stack", slow("sac"), slow("minigrid")])
+@pytest.mark.parametrize("name", ["ppo", slow("stack"), slow("sac"), slow("minigrid")])
 def test_a_stored_run_acts_and_goes_on_as_it_did(name, stored, capsys):
     wanted = stored(name)
     assert first_actions(name) == pytest.approx(wanted["actions"], rel=1e-3)

@@ -1,9 +1,12 @@
-"""A wrapper for teams whose agents are paid while they are absent."""
+"""Wrappers for PettingZoo's parallel envs."""
 
+import copy
 from typing import Any
 
 from gymnasium.wrappers.utils import create_zero_array
 from pettingzoo.utils.wrappers import BaseParallelWrapper
+
+_KEEPERS = ("pettingzoo.utils.wrappers.delay_observation", "pettingzoo.utils.wrappers.frame_skip")
 
 
 class AlwaysPresent(BaseParallelWrapper):  # type: ignore[misc]
@@ -40,3 +43,24 @@ class AlwaysPresent(BaseParallelWrapper):  # type: ignore[misc]
             {agent: ended and cut[agent] for agent in everyone},
             dict(self._infos),
         )
+
+
+class _Copies(BaseParallelWrapper):  # type: ignore[misc]
+    def reset(self, seed: int | None = None, options: Any = None) -> Any:
+        observations, infos = self.env.reset(seed=seed, options=options)
+        return copy.deepcopy(observations), infos
+
+    def step(self, actions: dict[Any, Any]) -> Any:
+        observations, *rest = self.env.step(copy.deepcopy(actions))
+        return copy.deepcopy(observations), *rest
+
+
+def with_team_copies(env: Any) -> Any:
+    """As `with_copies`, for those of PettingZoo's wrappers that keep an observation or repeat an action."""
+    layer = env
+    while isinstance(layer, BaseParallelWrapper):
+        keeps = any(kind.__module__ in _KEEPERS for kind in type(layer).__mro__)
+        if keeps and not isinstance(layer.env, _Copies):
+            layer.env = _Copies(layer.env)
+        layer = layer.env
+    return env
