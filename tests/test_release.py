@@ -5,6 +5,7 @@ Only the paths and the list of packages in them were shortened. `own/` is a rese
 release's examples, copies of its TD3 and DQN, and a network and a script on its public names.
 """
 
+import csv
 import json
 import runpy
 import shutil
@@ -81,11 +82,18 @@ def test_a_stored_run_exports(name, capsys):
 
 def test_a_stored_sweep_reports_as_before_and_grows(capsys):
     run_here("rl.report", "sweep")
-    assert Path("sweep/report/table.csv").read_text() == Path("sweep/expected.csv").read_text()
+    now, before = (
+        list(csv.DictReader(Path("sweep", name).read_text().splitlines()))
+        for name in ("report/table.csv", "expected.csv")
+    )
+    for column in ("Env", "Variant", "Runs", "Mean", "IQM", "Env steps"):
+        assert [row[column] for row in now] == [row[column] for row in before]
+    assert "++agent.gamma=0.97" in now[0]["Overrides"]  # The preset has been retuned since.
     overrides = json.loads(Path("sweep/sweep.json").read_text())["jobs"]["0"]
     sweep("sweep", *merged(*overrides, "agent.epochs=1,2", "seed=0,1,2"))
     assert "Skipping 4 finished jobs" in capsys.readouterr().err
-    assert [[run.seed for run in group.runs] for group in grouped([Path("sweep")])] == [[0, 1, 2]] * 2
+    pooled = grouped([Path("sweep")], pooled=["code"])
+    assert [[run.seed for run in group.runs] for group in pooled] == [[0, 1, 2]] * 2
     sweep("fresh", *overrides)
     sweep("fresh", *overrides)
     for folder, gamma in (("sweep", 0.97), ("fresh", 0.98)):  # The preset has been retuned since.

@@ -76,8 +76,6 @@ class Callbacks:
                     getattr(callback, hook)(self, *arguments)
             except Exception as error:
                 self.failure = self.failure or error
-        if self._callbacks:
-            self._run.accelerator.trust(self.agent)
         if hook != "on_start":
             self.write_rows()
 

@@ -165,7 +165,6 @@ class Run:
         self._loss_totals = [module.loss_total for module in agent.modules() if isinstance(module, Optimizer)]
         lost = state.load_learner(self, saved) if saved else []
         self._check_agent()
-        self.accelerator.trust(agent)
         agent.accelerate(self.accelerator)
         self.buffer.accelerate(self.accelerator)
         self.tally.accelerate(self.accelerator)
@@ -333,6 +332,7 @@ class Run:
             self._checkpoints.save_best({"blueprint": blueprint, "policy": self.best_weights})
 
     def save(self) -> None:
+        self.accelerator.check()  # No checkpoint holds what a stale trace has computed.
         with self.tally.timing("saving"):
             self._note_inexact(self.accelerator.inexact)
             envs = None if self._envs_lost else self._unless_stuck(self.source.state_dict)

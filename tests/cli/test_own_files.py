@@ -60,11 +60,11 @@ def test_an_edit_is_noticed_by_a_resume_and_by_the_report(copied_td3, capsys):
         return capsys.readouterr().err
 
     train("runs/0", *copied_td3)
-    assert "has changed" not in warnings(resume, "runs/0")
-    assert "mix versions" not in warnings(run_here, "rl.report", "runs")
+    assert "has changed" not in warnings(resume, "runs/0", "total_steps=120")
+    assert "separate rows" not in warnings(run_here, "rl.report", "runs")
     source = Path("mine/my_td3.py")
     source.write_text(source.read_text().replace("= batch.rewards +", "= -batch.rewards +"))
     as_a_new_process()
-    train("runs/1", *copied_td3, "seed=1")
-    assert "mix versions of my_td3." in warnings(run_here, "rl.report", "runs")
-    assert "The code of my_td3 has changed" in warnings(resume, "runs/0")
+    train("runs/1", *copied_td3, "seed=1", "total_steps=120")
+    assert "differ in the code of my_td3." in warnings(run_here, "rl.report", "runs")
+    assert resume("runs/0", "total_steps=150")["inexact"] == "the code of my_td3 has changed"
