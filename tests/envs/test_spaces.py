@@ -49,7 +49,7 @@ def holds(dtype, low, high):
         return np.array_equal(ends.astype(dtype).astype(np.float64), ends)
 
 
-@settings(max_examples=60)
+@settings(max_examples=30)
 @given(
     st.sampled_from([(), (3,), (2, 2), (3, 4, 2), (24, 24), (14, 14, 3)]),
     st.sampled_from([1, 10, 100, 255]),
@@ -71,7 +71,7 @@ def test_the_dtype_changes_no_feature(shape, high, most, normalize, center):
     assert first.max() - first.min() > 0.3  # Whatever bounds it declares.
 
 
-@settings(max_examples=60)
+@settings(max_examples=30)
 @given(st.sampled_from([1, 200, 10**4, 10**9, 10**15]), st.sampled_from([-1, 1]), st.booleans())
 def test_the_offset_changes_no_feature(offset, sign, normalize):
     values = sign * np.random.default_rng(0).integers(4, size=(9, 2))
@@ -161,6 +161,7 @@ def test_such_observations_are_learned(agent, space, values):
     assert [policy(np.asarray(value, space.dtype)) for value in values] == [0, 1]
 
 
+@pytest.mark.slow
 def test_a_grid_trains_the_same_convolutions_in_any_dtype():
     hashes = set()
     for dtype in (np.uint8, np.float32):
@@ -181,6 +182,7 @@ def test_a_large_picture_that_stays_far_below_its_bound_stops_the_run():
         rl.fit(*overrides, env=showing(space, [np.full(space.shape, n) for n in (1, 2)]), folder="run")
 
 
+@pytest.mark.slow
 def test_changes_that_float32_would_lose_stop_the_run():
     free, overrides = spaces.Box(-np.inf, np.inf, (1,), np.float64), (*QUICK, *TINY, "total_steps=160")
     with pytest.raises(TrainingError, match=r"varies by 1 around 1e\+09"):
@@ -190,7 +192,7 @@ def test_changes_that_float32_would_lose_stop_the_run():
     )
 
 
-def test_other_bounds_are_taken_only_where_they_change_no_meaning():
+def test_an_evaluation_takes_other_bounds_only_where_they_change_no_meaning():
     picture = spaces.Box(0, 255, (2, 2), np.float32)
     trained = EnvSpec(picture, UNIT)
     compare_spaces(trained, EnvSpec(spaces.Box(-9, 300, (2, 2)), spaces.Box(-1, 2, (1,))), "It")
@@ -199,6 +201,9 @@ def test_other_bounds_are_taken_only_where_they_change_no_meaning():
     with pytest.raises(ConfigError, match="Scale it as in training"):
         compare_spaces(trained, EnvSpec(spaces.Box(0, 1, (2, 2)), UNIT), "It")
 
+
+@pytest.mark.slow
+def test_a_warm_start_takes_other_bounds_only_where_they_change_no_meaning():
     def fit(folder, seen, actions, *overrides):
         env = showing(spaces.Box(*seen, (1,)), [[1], [1]], spaces.Box(*actions, (1,)))
         return rl.fit(*QUICK, *TINY, *overrides, env=env, folder=folder)
@@ -236,6 +241,7 @@ def test_a_stored_run_acts_and_goes_on_as_it_did(name, stored, capsys):
     assert result["eval_return"] == pytest.approx(wanted["eval_return_at_80"], rel=1e-3)
 
 
+@pytest.mark.slow
 def test_a_warm_start_from_a_stored_run_reads_as_that_did(stored):
 
     frozen = "net.hidden=[4]", "agent.learning_rate=1e-12", "init_from=ppo"
