@@ -35,7 +35,7 @@ def weights(name):
 
 
 @pytest.mark.parametrize("name", RUNS)
-@pytest.mark.parametrize("which", ["final", "best"])
+@pytest.mark.parametrize("which", ["final", slow("best")])
 def test_a_stored_policy_acts_as_it_did(name, which):
     policy = rl.load_policy(name, which)
     policy.observation_space.seed(0)
@@ -44,7 +44,7 @@ def test_a_stored_policy_acts_as_it_did(name, which):
     assert flat.tolist() == pytest.approx(expected(name)[which], abs=1e-5)
 
 
-@pytest.mark.parametrize("name", [slow("ppo_compiled"), "sac_per", "team"])
+@pytest.mark.parametrize("name", [slow("ppo_compiled"), "sac_per", slow("team")])
 def test_a_stored_run_goes_on_as_it_did(name):
     result = resume(name, "total_steps=420")
     assert weights(name) == pytest.approx(expected(name)["weights_at_420"], rel=1e-5)
@@ -60,6 +60,7 @@ def test_a_stored_run_exports_and_evaluates(name, capsys):
     assert json.loads(capsys.readouterr().out)["env_steps"] == summary(name)["env_steps"]
 
 
+@pytest.mark.slow
 def test_a_half_finished_sweep_reports_and_finishes(capsys):
     wanted = expected("sweep")
     run_here("rl.report", "sweep")

@@ -68,7 +68,7 @@ def write(name, text):
     path.write_text(text)
 
 
-@pytest.mark.parametrize("name", ["droq", "rainbow", *map(slow, OWN_FILES)])
+@pytest.mark.parametrize("name", ["rainbow", *map(slow, ("droq", *OWN_FILES))])
 def test_a_subclass_has_its_parents_keys_buffer_network_and_presets(name, config_of):
     wanted = config_of(f"agent={name}")
     found = config_of(
@@ -79,6 +79,7 @@ def test_a_subclass_has_its_parents_keys_buffer_network_and_presets(name, config
     assert found == wanted
 
 
+@pytest.mark.slow
 def test_a_partials_keywords_go_before_the_files_and_after_the_overrides():
     agent, net = partial(DroQ, gamma=0.5, tau=0.25), partial(MLP, hidden=(3,))
     result = rl.fit(*QUICK, "total_steps=2", "eval.max_steps=2", "agent.tau=0.125", agent=agent, net=net)
@@ -87,6 +88,7 @@ def test_a_partials_keywords_go_before_the_files_and_after_the_overrides():
     assert max(max(parameter.shape) for parameter in result.policy.module.parameters()) == 3
 
 
+@pytest.mark.slow
 def test_an_experiment_keeps_its_choice_and_its_keys_beside_given_objects(config_of):
     text = "# @package _global_\ndefaults:\n  - override /agent: d3qn\nenv:\n  level: 2\n"
     write("experiment/own.yaml", text)
@@ -102,6 +104,7 @@ def test_a_subclass_of_an_own_agent_has_that_agents_file(config_of, monkeypatch)
     assert (config["agent"]["rollout_steps"], config["preset"]) == (256, None)
 
 
+@pytest.mark.slow
 def test_a_command_finds_the_parents_file_or_refuses_anothers():
     named = f"agent._target_={__name__}.MyDQN", "env=cartpole", "total_steps=1", "eval.max_steps=2"
     train("run", *named)
@@ -137,20 +140,23 @@ def test_a_finished_run_refuses_objects_that_it_did_not_have(finished_run):
 @pytest.mark.parametrize(
     ("words", "fix"), [(["-m", "hydra.run.dir=a"], "hydra.sweep.dir"), (["hydra.sweep.dir=a"], "Add -m")]
 )
+@pytest.mark.slow
 def test_a_key_of_the_other_mode_is_refused(words, fix):
     assert fix in refusal(run_here, "train.py", *words)
 
 
-def test_dotted_keys_and_several_config_dirs_count(config_of):
+@pytest.mark.parametrize("command", [False, slow(True)])
+def test_dotted_keys_and_several_config_dirs_count(config_of, command):
     text = "# @package _global_\nagent.epochs: 3\nagent:\n  gamma: 0.5\nenv:\n  kwargs.g: 2\n"
     write("experiment/own.yaml", text)
     Path("more/net").mkdir(parents=True)
     Path("more/net/thin.yaml").write_text("_target_: rl.nets.MLP\nhidden: [2]\n")
     words = "--config-dir=mine", "--config-dir=more", "experiment=own", "net=thin"
-    run_here("train.py", *words, *QUICK, "total_steps=1", "agent.rollout_steps=50", "hydra.run.dir=run")
-    for config in (saved("run"), config_of(*words)):
-        assert (config["agent"]["epochs"], config["agent"]["gamma"]) == (3, 0.5)
-        assert (config["env"]["kwargs"], config["net"]["hidden"]) == ({"g": 2}, [2])
+    if command:
+        run_here("train.py", *words, *QUICK, "total_steps=1", "agent.rollout_steps=50", "hydra.run.dir=run")
+    config = saved("run") if command else config_of(*words)
+    assert (config["agent"]["epochs"], config["agent"]["gamma"]) == (3, 0.5)
+    assert (config["env"]["kwargs"], config["net"]["hidden"]) == ({"g": 2}, [2])
 
 
 @pytest.mark.parametrize(

@@ -41,7 +41,7 @@ class Failing(DQN):
 
 
 @pytest.mark.parametrize(
-    ("fails", "compiles"), [(None, False), ("callback", False), ("agent", False), slow(None, True)]
+    ("fails", "compiles"), [slow(None, False), ("callback", False), slow("agent", False), slow(None, True)]
 )
 def test_neither_a_callback_nor_an_error_keeps_the_buffer(fails, compiles):
     callback, agent = Keeping(fails == "callback"), Failing if fails == "agent" else None
@@ -61,6 +61,7 @@ class Counting(Keeping):
         BUFFERS.append(weakref.ref(run.buffer))
 
 
+@pytest.mark.slow
 def test_a_sweeps_job_finds_the_earlier_buffers_gone():
     counting = f"+callbacks.own._target_={__name__}.Counting", "+callbacks.own.fails=true,false"
     assert "1 of 2 jobs did not finish" in refusal(sweep, "sweep", *TINY, *counting)

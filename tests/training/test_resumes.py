@@ -51,7 +51,8 @@ def test_a_sweeps_resumes_get_copies_where_they_must(run, words):
 
 
 @pytest.mark.parametrize(
-    ("harm", "message"), [(lambda path: path.write_bytes(b"PK"), "is damaged"), (Path.unlink, "is missing")]
+    ("harm", "message"),
+    [(lambda path: path.write_bytes(b"PK"), "is damaged"), slow(Path.unlink, "is missing")],
 )
 def test_no_earlier_checkpoint_stands_in_for_the_final_one(run, harm, message):
     wanted = summary(run)["weights_sha256"]
@@ -64,6 +65,7 @@ def test_no_earlier_checkpoint_stands_in_for_the_final_one(run, harm, message):
     assert resume(run)["weights_sha256"] == wanted
 
 
+@pytest.mark.slow
 def test_a_run_that_was_killed_before_it_saved_has_no_final_policy():
     train("run", *TINY)
     newest(Path("run")).unlink()
@@ -85,6 +87,7 @@ def test_lost_rows_are_never_passed_over(run):
     assert read_rows(run)[-1]["env_steps"] == 704
 
 
+@pytest.mark.slow
 def test_an_edited_config_is_not_exact_and_stays_so(run):
     config = run / "config.yaml"
     config.write_text(config.read_text().replace("epochs: 2", "epochs: 1"))
