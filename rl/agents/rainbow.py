@@ -92,16 +92,24 @@ class Rainbow(DistributionalDQN):
         atoms, logs, masses = self.policy.q.get_buffer("atoms"), logits.log_softmax(-1), following.softmax(-1)
         next_returns = self.target.net.get_buffer("atoms")
         values = batch.rewards.unsqueeze(-1) + batch.discounts.unsqueeze(-1) * next_returns
-        atoms.copy_(widened_atoms(atoms, masses, values))
+        wide = widened_atoms(atoms, masses, values)
         targets = categorical_projection(masses, values, atoms)
         divergences = (targets * (targets.clamp_min(1e-30).log() - logs)).sum(-1)
         return (batch.weights * divergences).mean(), {
             "td_errors": divergences.detach(),
             "q": (logs.detach().exp() * atoms).sum(-1).mean(),
             "clipped_mass": (masses * ((values < atoms[0]) | (values > atoms[-1]))).sum(-1).mean(),
-            "least_return": atoms[0].clone(),
-            "most_return": atoms[-1].clone(),
+            "least_return": wide[0],
+            "most_return": wide[-1],
+            "atoms": wide,
         }
+
+    def update(self, batch: Transitions) -> tuple[Tensor | None, Tensors]:
+        """The `atoms` among the loss's metrics take effect after the step."""
+        td_errors, metrics = super().update(batch)
+        if "atoms" in metrics:
+            self.policy.q.get_buffer("atoms").copy_(metrics.pop("atoms"))
+        return td_errors, metrics
 
     def update_targets(self) -> None:
         """The target's atoms move with its weights, which have yet to learn of a widening."""

@@ -12,6 +12,7 @@ from rl.config.agents import constructor_keys
 from rl.config.keys import key_of
 from rl.config.nodes import Config, inherited_parameters, located
 from rl.core.agent import Agent
+from rl.core.bounds import brightest
 from rl.core.errors import ConfigError
 from rl.core.spec import EnvSpec
 from rl.nets.factory import LAYERS, refuse_mixed_rows
@@ -79,7 +80,7 @@ def _idle(agent: Agent, config: Config, spec: EnvSpec) -> Iterator[tuple[str, st
 
 def _idle_on_this_env(keys: Config, spec: EnvSpec) -> dict[str, str]:
     idle, separate = {}, not keys.get("share_parameters", True)
-    fields = [leaf.space for leaf in spec.observation_fields.values()]
+    fields = [leaf.space for leaf in (spec.observation_fields | spec.state_fields).values()]
     if spec.team is None and separate:
         idle["share_parameters"] = "for one agent"
     if keys.get("agent_id") and (separate or spec.num_agents == 1):
@@ -88,7 +89,7 @@ def _idle_on_this_env(keys: Config, spec: EnvSpec) -> dict[str, str]:
         idle["action_masks"] = "as the env shows no action_mask; env.action_mask=true takes one from its info"
     if not keys.get("action_masks", True) and spec.mask_field and spec.team:
         idle["action_masks"] = "for a team, whose masks always count"
-    if keys.get("center_images") and not any(len(field.shape or ()) >= 2 for field in fields):
+    if keys.get("center_images") and not any(map(brightest, fields)):
         idle["center_images"] = "as the env shows no image"
     return idle
 

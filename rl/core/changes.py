@@ -62,7 +62,7 @@ class Keyed(nn.Module):
 
     def overwritten_keys(self) -> list[str]:
         """The fixed keys to which a subclass's constructor has given another value, too late."""
-        fixed = _records[self].fixed if self in _records else {}
+        fixed = _records.get(self, _Record()).fixed
         return [name for name, value in fixed.items() if vars(self).get(name, value) != value]
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -80,7 +80,7 @@ class Keyed(nn.Module):
         if isinstance(value, (Tensor, np.ndarray, np.generic)) and value.reshape(-1).shape == (1,):
             value = value.item()
         if key is None:
-            if not is_plain(value) or _records[self].fixed.get(name, self) != value:
+            if not is_plain(value) or _records.get(self, _Record()).fixed.get(name, self) != value:
                 raise ConfigError(
                     f"agent.{name} cannot change once the agent is built. Give it on the command line. "
                     f"These can: {', '.join(sorted(self.changeable_keys())) or 'its own attributes'}."
@@ -122,7 +122,7 @@ def note_buffer(agent: Keyed, buffer: Any) -> None:
 
 def buffer_of(agent: Keyed) -> Any:
     """The buffer that the agent learns from; None outside a run."""
-    return _records[agent].buffer() if agent in _records else None
+    return _records.get(agent, _Record()).buffer()
 
 
 def is_plain(value: Any) -> bool:

@@ -1,7 +1,7 @@
 """A slowly following copy of a network."""
 
 import copy
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -47,7 +47,7 @@ class Target(nn.Module):
             for name, value in vars(source).items():
                 if type(value) in (bool, int, float, str) and name != "training":
                     vars(own)[name] = value
-                elif type(value) is Tensor and not value.requires_grad:
+                elif type(value) is Tensor and not value.requires_grad and value.layout == torch.strided:
                     _follow_tensor(own, name, value)
 
 
@@ -57,11 +57,12 @@ def _has_settings(module: nn.Module) -> bool:
 
 
 def _follow_tensor(own: nn.Module, name: str, value: Tensor) -> None:
-    present = vars(own).get(name)
-    if type(present) is Tensor and (present.shape, present.dtype) == (value.shape, value.dtype):
+    present: Any = vars(own).get(name)
+    fits = type(present) is Tensor and (present.shape, present.dtype) == (value.shape, value.dtype)
+    if fits and present.is_contiguous():
         present.detach().copy_(value)
     else:
-        vars(own)[name] = value.clone()
+        vars(own)[name] = value.clone(memory_format=torch.contiguous_format)
 
 
 def refuse_stale_targets(agent: nn.Module) -> None:

@@ -281,7 +281,7 @@ def test_a_warm_start_keeps_what_a_subclass_derives_from_its_keys_and_the_env():
         def __init__(self, weight, spec):
             super().__init__()
             self.register_buffer("weight", torch.tensor(weight))
-            self.register_buffer("bound", torch.tensor(spec.action_space.high))
+            self.register_buffer("bound", torch.tensor(spec.observation_space.high[0]))
             self.register_buffer("drawn", torch.randn(()))
             self.plain = torch.tensor(weight)
 
@@ -295,7 +295,7 @@ def test_a_warm_start_keeps_what_a_subclass_derives_from_its_keys_and_the_env():
             assert run.agent.bonus.weight == run.agent.bonus.plain == 3 and run.agent.bonus.bound == 5
 
     def pendulum(bound):
-        return gym.wrappers.RescaleAction(gym.make("Pendulum-v1"), np.float32(-bound), np.float32(bound))
+        return gym.wrappers.RescaleObservation(gym.make("Pendulum-v1"), np.float32(-bound), np.float32(bound))
 
     own = [override for override in SMALL["td3"] if "max_episode" not in override]
     old = fit(*own, agent=Mine, env=partial(pendulum, 1), folder="old")
