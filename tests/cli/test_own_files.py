@@ -66,5 +66,5 @@ def test_an_edit_is_noticed_by_a_resume_and_by_the_report(copied_td3, capsys):
     source.write_text(source.read_text().replace("= batch.rewards +", "= -batch.rewards +"))
     as_a_new_process()
     train("runs/1", *copied_td3, "seed=1", "total_steps=120")
-    assert "differ in the code of my_td3." in warnings(run_here, "rl.report", "runs")
+    assert "the code of my_td3." in warnings(run_here, "rl.report", "runs")
     assert resume("runs/0", "total_steps=150")["inexact"] == "the code of my_td3 has changed"

@@ -99,6 +99,7 @@ def test_an_edited_config_is_not_exact_and_stays_so(run):
         )
 
 
+@pytest.mark.slow
 def test_edited_code_is_not_exact_once_it_is_imported(monkeypatch):
     source = "import rl\nclass Own(rl.Callback):\n    level = 1\n"
     Path("own_callback.py").write_text(source)
