@@ -195,6 +195,7 @@ class _Worker:
         seed_global_streams(derived_seed(seed, Role.WORKER, index))  # For a policy that draws from them.
 
     def state_dict(self) -> dict[str, Any]:
+        self._wrap.check()
         return self._collector.state_dict() | {"streams": global_streams(), "compile": self._wrap.histories}
 
     def spec(self) -> EnvSpec:
@@ -222,8 +223,6 @@ class _Worker:
         if extra:
             self._policy.load_state_dict(extra, strict=False)
         lost = apply(self._policy, changes)
-        if extra or changes or not self._rows:
-            self._wrap.trust(self._policy)
         for name, shared in self._weights.items():
             self._own_weights[name].copy_(shared)
         return lost

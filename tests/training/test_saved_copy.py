@@ -106,7 +106,7 @@ CHANGES = {
     "kind of layer": lambda net: setattr(net.middle, "__class__", Negated),
     "another kind of layer": lambda net: parametrize.register_parametrization(net.last, "weight", Negated()),
 }
-QUICK = ("a hook on", "global variable SETTINGS", "late", "parametrization")
+QUICK = ("a hook on", "global variable SETTINGS", "late")
 
 
 @pytest.mark.parametrize("cause", [cause if cause in QUICK else slow(cause) for cause in CHANGES])
@@ -120,7 +120,7 @@ def test_a_change_in_mid_run_that_the_saved_policy_would_lack_stops_the_run_afte
 @pytest.mark.slow
 def test_a_policy_left_in_training_mode_is_refused():
     with pytest.raises(ConfigError, match=r"training mode of the policy's .*dropout"):
-        fit(callbacks=[Does(lambda net: net.dropout.train(), 128)])
+        fit(callbacks=[Does(lambda net: setattr(net.dropout, "training", True), 128)])
 
 
 class Hooked(Net):
@@ -159,6 +159,7 @@ def test_what_a_constructor_does_and_what_attributes_carry_reach_every_copy(wher
     assert acts_alike(rl.load_policy("run", "best"), does.live[0])
 
 
+@pytest.mark.slow
 def test_a_hook_that_only_observes_sees_no_further_call_and_changes_no_result():
     found = []
     for every in (0, 32):
