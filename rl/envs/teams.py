@@ -36,9 +36,9 @@ class TeamEnv(gymnasium.Env[Any, Any]):
     see), `rewards`, `terminated`, `truncated` and `alive`, which marks those who act next. An absent
     agent counts as terminated. A reward for joining comes with the agent's first step of its own.
 
-    `state` is there if the env has one. The info has the agents' own
-    entries that `info_shapes` names, as arrays too. At an episode's end, its `outcomes` are the means of
-    the numbers in the info that each agent got at its own last step.
+    `state` is there if the env has one. The info has the agents' own entries that `info_shapes` names, as
+    arrays too. At an episode's end, its `outcomes` are the means of the numbers in the info that each agent
+    got at its own last step.
     """
 
     def __init__(self, env: Any) -> None:
