@@ -43,7 +43,7 @@ bench-setup: .venv/.has-bench .venv-peers/.has-peers
 
 .venv-torch/%/.has-torch: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(@D)
-	grep -v '^torch==' constraints.txt > $(@D)/constraints.txt
+	grep -Ev '^(torch|setuptools)==' constraints.txt > $(@D)/constraints.txt
 	$(@D)/bin/python -m pip install --quiet -c $(@D)/constraints.txt -e . torch==$* hypothesis pytest-xdist
 	@touch $@
 

@@ -1,6 +1,5 @@
 """Each private name of another library that the package relies on. An upgrade that breaks one fails here."""
 
-import inspect
 import sys
 from pathlib import Path
 
@@ -99,12 +98,6 @@ def test_submitits_launcher_keeps_its_jobs_in_a_local_variable():
     from hydra_plugins.hydra_submitit_launcher.submitit_launcher import BaseSubmititLauncher
 
     assert "jobs" in BaseSubmititLauncher.launch.__code__.co_varnames
-
-
-def test_wandb_looks_up_a_login_without_a_prompt():
-    from wandb.sdk.lib import wbauth
-
-    assert {"host", "source", "prompt"} <= inspect.signature(wbauth.authenticate_session).parameters.keys()
 
 
 @pytest.mark.parametrize("name", ["CartPole-v1", "Pendulum-v1"])

@@ -126,6 +126,7 @@ class Graph:
         if changed:
             raise Untraceable(f"it changes {changed} in Python")
         self._guard, self._slots = Guard(reads.guarded_slots()), reads.all_slots()
+        self._unguarded = [*reads.kernel_choices, *reads.stand_ins]
         self._variable_slots = [(slot, formula_of(variable)) for slot, variable in reads.stand_ins.items()]
         self._variable_arguments = [type(number) is Variable and formula_of(number) for number in numbers]
         self._recording, self._results = recording, recording.numbers
@@ -179,7 +180,8 @@ class Graph:
         if self._checked_calls == self._calls:
             return
         began = time.perf_counter()
-        with _set_as_traced(self._slots) as could:
+        as_traced = self._guard.change() is None
+        with _set_as_traced(self._unguarded if as_traced else self._slots) as could:
             if could and (found := self._difference(Recording())):
                 lines: list[str] = []
                 self._difference(Recording(lambda: lines.append(callers_line())))

@@ -14,7 +14,7 @@ struct Python {
     void (*clear_error)();
 };
 
-enum Kind { END, ITEM, KEYS, ELEMENT, LENGTH, CLASS_ATTRIBUTE, MEMBER, SETTING, BYTES };
+enum Kind { END, ITEM, KEYS, ELEMENT, LENGTH, CLASS_ATTRIBUTE, MEMBER, SETTING, BYTES, POINTER };
 
 struct Entry {
     Long kind;
@@ -35,6 +35,7 @@ static bool holds(const Python& python, const Entry& entry) {
         case CLASS_ATTRIBUTE: return python.class_attribute(entry.holder, entry.key) == entry.expected;
         case MEMBER: return is(python, entry.getter(entry.key, entry.holder, 0), entry.expected);
         case SETTING: return is(python, python.call(entry.holder), entry.expected);
+        case POINTER: return *(Object*)entry.holder == entry.expected;
         case BYTES: return !__builtin_memcmp(entry.holder, entry.expected, Long(entry.key));
     }
     Object key, *expected = (Object*)entry.expected;  // KEYS: they end with a null.

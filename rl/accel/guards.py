@@ -17,7 +17,7 @@ from rl.accel.cpp import cache
 from rl.accel.slots import ABSENT, ClassAttribute, Contents, Element, Item, Layout, Member, Setting, Slot
 from rl.accel.tracing import Untraceable
 
-_ITEM, _KEYS, _ELEMENT, _LENGTH, _CLASS_ATTRIBUTE, _MEMBER, _SETTING, _BYTES = range(1, 9)
+_ITEM, _KEYS, _ELEMENT, _LENGTH, _CLASS_ATTRIBUTE, _MEMBER, _SETTING, _BYTES, _POINTER = range(1, 10)
 _PYTHON = ("PyDict_GetItem", "PyDict_Next", "PyList_GetItem", "PyList_Size", "_PyType_Lookup")
 _PYTHON_CALLS = ("PyObject_CallNoArgs", "Py_DecRef", "PyErr_Clear")
 _DESCRIPTOR_GETTER = 54  # Py_tp_descr_get.
@@ -60,6 +60,8 @@ class Guard:
         where = id(holder), id(slot.key), 0 if value is ABSENT else id(value)
         if kind in (Item, ClassAttribute, Setting):
             return [({Item: _ITEM, ClassAttribute: _CLASS_ATTRIBUTE, Setting: _SETTING}[kind], *where, 0)]
+        if kind is Member and (address := _inline_address(slot, value)):
+            return [(_POINTER, address, 0, id(value), 0)]
         if kind is Member:
             return [(_MEMBER, *where, _getter(type(slot.key)))]
         if kind is Layout:
@@ -81,6 +83,14 @@ class Guard:
             self._kept[slot] = value, keys
             return [(_KEYS, id(holder), 0, keys.ctypes.data, 0)]
         return []
+
+
+def _inline_address(slot: Slot, value: Any) -> int | None:
+    """Where an object holds its class, or a function its code. That is faster to read than to ask for."""
+    if slot.key.__name__ not in ("__class__", "__code__"):
+        return None
+    words = (ctypes.c_size_t * (type(slot.holder).__basicsize__ // 8)).from_address(id(slot.holder))
+    return id(slot.holder) + 8 * words[:].index(id(value))
 
 
 @functools.cache

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from rl.accel.recorder import Recorder, leaves
+from rl.accel.recorder import Recorder, leaves, tags_of
 from rl.accel.torch_internals import DispatchMode
 from rl.accel.tracing import Untraceable
 from rl.accel.variables import Variable, Variables, dtype_with
@@ -24,6 +24,7 @@ _READS |= {"__bool__", "__float__", "__int__", "__index__", "__array__", "__form
 _READS |= {"apply_", "map_", "map2_", "storage", "__dlpack__", "__reduce_ex__"}
 _CONSTRUCTORS = {"tensor", "as_tensor", "asarray", "new_tensor", "new"}
 _WRITES = {"backward", "__set__", "requires_grad_", "register_hook", "set_", "resize_", "__deepcopy__"}
+_GRAD = Tensor.grad.__get__  # type: ignore[union-attr]
 _INTEGERS = (torch.int64, torch.int32)
 _ELEMENTWISE = {"add", "sub", "mul", "div", "truediv", "pow", "lerp", "where", "fill", "masked_fill"}
 _ELEMENTWISE |= {"lt", "le", "gt", "ge", "eq", "ne", "clamp", "clip", "clamp_min", "clamp_max"}
@@ -52,11 +53,12 @@ class Functions(TorchFunctionMode):
             raise Untraceable(f"it reads a tensor's value in Python (through {name})")
         if name == "requires_grad_" and self._recorder.is_result(args[0]):  # As for a gradient penalty.
             return args, kwargs, []
-        if name in _WRITES or function == Tensor.grad.__get__:  # type: ignore[union-attr]
+        if name in _WRITES or function == _GRAD:
             raise Untraceable(
                 f"it uses a tensor's {getattr(getattr(function, '__self__', None), '__name__', name)}"
             )
-        values = (*args, *kwargs.values())
+        if len(values := (*args, *kwargs.values())) < 2 and name not in _CONSTRUCTORS:
+            return args, kwargs, []
         indices = args[1] if name in ("__getitem__", "__setitem__") and type(args[1]) in (tuple, list) else ()
         if any(map(_lists_tensors, values if name in _CONSTRUCTORS else indices)):
             raise Untraceable("it reads tensors' values in Python, to make a tensor of a list of them")
@@ -100,15 +102,13 @@ class Operations(DispatchMode):
 
     def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, watcher = kwargs or {}, sys.gettrace()
-        tags = getattr(operation, "tags", ())
-        if torch.Tag.data_dependent_output in tags:
+        tags = tags_of(operation)
+        if "data_dependent_output" in tags:
             raise Untraceable("it reads a tensor's value in Python")
         masks = operation is not aten.index.Tensor or any(
             i is not None and i.dtype in (torch.bool, torch.uint8) for i in args[1]
         )
-        if (
-            torch.Tag.dynamic_output_shape in tags and masks
-        ) or operation is aten._pack_padded_sequence.default:
+        if ("dynamic_output_shape" in tags and masks) or operation is aten._pack_padded_sequence.default:
             raise Untraceable(f"the shape that {operation.overloadpacket} gives depends on a tensor's values")
         sys.settrace(None)  # From here on it is the tracer's code that runs, and not the step's.
         try:

@@ -3,6 +3,7 @@
 That takes milliseconds, so every start traces anew, and no edit can be served old code.
 """
 
+import functools
 import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -17,10 +18,11 @@ from rl.accel.tracing import Untraceable
 T = TypeVar("T")
 
 aten = torch.ops.aten
+_SCALARS = {int, float, bool, type(None)}
 _CONSTANTS = {aten.arange, aten.eye, aten.linspace}
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(unsafe_hash=True, slots=True)  # It never changes, but a frozen one is slow to make.
 class View:
     """A tensor of a trace: where its elements lie in a numbered storage."""
 
@@ -54,13 +56,11 @@ class Trace:
 
 def mapped(value: Any, kind: Any, function: Callable[[Any], Any]) -> Any:
     """A call's arguments or result, with each `kind` in it replaced."""
-    if isinstance(value, kind):
-        return function(value)
     if isinstance(value, (tuple, list)):
-        return [mapped(item, kind, function) for item in value]
-    return (
-        {key: mapped(item, kind, function) for key, item in value.items()} if type(value) is dict else value
-    )
+        return [item if type(item) in _SCALARS else mapped(item, kind, function) for item in value]
+    if type(value) is dict:
+        return {key: mapped(item, kind, function) for key, item in value.items()} if value else {}
+    return function(value) if isinstance(value, kind) else value
 
 
 def leaves(value: Any, kind: type = View) -> Iterator[Any]:
@@ -71,8 +71,14 @@ def leaves(value: Any, kind: type = View) -> Iterator[Any]:
             yield from leaves(item, kind)
 
 
+@functools.cache
+def tags_of(operation: Any) -> frozenset[str]:
+    """Torch's own compare slowly."""
+    return frozenset(tag.name for tag in getattr(operation, "tags", ()))
+
+
 def is_draw(call: Call) -> bool:
-    random = torch.Tag.nondeterministic_seeded in call.operation.tags
+    random = "nondeterministic_seeded" in tags_of(call.operation)
     return random and not torch_internals.drops_nothing(call.operation, call.args, call.kwargs)
 
 
@@ -125,7 +131,7 @@ class Recorder:
         ):
             # Made once, and copied, since the step may go on to change it.
             operation, args, kwargs = aten.clone.default, (operation(*args, **kwargs),), {}
-        seen = mapped((args, kwargs), Tensor, self.view)
+        seen = mapped(args, Tensor, self.view), mapped(kwargs, Tensor, self.view)
         written = torch_internals.written_arguments(operation, args, kwargs)
         before = [self._keep(tensor, operation, args) for tensor in written]
         if generator := kwargs.get("generator"):
@@ -139,15 +145,19 @@ class Recorder:
             raise Untraceable(f"it calls the operator {operation}, whose code a trace cannot see")
         if isinstance(result, (int, float)) and operation is not aten.is_same_size.default:
             raise Untraceable(f"it reads a tensor's value in Python (through {operation})")
-        if torch.Tag.inplace_view not in operation.tags and before != list(map(self._laid_out, written)):
+        if (
+            written
+            and "inplace_view" not in tags_of(operation)
+            and before != list(map(self._laid_out, written))
+        ):
             raise Untraceable(f"it resizes a tensor (through {operation})")
-        self.trace.calls.append(Call(operation, *seen, mapped(result, Tensor, self._made)))  # type: ignore[call-arg]
+        self.trace.calls.append(Call(operation, *seen, mapped(result, Tensor, self._made)))
         if borrows:
             self._borrowed.add(self.view(result).storage)
         return result
 
     def _keep(self, tensor: Tensor, operation: Any, args: Any) -> View:
-        view, reshapes = self.view(tensor), torch.Tag.inplace_view in operation.tags
+        view, reshapes = self.view(tensor), "inplace_view" in tags_of(operation)
         if reshapes and (view.number < 0 or operation.__name__.startswith(("resize", "set_"))):
             raise Untraceable(f"it reshapes a tensor in place (through {operation})")
         if view.storage in self._borrowed:

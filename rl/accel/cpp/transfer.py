@@ -12,7 +12,15 @@ class Transfer:
     def __init__(self, inputs: list[Tensor], outputs: list[Tensor]) -> None:
         self.outputs = outputs
         self._inputs = [(own, own.data_ptr(), own.nbytes) for own in inputs]
-        self._outputs = [(own, own.data_ptr(), own.nbytes * own.is_contiguous()) for own in outputs]
+        # Most outputs are metrics, of one number each. They are copied together.
+        numbers = [place for place, own in enumerate(outputs) if not own.ndim and own.dtype == torch.float32]
+        self._numbers = [outputs[place] for place in numbers] if len(numbers) > 2 else []
+        others = [place for place in range(len(outputs)) if not self._numbers or place not in numbers]
+        self._others = [
+            (place, own, own.data_ptr(), own.nbytes * own.is_contiguous())
+            for place, own in enumerate(outputs)
+            if place in others
+        ]
 
     def around(self, run: Callable[[], Any], given: list[Tensor]) -> list[Tensor]:
         """`given` have the inputs' shapes and dtypes. The results are copies."""
@@ -22,8 +30,8 @@ class Transfer:
             else:
                 own.copy_(tensor)
         run()
-        results = []
-        for own, address, size in self._outputs:
-            results.append(result := torch.empty_like(own) if size else own.clone())
+        results = list(torch.stack(self._numbers).unbind()) if self._numbers else []
+        for place, own, address, size in self._others:
+            results.insert(place, result := torch.empty_like(own) if size else own.clone())
             memmove(result.data_ptr(), address, size)
         return results
