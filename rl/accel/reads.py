@@ -34,6 +34,7 @@ from rl.accel.slots import (
     put_all,
 )
 from rl.accel.tracing import Untraceable, tracing
+from rl.accel.variables import Variable
 
 _MOST_VALUES = 20_000
 _MODULE_TABLES = ("_parameters", "_buffers", "_modules")
@@ -71,7 +72,9 @@ class Reads:
         if (slot := self.slots.get(place)) is None:
             if len(self.slots) > _MOST_VALUES:
                 raise Untraceable(f"it can read over {_MOST_VALUES:,} Python values, such as {path}")
-            slot = self.slots[place] = kind(holder, key, path)
+            if type((slot := kind(holder, key, path)).value) is Variable:
+                raise Untraceable(f"{path} changes, and is read through two classes")
+            self.slots[place] = slot
             if is_number(slot.value):
                 seen = self._stand_in(self._unique(path), slot.value, slot.get)
                 if seen is not slot.value:

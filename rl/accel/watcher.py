@@ -4,6 +4,7 @@ import abc
 import contextlib
 import gc
 import inspect
+import signal
 import sys
 import types
 import typing
@@ -49,6 +50,7 @@ class Watcher:
         self._reads = reads
         self._made: set[int] = set()  # The code of the functions that the step has defined.
         self._muted = False
+        self._skipped = _CACHED | _signal_handlers()
         self._last: types.FrameType | None = None  # That of the newest instruction.
         self._handlers = {
             "LOAD_GLOBAL": self._load_global,
@@ -87,7 +89,7 @@ class Watcher:
         if self._muted or code is _CALLS_THE_STEP or frame.f_globals is _TO_A_MODE:
             return None
         frame.f_trace_lines = False
-        if id(frame.f_globals) in _TRACER or id(code) in _CACHED:
+        if id(frame.f_globals) in _TRACER or id(code) in self._skipped:
             self._muted = True
             return self._unmute
         function = bytecode.function_of(frame)
@@ -193,6 +195,12 @@ class Watcher:
                 if instruction.caught - _NEVER_BY_VALUE or any(map(_may_swallow, exits)):
                     raise Untraceable(f"{frame.f_code.co_qualname} catches errors that depend on values")
             frame = frame.f_back
+
+
+def _signal_handlers() -> set[int]:
+    """Their code. Python runs one between any two instructions, and it is no part of the step."""
+    handlers = map(signal.getsignal, signal.valid_signals())
+    return {id(handler.__code__) for handler in handlers if hasattr(handler, "__code__")}  # type: ignore[union-attr]
 
 
 def _operands(frame: types.FrameType, instruction: Instruction, count: int) -> list[Any]:

@@ -207,6 +207,13 @@ def base_through_super():
 
 
 @holder
+def through_two_classes():
+    base = box(value=1.0)
+    derived = box(base)
+    return lambda: (derived.value + base.value) / 2, lambda value: setattr(base, "value", value)
+
+
+@holder
 def changed_class():
     owner = box(value=1.0)()
     return lambda: owner.value, lambda value: setattr(owner, "__class__", box(value=value))

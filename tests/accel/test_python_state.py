@@ -6,6 +6,7 @@ import functools
 import itertools
 import math
 import random
+import signal
 import time
 import types
 
@@ -15,7 +16,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from rl.accel import graph
+from rl.accel import graph, pure
 from rl.accel.compile import Accelerator
 from rl.accel.optimizer import Optimizer
 from tests.accel.stand_ins import Interpreted
@@ -305,3 +306,14 @@ def test_a_resumed_step_makes_the_choices_of_one_that_went_on(caplog):
     second.histories = first.histories
     trained(loss, change, second, range(1, 2), learner)  # By itself, this step shows no change.
     assert note in caplog.text
+
+
+def test_a_signal_that_comes_while_a_step_is_traced_is_heard_and_is_no_part_of_it(monkeypatch):
+    heard, accelerator = [], Accelerator(compiles=True)
+    monkeypatch.setattr(pure, "is_pure", lambda function: True)
+    before = signal.signal(signal.SIGTERM, lambda number, frame: heard.append(number))
+    try:
+        assert accelerator(lambda x: (signal.raise_signal(15), x.neg())[1])(torch.ones(())) == -1
+    finally:
+        signal.signal(signal.SIGTERM, before)
+    assert (heard, [own["eager"] for own in accelerator.histories.values()]) == ([15], [None])
