@@ -50,6 +50,7 @@ class Sets(rl.Callback):
         if run.env_steps >= self.at:
             for name, value in self.values.items():
                 setattr(run.agent, name, value)
+            self.values = {}
 
 
 def fit(*overrides, **objects):
@@ -75,7 +76,8 @@ class TriesEachKey(rl.Callback):
         self.accepted = {}
 
     def on_end(self, run):
-        for name, value in keys_of(run).items():
+        # Without a learned temperature, its target is idle.
+        for name, value in sorted(keys_of(run).items(), key=lambda item: item[0] == "learn_temperature"):
             other = OTHER.get(name, not value if isinstance(value, bool) else 7)
             try:
                 setattr(run.agent, name, other)
@@ -149,17 +151,11 @@ REPLAY = VALUES | {"replay_ratio": 0.3, "tau": 0.5}
     ],
 )
 def test_a_resume_keeps_what_was_set(setup, values, more):
-    class Once(Sets):
-        def on_round(self, run):
-            if run.env_steps >= 60 and self.values:
-                super().on_round(run)
-                self.values = {}
-
     # Nothing may depend on total_steps, which the resume raises.
     settings = (*SETUPS[setup], *more, "agent.learning_rate_schedule=constant")
-    whole = fit(*settings, "total_steps=300", callbacks=[Once(**values)])
-    fit(*settings, folder="cut", callbacks=[Once(**values)])
-    resumed = rl.fit("resume=cut", "total_steps=300", callbacks=[Once(**values)])
+    whole = fit(*settings, "total_steps=300", callbacks=[Sets(60, **values)])
+    fit(*settings, folder="cut", callbacks=[Sets(60, **values)])
+    resumed = rl.fit("resume=cut", "total_steps=300", callbacks=[Sets(60, **values)])
     assert resumed.summary["exact"] and same(whole, resumed)
 
 

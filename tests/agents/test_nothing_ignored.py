@@ -19,6 +19,7 @@ from rl.core.errors import ConfigError
 from rl.core.spec import EnvSpec
 from rl.nets import MLP
 from rl.nets.factory import NetFactory, refuse_mixed_rows
+from rl.nets.modes import TrainingMode
 from rl.ops.distributional import widened_atoms
 from rl.runs.checkpoints import Checkpoints
 from rl.system.random_streams import global_streams
@@ -176,7 +177,7 @@ def test_lap_has_its_floor_and_its_huber_loss(agent):
                     losses.append(run.agent.critic_loss(own, noise)[0].item() / 2)  # Of two critics.
             assert losses[1] - losses[0] == pytest.approx(1, abs=1e-3)
 
-    fit(*SMALL[agent], "buffer=lap", callbacks=[Looks()])
+    fit(*SMALL[agent], "buffer=lap", *["agent.loss=huber"] * (agent == "dqn"), callbacks=[Looks()])
 
 
 def test_only_the_run_adds_rows_to_its_buffer():
@@ -316,3 +317,10 @@ def test_a_warm_start_may_change_dropout():
     fit(*SMALL["sac"], "+net.dropout=0.1", folder="old")
     one, other = (fit(*SMALL["sac"], f"+net.dropout={rate}", "init_from=old") for rate in (0.1, 0.5))
     assert not same(one, other)
+
+
+def test_a_network_saved_inside_the_package_has_modes_too():
+    agent = nn.Sequential(type("Mine", (nn.Module,), {"__module__": "rl.nets.mine"})())
+    with TrainingMode(agent):
+        assert agent[0].training
+    assert not agent[0].training
