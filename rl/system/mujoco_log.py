@@ -6,7 +6,6 @@ import importlib
 import sys
 from collections.abc import Callable
 from functools import cache
-from pathlib import Path
 
 from rl.system.imports import AroundImport
 
@@ -38,16 +37,13 @@ _HANDLER = ctypes.CFUNCTYPE(None, ctypes.c_char_p)(lambda text: _print(text.deco
 
 
 @cache
-def no_log_file_from(package: str) -> None:
-    """For a package whose extension modules each hold a MuJoCo of their own, as EnvPool's do."""
-    if "mujoco" not in package:
+def no_log_file_in_envpool(family: str) -> None:
+    """Each of its extension modules for MuJoCo holds a copy of the library."""
+    if not family.startswith("mujoco."):
         return
-    importlib.import_module(package)
+    importlib.import_module(f"envpool.{family}")
     for name, module in list(sys.modules.items()):
-        if (
-            name.startswith(package.rpartition(".")[0])
-            and Path(getattr(module, "__file__", "") or "").suffix == ".so"
-        ):
-            with contextlib.suppress(ValueError):  # It has none.
-                handler = ctypes.c_void_p.in_dll(ctypes.CDLL(module.__file__), "mju_user_warning")
+        if name.startswith("envpool.mujoco.") and (file := module.__file__ or "").endswith(".so"):
+            with contextlib.suppress(ValueError):  # It does not export the handler.
+                handler = ctypes.c_void_p.in_dll(ctypes.CDLL(file), "mju_user_warning")
                 handler.value = ctypes.cast(_HANDLER, ctypes.c_void_p).value

@@ -13,7 +13,7 @@ from rl.core.outcomes import UNSHAPED_RETURN
 from rl.core.rows import Tensors
 from rl.core.spec import EnvSpec, FrameStack
 from rl.envs.calls import not_restored
-from rl.system.mujoco_log import no_log_file_from
+from rl.system.mujoco_log import no_log_file_in_envpool
 from rl.system.resources import own_cores
 from rl.vec.pool_tasks import NO_LIMIT, PoolTask, make_pool
 from rl.vec.tensors import VectorTensors
@@ -53,7 +53,7 @@ class EnvPoolEnvs(VectorTensors):
         threads = own_cores() if num_threads is None else checks.whole("num_threads", num_threads)
         self._task, count = env, checks.whole("num_envs", num_envs)
         self._settings = {"num_envs": count, "num_threads": min(threads, count)}
-        no_log_file_from(f"envpool.{env.family}")
+        no_log_file_in_envpool(env.family)
         self._pool = make_pool(env.id, env.kwargs, num_envs=1, num_threads=1)
         keys, atari = self._pool.config, env.family == "atari"
         self._by_life = atari and keys["episodic_life"]
