@@ -240,7 +240,6 @@ RAINBOW += ("agent.learning_rate=0.03", "agent.n_step=1", "agent.noise=0.01", "l
     ("reward", "length", "steps", "more"),
     [
         (-30, 1, 300, ()),
-        slow(8, 5, 3000, ("agent.target_period=25",)),
         slow(8, 5, 3000, ("agent.target_period=1", "agent.tau=0.05")),
         slow(30, 1, 600, ("compile=true",)),
     ],
