@@ -160,7 +160,8 @@ def _data(name: str, value: Any) -> _Part | None:
         return _Part(name, lambda: [value.getstate()], lambda state: value.setstate(state[0]))
     torch = sys.modules.get("torch")
     if isinstance(value, (np.random.RandomState, *([torch.Generator] if torch else []))):
-        return _Part(name, lambda: [value.get_state()], lambda state: value.set_state(state[0]))
+        generator: Any = value
+        return _Part(name, lambda: [generator.get_state()], lambda state: generator.set_state(state[0]))
     if torch and type(value) is torch.Tensor and value.layout == torch.strided:
         return _tensor(name, value.data, torch) if 0 < value.numel() <= _MOST_NUMBERS else None
     return None

@@ -74,7 +74,8 @@ def misfit(policy: Policy, probe: Probe, same_arithmetic: bool = False) -> str |
 
 def outputs(policy: Policy, probe: Probe) -> list[torch.Tensor]:
     """Of the outermost modules that acting calls. They show a change that no action does yet."""
-    found, calling = [], []
+    found: list[torch.Tensor] = []
+    calling: list[int] = []
 
     def leave(module: nn.Module, inputs: Any, output: Any) -> None:
         calling.pop()

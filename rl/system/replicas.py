@@ -33,7 +33,8 @@ def replica(policy: Module) -> Module:
     # Pruning and weight normalisation keep computed tensors, which deepcopy refuses.
     memo: dict[int, Any] = {id(v): v.detach().clone() for v in values if torch.is_tensor(v) and not v.is_leaf}
     made = copy.deepcopy(policy, memo)
-    for holder in (holder for module in made.modules() for holder in (vars(module), *hooks(module))):
+    holders: list[Any] = [own for module in made.modules() for own in (vars(module), *hooks(module))]
+    for holder in holders:
         for key, value in holder.items():
             holder[key] = _rebound(value, memo)
     return made.cpu()

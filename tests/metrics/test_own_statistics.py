@@ -1,8 +1,10 @@
 """A wrapper with running statistics is refused for what it does, whatever it calls its attributes."""
 
 import collections
+import shutil
 import threading
 from functools import partial
+from pathlib import Path
 
 import gymnasium
 import numpy as np
@@ -13,7 +15,7 @@ from gymnasium.wrappers.utils import RunningMeanStd
 from pettingzoo.utils import BaseParallelWrapper
 
 from rl.envs.statistics import running_in
-from tests.commands import SMALL, probe, refusal, resume, slow, train
+from tests.commands import ROOT, SMALL, probe, refusal, resume, slow, train
 from tests.metrics.own_envs import OWN, Race, own_vector
 from tests.probes import Clock
 
@@ -187,9 +189,8 @@ def test_a_run_with_such_a_wrapper_is_refused(overrides):
     assert "agent.normalize_observations=true" in refusal(train, "run", *SHORT, *overrides)
 
 
-@pytest.mark.slow
-def test_a_stored_run_with_such_a_wrapper_goes_on(monkeypatch):
-    with monkeypatch.context() as patch:
-        patch.setattr("rl.envs.wrapped.running_in", lambda *_, **__: None)
-        train("run", *SHORT, *probe("Clock"), f"+{NORMALIZER}")
-    assert resume("run", "total_steps=200")["status"] == "finished"
+def test_a_stored_run_goes_on_with_its_wrapper_and_its_cut_off():
+    shutil.unpack_archive(ROOT / "tests/data/release-0.2/evaluation.zip", ".")
+    result = resume("run", "total_steps=100")
+    assert (result["status"], result["eval/success_once_rate"]) == ("finished", 1)
+    assert "max_steps: 10000" in Path("run/config.yaml").read_text()
