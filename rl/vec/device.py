@@ -1,6 +1,5 @@
 """`vec=gpu`: envs that are batched in torch and never leave the run's device."""
 
-import contextlib
 import dataclasses
 import inspect
 from collections.abc import Callable, Sequence
@@ -27,8 +26,6 @@ from rl.envs.layers import time_limit
 from rl.envs.streams import Streams
 from rl.system.random_streams import restore_generator
 from rl.vec.masked_rewards import MaskedRewards
-
-_PURE = ("rl.envs.classic", "rl.envs.spread", "rl.envs.foraging", "rl.envs.dilemmas")  # The shipped rules.
 
 
 def make_device_envs(
@@ -165,9 +162,6 @@ class AutoresetEnvs(_DeviceEnvs):
         super().__init__(rules, num_envs, device, again)
         self._stagger = stagger
         self.spec = dataclasses.replace(self.spec, staggered=stagger and bool(rules.max_episode_steps))
-        self._ours = type(rules).__module__ in _PURE
-        self._apart = contextlib.nullcontext() if self._ours else self._streams
-        self._check_again: Callable[[], None] = lambda: None
         self._attributes: Attributes | None = None
         self._called = False
         self._scan: Scan | None = None
@@ -193,7 +187,7 @@ class AutoresetEnvs(_DeviceEnvs):
             return self._reset(seeds)
 
     def _watch_attributes(self) -> None:
-        if self._attributes is None and (self._called or not self._ours):
+        if self._attributes is None:
             self._attributes = Attributes(self._env)
 
     def _reset(self, seeds: list[int]) -> Tensors:
@@ -224,7 +218,7 @@ class AutoresetEnvs(_DeviceEnvs):
     def step(self, env_actions: Tensor) -> Tensors:
         self._steps += 1
         uniforms = self._ahead.pop() if self._ahead else self._uniforms(self._rules.num_uniforms)
-        with self._apart:
+        with self._streams:
             self._state, self._clocks, self._finished, step = self._accelerated(
                 self._state, self._clocks, self._finished, env_actions, uniforms
             )
@@ -257,10 +251,8 @@ class AutoresetEnvs(_DeviceEnvs):
         self, state: Tensors, clocks: Tensor, finished: Tensor, actions: Tensor, uniforms: Tensor
     ) -> tuple[Tensors, Tensor, Tensor, Tensors]:
         # A sub-env either starts or advances, so the two can share the draws.
-        fresh = self._rules.start(uniforms.T)
-        if not self._ours:  # It may write into its arguments, or into tensors that it gave before.
-            fresh, state, actions = _copied(fresh), _copied(state), actions.clone()
-        moved, rewards, terminated = self._rules.advance(state, self._actions(actions), uniforms.T)
+        fresh, actions = self._rules.start(uniforms.T), self._actions(actions.clone())  # It may write there.
+        moved, rewards, terminated = self._rules.advance(state, actions, uniforms.T)
         state = {
             name: torch.where(finished.view(-1, *[1] * (field.ndim - 1)), field, moved[name])
             for name, field in fresh.items()
@@ -270,13 +262,11 @@ class AutoresetEnvs(_DeviceEnvs):
         truncated = clocks >= (self._rules.max_episode_steps or 2**31 - 1)
         rewards = rewards.masked_fill(finished.unsqueeze(1) if self.spec.team else finished, 0)
         step = self._observed(state, rewards, terminated, truncated, finished)
-        return state, clocks, terminated | truncated, step if self._ours else _copied(step)
+        step |= _copied({name: step[name] for name in self._dtypes})
+        return state, clocks, terminated | truncated, step
 
     def accelerate(self, wrap: Accelerate) -> None:
-        self._accelerated, self._check_again = (
-            wrap(self._advance),
-            getattr(wrap, "check_again", self._check_again),
-        )
+        self._accelerated = wrap(self._advance)
         self._scan = as_scan(
             wrap, self._turn, may_draw=False
         )  # The env and the policy have different streams.
@@ -285,11 +275,8 @@ class AutoresetEnvs(_DeviceEnvs):
         function = find_method(self._env, method)
         self._called = True
         self._watch_attributes()
-        try:
-            with self._streams:
-                return [function(*args, **kwargs)]
-        finally:
-            self._check_again()
+        with self._streams:
+            return [function(*args, **kwargs)]
 
     def state_dict(self) -> dict[str, Any]:
         with self._streams:

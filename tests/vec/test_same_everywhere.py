@@ -14,6 +14,7 @@ from gymnasium import spaces
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 from omegaconf import OmegaConf
 
+from rl.accel.compile import Accelerator
 from rl.core.errors import ConfigError, TrainingError
 from rl.core.rows import FINAL, real_steps, stacked, valid_or_timed_out
 from rl.envs.batched import TorchEnv, TorchSimulator
@@ -147,8 +148,11 @@ def test_gymnasium_envs(make):
     assert outcomes == {(0, 1), (1, 0.5), (2, 0.5)}
 
 
-def test_batched_rules():
-    assert transitions(played(make_device_envs(WalkRules, CPU, 3))[0]) == WANTED
+@pytest.mark.parametrize("compiles", [False, slow(True)])
+def test_batched_rules(compiles):
+    envs = make_device_envs(WalkRules, CPU, 3)
+    envs.accelerate(Accelerator(compiles))
+    assert transitions(played(envs)[0]) == WANTED
 
 
 def test_a_simulator_lacks_only_the_time_outs_last_observation():
