@@ -14,7 +14,7 @@ from rl.system.files import write_error, write_text
 
 
 def _given_ranges(texts: list[str], envs: set[str]) -> dict[str, tuple[float, float]]:
-    ranges = {}
+    ranges: dict[str, tuple[float, float]] = {}
     for text in texts:
         env, _, ends = text.rpartition("=")
         try:

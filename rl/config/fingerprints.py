@@ -52,10 +52,7 @@ def fingerprint(name: str, value: Any, seed: int, folder: Path) -> dict[str, str
 
     The run's own `seed` and `folder` are written as references, since they differ among a variant's runs.
     """
-    try:
-        return dict(_flat(_Reader(seed, folder).read(value), f"{name}/", _MOST_LEVELS))
-    except RecursionError:  # It cannot be shown to equal any other.
-        return {f"{name}/": _digest(os.urandom(16))}
+    return dict(_flat(_Reader(seed, folder).read(value), f"{name}/", _MOST_LEVELS))
 
 
 def _flat(node: _Node, path: str, levels: int) -> Iterator[tuple[str, str]]:
@@ -90,7 +87,10 @@ class _Reader:
             return _node(repr(value))
         if id(value) not in self._seen:
             self._seen[id(value)] = value, _node("itself")
-            self._seen[id(value)] = value, self._new(value)
+            try:
+                self._seen[id(value)] = value, self._new(value)
+            except Exception:  # What cannot be read must not stop the run, nor pass for equal to anything.
+                self._seen[id(value)] = value, _node(_digest(os.urandom(16)))
         return self._seen[id(value)][1]
 
     def _named(self, values: dict[str, Any]) -> dict[str, _Node]:
@@ -106,6 +106,8 @@ class _Reader:
         kind, torch = type(value), sys.modules.get("torch")
         if kind is str or issubclass(kind, PurePath):
             return self._text(str(value))
+        if issubclass(kind, np.dtype):
+            return _node(str(value))
         if kind in (bytes, bytearray, memoryview):
             return _node(_digest(bytes(value)))
         if issubclass(kind, (np.ndarray, np.generic)):
@@ -132,6 +134,14 @@ class _Reader:
         if issubclass(kind, types.ModuleType):
             public = {} if _is_installed(value.__name__) else vars(value)
             return _node(value.__name__, self._named({k: v for k, v in public.items() if k[:2] != "__"}))
+        for streams in (
+            "random",
+            "numpy.random",
+        ):  # Their functions are methods of a stream that a run seeds.
+            if callable(value) and any(
+                value is own for own in getattr(sys.modules.get(streams), "__dict__", {}).values()
+            ):
+                return _node(f"{streams}.{value.__name__}")
         if issubclass(kind, type):
             return self._class(value)
         if kind is types.FunctionType:
@@ -145,6 +155,11 @@ class _Reader:
             return self.read(value.__func__)
         if kind is property:
             return self.read((value.fget, value.fset))
+        if kind is types.GeneratorType and (frame := value.gi_frame):
+            body = _digest((frame.f_code.co_code, frame.f_lasti))
+            variables = {name: own for name, own, _ in _reads(frame.f_code, frame.f_globals)}
+            constants = tuple(own for own in frame.f_code.co_consts if not isinstance(own, types.CodeType))
+            return _node(body, self._named(variables | dict(frame.f_locals) | {"(constants)": constants}))
         return self._instance(value)
 
     def _text(self, text: str) -> _Node:
@@ -192,7 +207,7 @@ class _Reader:
         defaults |= function.__kwdefaults__ or {}
         if installed:
             made_with = variables | defaults if "<locals>" in code.co_qualname else {}
-            return _node(f"{function.__module__}.{code.co_qualname}", self._named(made_with))
+            return _node(f"{function.__globals__['__name__']}.{code.co_qualname}", self._named(made_with))
         parts = self._named(defaults | vars(function))
         for name, value, is_passed_on in _reads(code, function.__globals__ | variables):
             if not (is_passed_on and self._is_seed(name, value)):
@@ -227,11 +242,19 @@ class _Reader:
                 with contextlib.suppress(AttributeError):
                     if isinstance(slot := vars(base)[name], types.MemberDescriptorType):
                         state[name] = slot.__get__(value)
+        if (gymnasium := sys.modules.get("gymnasium")) and issubclass(kind, gymnasium.Space):
+            # A run seeds its stream, and printing fills its `low_repr`.
+            state = {k: own for k, own in state.items() if k != "_np_random" and not k.endswith("_repr")}
+        if "__wrapped__" in state and _is_installed(
+            kind.__module__
+        ):  # A cache or a JIT: the rest is its own.
+            return self.read(state["__wrapped__"])
         saved: list[Any] = []
         if any(_is_installed(base.__module__) and base.__module__[:3] != "rl." for base in kind.__mro__[:-1]):
             with contextlib.suppress(Exception):
                 reduce = copyreg.dispatch_table.get(kind)
-                if isinstance(reduced := reduce(value) if reduce else value.__reduce_ex__(4), str):
+                reduced: Any = reduce(value) if reduce else value.__reduce_ex__(4)
+                if isinstance(reduced, str):
                     saved = [reduced]
                 else:
                     _, arguments, own, items, pairs, *_ = (*reduced, None, None, None)

@@ -42,7 +42,9 @@ class Run:
         self.code = _history(map(_code, self.starts))
 
         # All else that decides its results, by name.
-        self.traits = completed(essentials(self.config)) | templates | {"ranks": record.get("ranks", 1)}
+        self.traits: dict[str, Any] = (
+            completed(essentials(self.config)) | templates | {"ranks": record.get("ranks", 1)}
+        )
         self.seed = int(self.traits.pop("seed"))
         self.has_objects = any(k.endswith("._target_") and str(v)[:1] == "<" for k, v in self.traits.items())
         self.traits |= _history(start.get("given", {}) for start in self.starts)

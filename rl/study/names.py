@@ -38,6 +38,8 @@ def name_groups(groups: list[Group], pooled: Sequence[str]) -> None:
         )
     for peers in _by(started, lambda group: group.env):
         of_task = [key for key in _differences(peers, pooled) if is_under(key, _THE_TASK)]
+        if of_task:
+            _explain(peers[0].env, of_task, of_task)
         for group, more in zip(peers, _telling_apart(peers, of_task), strict=True):
             group.env += more
 
@@ -73,17 +75,22 @@ def _rename(namesakes: list[Group], pooled: Sequence[str]) -> None:
         FOLDER: "something that they do not record",
         EXTENDED: "the total_steps that they had before a resume",
     }
-    log.info(
-        "The runs of %s have separate rows, as they differ in %s. To pool them: %s",
-        namesakes[0].variant,
-        _some([reasons.get(key, key) for key in keys]),
-        shlex.join(word for key in keys for word in ("--pool", key)),
-    )
+    _explain(namesakes[0].variant, keys, [reasons.get(key, key) for key in keys])
     for group, more in zip(namesakes, _telling_apart(namesakes, keys), strict=True):
         group.variant += more
     for same in _by(namesakes, lambda group: f"{group.env} {group.variant}"):
         for number, group in enumerate(same if same[1:] else (), 1):  # Values that print alike, as 1 and "1".
             group.variant += f" ({number})"
+
+
+def _explain(name: str, keys: list[str], reasons: list[str]) -> None:
+    flags = shlex.join(word for key in keys for word in ("--pool", key))
+    log.info(
+        "The runs of %s have separate rows, as they differ in %s. To pool them: %s",
+        name,
+        _some(reasons),
+        flags,
+    )
 
 
 def _number_versions(groups: list[Group]) -> None:

@@ -54,9 +54,11 @@ WAYS = [
     "it = closed(np.float32(X))",
     "it = closed(np.random.default_rng(X))",
     "it = closed(np.poly1d([X, 0]))",
-    "it = closed(gym.spaces.Box(0, X, (2,)))",
+    "class it: space = gym.spaces.Box(0, X, (2,))\nit.space.seed()",
     "it = closed([abs, np.sin, np.cos][X])",
     "it = closed({'g': X}.get)",
+    "it = closed(X * step for step in range(9))",
+    "from numpy.random import rand; from random import gauss; rand(); it = lambda: (rand, gauss, X)",
     "it = functools.cache(closed(X))",
     "args = argparse.Namespace(g=X, unread=os.getpid()); it = lambda: args.g",
     "settings = types.ModuleType('settings'); settings.g = X; it = lambda: settings.g",
@@ -113,6 +115,11 @@ def test_fingerprints_are_equal_across_processes():
 )
 def test_a_runs_own_seed_and_folder_do_not_set_it_apart(way, is_alike):
     assert (printed(way, 1, seed=1) == printed(way, 2, seed=2)) == is_alike
+
+
+def test_what_cannot_be_read_equals_nothing():
+    way = "import torch; it = closed(torch.zeros(2, device='meta'))"
+    assert printed(way, 1) != printed(way, 1)
 
 
 def test_no_credential_is_written():

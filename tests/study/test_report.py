@@ -12,7 +12,8 @@ import yaml
 from rl.study import figures, tables
 from rl.study.runs import grouped
 from rl.study.statistics import Estimate
-from tests.commands import QUICK, ROOT, SMALL, refusal, run_here, summary, sweep, train
+from rl.study.steps import choose_steps
+from tests.commands import QUICK, ROOT, SMALL, refusal, run_here, slow, summary, sweep, train
 
 
 @pytest.fixture
@@ -114,7 +115,7 @@ def test_no_seed_is_dropped_in_silence_and_half_a_line_is_survived(copy, capsys)
 
 def test_runs_whose_configs_differ_are_not_averaged(copy):
     copy(1, 0), copy(2, 1, gamma=0.5, cited=False)
-    assert [row["Variant"] for row in reported()] == ["ppo agent.gamma=0.5", "ppo agent.gamma=0.98"]
+    assert [name for _, name, _ in rows_of()] == ["ppo agent.gamma=0.5", "ppo agent.gamma=0.98"]
 
 
 @pytest.mark.parametrize(
@@ -123,7 +124,7 @@ def test_runs_whose_configs_differ_are_not_averaged(copy):
         (["nowhere"], "holds no run"),
         (["--metric=eval/retrun"], "eval/return?"),
         (["--normalize=pendulum=3"], "ENV=LOW:HIGH"),
-        (["--normalize=pendulum=0:3"], "is for rows across envs"),
+        slow(["--normalize=pendulum=0:3"], "is for rows across envs"),
         (["--normalize=pendulum=0:3", "--normalize=pendulum=0:4"], "two ranges"),
         (["--pool=agent.gama"], "agent.gamma?"),
         (["--step=-1"], "--step takes"),
@@ -244,8 +245,10 @@ def with_curve(folder, total_steps, every, points):
 def test_unequal_budgets_are_compared_at_a_common_step(copy):
     with_curve(copy(0, epochs=1), 500, 200, {230: 1, 410: 5, 520: 6})
     with_curve(copy(0, epochs=2), 1000, 200, {256: 2, 448: 3, 640: 7, 832: 8, 1024: 9})
-    assert [(row["Mean"], row["Env steps"]) for row in reported()] == [("5.0", "410"), ("3.0", "448")]
-    assert read("comparisons")[0]["P(beats)"] == "1.0"
+    choose_steps(groups := grouped([Path("runs")]), "eval/return", None)
+    table = tables.results(groups, "eval/return", {})
+    assert [(row["Mean"].value, row["Env steps"]) for row in table] == [(5, 410), (3, 448)]
+    assert tables.comparisons(groups, "eval/return", False)[0]["P(beats)"].value == 1
 
 
 @pytest.mark.slow
