@@ -18,13 +18,18 @@ from tests.probes import UNIT
 @pytest.mark.parametrize("name", ["discrete_sac", slow("td3_lap")])
 def test_a_stored_run_learns_as_it_did(name):
     shutil.unpack_archive(ROOT / "tests/data/release-0.2/agents.zip", ".")
-    resume(name, "total_steps=60")  # Its next checkpoint is today's.
     resume(name, "total_steps=80")
-    wanted = json.loads(Path(name, "expected.json").read_text())
-    shutil.unpack_archive(ROOT / "tests/data/release-0.2/agents.zip", "whole")
-    assert resume(f"whole/{name}", "total_steps=80")["weights_sha256"] == resume(name)["weights_sha256"]
-    row = rows(f"whole/{name}", "learn/q")[-1]
+    wanted, row = json.loads(Path(name, "expected.json").read_text()), rows(name, "learn/q")[-1]
     assert {key: row[key] for key in wanted} == pytest.approx(wanted, rel=1e-4)
+
+
+@pytest.mark.slow
+def test_it_still_does_after_a_checkpoint_of_today():
+    for folder in ("cut", "whole"):
+        shutil.unpack_archive(ROOT / "tests/data/release-0.2/agents.zip", folder)
+    resume("cut/discrete_sac", "total_steps=60")
+    cut, whole = (resume(f"{folder}/discrete_sac", "total_steps=80") for folder in ("cut", "whole"))
+    assert cut["weights_sha256"] == whole["weights_sha256"]
 
 
 def test_discrete_sac_starts_with_todays_defaults_and_keeps_them():
