@@ -188,6 +188,7 @@ class Run:
         resuming = self.saved is not None
         if self.saved is not None:
             state.load_progress(self, self.saved)
+            self._copy.resume(self.saved["policy"])
             self._checkpoints.roll_back(self.tally.env_steps)
             if not self.files.cut_metrics(self.saved["run"]["metrics_size"], self.tally.env_steps):
                 lost.append("metrics.jsonl has been damaged or edited")

@@ -1,6 +1,7 @@
 """Making sure that the policy which a run saves is the one that it trains."""
 
 import contextlib
+import copy
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -39,11 +40,16 @@ class SavedCopy:
         self._agent, self._spec = agent, EnvSpec.from_json(spec.to_json())
         self._observations, self.attributes = Observations(), Attributes(agent.policy)
         self._copy: Policy | None = None
+        self._stored: Probe | None = None
         modules = list(agent.policy.modules())
         code = [value for module in modules for value in vars(module).values() if callable(value)]
         code += [hook for module in modules for own in hooks(module) for hook in own.values()]
         code += [type(agent), *map(type, modules), located(config["net"]["_target_"], "net")]
         self._as_built = Memento(*code, but=(*agent.modules(), *agent.buffers()))
+
+    def resume(self, weights: dict[str, Any]) -> None:
+        """Until the next round, the checkpoint's probe says how the policy that trained acts."""
+        self._stored = copy.deepcopy(weights.get(PROBE))
 
     def see(self, rows: Tensors) -> None:
         """The first round is checked at once, so that what `on_start` did is refused early."""
@@ -54,10 +60,10 @@ class SavedCopy:
 
     def weights(self) -> dict[str, Any]:
         """With the policy's plain tensors, its changed attributes, and a probe. Every rank calls it."""
-        if not self._observations:
-            return self._weights()
-        probe = self._observations.probe(self._agent.policy, self._settings.eval.stochastic, with_infos=False)
-        error = self._error(probe)
+        probe, noisy = self._stored, self._settings.eval.stochastic
+        if self._observations:
+            probe = self._observations.probe(self._agent.policy, noisy, with_infos=False)
+        error = self._error(probe) if self._observations or probe else None
         if distributed.all_reduce_max(error is not None):
             self._fail(error or ConfigError("The saved policy would differ on another rank; see its output."))
         return self._weights() | ({PROBE: probe} if probe else {})
@@ -70,20 +76,15 @@ class SavedCopy:
         live = self._agent.policy
         causes: list[str] = []
         lost: list[str] = []
-        on_cpu = all(parameter.is_cpu for parameter in self._agent.parameters())
+        same_arithmetic = probe is not self._stored and all(own.is_cpu for own in self._agent.parameters())
         try:
             policy = self._copy = self._copy or self._built()
             weights, causes = self._weights(), differences(structure(live), structure(policy))
-            wanted = outputs(live, probe) if causes and probe and on_cpu else None
+            wanted = outputs(live, probe) if causes and probe and same_arithmetic else None
             with self._as_in_a_new_process():
                 lost = set_weights(policy, weights)
-                found = (
-                    misfit(policy, probe, on_cpu)
-                    if probe
-                    else "is built otherwise"
-                    if lost or causes
-                    else None
-                )
+                found = "is built otherwise" if lost or causes else None
+                found = misfit(policy, probe, same_arithmetic) if probe else found
                 if not found and probe and wanted and not are_close(wanted, outputs(policy, probe)):
                     found = "has networks that give other outputs"
         except Exception as error:

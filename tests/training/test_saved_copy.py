@@ -138,6 +138,25 @@ def test_a_change_at_the_start_is_refused_after_one_round_and_its_checkpoint_loa
     assert acts_alike(rl.load_policy("run", net=Hooked), does.live[0])
 
 
+@pytest.mark.slow
+def test_a_resume_finishes_a_refused_run_only_once_the_constructor_makes_the_change(monkeypatch):
+    callbacks = [Does(CHANGES["a hook on"], 96)]
+    for start in (
+        partial(fit, callbacks=callbacks),
+        partial(rl.fit, "resume=run", net=Net, callbacks=callbacks),
+    ):
+        with pytest.raises(ConfigError, match="not the policy that trained"):
+            start()
+    plain = Net.__init__
+
+    def hooked(net, inputs, outputs):
+        plain(net, inputs, outputs)
+        net.middle.register_forward_hook(negate)
+
+    monkeypatch.setattr(Net, "__init__", hooked)
+    assert acts_alike(start().policy, callbacks[0].live[0])
+
+
 class Closes(Net):
     """Its constructor's hook refers to a layer that learns, and its pruned layer keeps a computed tensor."""
 
