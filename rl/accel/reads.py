@@ -243,7 +243,9 @@ class Reads:
             if type(value.func) is types.BuiltinFunctionType and value.func in pure.REFLECTIVE:
                 raise Untraceable(f"{path} calls {value.func.__name__} where a trace cannot see it")
             self.take(value.func, path)
-            self.take((value.args, value.keywords), f"{path}'s arguments")
+            for argument in value.args:
+                self.take(argument, path)
+            self.take(value.keywords, path)
         elif issubclass(kind, (staticmethod, classmethod)):
             self.take(value.__func__, path)
         elif issubclass(kind, property):

@@ -12,15 +12,17 @@ from typing import Any
 
 import torch
 
-from rl.accel import bytecode, interception, pure, recorder, torch_internals, tracing, variables
+from rl.accel import arguments, bytecode, interception, pure, recorder, torch_internals, tracing, variables
 from rl.accel.bytecode import Instruction, instructions
 from rl.accel.reads import Reads
 from rl.accel.tracing import Untraceable
 from rl.accel.variables import Variable
 
 # The tracer's own code is not the step's.
-_TRACER = {id(vars(module)) for module in (interception, recorder, torch_internals, tracing, variables)}
-_TRACER |= {id(vars(module)) for module in torch_internals.DISPATCHER}
+_TRACER = {
+    id(vars(module))
+    for module in (arguments, interception, recorder, torch_internals, tracing, variables, *torch_internals.DISPATCHER)
+}
 # These only pass a call on. What they call is followed.
 _TO_A_MODE = vars(torch.overrides)
 _CALLS_THE_STEP = interception.Functions.__torch_function__.__code__
