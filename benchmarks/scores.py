@@ -4,7 +4,6 @@ Arguments pick the cases that contain them: python -m benchmarks.scores cartpole
 """
 
 import math
-import os
 import statistics
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -97,7 +96,7 @@ def final_score(case: Case, seed: int) -> tuple[float, int]:
 def main(wanted: list[str]) -> None:
     cases = CLASSIC + RECENT + MEMORY_AND_GOALS + TEAMS + SUITES
     cases = [case for case in cases if not wanted or any(text in case.overrides for text in wanted)]
-    missed, os.environ["PYTHONHASHSEED"] = False, "0"  # SMARTS repeats only with a fixed one.
+    missed = False
     with ThreadPoolExecutor(usable_cores()) as pool:
         runs = [[pool.submit(final_score, case, seed) for seed in case.seeds] for case in cases]
         for case, futures in zip(cases, runs, strict=True):

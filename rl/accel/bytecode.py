@@ -37,7 +37,8 @@ def values(frame: FrameType, start: int, end: int) -> list[Any]:
 
 def function_of(frame: FrameType) -> FunctionType:
     inner = ctypes.c_size_t.from_address(id(frame) + _INTERPRETER_FRAME).value
-    return ctypes.py_object.from_address(inner + _FUNCTION).value
+    pointer: Any = ctypes.py_object.from_address(inner + _FUNCTION)
+    return pointer.value
 
 
 def instructions(code: CodeType) -> dict[int, Instruction]:

@@ -60,9 +60,6 @@ class Accelerator:
         while self.cuda_graphs:
             self.cuda_graphs.pop().reset()
 
-    def trust(self, module: object) -> None:
-        pass
-
     def check(self) -> None:
         """Raises if a call since the last check may have used a stale trace."""
         for step in self.steps:

@@ -21,6 +21,9 @@ _ITEM, _KEYS, _ELEMENT, _LENGTH, _CLASS_ATTRIBUTE, _MEMBER, _SETTING, _BYTES, _P
 _PYTHON = ("PyDict_GetItem", "PyDict_Next", "PyList_GetItem", "PyList_Size", "_PyType_Lookup")
 _PYTHON_CALLS = ("PyObject_CallNoArgs", "Py_DecRef", "PyErr_Clear")
 _DESCRIPTOR_GETTER = 54  # Py_tp_descr_get.
+_get_slot = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_int)(
+    ("PyType_GetSlot", ctypes.pythonapi)
+)
 
 _Entry = tuple[int, int, int, int, int]
 
@@ -93,10 +96,8 @@ def _inline_address(slot: Slot, value: Any) -> int | None:
     return id(slot.holder) + 8 * words[:].index(id(value))
 
 
-@functools.cache
 def _getter(kind: type) -> int:
-    get_slot = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_int)
-    return int(get_slot(("PyType_GetSlot", ctypes.pythonapi))(kind, _DESCRIPTOR_GETTER))
+    return int(_get_slot(kind, _DESCRIPTOR_GETTER))
 
 
 @functools.cache

@@ -211,8 +211,7 @@ class Reads:
             self._take_parts(value, kind, path)
 
     def _take_compiled_function(self, function: Any, path: str) -> None:
-        owner = getattr(function, "__objclass__", None)
-        owner = getattr(function, "__self__", owner)
+        owner: Any = getattr(function, "__self__", getattr(function, "__objclass__", None))
         if pure.is_pure(function):
             return
         if issubclass(type(owner), type) and pure.can_be_made(owner):

@@ -30,7 +30,8 @@ class Recording:
     ) -> None:
         """`run(args, kwargs)` calls the step."""
         args, kwargs = given = rebuilt(arguments, iter(inputs), iter(numbers))
-        before, outputs = _identities(given), []
+        before = _identities(given)
+        outputs: list[Tensor] = []
         try:
             # On a GPU, the backward pass would have a thread of its own, in which nothing is followed.
             with (

@@ -139,8 +139,8 @@ def _layout_shows() -> bool:
         return before != [ctypes.string_at(*span[1:]) for span in spans]
 
     views = Tensor.clone, lambda t: t.view(torch.int32), lambda t: t[..., :1], lambda t: t.transpose(3, 4)
-    changes = [lambda t, view=view: setattr(t, "data", view(t)) for view in views]
-    changes += lambda t: t.as_strided_(t.shape, t.stride(), 1), lambda t: t.untyped_storage().resize_(2**20)  # type: ignore[assignment]
+    changes: list[Any] = [lambda t, view=view: setattr(t, "data", view(t)) for view in views]
+    changes += lambda t: t.as_strided_(t.shape, t.stride(), 1), lambda t: t.untyped_storage().resize_(2**20)
     return all(map(shows, changes))
 
 

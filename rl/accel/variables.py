@@ -6,6 +6,7 @@ call, in Python. A branch on it becomes a condition of the graph, and where it m
 
 import operator
 from collections.abc import Callable
+from itertools import repeat
 from numbers import Integral
 from typing import Any, NoReturn
 
@@ -66,7 +67,7 @@ class Variable:
             self.refuse()
         self._uses.on_use()
         function = getattr(operator, name)
-        reads = [each._read if type(each) is Variable else (lambda each=each: each) for each in operands]
+        reads = [each._read if type(each) is Variable else repeat(each).__next__ for each in operands]
         formula = f"{name}({', '.join(map(formula_of, operands))})"
         result = Variable(self._path, lambda: function(*[read() for read in reads]), self._uses, formula)
         return self._uses.assumed(result) if name in _COMPARISONS else result

@@ -15,29 +15,32 @@ import torch
 from rl.accel import arguments, bytecode, interception, pure, recorder, torch_internals, tracing, variables
 from rl.accel.bytecode import Instruction, instructions
 from rl.accel.reads import Reads
-from rl.accel.tracing import Untraceable
+from rl.accel.tracing import Retrace, Untraceable
 from rl.accel.variables import Variable
 
 # The tracer's own code is not the step's.
 _TRACER = {
     id(vars(module))
-    for module in (arguments, interception, recorder, torch_internals, tracing, variables, *torch_internals.DISPATCHER)
+    for module in (
+        arguments,
+        interception,
+        recorder,
+        torch_internals,
+        tracing,
+        variables,
+        *torch_internals.DISPATCHER,
+    )
 }
 # These only pass a call on. What they call is followed.
 _TO_A_MODE = vars(torch.overrides)
 _CALLS_THE_STEP = interception.Functions.__torch_function__.__code__
 _MODULE_GETATTR = torch.nn.Module.__getattr__.__code__
 # These give the same result for the same arguments, but keep caches. What they call is not followed.
-_CACHED = {
-    id(function.__code__)
-    for function in (
-        *(abc.ABCMeta.__instancecheck__, abc.ABCMeta.__subclasscheck__, type(typing.Optional).__getitem__),  # type: ignore[attr-defined]
-        *(
-            sys.modules["importlib._bootstrap"].__dict__[name]
-            for name in ("_find_and_load", "_handle_fromlist")
-        ),
-    )
-}
+_IMPORTS = vars(sys.modules["importlib._bootstrap"])
+_CACHING = (
+    *(abc.ABCMeta.__instancecheck__, abc.ABCMeta.__subclasscheck__),
+    *(vars(type(typing.Optional))["__getitem__"], _IMPORTS["_find_and_load"], _IMPORTS["_handle_fromlist"]),
+)
 # They read or write state in a way that is not followed.
 _REFUSED = {"LOAD_NAME", "LOAD_BUILD_CLASS", "MATCH_CLASS", "LOAD_CLASSDEREF", "LOAD_LOCALS"}
 # No operation of torch and no arithmetic raises one of these for some values and not for others.
@@ -52,7 +55,7 @@ class Watcher:
         self._reads = reads
         self._made: set[int] = set()  # The code of the functions that the step has defined.
         self._muted = False
-        self._skipped = _CACHED | _signal_handlers()
+        self._skipped = {id(function.__code__) for function in _CACHING} | _signal_handlers()
         self._last: types.FrameType | None = None  # That of the newest instruction.
         self._handlers = {
             "LOAD_GLOBAL": self._load_global,
@@ -71,7 +74,7 @@ class Watcher:
         """The garbage collector is off, since it would enter finalisers at random."""
         if not bytecode.SUPPORTED:
             raise Untraceable("this Python's frames cannot be read")
-        before, collects = sys.gettrace(), gc.isenabled()
+        before, collects, modules = sys.gettrace(), gc.isenabled(), len(sys.modules)
         gc.disable()
         sys._getframe().f_trace_opcodes = sys.version_info[:2] == (3, 12)  # It needs that before `settrace`.
         sys.settrace(self._on_call)
@@ -79,6 +82,8 @@ class Watcher:
             result = step(*args, **kwargs)
             if sys.gettrace() != self._on_call:
                 raise Untraceable("a part of it could not be followed")
+            if len(sys.modules) > modules:  # What an import computes is no part of later calls.
+                raise Retrace(lambda: None)
             return result
         finally:
             sys.settrace(before)

@@ -106,7 +106,7 @@ def _prune(cache: Path) -> None:
 
 def unload(library: ctypes.CDLL) -> None:
     """Python itself never does."""
-    (_ctypes.FreeLibrary if sys.platform == "win32" else _ctypes.dlclose)(library._handle)
+    getattr(_ctypes, "FreeLibrary" if sys.platform == "win32" else "dlclose")(library._handle)
 
 
 def _checksum(key: str, content: bytes) -> bytes:
