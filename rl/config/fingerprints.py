@@ -257,7 +257,7 @@ class _Reader:
                 if isinstance(reduced, str):
                     saved = [reduced]
                 else:
-                    _, arguments, own, items, pairs, *_ = (*reduced, None, None, None)
+                    arguments, own, items, pairs = [*reduced, None, None, None][1:5]
                     saved = [
                         *(item for item in arguments if item is not kind),
                         *(items or ()),
