@@ -257,7 +257,8 @@ class _Reader:
                 if isinstance(reduced, str):
                     saved = [reduced]
                 else:
-                    arguments, own, items, pairs = [*reduced, None, None, None][1:5]
+                    recipe: list[Any] = [*reduced, None, None, None]
+                    arguments, own, items, pairs = recipe[1:5]
                     saved = [
                         *(item for item in arguments if item is not kind),
                         *(items or ()),
