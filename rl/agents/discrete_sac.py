@@ -68,7 +68,7 @@ class DiscreteSAC(SAC):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self._by_default = self.target_entropy == DiscreteSAC.usual_entropy(self)
+        self.default_entropy = self.target_entropy == DiscreteSAC.usual_entropy(self)
         self.register_buffer("entropy_share", torch.tensor(_ENTROPY_SHARE, dtype=torch.float64))
         self.register_load_state_dict_pre_hook(_keep_the_defaults)
 
@@ -118,5 +118,5 @@ def _keep_the_defaults(agent: DiscreteSAC, state: dict[str, Any], prefix: str, *
     if f"{prefix}entropy_share" not in state:
         agent.pessimistic = True
     share = state.setdefault(f"{prefix}entropy_share", torch.tensor(0.98, dtype=torch.float64))
-    if agent._by_default:
+    if agent.default_entropy:
         vars(agent)["target_entropy"] = share.item() * math.log(agent.policy.choices)

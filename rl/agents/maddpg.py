@@ -10,7 +10,7 @@ from torch import Tensor
 from rl.accel.optimizer import Optimizer
 from rl.agents.discrete_sac import SoftmaxPolicy
 from rl.agents.off_policy import ActorCritic, UpdateSchedule
-from rl.agents.td3 import DeterministicPolicy, noise_keys
+from rl.agents.td3 import DeterministicPolicy
 from rl.core import checks
 from rl.core.changes import Key
 from rl.core.errors import ConfigError
@@ -69,7 +69,7 @@ class MADDPG(ActorCritic):
         self.critic_optimizer = Optimizer.of(self, ("critics",), *settings)
 
     def changeable_keys(self) -> dict[str, Key]:
-        return super().changeable_keys() | noise_keys(self.policy, "output_penalty")
+        return super().changeable_keys() | {"output_penalty": Key(checks.not_negative)}
 
     def idle_keys(self) -> dict[str, str]:
         return {"exploration_noise": "on Discrete actions, which are sampled"} if self.discrete else {}

@@ -178,12 +178,26 @@ class ActorCritic(ReplayAgent):
     lap = False
 
     def changeable_keys(self) -> dict[str, Key]:
-        own = {"tau": Key(checks.positive_share), "policy_delay": Key(checks.whole)}
-        return super().changeable_keys() | {name: key for name, key in own.items() if hasattr(self, name)}
+        own = {
+            "tau": Key(checks.positive_share),
+            **dict.fromkeys(("policy_delay", "target_period"), Key(checks.whole)),
+            **dict.fromkeys(("target_noise", "target_noise_clip"), Key(checks.not_negative)),
+        }
+        keys = super().changeable_keys() | {name: key for name, key in own.items() if hasattr(self, name)}
+        if hasattr(self.policy, "_deviation"):
+            keys["exploration_noise"] = Key(checks.not_negative, [(self.policy, "_deviation")])
+        return keys
+
+    def idle_keys(self) -> dict[str, str]:
+        noise, clip = getattr(self, "target_noise", 1), getattr(self, "target_noise_clip", 1)
+        if not noise:
+            return {"target_noise_clip": "with agent.target_noise=0"} if clip else {}
+        return {} if clip else {"target_noise": "with agent.target_noise_clip=0"}
 
     def use_lap(self) -> None:
-        super().use_lap()
-        self.lap = True
+        if not self.lap:
+            super().use_lap()
+            self.lap = True
 
     def lap_loss(self, batch: Transitions, values: Tensor, td_errors: Tensor) -> tuple[Tensor, Tensors]:
         """The critics' loss under `buffer=lap` (Fujimoto et al., 2020), from [critic, batch, agent]."""

@@ -6,7 +6,6 @@ from torch import Tensor
 from rl.accel.optimizer import Optimizer
 from rl.agents.off_policy import ActorCritic, BoundedPolicy, UpdateSchedule, action_values
 from rl.core import checks
-from rl.core.changes import Key
 from rl.core.rows import Tensors, Transitions
 from rl.core.spec import EnvSpec
 from rl.nets.mlp import Net
@@ -31,19 +30,6 @@ class DeterministicPolicy(BoundedPolicy):
         if noise is not None:
             actions = self.explored((actions + self._deviation * noise).clamp(-1, 1), noise)
         return actions, carry
-
-
-def noise_keys(policy: BoundedPolicy, *others: str) -> dict[str, Key]:
-    keys = dict.fromkeys(others, Key(checks.not_negative))
-    if hasattr(policy, "_deviation"):
-        keys["exploration_noise"] = Key(checks.not_negative, [(policy, "_deviation")])
-    return keys
-
-
-def idle_noise_keys(noise: float, clip: float) -> dict[str, str]:
-    if not noise:
-        return {"target_noise_clip": "with agent.target_noise=0"} if clip else {}
-    return {} if clip else {"target_noise": "with agent.target_noise_clip=0"}
 
 
 class TD3(ActorCritic):
@@ -90,12 +76,6 @@ class TD3(ActorCritic):
         settings = learning_rate, learning_rate_schedule, max_grad_norm
         self.actor_optimizer = Optimizer.of(self, ("policy",), *settings)
         self.critic_optimizer = Optimizer.of(self, ("critics",), *settings)
-
-    def changeable_keys(self) -> dict[str, Key]:
-        return super().changeable_keys() | noise_keys(self.policy, "target_noise", "target_noise_clip")
-
-    def idle_keys(self) -> dict[str, str]:
-        return idle_noise_keys(self.target_noise, self.target_noise_clip)
 
     def critic_loss(self, batch: Transitions, noise: Tensor) -> tuple[Tensor, Tensors]:
         with torch.no_grad():

@@ -8,10 +8,8 @@ from torch import Tensor, nn
 from rl.accel.optimizer import Optimizer
 from rl.agents.assessment import Assessment
 from rl.agents.off_policy import ActorCritic, BoundedPolicy, UpdateSchedule
-from rl.agents.td3 import idle_noise_keys, noise_keys
 from rl.core import checks
 from rl.core.agent import Buffer, Progress
-from rl.core.changes import Key
 from rl.core.errors import ConfigError
 from rl.core.rows import Tensors, Transitions
 from rl.core.spec import EnvSpec
@@ -33,10 +31,8 @@ class EmbeddedPolicy(BoundedPolicy):
             raise ConfigError(
                 "agent td7 embeds vectors, and the env shows images. Try agent=sac or agent=td3."
             )
-        self._deviation, sizes = (
-            checks.number("exploration_noise", deviation, 0),
-            (self.encoder.size, self.scaler.size),
-        )
+        self._deviation = checks.number("exploration_noise", deviation, 0)
+        sizes = self.encoder.size, self.scaler.size
         self.actor, self.embeddings = (
             BesideEmbeddings(nets[0], *sizes, size, 1),
             Embeddings(nets[1], *sizes, size),
@@ -58,6 +54,7 @@ class TD7(ActorCritic):
 
     policy: EmbeddedPolicy
     policy_class = EmbeddedPolicy
+    lap = True  # Under every buffer.
 
     def __init__(
         self, spec: EnvSpec, net: Net, embedding: int = 256, policy_delay: int = 2, target_period: int = 250,
@@ -90,17 +87,6 @@ class TD7(ActorCritic):
         self.embedding_optimizer = Optimizer.of(self, ("policy.embeddings",), *settings)
         self.critic_optimizer = Optimizer.of(self, ("critics",), *settings)
         self.actor_optimizer = Optimizer.of(self, ("policy.actor",), *settings)
-
-    def changeable_keys(self) -> dict[str, Key]:
-        own = noise_keys(self.policy, "target_noise", "target_noise_clip")
-        return super().changeable_keys() | own | {"target_period": Key(checks.whole)}
-
-    def idle_keys(self) -> dict[str, str]:
-        idle = {"assess_from": "with agent.assessed_episodes=0"} if self.policy.kept is None else {}
-        return idle | idle_noise_keys(self.target_noise, self.target_noise_clip)
-
-    def use_lap(self) -> None:
-        """Its loss is LAP's under every buffer."""
 
     def learn(self, buffer: Buffer, progress: Progress) -> Tensors:
         if self.policy.kept is not None:

@@ -64,6 +64,8 @@ def _idle(agent: Agent, config: Config, spec: EnvSpec) -> Iterator[tuple[str, st
     if agent.needs.on_policy:
         for name in ("capacity", "storage"):
             yield f"buffer.{name}", "for an on-policy agent, which keeps one rollout"
+    if config["agent"].get("assessed_episodes") == 0:
+        yield "agent.assess_from", "with agent.assessed_episodes=0"
     if config["buffer"].get("alpha") == 0:
         for name in ("beta", "final_beta", "epsilon"):
             yield f"buffer.{name}", "with buffer.alpha=0"
