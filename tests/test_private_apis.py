@@ -50,10 +50,9 @@ def test_torch_tells_of_writes_and_arguments():
 
 def test_torch_tells_of_hooks_and_of_buffers_outside_the_state_dict():
     tensor, module = torch.zeros(2, requires_grad=True), torch.nn.BatchNorm1d(2)
-    requires_grad, hooks = torch_internals.AUTOGRAD_MEMBERS
-    assert requires_grad.__get__(tensor) and not hooks.__get__(tensor)
+    assert not torch_internals.gradient_hooks(tensor)
     tensor.register_hook(abs)
-    assert hooks.__get__(tensor)
+    assert torch_internals.gradient_hooks(tensor)
     module.register_buffer("loose", torch.zeros(2), persistent=False)
     assert [name for name, value in attributes(module).items() if torch.is_tensor(value)] == ["loose"]
 

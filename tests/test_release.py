@@ -63,7 +63,7 @@ def test_a_stored_run_opens_evaluates_resumes_and_groups(name, capsys):
     else:
         retuned = "preset: pendulum/ppo" in Path(name, "config.yaml").read_text()
         train("new", *wanted["overrides"], "seed=1", *["tuned=edition_1/pendulum/ppo"] * retuned)
-    (group,) = grouped([Path(name), Path("new")])
+    (group,) = grouped([Path(name), Path("new")], pooled=["code"])
     assert [run.seed for run in group.runs] == [0, 1]
 
     result = resume(name, "total_steps=420")

@@ -14,12 +14,17 @@ struct Python {
     void (*clear_error)();
 };
 
-enum Kind { END, ITEM, KEYS, ELEMENT, LENGTH, CLASS_ATTRIBUTE, MEMBER, SETTING, BYTES, POINTER };
+const int AHEAD = 16;  // The table has so many entries after its last.
+
+enum Kind { END, ITEM, KEYS, ELEMENT, LENGTH, CLASS_ATTRIBUTE, MEMBER, SETTING, BYTES, POINTER, VERSION };
 
 struct Entry {
     Long kind;
     Object holder, key, expected;
-    Object (*getter)(Object, Object, Object);
+    union {
+        Object (*getter)(Object, Object, Object);  // Of a MEMBER.
+        Entry* group;                              // Of a VERSION: the entries that hold while it stays.
+    };
 };
 
 static bool is(const Python& python, Object owned, Object expected) {
@@ -29,14 +34,14 @@ static bool is(const Python& python, Object owned, Object expected) {
 
 static bool holds(const Python& python, const Entry& entry) {
     switch (entry.kind) {
+        case POINTER: return *(Object*)entry.holder == entry.expected;
+        case BYTES: return !__builtin_memcmp(entry.holder, entry.expected, Long(entry.key));
         case ITEM: return python.dict_item(entry.holder, entry.key) == entry.expected;
         case ELEMENT: return python.list_item(entry.holder, Long(entry.key)) == entry.expected;
         case LENGTH: return python.list_size(entry.holder) == Long(entry.expected);
         case CLASS_ATTRIBUTE: return python.class_attribute(entry.holder, entry.key) == entry.expected;
         case MEMBER: return is(python, entry.getter(entry.key, entry.holder, 0), entry.expected);
         case SETTING: return is(python, python.call(entry.holder), entry.expected);
-        case POINTER: return *(Object*)entry.holder == entry.expected;
-        case BYTES: return !__builtin_memcmp(entry.holder, entry.expected, Long(entry.key));
     }
     Object key, *expected = (Object*)entry.expected;  // KEYS: they end with a null.
     for (Long position = 0; python.dict_next(entry.holder, &position, &key, 0);)
@@ -44,9 +49,18 @@ static bool holds(const Python& python, const Entry& entry) {
     return !*expected;
 }
 
-// The first entry that does not hold, or null.
-extern "C" const Entry* first_change(const Python* python, const Entry* entry) {
-    for (; entry->kind != END; entry++)
-        if (!holds(*python, *entry)) return entry;
+// The first entry that does not hold, or null. Between two calls, most of what they point to leaves the cache.
+extern "C" Entry* first_change(const Python* python, Entry* entry) {
+    for (; entry->kind != END; entry++) {
+        __builtin_prefetch(entry[AHEAD].holder);
+        if (entry->kind != VERSION) {
+            if (!holds(*python, *entry)) return entry;
+            continue;
+        }
+        Long version = *(Long*)entry->holder & Long(entry->key);  // A class that has none has 0.
+        if (version && version == Long(entry->expected)) continue;
+        if (Entry* changed = first_change(python, entry->group)) return changed;
+        entry->expected = Object(version);
+    }
     return 0;
 }

@@ -1,12 +1,14 @@
 """The check, before each call of a graph, that the Python state is as it was when the graph was traced.
 
-A step reads hundreds of slots. guard.cpp compares their identities in a few nanoseconds each, and Python
-looks only at those that differ. Without a C++ compiler, Python compares them all.
+A step reads hundreds of slots. guard.cpp compares their identities, and Python looks only at those that
+differ. Where CPython keeps a version of a dict or class, that one number stands for all its slots while it
+stays the same. Without a C++ compiler, Python compares them all.
 """
 
 import collections
 import ctypes
 import functools
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +19,10 @@ from rl.accel.cpp import cache
 from rl.accel.slots import ABSENT, ClassAttribute, Contents, Element, Item, Layout, Member, Setting, Slot
 from rl.accel.tracing import Untraceable
 
-_ITEM, _KEYS, _ELEMENT, _LENGTH, _CLASS_ATTRIBUTE, _MEMBER, _SETTING, _BYTES, _POINTER = range(1, 10)
+_ITEM, _KEYS, _ELEMENT, _LENGTH, _CLASS_ATTRIBUTE, _MEMBER, _SETTING, _BYTES, _POINTER, _VERSION = range(
+    1, 11
+)
+_AHEAD = 16  # As in guard.cpp.
 _PYTHON = ("PyDict_GetItem", "PyDict_Next", "PyList_GetItem", "PyList_Size", "_PyType_Lookup")
 _PYTHON_CALLS = ("PyObject_CallNoArgs", "Py_DecRef", "PyErr_Clear")
 _DESCRIPTOR_GETTER = 54  # Py_tp_descr_get.
@@ -26,35 +31,61 @@ _get_slot = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_int)(
 )
 
 _Entry = tuple[int, int, int, int, int]
+_END: _Entry = (0, 0, 0, 0, 0)
 
 
 class Guard:
     def __init__(self, slots: list[Slot]) -> None:
         self._kept: dict[Slot, Any] = {}  # What the table's addresses point to.
         self._first_change = _first_change()
-        entries = {slot: self._entries(slot, slot.value) if self._first_change else [] for slot in slots}
-        self._in_python = [slot for slot in slots if not entries[slot]]
-        self._slots = [slot for slot in slots for _ in entries[slot]]
-        self._table = np.array([*(e for own in entries.values() for e in own), (0,) * 5], np.uint64)
-        self._start = self._table.ctypes.data
+        self._in_python: list[Slot] = []
+        self._build(slots)
+
+    def _build(self, slots: list[Slot]) -> None:
+        groups: dict[tuple[int, int] | None, list[tuple[Slot | None, _Entry]]] = {None: []}
+        for slot in slots:
+            if entries := self._first_change and self._entries(slot, slot.value):
+                groups.setdefault(_version(slot), []).extend((slot, entry) for entry in entries)
+            else:
+                self._in_python.append(slot)
+        ungrouped = sorted(groups.pop(None), key=lambda row: row[1][0] not in (_POINTER, _BYTES))
+        # The versions and the ungrouped entries, and then each version's group. An END closes each part.
+        rows = [*[(None, _END)] * len(groups), *ungrouped, (None, _END)]
+        starts = []
+        for group in groups.values():
+            starts.append(len(rows))
+            rows += [*group, (None, _END)]
+        self._slots: list[Any] = [slot for slot, _ in rows]
+        self._table = np.array([entry for _, entry in rows] + [_END] * _AHEAD, np.uint64)
+        self._start, self._stride = self._table.ctypes.data, self._table.strides[0]
+        for row, (version, start) in enumerate(zip(groups, starts, strict=True)):
+            self._table[row] = _VERSION, *version, 0, self._start + start * self._stride  # type: ignore[misc]
 
     def change(self) -> str | None:
         """The path of something that has changed; None if the graph still stands for the step."""
-        at = self._start
-        while self._slots and (at := self._first_change(at)):
-            slot = self._slots[(at - self._start) // self._table.strides[0]]
+        if self._first_change and (at := self._first_change(self._start)):
+            return self._change_from(at)
+        return self._change_in_python() if self._in_python else None
+
+    def _change_from(self, at: int) -> str | None:
+        """A value that is equal, though another object, takes the old one's place in the table."""
+        renewed = set()
+        while at:
+            slot = self._slots[(at - self._start) // self._stride]
             if not slot.matches(now := slot.get()):
                 return slot.path
-            row = self._slots.index(
-                slot
-            )  # It is equal, though another object, and stands for it from now on.
-            entries = self._entries(slot, now)
-            self._table[row : row + len(entries)] = entries
-            at = self._start + (row + len(entries)) * self._table.strides[0]
-        for slot in self._in_python:
-            if not slot.matches(slot.get()):
-                return slot.path
-        return None
+            row, entries = self._slots.index(slot), self._entries(slot, now)
+            if slot in renewed or not entries:  # It gives a new object each time.
+                self._in_python.append(slot)
+                self._build([each for each in dict.fromkeys(self._slots) if each not in (slot, None)])
+            else:
+                self._table[row : row + len(entries)] = entries
+            renewed.add(slot)
+            at = self._first_change(self._start)
+        return self._change_in_python()
+
+    def _change_in_python(self) -> str | None:
+        return next((slot.path for slot in self._in_python if not slot.matches(slot.get())), None)
 
     def _entries(self, slot: Slot, value: Any) -> list[_Entry]:
         """None for a slot that only Python can compare."""
@@ -86,6 +117,16 @@ class Guard:
             self._kept[slot] = value, keys
             return [(_KEYS, id(holder), 0, keys.ctypes.data, 0)]
         return []
+
+
+def _version(slot: Slot) -> tuple[int, int] | None:
+    """The address and the bit mask of a number that changes whenever the slot may have."""
+    if type(slot) is ClassAttribute:
+        return id(slot.holder) + 384, 2**32 - 1  # tp_version_tag.
+    # ma_version_tag, of PEP 509. Python 3.13 can set an attribute without changing it.
+    if type(slot) in (Item, Contents) and isinstance(slot.holder, dict) and sys.version_info < (3, 13):
+        return id(slot.holder) + 24, 2**64 - 1
+    return None
 
 
 def _inline_address(slot: Slot, value: Any) -> int | None:

@@ -258,12 +258,9 @@ class Reads:
         with torch_internals.unseen():
             if not torch_internals.is_plain(tensor):
                 raise Untraceable(f"{path} is a sparse or complex tensor, or a subclass of Tensor")
-            self._read(Layout, tensor, None, f"the layout of {path}", whole=False)
-            requires_grad, hooks = torch_internals.AUTOGRAD_MEMBERS
-            if self._read(Member, tensor, requires_grad, f"{path}.requires_grad"):
-                if hooks.__get__(tensor):
-                    raise Untraceable(f"{path} has a hook on its gradient")
-                self._read(Member, tensor, hooks, f"the hooks of {path}")
+            if torch_internals.gradient_hooks(tensor):
+                raise Untraceable(f"{path} has a hook on its gradient")
+            self._read(Layout, tensor, None, f"the layout or requires_grad of {path}", whole=False)
 
     def _take_container(self, container: Any, path: str) -> None:
         contents = self._read(Contents, container, None, path, whole=False)

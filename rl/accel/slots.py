@@ -141,12 +141,24 @@ class Array(Slot):
 
 
 class Layout(Slot):
-    """Where a tensor's elements lie. Their values are read by the graph itself."""
+    """Where a tensor's elements lie, its hooks and `requires_grad`. The graph itself reads the values."""
 
     def get(self) -> Any:
         tensor: Tensor = self.holder
         with torch_internals.unseen():
-            return tensor.data_ptr(), tuple(tensor.shape), tensor.stride(), tensor.dtype
+            return (
+                tensor.data_ptr(),
+                tuple(tensor.shape),
+                tensor.stride(),
+                tensor.dtype,
+                bool(torch_internals.gradient_hooks(tensor)),
+                tensor.requires_grad,
+            )
+
+    def put(self, value: Any) -> None:
+        if self.holder.is_leaf:
+            with torch_internals.unseen():
+                self.holder.requires_grad_(value[-1])
 
 
 class Setting(Slot):

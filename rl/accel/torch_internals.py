@@ -3,6 +3,7 @@
 import contextvars
 import ctypes
 import functools
+import operator
 import types
 from typing import Any
 
@@ -17,7 +18,7 @@ _C: Any = torch._C
 unseen = _C.DisableTorchFunction  # A context in which no `TorchFunctionMode` sees a call.
 is_autocasting = _C._is_any_autocast_enabled
 TENSOR_CLASSES = (_C.TensorBase, _C._TensorMeta)
-AUTOGRAD_MEMBERS = vars(_C.TensorBase)["requires_grad"], vars(_C.TensorBase)["_backward_hooks"]
+gradient_hooks = operator.attrgetter("_backward_hooks")
 CONSTANTS = (_C._ImperativeEngine, torch._ops.OpOverload, torch._ops.OpOverloadPacket)
 TEMPORARY_CLASSES = (_C._FunctionBase, _C.DisableTorchFunction, _C.DisableTorchFunctionSubclass)
 DISPATCHER = (
@@ -115,33 +116,57 @@ def is_plain(tensor: Tensor) -> bool:
 
 
 def layout_bytes(tensor: Tensor) -> list[tuple[Any, int, int]]:
-    """Stretches of torch's own memory that change with the tensor's address, shape, strides or dtype.
-
-    Each has its owner, its address and its size. There are none where that is not known to hold.
+    """Stretches of torch's memory that change with a tensor's address, shape, strides, dtype, hooks and
+    `requires_grad`. Each has its owner, its address and its size. None where that is not known to hold.
     """
     with unseen():
-        return _layout_bytes(tensor) if tensor.ndim <= 5 and _layout_shows() else []
+        is_simple = tensor.ndim <= 5 and gradient_hooks(tensor) is None
+        return _layout_bytes(tensor, flag) if is_simple and (flag := _gradient_flag()) else []
 
 
-def _layout_bytes(tensor: Any) -> list[tuple[Any, int, int]]:
-    """A TensorImpl from its storage to its dtype, and a StorageImpl's data pointer. No reference count."""
-    storage = tensor.untyped_storage()
-    return [(tensor, tensor._cdata + 16, 152), (storage, storage._cdata + 16, 8)]
+def _layout_bytes(tensor: Any, flag: int) -> list[tuple[Any, int, int]]:
+    """They are compared in this order, so the AutogradMeta is known to be there when it is read."""
+    storage, meta = tensor.untyped_storage(), _autograd_meta(tensor)
+    return [
+        (tensor, tensor._cdata + 16, 152),  # The TensorImpl, from its storage to its dtype.
+        (storage, storage._cdata + 16, 8),  # The data pointer.
+        (tensor, id(tensor) + 16, _C.TensorBase.__basicsize__ - 16),  # The hooks.
+        (tensor, meta + flag if meta else id(tensor) + 16, 1),
+    ]
+
+
+def _autograd_meta(tensor: Any) -> int:
+    return ctypes.c_size_t.from_address(tensor._cdata + 24).value
 
 
 @functools.cache
-def _layout_shows() -> bool:
+def _gradient_flag() -> int | None:
+    """Where in the AutogradMeta `requires_grad` is. None unless each change of a layout shows."""
+
     def shows(change: Any) -> bool:
-        tensor = torch.zeros(4, 1, 1, 2, 2, device="cpu")[:2]
-        spans = _layout_bytes(tensor)
+        tensor = torch.zeros(4, 1, 1, 2, 2, device="cpu")[:2].detach().requires_grad_(change not in changes)
+        spans = _layout_bytes(tensor, flag)
         before = [ctypes.string_at(*span[1:]) for span in spans]
         change(tensor)
-        return before != [ctypes.string_at(*span[1:]) for span in spans]
+        return any(old != ctypes.string_at(*span[1:]) for old, span in zip(before, spans, strict=True))
 
-    views = Tensor.clone, lambda t: t.view(torch.int32), lambda t: t[..., :1], lambda t: t.transpose(3, 4)
-    changes: list[Any] = [lambda t, view=view: setattr(t, "data", view(t)) for view in views]
-    changes += lambda t: t.as_strided_(t.shape, t.stride(), 1), lambda t: t.untyped_storage().resize_(2**20)
-    return all(map(shows, changes))
+    with torch.inference_mode(False):
+        probe = torch.zeros(1, device="cpu")
+        if _autograd_meta(probe) or not (meta := _autograd_meta(probe.requires_grad_())):
+            return None
+        on, off = (
+            ctypes.string_at(meta, 160) for trains in (True, False) if probe.requires_grad_(trains) is probe
+        )
+        flag = next((place for place in range(160) if on[place] != off[place]), 0)
+        views = Tensor.clone, lambda t: t.view(torch.int32), lambda t: t[..., :1], lambda t: t.transpose(3, 4)
+        changes: list[Any] = [lambda t, view=view: setattr(t, "data", view(t)) for view in views]
+        changes += (
+            lambda t: t.as_strided_(t.shape, t.stride(), 1),
+            lambda t: t.untyped_storage().resize_(2**20),
+        )
+        changes.append(Tensor.requires_grad_)
+        trained = lambda t: t.requires_grad_(False), lambda t: t.register_hook(abs)
+        return flag if all(map(shows, (*changes, *trained))) else None
 
 
 def extension_file() -> str:

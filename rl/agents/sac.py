@@ -43,7 +43,7 @@ class SAC(ActorCritic):
     policy: SquashedGaussianPolicy
     policy_class = SquashedGaussianPolicy
     takes_lap = True
-    fresh_on_warm_start = ("log_temperature",)
+    fresh_on_warm_start: tuple[str, ...] = ("log_temperature",)
 
     def __new__(cls, *args: Any, **kwargs: Any) -> "SAC":
         spec = args[0] if args else kwargs.get("spec")

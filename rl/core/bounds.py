@@ -12,6 +12,7 @@ from rl.core.layout import Layout
 _Space = TypeVar("_Space", bound=Space[Any])
 
 _BY_DTYPE = "read_by_dtype"
+_FAR = 16  # A range that starts this far from 0, or as far as it is wide, is counted from its start.
 _MOST_LEVELS = 32  # Of a grid. With more, its values are an image's intensities.
 
 
@@ -44,7 +45,19 @@ def is_bounded(space: spaces.Box) -> np.ndarray:
 
 
 def origin(space: Space[Any]) -> np.ndarray:
-    """For each part of a Box, its value nearest to 0, from which the others are counted."""
+    """For each part of an observation, what is subtracted: its bound nearest to 0, if that is far from 0.
+
+    A small offset, as in a range of 1 to 99, does no harm, and such values reach the networks as they are.
+    """
+    start = nearest_to_zero(space)
+    if not isinstance(space, spaces.Box) or not start.any():
+        return start
+    half_width = space.high.astype(np.float64) / 2 - space.low.astype(np.float64) / 2
+    return np.asarray(start * (np.abs(start.astype(np.float64)) >= np.minimum(2 * half_width, _FAR)))
+
+
+def nearest_to_zero(space: Space[Any]) -> np.ndarray:
+    """For each part of a Box, the value in its range that is."""
     if not isinstance(space, spaces.Box) or is_read_by_dtype(space):
         return np.zeros(space.shape or ())
     return np.asarray(np.zeros_like(space.low).clip(space.low, space.high))

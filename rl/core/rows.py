@@ -32,9 +32,12 @@ last step's reward and flags, and these fields:
     final.info.KEY         from the step's info, where `info.KEY` is from the reset's
 """
 
+import math
 from collections.abc import Callable, Sequence
+from numbers import Real
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -146,17 +149,18 @@ def detached(metrics: dict[str, Any]) -> Tensors:
 
 def stacked_numbers(name: str, values: Sequence[Any]) -> Tensor:
     """A vector of metrics, each of which may be a Python number or any tensor with one element."""
-    try:
-        vector = torch.stack(list(values))
-        if vector.ndim == 1 and vector.is_floating_point():
-            return vector
-    except (TypeError, RuntimeError):
-        pass
+    if all(isinstance(value, Tensor) and not value.ndim and value.is_floating_point() for value in values):
+        return torch.stack(list(values))
+    if not all(isinstance(value, (Real, np.bool_)) or _has_one_number(value) for value in values):
+        raise ConfigError(f"The metric {name} must be one number. Reduce it, as with .mean().")
     device = next((value.device for value in values if isinstance(value, Tensor)), None)
-    try:
-        return torch.stack([torch.as_tensor(value, device=device).reshape(()).double() for value in values])
-    except (TypeError, ValueError, RuntimeError):
-        raise ConfigError(f"The metric {name} must be one number. Reduce it, as with .mean().") from None
+    return torch.stack([torch.as_tensor(value, device=device).reshape(()).double() for value in values])
+
+
+def _has_one_number(value: Any) -> bool:
+    if isinstance(value, (list, tuple)):
+        return len(value) == 1 and isinstance(value[0], Real)
+    return isinstance(value, (Tensor, np.ndarray)) and math.prod(value.shape) == 1
 
 
 def mean_metrics(updates: Sequence[Tensors]) -> Tensors:

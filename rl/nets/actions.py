@@ -14,7 +14,7 @@ from gymnasium import Space, spaces
 from torch import Generator, Tensor, nn
 
 from rl.core import checks
-from rl.core.bounds import is_bounded, is_read_by_dtype, origin
+from rl.core.bounds import is_bounded, is_read_by_dtype, nearest_to_zero
 from rl.core.errors import ConfigError
 from rl.core.layout import Layout
 from rl.core.rows import Tensors
@@ -58,7 +58,7 @@ class BoxScaler(nn.Module):
         super().__init__()
         self.size, self._shape = int(space.low.size), space.shape
         self._rounds = space.low.dtype.kind != "f"
-        bounded, start = is_bounded(space).ravel(), origin(space).ravel()
+        bounded, start = is_bounded(space).ravel(), nearest_to_zero(space).ravel()
         # Whole numbers are rounded as steps from a base, which is exact and alike at any offset.
         base = np.zeros(self.size, np.int64)
         if self._rounds and not is_read_by_dtype(space):

@@ -28,7 +28,7 @@ class Image(NamedTuple):
 class Preprocessor(nn.Module):
     """Flattens and joins the fields: discrete ones as one-hot, and intensities scaled to [0, 1].
 
-    A Box whose range lacks 0 is counted from its nearer bound. With `normalize`, Box fields other than
+    A Box that lies far from 0 is counted from its nearer bound. With `normalize`, Box fields other than
     images of 0 to 255 are standardised and clipped. `agent_id` adds each slot's one-hot number, and `state`
     reads a team's global state instead. It has no parameters.
     """

@@ -53,7 +53,9 @@ class Schedule(nn.Module):
 
     def set(self, done: float) -> None:
         """Once a round. `start` may have been changed since."""
-        set_to(self.value, float(np.float32(self.start * _SHAPES[self._shape](min(done, 1.0)))))
+        value = self._buffers["value"]  # A tenth of the time that `self.value` takes.
+        assert value is not None
+        set_to(value, float(np.float32(self.start * _SHAPES[self._shape](min(done, 1.0)))))
 
 
 def set_to(tensor: Tensor, number: float) -> None:

@@ -27,7 +27,7 @@ _CPU = torch.device("cpu")
 def set_by_this_command(config: Config, spec: EnvSpec, blueprint: dict[str, Any]) -> set[str]:
     """The paths of such tensors and attributes. A key that would spoil or lose the weights is refused."""
     changes, then = dict(_earlier_values(config, blueprint)), EnvSpec.from_json(blueprint["spec"])
-    spaces = {"observation_space": then.observation_space, "action_space": then.action_space}
+    spaces: dict[str, Any] = {"observation_space": then.observation_space, "action_space": then.action_space}
     trials = [({place: value}, spec) for place, value in changes.items()]
     trials += [(changes, spec)] if len(changes) > 1 else []  # Some fit only together.
     trials += [({}, replace(spec, **spaces))] if any(getattr(spec, n) != s for n, s in spaces.items()) else []
@@ -126,6 +126,6 @@ def _compute_the_same(config: Config, before: Config, spec: EnvSpec) -> bool:
                 parameter.copy_(parameters[path])
             seed_global_streams(0)
             outputs.append(net(torch.rand(4, size)))
-        if not torch.allclose(*outputs, equal_nan=True):
+        if not torch.allclose(outputs[0], outputs[1], equal_nan=True):
             return False
     return True

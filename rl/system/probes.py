@@ -21,10 +21,11 @@ _CARRY = "carry."
 
 
 class Observations:
-    """The newest rounds, until a probe is made of them."""
+    """Recent rounds, until a probe is made of them."""
 
     def __init__(self) -> None:
         self._rounds: collections.deque[Tensors] = collections.deque(maxlen=0)
+        self._count = 0
 
     def __bool__(self) -> bool:
         return bool(self._rounds)
@@ -32,7 +33,10 @@ class Observations:
     def add(self, rows: Tensors) -> None:
         if not self._rounds:
             self._rounds = collections.deque(maxlen=math.ceil(_MOST_ROWS / rows["first"][1:, :, 0].numel()))
-        self._rounds.append(rows)
+        # Keeping every one of many short rounds would slow the loop, since their memory leaves the cache.
+        self._count += 1
+        if len(self._rounds) != self._rounds.maxlen or not self._count % min(len(self._rounds), 16):
+            self._rounds.append(rows)
 
     def probe(self, policy: Policy, noisy: bool, with_infos: bool) -> Probe | None:
         """None if the policy cannot be asked so. The policy itself always gets the infos."""

@@ -72,7 +72,7 @@ def test_the_dtype_changes_no_feature(shape, high, most, normalize, center):
 
 
 @settings(max_examples=30)
-@given(st.sampled_from([1, 200, 10**4, 10**9, 10**15]), st.sampled_from([-1, 1]), st.booleans())
+@given(st.sampled_from([3, 200, 10**4, 10**9, 10**15]), st.sampled_from([-1, 1]), st.booleans())
 def test_the_offset_changes_no_feature(offset, sign, normalize):
     values = sign * np.random.default_rng(0).integers(4, size=(9, 2))
     low, high = sorted([0, 3 * sign])
@@ -84,6 +84,7 @@ def test_the_offset_changes_no_feature(offset, sign, normalize):
 
 
 def test_features_have_the_right_values():
+    assert features(spaces.Box(1, 99, (1,)), np.array([[1], [7]]), False).flatten().tolist() == [1, 7]
     picture = np.array([[[0, 51], [102, 255]]] * 2)
     assert features(spaces.Box(0, 255, (2, 2)), picture, True)[0].tolist() == pytest.approx([0, 0.2, 0.4, 1])
     board = np.array([[[0, 1], [2, 3]]] * 2)

@@ -12,10 +12,10 @@ class Transfer:
     def __init__(self, inputs: list[Tensor], outputs: list[Tensor]) -> None:
         self.outputs = outputs
         self._inputs = [(own, own.data_ptr(), own.nbytes) for own in inputs]
-        # Most outputs are metrics, of one number each. They are copied together.
+        # Most outputs are metrics, of one number each. NumPy copies those faster.
         numbers = [place for place, own in enumerate(outputs) if not own.ndim and own.dtype == torch.float32]
-        self._numbers = [outputs[place] for place in numbers] if len(numbers) > 2 else []
-        others = [place for place in range(len(outputs)) if not self._numbers or place not in numbers]
+        self._numbers = [outputs[place].numpy() for place in numbers]
+        others = [place for place in range(len(outputs)) if place not in numbers]
         self._others = [
             (place, own, own.data_ptr(), own.nbytes * own.is_contiguous())
             for place, own in enumerate(outputs)
@@ -30,7 +30,7 @@ class Transfer:
             else:
                 own.copy_(tensor)
         run()
-        results = list(torch.stack(self._numbers).unbind()) if self._numbers else []
+        results = [torch.from_numpy(number.copy()) for number in self._numbers]
         for place, own, address, size in self._others:
             results.insert(place, result := torch.empty_like(own) if size else own.clone())
             memmove(result.data_ptr(), address, size)
