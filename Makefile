@@ -16,7 +16,7 @@ test-slow: .venv/.has-test
 
 test-torch: $(TORCH:%=.venv-torch/%/.has-torch)
 	for version in $(TORCH); do \
-		.venv-torch/$$version/bin/python -m pytest -n auto --maxprocesses 4 tests/accel $(ARGS) || exit; \
+		.venv-torch/$$version/bin/python -m pytest -n auto --maxprocesses 4 tests/compile tests/accel $(ARGS) || exit; \
 	done
 
 test-gpu: .venv/.has-test

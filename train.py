@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 def train(run: "Run") -> dict[str, Any]:
     """Build the parts and hand them to the loop. `rl.fit` comes here too."""
     # What is slow to import comes only here, so that --help and a misspelt key answer at once.
-    from rl.accel.choice import chosen_accelerator, chosen_device
+    from rl.compile.choice import chosen_accelerator, chosen_device
     from rl.config.agents import build_agent, connect
     from rl.config.envs import EnvRecipes
     from rl.config.mistakes import refuse_mistakes
@@ -28,7 +28,7 @@ def train(run: "Run") -> dict[str, Any]:
     from rl.training import loop
     from rl.training.collector import Collector
     from rl.training.evaluator import Evaluator
-    from rl.training.filming import Filming
+    from rl.training.videos import VideoRecorder
     from rl.training.workers import Workers
 
     if run.is_over():
@@ -79,7 +79,7 @@ def train(run: "Run") -> dict[str, Any]:
         settings.worker_timeout,
         further=env.further(spec, device),
         outcome_keys=settings.log_info,
-        film=Filming(env.for_video(), run.files.path) if settings.eval.video else None,
+        film=VideoRecorder(env.for_video(), run.files.path) if settings.eval.video else None,
     )
     with run.started(
         device=device,

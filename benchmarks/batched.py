@@ -8,7 +8,7 @@ import gymnasium
 import torch
 
 from benchmarks.common import compare, in_turns, rate, show
-from rl.accel.compile import Accelerator
+from rl.compile.accelerator import Accelerator
 from rl.envs.classic import CartPole
 from rl.vec.device import AutoresetEnvs
 

@@ -29,11 +29,11 @@ def manyfold(overrides: str, pipe: Any, root: Path = ROOT) -> None:
 
     def train_in_turns(run: Any, *others: Any) -> str:
         while steps := pipe.recv():
-            before, began = run.tally.env_steps, run.tally.train_seconds
+            before, began = run.tracker.env_steps, run.tracker.train_seconds
             # A hundredth short, or the rows that episode ends take up would cost a further round.
             run.settings = dataclasses.replace(run.settings, total_steps=before + steps * 99 // 100)
             whole(run, *others)
-            pipe.send((run.tally.env_steps - before) / (run.tally.train_seconds - began))
+            pipe.send((run.tracker.env_steps - before) / (run.tracker.train_seconds - began))
         return "finished"
 
     setattr(loop, name, train_in_turns)

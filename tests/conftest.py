@@ -35,8 +35,8 @@ def finished_run(tmp_path_factory):
 @pytest.fixture
 def trace_only(monkeypatch):
     """The trace, run as it is. Building its C++ takes a second or so for each step."""
-    from rl.accel import graph
-    from tests.accel.stand_ins import Interpreted
+    from rl.compile import graph
+    from tests.compile.stand_ins import Interpreted
 
     monkeypatch.setattr(graph, "Program", Interpreted)
 

@@ -5,9 +5,9 @@ from functools import partial
 
 import torch
 
-from rl.accel.compile import Accelerator
 from rl.agents.ppo import PPO
 from rl.agents.sac import SAC
+from rl.compile.accelerator import Accelerator
 from rl.core.rows import Transitions
 from rl.core.spec import EnvSpec
 from rl.nets import MLP

@@ -4,7 +4,6 @@ from functools import partial
 
 import torch
 
-from rl.accel.compile import Accelerator
 from rl.accel.optimizer import refuse_unowned
 from rl.agents.a2c import A2C
 from rl.agents.crossq import CrossQ
@@ -19,6 +18,7 @@ from rl.agents.td3 import TD3
 from rl.agents.td7 import TD7
 from rl.agents.tqc import TQC
 from rl.buffers.uniform import UniformBuffer
+from rl.compile.accelerator import Accelerator
 from rl.core.agent import Progress
 from rl.core.rows import real_steps
 from rl.nets import MLP

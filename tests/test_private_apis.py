@@ -11,14 +11,14 @@ import pytest
 import torch
 from gymnasium import spaces
 
-from rl.accel import torch_internals
-from rl.accel.cpp import blas
+from rl.compile import torch_internals
+from rl.compile.cpp import blas
 from rl.config.composing import initialized
 from rl.core.errors import ConfigError
-from rl.envs import global_streams
 from rl.nets.actions import BoxScaler
+from rl.state import global_streams
+from rl.state.values import attributes
 from rl.study.search import reopened
-from rl.system.states import attributes
 
 aten = torch.ops.aten
 

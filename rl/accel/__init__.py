@@ -1,1 +1,1 @@
-"""Making the tensor-only steps fast."""
+"""From a loss to a step: optimisers, and the precision of the products."""

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from rl.accel.tracing import outside_the_trace
+from rl.compile.tracing import outside_the_trace
 
 
 class Rule(NamedTuple):

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from rl.accel.flat import FlatStep, Rule, rule_of
-from rl.accel.tracing import Untraceable, outside_the_trace, tracing
+from rl.compile.tracing import Untraceable, outside_the_trace, tracing
 from rl.core import checks
 from rl.core.changes import Key
 from rl.core.errors import ConfigError

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from rl.accel import torch_internals
+from rl.compile import torch_internals
 
 log = logging.getLogger(__name__)
 

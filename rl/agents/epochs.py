@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator
 import torch
 from torch import Tensor
 
-from rl.accel.compile import Scan, as_scan
 from rl.accel.optimizer import Optimizer
+from rl.compile.accelerator import Scan, as_scan
 from rl.core.agent import Accelerate, Agent
 from rl.core.rows import Tensors, detached, mean_metrics, mean_of_stacks
 from rl.system import distributed
@@ -33,7 +33,7 @@ class EpochAgent(Agent):
         orders: Iterable[Tensor] = (torch.randperm(size, device=device) for _ in range(self.epochs))
         if self.target_kl is None:
             orders = list(orders)
-            if isinstance(scan := self._turn, Scan) and not size % self.minibatches:
+            if isinstance(scan := self._scan_step, Scan) and not size % self.minibatches:
                 places = torch.cat(orders).view(self.epochs * self.minibatches, -1)
                 if scanned := scan((), [places], batch):
                     return mean_of_stacks(scanned[1]), len(places)
@@ -53,13 +53,13 @@ class EpochAgent(Agent):
             for fields in zip(*parts, strict=True):
                 yield dict(zip(batch, fields, strict=True))
 
-    def _turn(self, carry: tuple[()], places: list[Tensor], batch: Tensors) -> tuple[tuple[()], Tensors]:
+    def _scan_step(self, carry: tuple[()], places: list[Tensor], batch: Tensors) -> tuple[tuple[()], Tensors]:
         """One minibatch. `compile` puts a scan over all of them in its place."""
         return carry, self.update({name: field.index_select(0, places[0]) for name, field in batch.items()})
 
     def accelerate(self, wrap: Accelerate) -> None:
         super().accelerate(wrap)
-        vars(self)["_turn"] = as_scan(wrap, self._turn) or self._turn
+        vars(self)["_scan_step"] = as_scan(wrap, self._scan_step) or self._scan_step
 
     def update(self, batch: Tensors) -> Tensors:
         loss, metrics = self.loss(dict(batch))

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Generator, Tensor, nn
 
-from rl.accel.compile import Unit, as_unit
 from rl.accel.optimizer import Optimizer, optimizer_keys
+from rl.compile.accelerator import CompiledBlock, as_block
 from rl.core import checks
 from rl.core.agent import Accelerate, Agent, Buffer, Needs, Policy, Progress
 from rl.core.changes import Key, buffer_of
@@ -123,7 +123,9 @@ class ReplayAgent(Agent):
             optimizer.learning_rate.set(progress.before)
         self.observe(getattr(buffer, "as_sampled", buffer.rollout))
         calls, replayed = ((buffer, number) for number in self.replay.due(buffer, progress)), self._replayed
-        updates = replayed.each(calls) if isinstance(replayed, Unit) else list(starmap(replayed, calls))
+        updates = (
+            replayed.each(calls) if isinstance(replayed, CompiledBlock) else list(starmap(replayed, calls))
+        )
         return mean_metrics(updates) | self.explore(progress)
 
     def observe(self, rows: Tensors) -> None:
@@ -143,7 +145,7 @@ class ReplayAgent(Agent):
 
     def accelerate(self, wrap: Accelerate) -> None:
         super().accelerate(wrap)
-        vars(self)["_replayed"] = as_unit(wrap, self._replayed)
+        vars(self)["_replayed"] = as_block(wrap, self._replayed)
 
     @cached_property
     def _optimizers(self) -> list[Optimizer]:

@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Generator, Tensor, nn
 
-from rl.accel.compile import as_unit
 from rl.accel.optimizer import optimizer_keys
 from rl.agents.critic import Critic, as_fields
+from rl.compile.accelerator import as_block
 from rl.core import checks
 from rl.core.agent import Accelerate, Policy
 from rl.core.changes import Key
@@ -116,7 +116,7 @@ class Advantages(nn.Module):
         }
 
     def accelerate(self, wrap: Accelerate) -> None:
-        vars(self)["_batch"] = as_unit(wrap, self._batch)
+        vars(self)["_batch"] = as_block(wrap, self._batch)
 
     @torch.no_grad()
     def forward(self, rows: Tensors, policy: StochasticPolicy, critic: Critic) -> tuple[Tensors, Tensors]:

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rl.accel.tracing import Untraceable, tracing
 from rl.buffers.uniform import UniformBuffer
+from rl.compile.tracing import Untraceable, tracing
 from rl.core import checks
 from rl.core.agent import Needs, Progress
 from rl.core.envs import INFO, info_shapes

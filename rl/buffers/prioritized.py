@@ -8,16 +8,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rl.accel.compile import as_unit
 from rl.buffers.ring import Ring
 from rl.buffers.sum_trees import SumTrees
+from rl.compile.accelerator import as_block
 from rl.core import checks
 from rl.core.agent import Accelerate, Needs, Progress
 from rl.core.errors import ConfigError, TrainingError
 from rl.core.rows import Tensors
 from rl.core.spec import EnvSpec
 from rl.ops.schedules import ramp
-from rl.system.random_streams import restore_generator
+from rl.state.random_streams import restore_generator
 
 
 class PrioritizedBuffer:
@@ -116,7 +116,7 @@ class PrioritizedBuffer:
 
     def accelerate(self, wrap: Accelerate) -> None:
         """On a GPU the trees are hundreds of tiny kernels, which pay most for being captured."""
-        self._accelerated = as_unit(wrap, self._store)
+        self._accelerated = as_block(wrap, self._store)
         if self.device.type == "cuda":
             self.trees.assign = wrap(self.trees.assign)  # type: ignore[method-assign]
             self._draw = wrap(self._draw)  # type: ignore[method-assign]

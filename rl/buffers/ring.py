@@ -11,9 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rl.accel.tracing import tracing
 from rl.buffers.frames import earlier_frames, frame_ages, newest_frames
 from rl.buffers.memory import home, large_zeros, slot_bytes
+from rl.compile.tracing import tracing
 from rl.core import checks
 from rl.core.agent import Needs
 from rl.core.errors import ArgumentError

@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rl.accel.compile import as_unit
 from rl.buffers.ring import Ring
+from rl.compile.accelerator import as_block
 from rl.core.agent import Accelerate, Needs, Progress
 from rl.core.rows import Tensors
 from rl.core.spec import EnvSpec
-from rl.system.random_streams import restore_generator
+from rl.state.random_streams import restore_generator
 
 
 class UniformBuffer:
@@ -74,7 +74,7 @@ class UniformBuffer:
 
     def accelerate(self, wrap: Accelerate) -> None:
         if not self._needs.on_policy:
-            self._accelerated, self._draw = as_unit(wrap, self._store), as_unit(wrap, self._draw)  # type: ignore[method-assign]
+            self._accelerated, self._draw = as_block(wrap, self._store), as_block(wrap, self._draw)  # type: ignore[method-assign]
 
     def state_dict(self) -> dict[str, Any]:
         if self._needs.on_policy:

@@ -27,7 +27,7 @@ from rl.nets.factory import NetFactory
 from rl.nets.modes import batch_norms, is_shipped
 from rl.nets.preprocessor import Preprocessor
 from rl.nets.target import refuse_stale_targets
-from rl.system.random_streams import seed_global_streams
+from rl.state.random_streams import seed_global_streams
 
 _NO_KEYS = ("self", "spec", "net", "critic_net")
 

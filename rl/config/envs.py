@@ -23,7 +23,7 @@ from rl.envs.goals import GoalRules
 from rl.envs.gym import find_spec, make_gym
 from rl.envs.teams import as_gymnasium
 from rl.envs.wrapped import OwnStatistics, Wrapped
-from rl.system.random_streams import global_streams_kept
+from rl.state.random_streams import global_streams_kept
 from rl.system.recipe import Recipe
 from rl.system.resources import own_cores
 from rl.vec.device import EnvsOnHost, make_device_envs

@@ -15,8 +15,8 @@ from rl.core.layout import Layout, MisfitError
 from rl.core.spaces import MASK, mask_size
 from rl.envs.contract import BreachError, old_api, one_flag, one_number, wrong_step
 from rl.envs.gym import checked_env
-from rl.envs.streams import Streams
 from rl.envs.teams import TeamEnv
+from rl.state.env_streams import Streams
 
 _STEPS = 1000
 

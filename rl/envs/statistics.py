@@ -18,9 +18,9 @@ from gymnasium import spaces
 
 from rl.core.layout import Layout
 from rl.envs.contract import as_array
-from rl.envs.global_streams import Kept
 from rl.envs.layers import is_known, layers
-from rl.system.memento import Memento, undone
+from rl.state.global_streams import Kept
+from rl.state.memento import Memento, undone
 
 _EPISODE, _FIRST_LOOK, _PAST, _PRESENT = 20, 4, 2000, 100  # In steps.
 _PATIENCE = 0.5  # Seconds. A slow wrapper gets a shorter past.

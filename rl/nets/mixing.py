@@ -5,7 +5,7 @@ import copy
 import torch
 from torch import nn
 
-from rl.system.random_streams import global_streams_kept
+from rl.state.random_streams import global_streams_kept
 
 _ROWS, _KEPT = 6, 2
 

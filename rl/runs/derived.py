@@ -17,8 +17,8 @@ from rl.config.nodes import Config, agent_node, located, recipe
 from rl.core.errors import ConfigError
 from rl.core.spec import EnvSpec
 from rl.nets.preprocessor import Preprocessor
-from rl.system.random_streams import global_streams_kept, seed_global_streams
-from rl.system.states import Reader, attributes, digest
+from rl.state.random_streams import global_streams_kept, seed_global_streams
+from rl.state.values import Reader, attributes, digest
 
 _SECTIONS = ("agent", "net", "critic_net")
 _CPU = torch.device("cpu")

@@ -17,8 +17,8 @@ from rl.core.spec import EnvSpec
 from rl.runs.checkpoints import Checkpoints
 from rl.runs.past_run import add_import_paths
 from rl.runs.saved_policy import SavedPolicy
-from rl.system.attributes import PROBE, load_weights
-from rl.system.random_streams import global_streams_kept
+from rl.state.attributes import PROBE, load_weights
+from rl.state.random_streams import global_streams_kept
 
 _NODES = ("agent", "net", "critic_net")
 _fitted: dict[Path, Given] = {}  # What `rl.fit` was given in this process, by run folder.

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from rl.core.errors import ManyfoldError
 from rl.core.rows import Tensors
 from rl.runs.saved_policy import SavedPolicy
-from rl.system.probes import Probe, wrong_rows
+from rl.state.probes import Probe, wrong_rows
 
 _CHECKS = 256
 

@@ -11,7 +11,7 @@ from rl.core.agent import Policy
 from rl.core.layout import MisfitError
 from rl.core.spec import EnvSpec
 from rl.core.team import Team
-from rl.system.probes import Probe
+from rl.state.probes import Probe
 
 
 class SavedPolicy:

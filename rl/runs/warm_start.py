@@ -15,7 +15,7 @@ from rl.core.spec import EnvSpec, compare_spaces
 from rl.nets.modes import is_shipped
 from rl.runs.checkpoints import Checkpoints
 from rl.runs.derived import set_by_this_command
-from rl.system.attributes import apply
+from rl.state.attributes import apply
 
 log = logging.getLogger(__name__)
 

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 from rl.core.callback import Callback
 from rl.core.errors import ConfigError
 from rl.core.rows import stacked_numbers
+from rl.state.attributes import Attributes
 from rl.system import distributed
-from rl.system.attributes import Attributes
 
 if TYPE_CHECKING:
     from rl.core.agent import Buffer
@@ -43,7 +43,7 @@ class Callbacks:
 
     @property
     def env_steps(self) -> int:
-        return self._run.tally.env_steps if hasattr(self._run, "tally") else self.last_step
+        return self._run.tracker.env_steps if hasattr(self._run, "tally") else self.last_step
 
     def _live(self) -> "Run":
         """A callback that keeps this object after the run must not keep the buffer and the envs with it."""
@@ -57,7 +57,7 @@ class Callbacks:
                 raise ConfigError(f"A callback cannot log under the name {name!r}. Use one like my/metric.")
         values = {name: stacked_numbers(name, [value]).item() for name, value in metrics.items()}
         if finite := {name: value for name, value in values.items() if math.isfinite(value)}:
-            self.rows.append(self._live().tally.stamp() | finite)
+            self.rows.append(self._live().tracker.stamp() | finite)
 
     def stop(self) -> None:
         self.stopped = True

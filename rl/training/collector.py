@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from rl.accel.compile import Accelerator, Step, as_unit
+from rl.compile.accelerator import Accelerator, Step, as_block
 from rl.core.agent import Policy
 from rl.core.envs import INFO, InfoKeys, InfoShapes, TensorEnvs, info_shapes
 from rl.core.errors import ConfigError
@@ -16,9 +16,9 @@ from rl.core.outcomes import Outcome, Totals, totals
 from rl.core.rows import Tensors, stacked
 from rl.core.seeding import Role, derived_seed, derived_seeds
 from rl.core.spec import EnvSpec
+from rl.state.attributes import Changes
+from rl.state.random_streams import restore_generator
 from rl.system import ranks
-from rl.system.attributes import Changes
-from rl.system.random_streams import restore_generator
 from rl.system.shared import Arrays
 from rl.training.direct import DirectRollout, tensors
 
@@ -93,7 +93,7 @@ class Collector:
         self._advance, self._wrap = wrap(policy.advance), wrap
         self._act, self._unroll = policy.advance, getattr(self._envs, "unroll", None)
         annotates = getattr(policy.annotations, "__func__", None) is not Policy.annotations
-        self._annotate = as_unit(wrap, policy.annotations) if annotates else None
+        self._annotate = as_block(wrap, policy.annotations) if annotates else None
         self._envs.accelerate(wrap)
         if shapes := info_shapes(info_keys):
             self._envs.show_infos(shapes)

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rl.accel.compile import Step
+from rl.compile.accelerator import Step
 from rl.core.outcomes import Outcome
 from rl.core.rows import Tensors
 from rl.system.shared import Arrays, packed_offsets

@@ -15,10 +15,10 @@ from rl.core.errors import SubEnvError, TrainingError
 from rl.core.outcomes import SUCCESS_RATE, with_failures
 from rl.core.seeding import Role, derived_seeds
 from rl.core.settings import Evaluation
+from rl.state.replicas import replica
 from rl.system import ranks
 from rl.system.helpers import Helper
 from rl.system.process import end_children
-from rl.system.replicas import replica
 from rl.system.shared import Shapes, SharedMemory
 from rl.system.signals import Stalled, StopRequest, patience
 from rl.system.stalls import Stalls

@@ -27,7 +27,7 @@ from rl.core.callback import Callback
 from rl.core.errors import ConfigError
 from rl.runs.loading import remember
 from rl.runs.saved_policy import SavedPolicy
-from rl.system.random_streams import global_streams_kept
+from rl.state.random_streams import global_streams_kept
 from rl.system.signals import Interrupted
 from rl.training.opening import open_run
 

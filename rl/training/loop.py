@@ -8,7 +8,7 @@ from rl.training.unread import RefuseUnread
 
 def train(run: Run) -> None:
     """Until `total_steps`, a callback's `stop`, or a stop signal."""
-    settings, tally = run.settings, run.tally
+    settings, tally = run.settings, run.tracker
     refuse_unread = RefuseUnread(run.source.spec)
     while run.goes_on():
         before = tally.env_steps

@@ -10,9 +10,10 @@ from typing import Any
 
 import torch
 
-from rl.accel import choice, precision
-from rl.accel.compile import Accelerator
+from rl.accel import precision
 from rl.accel.optimizer import Optimizer
+from rl.compile import choice
+from rl.compile.accelerator import Accelerator
 from rl.config.agents import AgentCheck
 from rl.config.limits import refuse_large_round
 from rl.config.secrets import scrubbed_config, scrubbed_text
@@ -31,19 +32,19 @@ from rl.runs.checkpoints import Checkpoints
 from rl.runs.folder import read_rows, read_summary
 from rl.runs.provenance import arithmetic
 from rl.runs.request import Request
+from rl.state.attributes import Attributes
+from rl.state.hooks import differing_hooks, hooks
+from rl.state.random_streams import seed_global_streams
+from rl.state.replicas import CopyError
 from rl.system import distributed, ranks
-from rl.system.attributes import Attributes
-from rl.system.random_streams import seed_global_streams
-from rl.system.replicas import CopyError
 from rl.system.resources import parallel_jobs
 from rl.system.signals import Interrupted, Stalled, StopRequest
 from rl.training import state
 from rl.training.callbacks import Callbacks
 from rl.training.collector import Round, Source
 from rl.training.evaluator import Evaluator
-from rl.training.hooks import differing_hooks, hooks
+from rl.training.metrics import MetricTracker
 from rl.training.saved_copy import SavedCopy
-from rl.training.tally import Tally
 
 log = logging.getLogger(__name__)
 
@@ -67,7 +68,7 @@ class Run:
     def _let_go(self) -> None:
         """Of every part, once all are closed. A caller or a traceback may hold on to this object."""
         if hasattr(self, "callbacks"):
-            self.callbacks.last_step = self.tally.env_steps
+            self.callbacks.last_step = self.tracker.env_steps
         self.__dict__ = {"files": self.files, "summary": self.summary}
 
     def closing(self, part: Any) -> Any:
@@ -103,7 +104,9 @@ class Run:
         self._cleanup.enter_context(precision.for_the_run(self.settings.precision, device))
         self._precision = precision.while_learning(self.settings.precision)
         shaped = is_shaped(self.request.config)
-        self.tally = Tally(source.spec.agents, self.settings.log_info, source.spec.staggered, shaped)
+        self.tracker = MetricTracker(
+            source.spec.agents, self.settings.log_info, source.spec.staggered, shaped
+        )
         self.attributes = Attributes(agent)
         self._refusals: list[Exception] = []  # They end the run, after a checkpoint.
         self._copy = SavedCopy(
@@ -123,7 +126,7 @@ class Run:
         logger.finish(self._write_summary(status))
         if status == "interrupted":
             folder = shlex.quote(str(self.files.path))
-            log.info("Interrupted at env step %d. To go on: resume=%s", self.tally.env_steps, folder)
+            log.info("Interrupted at env step %d. To go on: resume=%s", self.tracker.env_steps, folder)
             raise Interrupted(128 + (self.stop.signal or 0))
         if not ranks.rank():
             steps, seconds, score = (
@@ -167,8 +170,8 @@ class Run:
         self._check_agent()
         agent.accelerate(self.accelerator)
         self.buffer.accelerate(self.accelerator)
-        self.tally.accelerate(self.accelerator)
-        self.tally.on_non_finite = self._refuse_divergence
+        self.tracker.accelerate(self.accelerator)
+        self.tracker.on_non_finite = self._refuse_divergence
         self.source.policy_changes = self._copy.attributes.changes
         steps, envs = agent.needs.rollout_steps, saved and saved["source"]
         keys = [*info_shapes(agent.info_keys).items(), *getattr(self.buffer, "info_keys", ())]
@@ -184,23 +187,23 @@ class Run:
         return lost
 
     def _begin(self, lost: list[str]) -> None:
-        self.tally.restart_clock()
+        self.tracker.restart_clock()
         resuming = self.saved is not None
         if self.saved is not None:
             state.load_progress(self, self.saved)
             self._copy.resume(self.saved["policy"])
-            self._checkpoints.roll_back(self.tally.env_steps)
-            if not self.files.cut_metrics(self.saved["run"]["metrics_size"], self.tally.env_steps):
+            self._checkpoints.roll_back(self.tracker.env_steps)
+            if not self.files.cut_metrics(self.saved["run"]["metrics_size"], self.tracker.env_steps):
                 lost.append("metrics.jsonl has been damaged or edited")
-            self._saved_at = self.tally.env_steps
+            self._saved_at = self.tracker.env_steps
             self.saved.clear()  # It maps the checkpoint's file, which would stay in memory and on disk.
             self._save_best()
-            log.info("Resuming at env step %d.", self.tally.env_steps)
+            log.info("Resuming at env step %d.", self.tracker.env_steps)
             self._note_inexact(lost)
-        self._compiled_before = self.tally.times["compiling"]
+        self._compiled_before = self.tracker.times["compiling"]
         self._write_summary("running")
         if not ranks.rank():
-            self._terminal.begin(self.tally.env_steps)
+            self._terminal.begin(self.tracker.env_steps)
         if not resuming:
             self.callbacks.write_rows()
             self.save()  # So that even a run which fails at once can be opened and resumed.
@@ -213,7 +216,7 @@ class Run:
 
     def goes_on(self) -> bool:
         """Between two rounds. Every rank gives the same answer."""
-        self._terminal.advance(self.tally.env_steps)
+        self._terminal.advance(self.tracker.env_steps)
         if self._is_cut_short() or self._is_done():
             return False
         self._take_scores(wait=self.callbacks.listen)
@@ -228,7 +231,7 @@ class Run:
         return self.callbacks.have_failed() or bool(number or self._refusals)
 
     def _is_done(self) -> bool:
-        return self.tally.env_steps >= self.settings.total_steps or self.callbacks.stopped
+        return self.tracker.env_steps >= self.settings.total_steps or self.callbacks.stopped
 
     def collect(self) -> Round | None:
         """None if the envs are stuck after a stop signal, or the workers have another policy."""
@@ -261,23 +264,23 @@ class Run:
         for layer in self._shared_statistics:
             for statistic in (layer.get_buffer("running_mean"), layer.get_buffer("running_var")):
                 statistic.copy_(distributed.all_reduce_mean(statistic))
-        self.tally.times["learning"] += perf_counter() - self.accelerator.seconds - began
+        self.tracker.times["learning"] += perf_counter() - self.accelerator.seconds - began
 
     def add_metrics(self, metrics: Tensors) -> None:
-        self.tally.add_metrics(metrics, self._loss_totals)
+        self.tracker.add_metrics(metrics, self._loss_totals)
 
     def _refuse_divergence(self, missing: list[str], losses_are_finite: bool) -> None:
         """A non-finite loss or weight stops the run, before a checkpoint could save its cause."""
         if not losses_are_finite or (missing and state.non_finite_weights(self.agent)):
             raise TrainingError(
-                f"Training diverged at env step {self.tally.env_steps}: {', '.join(missing) or 'a loss'} "
+                f"Training diverged at env step {self.tracker.env_steps}: {', '.join(missing) or 'a loss'} "
                 "became non-finite. Try a lower agent.learning_rate, or smaller rewards."
             )
 
     def log(self, row: dict[str, float] | None = None) -> None:
         if row is None:
-            self.tally.times["compiling"] = self._compiled_before + self.accelerator.seconds
-            row = self.tally.row()
+            self.tracker.times["compiling"] = self._compiled_before + self.accelerator.seconds
+            row = self.tracker.row()
             self._check_agent()
         if not ranks.rank():
             self.files.log(row)
@@ -289,18 +292,18 @@ class Run:
 
     def evaluate(self) -> None:
         """Once for each env step."""
-        self.tally.settle()
+        self.tracker.settle()
         newest = self.evaluator.waiting[-1].row if self.evaluator.waiting else self.scored["last"]
-        weights, is_new = self.weights(), newest is None or newest["env_steps"] != self.tally.env_steps
+        weights, is_new = self.weights(), newest is None or newest["env_steps"] != self.tracker.env_steps
         if is_new and not ranks.rank() and not self._refusals:
-            self.evaluator.submit(weights, self.tally.stamp(), self.tally.flags_success)
+            self.evaluator.submit(weights, self.tracker.stamp(), self.tracker.flags_success)
 
     def _take_scores(self, wait: bool) -> None:
         """A stop signal ends the wait; the weights that are not scored yet go into the checkpoint."""
         rows = []
         try:
             if self.evaluator.waiting:
-                with self.tally.timing("evaluating"):
+                with self.tracker.timing("evaluating"):
                     for row, weights in self.evaluator.scores(wait, self.stop, self.scored["last"] or ()):
                         self.log(row)
                         rows.append(row)
@@ -334,21 +337,21 @@ class Run:
 
     def save(self) -> None:
         self.accelerator.check()  # No checkpoint holds what a stale trace has computed.
-        with self.tally.timing("saving"):
+        with self.tracker.timing("saving"):
             self._note_inexact(self.accelerator.inexact)
             envs = None if self._envs_lost else self._unless_stuck(self.source.state_dict)
-            would_replace_a_better_one = envs is None and self._saved_at == self.tally.env_steps
+            would_replace_a_better_one = envs is None and self._saved_at == self.tracker.env_steps
             if not would_replace_a_better_one:
                 self._check_agent()
                 self._checkpoints.save(
-                    self.tally.env_steps, state.parts(self, envs), self.settings.checkpoint.keep
+                    self.tracker.env_steps, state.parts(self, envs), self.settings.checkpoint.keep
                 )
-                self._saved_at = self.tally.env_steps
+                self._saved_at = self.tracker.env_steps
 
     def _end(self) -> str:
         """Returns the status. The final weights are on disk before they are evaluated."""
         if done := self._is_done():
-            if self.tally.logged_steps != self.tally.env_steps:
+            if self.tracker.logged_steps != self.tracker.env_steps:
                 self.log()
             self.evaluate()
         self.save()
@@ -370,14 +373,14 @@ class Run:
 
     def _write_summary(self, status: str, error: str | None = None) -> dict[str, Any]:
         last, best = self.scored["last"], self.scored["best"]
-        scored_now = last is not None and last["env_steps"] == self.tally.env_steps
+        scored_now = last is not None and last["env_steps"] == self.tracker.env_steps
         saved_now = status in ("finished", "interrupted")
         self.summary = {
             "status": status,
-            "env_steps": self.tally.env_steps,
+            "env_steps": self.tracker.env_steps,
             "eval_return": last["eval/return"] if last and scored_now and saved_now else None,
             "best_eval_return": best and best["eval/return"],
-            "train_seconds": self.tally.train_seconds,
+            "train_seconds": self.tracker.train_seconds,
             "weights_sha256": state.weights_sha256(self.agent.policy.state_dict()) if saved_now else None,
             "exact": not self.inexact,
             "inexact": scrubbed_text("; ".join(self.inexact)) or None,
@@ -385,6 +388,6 @@ class Run:
         }
         if last and scored_now and saved_now:
             keys = (f"eval/{name}" for name in self.settings.outcomes)
-            self.summary |= self.tally.outcomes | {key: last[key] for key in keys if key in last}
+            self.summary |= self.tracker.outcomes | {key: last[key] for key in keys if key in last}
         self.files.write_summary(self.summary)
         return self.summary

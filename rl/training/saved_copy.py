@@ -14,12 +14,12 @@ from rl.core.errors import ConfigError
 from rl.core.rows import Tensors
 from rl.core.settings import Settings
 from rl.core.spec import EnvSpec
+from rl.state.attributes import IN_WEIGHTS, PROBE, Attributes, set_weights
+from rl.state.memento import Memento
+from rl.state.probes import Observations, Probe, are_close, misfit, outputs
+from rl.state.random_streams import global_streams_kept
+from rl.state.replicas import differences, global_hooks, hooks, structure, unlike
 from rl.system import distributed
-from rl.system.attributes import IN_WEIGHTS, PROBE, Attributes, set_weights
-from rl.system.memento import Memento
-from rl.system.probes import Observations, Probe, are_close, misfit, outputs
-from rl.system.random_streams import global_streams_kept
-from rl.system.replicas import differences, global_hooks, hooks, structure, unlike
 
 
 class SavedCopy:

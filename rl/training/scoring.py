@@ -15,8 +15,8 @@ from rl.core.rows import Tensors
 from rl.core.seeding import Role, derived_seed
 from rl.core.settings import ENDLESS_STEPS
 from rl.ops.returns import team_metrics
-from rl.system.attributes import load_weights
-from rl.system.random_streams import global_streams_kept, seed_global_streams
+from rl.state.attributes import load_weights
+from rl.state.random_streams import global_streams_kept, seed_global_streams
 
 _LOOK_AHEAD = 50_000  # An env that states no time limit gets this many steps to show one.
 

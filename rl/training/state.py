@@ -9,10 +9,10 @@ from torch import nn
 from rl.core.errors import ConfigError, TrainingError
 from rl.core.rows import Tensors
 from rl.nets.modes import is_shipped
+from rl.state.hooks import hooks
+from rl.state.random_streams import global_streams, restore_global_streams
 from rl.system import distributed, ranks
-from rl.system.random_streams import global_streams, restore_global_streams
 from rl.training.evaluator import Score
-from rl.training.hooks import hooks
 
 if TYPE_CHECKING:
     from rl.training.run import Run
@@ -32,7 +32,7 @@ def non_finite_weights(agent: nn.Module) -> list[str]:
 
 def parts(run: "Run", source: dict[str, Any] | None) -> dict[str, Any]:
     """`source` is the state of the envs and their collectors; None if a stuck round has lost it."""
-    agent, env_steps = run.agent, run.tally.env_steps
+    agent, env_steps = run.agent, run.tracker.env_steps
     if names := non_finite_weights(agent):
         raise TrainingError(f"Training diverged: the weights {names[0]} became non-finite.")
     if ranks.count() > 1:
@@ -51,7 +51,7 @@ def parts(run: "Run", source: dict[str, Any] | None) -> dict[str, Any]:
         "source": source,
         "buffer": run.buffer.state_dict() if with_buffer else None,
         "run": {
-            "tally": run.tally.state_dict(),
+            "tally": run.tracker.state_dict(),
             "scored": run.scored,
             "unscored": [tuple(score) for score in run.evaluator.waiting],
             **global_streams(),
@@ -111,7 +111,7 @@ def _in_shipped_nets(module: nn.Module) -> bool:
 
 def load_progress(run: "Run", saved: dict[str, Any]) -> None:
     state = saved["run"]
-    run.tally.load_state_dict(state["tally"] | ({} if saved["source"] else {"running": None}))
+    run.tracker.load_state_dict(state["tally"] | ({} if saved["source"] else {"running": None}))
     run.scored, run.best_weights = state["scored"], saved["best"]
     run.inexact = state.get("inexact", [] if state["exact"] else ["an earlier resume was not exact"])
     run.evaluator.waiting.extend(Score(*score) for score in state["unscored"])

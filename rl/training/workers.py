@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from rl.accel.compile import Accelerator
+from rl.compile.accelerator import Accelerator
 from rl.core.agent import Policy
 from rl.core.envs import InfoKeys, TensorEnvs, info_shapes
 from rl.core.errors import ManyfoldError
@@ -18,13 +18,13 @@ from rl.core.rows import Tensors
 from rl.core.seeding import Role, derived_seed
 from rl.core.settings import Settings
 from rl.core.spec import EnvSpec
+from rl.state.attributes import Changes, apply
+from rl.state.probes import Observations, Probe, misfit
+from rl.state.random_streams import global_streams, restore_global_streams, seed_global_streams
+from rl.state.replicas import differences, replica, structure, unlike
 from rl.system import ranks
-from rl.system.attributes import Changes, apply
 from rl.system.helpers import Helper, answers
-from rl.system.probes import Observations, Probe, misfit
 from rl.system.process import end_children
-from rl.system.random_streams import global_streams, restore_global_streams, seed_global_streams
-from rl.system.replicas import differences, replica, structure, unlike
 from rl.system.shared import Shapes, SharedMemory
 from rl.system.signals import STARTING_SECONDS
 from rl.training.collector import Collector, Round, with_infos

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rl.accel.compile import Scan, as_scan
+from rl.compile.accelerator import Scan, as_scan
 from rl.core import checks
 from rl.core.agent import Accelerate
 from rl.core.envs import InfoShapes, TensorEnvs
@@ -19,13 +19,13 @@ from rl.core.outcomes import Outcome
 from rl.core.rows import Tensors, refuse_non_finite
 from rl.core.spec import EnvSpec
 from rl.core.team import Team
-from rl.envs.attributes import Attributes, differences, scan
 from rl.envs.batched import TorchEnv, TorchSimulator
-from rl.envs.calls import FIX, Touched, find_method, listed, not_restored
 from rl.envs.layers import time_limit
-from rl.envs.streams import Streams
-from rl.system.random_streams import restore_generator
+from rl.state.env_streams import Streams
+from rl.state.random_streams import restore_generator
 from rl.vec.masked_rewards import MaskedRewards
+from rl.vec.snapshots.attributes import Attributes, differences, scan
+from rl.vec.snapshots.calls import FIX, Touched, find_method, listed, not_restored
 
 
 def make_device_envs(
@@ -238,7 +238,9 @@ class AutoresetEnvs(_DeviceEnvs):
         self._steps += len(noises)
         return step, carry, stacks
 
-    def _turn(self, held: tuple[Any, ...], draws: list[Tensor], act: Callable[..., Any]) -> tuple[Any, Any]:
+    def _scan_step(
+        self, held: tuple[Any, ...], draws: list[Tensor], act: Callable[..., Any]
+    ) -> tuple[Any, Any]:
         state, clocks, finished, step, carry = held
         actions, env_actions, next_carry = act(step, carry, draws[0])
         return (*self._advance(state, clocks, finished, env_actions, draws[1]), next_carry), (
@@ -268,7 +270,7 @@ class AutoresetEnvs(_DeviceEnvs):
     def accelerate(self, wrap: Accelerate) -> None:
         self._accelerated = wrap(self._advance)
         self._scan = as_scan(
-            wrap, self._turn, may_draw=False
+            wrap, self._scan_step, may_draw=False
         )  # The env and the policy have different streams.
 
     def call(self, method: str, /, *args: Any, **kwargs: Any) -> list[Any]:

@@ -12,10 +12,10 @@ from rl.core.errors import ConfigError
 from rl.core.outcomes import UNSHAPED_RETURN
 from rl.core.rows import Tensors
 from rl.core.spec import EnvSpec, FrameStack
-from rl.envs.calls import not_restored
 from rl.system.mujoco_log import no_log_file_in_envpool
 from rl.system.resources import own_cores
 from rl.vec.pool_tasks import NO_LIMIT, PoolTask, make_pool
+from rl.vec.snapshots.calls import not_restored
 from rl.vec.tensors import VectorTensors
 
 

@@ -17,19 +17,19 @@ from rl.core.errors import ConfigError, SubEnvContractError, warn_once
 from rl.core.layout import MisfitError
 from rl.core.rows import FINAL, Tensors
 from rl.core.spec import EnvSpec
-from rl.envs.calls import FIX, not_restored
 from rl.envs.contract import as_array
 from rl.envs.layers import layers, saves_itself, time_limit
 from rl.envs.robotics import needs_older_mujoco
-from rl.envs.streams import Streams
 from rl.envs.wrapped import refuse_running_statistics, running_statistics
 from rl.envs.wrappers import frame_stack
+from rl.state.env_streams import Streams
 from rl.vec.base import BlockVectorEnv
 from rl.vec.gymnasium_vectors import copying_in_children, keep_what_is_given
 from rl.vec.info_fields import info_fields
 from rl.vec.infos import detached
 from rl.vec.last_steps import MaskOption, as_columns, entry, of_the_step, overlaid
 from rl.vec.masked_rewards import MaskedRewards
+from rl.vec.snapshots.calls import FIX, not_restored
 from rl.vec.tensors import VectorTensors
 
 _OF_SINGLE_ENVS = (SyncVectorEnv, gymnasium.vector.AsyncVectorEnv, BlockVectorEnv)

@@ -16,14 +16,14 @@ from rl.core.envs import InfoShapes
 from rl.core.errors import ConfigError
 from rl.core.rows import Tensors
 from rl.core.spec import EnvSpec
-from rl.envs.calls import not_restored
-from rl.envs.global_streams import Kept
-from rl.envs.snapshots import Restore, restorable
-from rl.envs.streams import Streams
 from rl.envs.teams import FLAGS
-from rl.envs.turns import Turns
+from rl.state.env_streams import Streams
+from rl.state.global_streams import Kept
+from rl.state.thread_turns import Turns
 from rl.vec.block import Factory
 from rl.vec.make import make_vec
+from rl.vec.snapshots.calls import not_restored
+from rl.vec.snapshots.env import Restore, restorable
 from rl.vec.tensors import VectorTensors
 
 log = logging.getLogger(__name__)

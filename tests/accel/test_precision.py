@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from rl.accel import precision
-from rl.accel.compile import Accelerator
+from rl.compile.accelerator import Accelerator
 from rl.nets import MLP
 from tests.commands import SMALL, refusal, resume, slow, train
 

@@ -22,8 +22,8 @@ from rl.nets.factory import NetFactory, refuse_mixed_rows
 from rl.nets.modes import TrainingMode
 from rl.ops.distributional import widened_atoms
 from rl.runs.checkpoints import Checkpoints
-from rl.system.random_streams import global_streams
-from rl.system.states import digest
+from rl.state.random_streams import global_streams
+from rl.state.values import digest
 from tests.agents.test_changing_keys import fit, same
 from tests.commands import SMALL, rows, slow, team_probe
 from tests.probes import UNIT

@@ -9,10 +9,10 @@ import pytest
 import torch
 from torch import nn, tensor
 
-from rl.accel.compile import Accelerator
 from rl.agents.assessment import Assessment
 from rl.agents.off_policy import action_values
 from rl.buffers.prioritized import PrioritizedBuffer
+from rl.compile.accelerator import Accelerator
 from rl.core.agent import Progress
 from rl.envs.gym import make_gym
 from rl.nets import MLP

@@ -10,12 +10,12 @@ from gymnasium import spaces
 from torch import nn
 
 import rl
-from rl.accel.compile import Accelerator
 from rl.agents.dqn import DQN
 from rl.agents.maddpg import MADDPG
 from rl.agents.qmix import QMIX
 from rl.agents.vdn import VDN
 from rl.buffers.prioritized import PrioritizedBuffer
+from rl.compile.accelerator import Accelerator
 from rl.core.errors import ConfigError
 from rl.envs.two_step import TwoStepGame
 from rl.nets import MLP

@@ -12,10 +12,10 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from benchmarks.cliffwalk import updates_to_learn
-from rl.accel.compile import Accelerator
 from rl.buffers.prioritized import PrioritizedBuffer
 from rl.buffers.sum_trees import SumTrees
 from rl.buffers.uniform import UniformBuffer
+from rl.compile.accelerator import Accelerator
 from rl.core.agent import Needs, Progress
 from rl.core.errors import TrainingError
 from rl.core.rows import stacked

@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 from rl.envs.gym import make_gym
-from rl.envs.plain import Freezer, Thawer, digest
-from rl.system.random_streams import restore_generator
+from rl.state.random_streams import restore_generator
+from rl.state.trees import Freezer, Thawer, digest
 from tests.commands import SMALL, slow
 from tests.envs.playing import assert_same, opened, played, resumed, steps, stored
 from tests.habits import Lasting, Plain, SavesTime
@@ -65,7 +65,7 @@ def test_state_that_outlives_an_episode_is_restored(name, count):
 @pytest.mark.parametrize("kind", KEPT)
 def test_a_replay_starts_from_saved_attributes(kind, monkeypatch):
     """As in any long run, where the first reset lies too far back."""
-    monkeypatch.setattr("rl.envs.snapshots._SPAN_SECONDS", 0)
+    monkeypatch.setattr("rl.vec.snapshots.env._SPAN_SECONDS", 0)
     for count in (13, 17):
         assert resumed(partial(opened, partial(Lasting, kind)), count) is None
     assert Path("state.ckpt").stat().st_size < 40_000  # The constant dataset has 800,000 bytes.
@@ -81,7 +81,7 @@ def test_a_replay_starts_from_saved_attributes(kind, monkeypatch):
     ],
 )
 def test_state_that_cannot_be_saved_is_named(kind, named, monkeypatch):
-    monkeypatch.setattr("rl.envs.snapshots._SPAN_SECONDS", 0)
+    monkeypatch.setattr("rl.vec.snapshots.env._SPAN_SECONDS", 0)
     reason = resumed(partial(opened, partial(Lasting, kind)), 14)
     assert named in reason
     assert "load_state_dict" in reason
@@ -95,7 +95,7 @@ def test_what_calls_changed_is_restored(script):
 
 @pytest.mark.parametrize("later", [1, 12])
 def test_a_call_to_a_simulator_is_restored_or_named(later, monkeypatch):
-    monkeypatch.setattr("rl.envs.snapshots._SPAN_SECONDS", 0)
+    monkeypatch.setattr("rl.vec.snapshots.env._SPAN_SECONDS", 0)
     gravity = (8, ("set_gravity", -3.0), later)
     assert resumed(partial(opened, lambda: Gravity(HOPPER()), count=1), *gravity) is None
     assert resumed(partial(opened, PENDULUM), 8, ("set_wrapper_attr", "g", 3.0), later) is None

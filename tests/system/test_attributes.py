@@ -17,7 +17,7 @@ from hypothesis import given, settings, strategies
 from torch import nn
 
 from rl.runs import archive
-from rl.system.attributes import Attributes
+from rl.state.attributes import Attributes
 
 CALLS = 0
 

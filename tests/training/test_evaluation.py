@@ -6,15 +6,15 @@ import pytest
 import torch
 
 import rl
-from rl.accel.compile import Accelerator
+from rl.compile.accelerator import Accelerator
 from rl.core.agent import Policy
 from rl.core.seeding import Role, derived_seeds
 from rl.core.settings import Evaluation
 from rl.system.signals import StopRequest
 from rl.training.collector import Collector
 from rl.training.evaluator import Evaluator
+from rl.training.metrics import MetricTracker
 from rl.training.scoring import Scorer
-from rl.training.tally import Tally
 from rl.vec.host import HostEnvs
 from tests.commands import SMALL, probe, refusal, resume, rows, summary, train
 from tests.probes import Clock, Faulty, Guess, LongOrShort, Sampler
@@ -84,7 +84,10 @@ def test_the_carry_runs_across_rounds_and_is_reset_at_episode_starts():
 
 
 def test_the_tally_counts_real_steps_and_whole_episodes():
-    collector, tally = Collector(HostEnvs(partial(Sampler, longest=9), CPU, "sync", 3), CPU, 0), Tally()
+    collector, tally = (
+        Collector(HostEnvs(partial(Sampler, longest=9), CPU, "sync", 3), CPU, 0),
+        MetricTracker(),
+    )
     collector.start(Counting(), 4, Accelerator(), None)
     for _ in range(10):
         tally.add_round(collector.collect())

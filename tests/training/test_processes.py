@@ -13,7 +13,7 @@ import pytest
 import torch
 
 import rl
-from rl.accel.compile import Accelerator
+from rl.compile.accelerator import Accelerator
 from rl.core.agent import Policy
 from rl.core.settings import Settings
 from rl.runs.checkpoints import Checkpoints

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from rl.accel.compile import Accelerator
+from rl.compile.accelerator import Accelerator
 from rl.runs.checkpoints import Checkpoints
 from tests import one_update
 from tests.commands import (

@@ -15,8 +15,8 @@ from rl.agents.on_policy import StochasticPolicy
 from rl.agents.ppo import PPO
 from rl.core.errors import ConfigError
 from rl.runs.checkpoints import Checkpoints
-from rl.system.memento import Memento, undone
-from rl.system.replicas import replica
+from rl.state.memento import Memento, undone
+from rl.state.replicas import replica
 from tests.commands import refusal, rows, run_here, slow, summary
 
 SHORT = ("logger=none", "compile=false", "env=pendulum", "vec.num_envs=2", "agent.rollout_steps=16")

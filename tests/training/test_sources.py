@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from rl.accel.compile import Accelerator
+from rl.compile.accelerator import Accelerator
 from rl.core.errors import ConfigError, SubEnvContractError
 from rl.core.seeding import Role, derived_seeds
 from rl.envs.classic import Pendulum

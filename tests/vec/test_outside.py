@@ -7,9 +7,9 @@ import torch
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorWrapper
 from gymnasium.wrappers import vector as wrappers
 
-from rl.accel.compile import Accelerator
 from rl.buffers.prioritized import PrioritizedBuffer
 from rl.buffers.uniform import UniformBuffer
+from rl.compile.accelerator import Accelerator
 from rl.core.agent import Progress
 from rl.core.errors import ConfigError
 from rl.core.rows import real_steps

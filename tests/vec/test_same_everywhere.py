@@ -14,7 +14,7 @@ from gymnasium import spaces
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 from omegaconf import OmegaConf
 
-from rl.accel.compile import Accelerator
+from rl.compile.accelerator import Accelerator
 from rl.core.errors import ConfigError, TrainingError
 from rl.core.rows import FINAL, real_steps, stacked, valid_or_timed_out
 from rl.envs.batched import TorchEnv, TorchSimulator

@@ -1,0 +1,1 @@
+"""`compile`: the tracer, its guards, the generated C++ and CUDA graphs."""

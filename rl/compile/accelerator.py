@@ -1,0 +1,252 @@
+"""One wrapper that runs a step as it is, compiled, or as a CUDA graph. It never changes what is computed.
+
+The step is traced into a single graph, with its backward pass and optimiser step. Before each call, a guard
+checks the Python state that the step has read. A number that has changed becomes an input of the graph.
+After any other change the step is traced again. A step that no graph can stand for, or that keeps changing,
+runs eagerly from then on, with one note that says why. In case the guard has missed something, a graph is
+compared with a fresh recording at its 2nd, 4th, 8th, ... call and before each checkpoint.
+
+Larger units hold such steps: a replayed batch with its update, a round's minibatches, a rollout. One that
+cannot be traced gives way in silence, and the steps in it are then taken one by one.
+"""
+
+import copy
+import logging
+import time
+from collections import Counter
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from rl.compile.arguments import flatten
+from rl.compile.tracing import BRANCH, Untraceable, tracing
+
+if TYPE_CHECKING:
+    from rl.compile.graph import Graph
+
+log = logging.getLogger(__name__)
+
+_MOST_RETRACES, _MOST_SEQUENCES = 6, 64
+_MOST_BYTES = 2**22  # Of a unit's arguments on a CPU. Past this, its Python costs less than its memory.
+
+
+class Accelerator:
+    """Wraps functions. It `compiles` them, and with `capture` replays them as CUDA graphs."""
+
+    def __init__(self, compiles: bool = False, capture: bool = False) -> None:
+        self.compiles, self.capture = compiles, capture
+        self.seconds = 0.0  # Spent tracing, compiling and capturing.
+        # What each step has shown of itself. Eager and compiled code round differently, so a checkpoint
+        # holds this, and the resumed run makes the same choices.
+        self.histories: dict[str, dict[str, Any]] = {}
+        self.inexact: list[str] = []  # Why it may not have made them.
+        self._wrapped: Counter[str] = Counter()
+        self.steps: list[Step] = []
+        self.cuda_graphs: list[Any] = []
+
+    @property
+    def active(self) -> bool:
+        return self.compiles or self.capture
+
+    def close(self) -> None:
+        """Frees the graphs. Left to the garbage collector, a CUDA graph could break a later capture, and one
+        that holds NCCL's calls must go before its process group.
+        """
+        while self.steps:
+            self.steps.pop().close()
+        while self.cuda_graphs:
+            self.cuda_graphs.pop().reset()
+
+    def check(self) -> None:
+        """Raises if a call since the last check may have used a stale trace."""
+        for step in self.steps:
+            step.check()
+
+    def __call__(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        return Step(self, function) if self.active else function
+
+    def key(self, name: str) -> str:
+        self._wrapped[name] += 1
+        return f"{name}/{self._wrapped[name]}"
+
+
+class Step:
+    is_block = False
+
+    def __init__(self, accelerator: Accelerator, function: Callable[..., Any]) -> None:
+        self._accelerator, self._function = accelerator, function
+        self._name = getattr(function, "__qualname__", type(function).__name__)
+        if owner := getattr(function, "__self__", None):
+            self._name = f"{type(owner).__name__}.{function.__name__}"
+        key = accelerator.key(self._name)
+        self._resumed = key in accelerator.histories
+        self._history = accelerator.histories.setdefault(key, {"numbers": {}, "retraces": 0, "eager": None})
+        self._graphs: dict[tuple[Any, ...], list[Graph]] = {}
+        self._sequences: dict[tuple[Graph, ...], Callable[[], list[list[Tensor]]]] = {}
+        accelerator.steps.append(self)
+        if self._history["eager"]:
+            self._go_eager(self._history["eager"])
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Callable[..., Any]:
+        """Its graphs hold the original's tensors."""
+        return copy.deepcopy(self._function, memo)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        tensors: list[Tensor] = []
+        graph = self._graph_for(args, kwargs, tensors)
+        return self._function(*args, **kwargs) if graph is None else graph(tensors)
+
+    def on_arrays(self, *args: Any) -> Callable[[list[Any]], Any] | None:
+        """For arguments like these, on a CPU: the step as a function of their tensors' arrays, in order.
+
+        Its result holds arrays that last until the next call. It gives None once the step has changed.
+        """
+        graph = self._graph_for(args, {}, [])
+        return graph and graph.on_arrays()
+
+    def check(self) -> None:
+        for graphs in self._graphs.values():
+            for graph in graphs:
+                graph.check()
+
+    def close(self) -> None:
+        self._sequences.clear()
+        while self._graphs:
+            for graph in self._graphs.popitem()[1]:
+                graph.close()
+
+    def _drop_graphs(self) -> None:
+        self.check()
+        self._graphs.clear()
+
+    def _graph_for(self, args: Any, kwargs: dict[str, Any], tensors: list[Tensor]) -> "Graph | None":
+        if tracing.get() or self._history["eager"]:
+            return None
+        numbers: list[Any] = []
+        signature: list[Any] = [torch.is_grad_enabled()]
+        try:
+            flatten((args, kwargs) if kwargs else args, tensors, numbers, signature, self.is_block)
+            change = None
+            for graph in self._graphs.get(key := tuple(signature), ()):
+                if (change := graph.admit(numbers)) is None:
+                    return graph
+            if self.is_block and sum(each.nbytes for each in tensors if each.is_cpu) > _MOST_BYTES:
+                raise Untraceable("its arguments are too large to be worth a copy")
+            return self._new_graph(key, (args, kwargs), change)
+        except Untraceable as reason:
+            self._go_eager(str(reason))
+            return None
+
+    def _new_graph(self, signature: tuple[Any, ...], arguments: Any, change: str | None) -> "Graph":
+        started, history = time.perf_counter(), self._history
+        # A unit's branches on its count are its regular work, and each start of a run meets them anew.
+        expected = self.is_block and change == BRANCH and len(self._graphs[signature]) <= _MOST_RETRACES
+        counts = change is not None and not expected
+        history["retraces"] += counts
+        if history["retraces"] > _MOST_RETRACES or len(self._graphs) > 4 * _MOST_RETRACES:
+            if self._resumed:
+                self._accelerator.inexact.append(f"{self._name} may have turned eager at another step")
+            raise Untraceable(f"{change or 'the shape of its arguments'} keeps changing")
+        log.debug("Tracing %s, after a change in %s.", self._name, change)
+        variables = list(history["numbers"].values()).count(None)
+        try:
+            graph = self._traced(arguments)
+        finally:
+            self._accelerator.seconds += time.perf_counter() - started
+        if list(history["numbers"].values()).count(None) > variables:  # The other graphs hold it fixed.
+            history["retraces"] -= counts
+            self._drop_graphs()
+        self._graphs.setdefault(signature, []).append(graph)
+        return graph
+
+    def _traced(self, arguments: Any) -> "Graph":
+        from rl.compile.graph import Graph  # Eager runs need none of it.
+
+        return Graph(
+            self._accelerator, self._name, self._function, arguments, self._history["numbers"], self.is_block
+        )
+
+    def _go_eager(self, reason: str) -> None:
+        others = (other for other in self._accelerator.histories.values() if other is not self._history)
+        if self.is_block:
+            log.debug("%s is not compiled as a whole, because %s.", self._name, reason)
+            reason = f"as a whole: {reason}"
+        elif not any(other["eager"] == reason for other in others):
+            log.warning("%s runs as written, without compile, because %s.", self._name, reason)
+        self._history["eager"] = self._history["eager"] or reason
+        self._drop_graphs()
+
+
+class CompiledBlock(Step):
+    """Its arguments may also be lasting objects, such as a buffer. Numbers among them are inputs at once."""
+
+    is_block = True
+
+    def each(self, calls: Iterable[tuple[Any, ...]]) -> list[Any]:
+        """The results of one call after another. On a GPU, those that take no tensor are one launch."""
+        if not self._accelerator.capture:
+            return [self(*args) for args in calls]
+        results: list[Any] = []
+        waiting: list[tuple[Graph, list[Any]]] = []
+        for args in calls:
+            tensors: list[Tensor] = []
+            graph = self._graph_for(args, {}, tensors)
+            if graph is not None and not tensors and not graph.fills:
+                waiting.append((graph, graph.numbers()))
+            else:
+                results += self._launched(waiting)
+                results.append(self._function(*args) if graph is None else graph(tensors))
+                waiting = []
+        return results + self._launched(waiting)
+
+    def _launched(self, waiting: list[tuple["Graph", list[Any]]]) -> list[Any]:
+        from rl.compile.graph import captured_together, copies
+
+        graphs = tuple(graph for graph, _ in waiting)
+        if len(graphs) > 1 and graphs not in self._sequences and len(self._sequences) < _MOST_SEQUENCES:
+            self._sequences[graphs] = captured_together(graphs, self._accelerator)
+        if graphs not in self._sequences:
+            return [graph.result(copies(graph.launch()), numbers) for graph, numbers in waiting]
+        outputs = iter(copies([tensor for own in self._sequences[graphs]() for tensor in own]))
+        return [graph.result(outputs, numbers) for graph, numbers in waiting]
+
+
+class Scan(CompiledBlock):
+    """A whole loop in one call; `rl.compile.scan.body` says which. It draws only if it `may_draw`."""
+
+    def __init__(self, accelerator: Accelerator, function: Callable[..., Any], may_draw: bool = True) -> None:
+        super().__init__(accelerator, function)
+        self.may_draw = may_draw
+
+    def __call__(self, carry: Any, inputs: list[Tensor], *constants: Any) -> Any:
+        """The last carry and the stacked outputs. None if it cannot be traced; nothing has run then."""
+        tensors: list[Tensor] = []
+        graph = self._graph_for((carry, inputs, *constants), {}, tensors)
+        return graph and graph(tensors)
+
+    def _traced(self, arguments: Any) -> "Graph":
+        from rl.compile.graph import Graph
+        from rl.compile.scan import body
+
+        step, turns = partial(body, self._function), len(arguments[0][1][0])
+        return Graph(
+            self._accelerator,
+            self._name,
+            step,
+            arguments,
+            self._history["numbers"],
+            True,
+            turns,
+            self.may_draw,
+        )
+
+
+def as_block(wrap: Any, function: Callable[..., Any]) -> Callable[..., Any]:
+    return CompiledBlock(wrap, function) if isinstance(wrap, Accelerator) and wrap.active else function
+
+
+def as_scan(wrap: Any, function: Callable[..., Any], may_draw: bool = True) -> Scan | None:
+    return Scan(wrap, function, may_draw) if isinstance(wrap, Accelerator) and wrap.active else None

@@ -1,0 +1,151 @@
+"""The four kinds of kernel that a trace comes to, and the ways to look at a view."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+from rl.compile.recorder import Call, View
+
+TYPES = {
+    torch.float32: "float",
+    torch.float64: "double",
+    torch.bfloat16: "BFloat16",
+    torch.int64: "Long",
+    torch.int32: "int",
+    torch.uint8: "Byte",
+    torch.bool: "Byte",
+}
+
+
+class Unsupported(Exception):
+    """No rule covers this form of a call, so torch runs it."""
+
+
+class Statement(NamedTuple):
+    """`out = expression` for each element. `{0}` in it is the first operand's; all have the same shape."""
+
+    out: View
+    expression: str
+    operands: list[View]
+
+
+@dataclass
+class Loop:
+    """A `serial` one has one statement, which stores by itself, and may reach other elements from its own."""
+
+    statements: list[Statement]
+    serial: bool = False
+
+
+class Reducer(NamedTuple):
+    """In C++, with `total` of type `kind`, and each term as `term`."""
+
+    kind: str
+    start: str
+    add: str
+    result: str = "total"
+
+
+@dataclass
+class Reduction:
+    """Over the axes on which `out` has size 1."""
+
+    reducer: Reducer
+    terms: Statement
+
+
+@dataclass
+class Product:
+    """A float32 matrix product in BLAS, for each entry of the first axis."""
+
+    out: View
+    left: View
+    right: View
+
+
+Kernel = Loop | Reduction | Product | Call
+
+
+def shaped(view: View, axes: Iterable[tuple[int, int]], skip: int = 0) -> View:
+    """With other sizes and strides."""
+    pairs = list(axes)
+    shape, strides = tuple(size for size, _ in pairs), tuple(stride for _, stride in pairs)
+    return View(view.storage, view.dtype, shape, strides, view.offset + skip)
+
+
+def axes(view: View) -> list[tuple[int, int]]:
+    return list(zip(view.shape, view.strides, strict=True))
+
+
+def broadcast(view: View, shape: Sequence[int]) -> View:
+    own = [(1, 0)] * (len(shape) - len(view.shape)) + axes(view)
+    if len(own) != len(shape) or any(
+        size not in (1, wanted) for (size, _), wanted in zip(own, shape, strict=True)
+    ):
+        raise Unsupported
+    return shaped(
+        view, ((wanted, stride * (size > 1)) for (size, stride), wanted in zip(own, shape, strict=True))
+    )
+
+
+def squeezed(view: View) -> View:
+    return shaped(view, (axis for axis in axes(view) if axis[0] != 1))
+
+
+def unsqueezed(view: View, axis: int) -> View:
+    own = axes(view)
+    own.insert(axis % (len(own) + 1), (1, 0))
+    return shaped(view, own)
+
+
+def narrowed(view: View, axis: int, start: int, size: int, step: int = 1) -> View:
+    own, stride = axes(view), view.strides[axis]
+    own[axis] = size, stride * step
+    return shaped(view, own, start * stride)
+
+
+def literal(number: float, dtype: torch.dtype) -> str:
+    if isinstance(number, float) and not math.isfinite(number):
+        text = "NAN" if math.isnan(number) else "INFINITY" if number > 0 else "-INFINITY"
+    else:
+        text = number.hex() if isinstance(number, float) else f"{int(number)}LL"
+    return cast(text, dtype)
+
+
+def cast(expression: str, dtype: torch.dtype) -> str:
+    return f"Byte(({expression}) != 0)" if dtype == torch.bool else f"{TYPES[dtype]}({expression})"
+
+
+class Builder:
+    """Collects kernels. `sizes` are the storages', to which it adds its own."""
+
+    def __init__(self, sizes: list[int]) -> None:
+        self.kernels: list[Kernel] = []
+        self.sizes = list(sizes)
+
+    def temporary(self, shape: Sequence[int], dtype: torch.dtype) -> View:
+        self.sizes.append(math.prod(shape) * dtype.itemsize)
+        strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+        return View(len(self.sizes) - 1, dtype, tuple(shape), strides, 0)
+
+    def assign(self, out: View, expression: str, *operands: View, serial: bool = False) -> View:
+        if math.prod(out.shape):
+            spread = [squeezed(broadcast(operand, out.shape)) for operand in operands]
+            self.kernels.append(Loop([Statement(squeezed(out), expression, spread)], serial))
+        return out
+
+    def reduce(self, out: View, reducer: Reducer, term: str, *operands: View) -> View:
+        """`out` has the operands' axes, with size 1 on those that are reduced."""
+        spread = [broadcast(operand, _common_shape(operands)) for operand in operands]
+        self.kernels.append(Reduction(reducer, Statement(out, term, spread)))
+        return out
+
+
+def _common_shape(views: Sequence[View]) -> list[int]:
+    rank = max(len(view.shape) for view in views)
+    return [
+        max(sizes) for sizes in zip(*((1,) * (rank - len(v.shape)) + v.shape for v in views), strict=True)
+    ]

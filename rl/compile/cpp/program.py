@@ -1,0 +1,161 @@
+"""A trace as a program: its memory laid out once, its kernels built, and torch's calls in between."""
+
+import ctypes
+import itertools
+import weakref
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rl.compile.cpp import blas, cache, source
+from rl.compile.cpp.kernels import TYPES, Kernel, Loop, Product
+from rl.compile.cpp.lowering import accesses, kept_storages, lowered
+from rl.compile.recorder import Call, Trace, View, leaves, mapped, tensor_at
+
+_PRELUDE = Path(__file__).with_name("prelude.h")
+_ALIGNMENT = 64
+_FAULTS: dict[int, Any] = {
+    1: partial(IndexError, "index out of range"),
+    2: partial(ZeroDivisionError, "integer modulo by zero"),
+}
+
+_DRAWS: dict[str, Any] = {
+    **dict.fromkeys(
+        ("aten.randn.default", "aten.randn.generator", "aten.randn_like.default"), Tensor.normal_
+    ),
+    **dict.fromkeys(("aten.rand.default", "aten.rand.generator", "aten.rand_like.default"), Tensor.uniform_),
+    **dict.fromkeys(("aten.randint.default", "aten.randint.generator", "aten.randint.low"), Tensor.random_),
+}
+
+
+def _run(function: Callable[[], Any]) -> None:
+    function()
+
+
+class Program:
+    """Calling it runs the trace once, and gives its outputs, which last until the next call."""
+
+    def __init__(self, trace: Trace) -> None:
+        self._state, (small, large) = trace.state, blas.chosen()
+        kernels, sizes = lowered(trace, has_blas=any(large.addresses))
+        parts = _written_out(kernels, kept_storages(trace))
+        self._starts, size = _laid_out(parts, trace, sizes)
+        self._arena = torch.zeros(size, dtype=torch.uint8, device="cpu")
+        self._places = {storage: place for place, storage in enumerate(self._state, 1)}
+        memory = [tensor.untyped_storage().data_ptr() for tensor in (self._arena, *self._state.values())]
+        entries = (*small.addresses, *large.addresses, torch.get_num_threads(), *memory)
+        self._table = (ctypes.c_void_p * len(entries))(*entries)
+
+        runs: list[list[Any]] = [
+            list(run) for _, run in itertools.groupby(parts, lambda part: isinstance(part, Call))
+        ]
+        self._library = cache.library(self._source(runs))
+        weakref.finalize(self, cache.unload, self._library).atexit = False
+        self._steps: list[Callable[[], int | None]] = []
+        for number, run in enumerate(runs):
+            if isinstance(run[0], Call):
+                self._steps += map(self._in_torch, run)
+            else:
+                self._steps.append(partial(self._library[f"run{number}"], self._table))
+        self.in_torch = [str(part.operation) for part in parts if isinstance(part, Call)]
+        self.outputs = list(map(self._tensor, trace.outputs))
+
+    def __call__(self) -> list[Tensor]:
+        for step in self._steps:
+            if fault := step():
+                raise _FAULTS[fault]()
+        return self.outputs
+
+    def _tensor(self, view: View) -> Tensor:
+        if view.storage in self._state:
+            return tensor_at(view, self._state[view.storage])
+        return tensor_at(view, self._arena, self._starts.get(view.storage, 0))
+
+    def _in_torch(self, call: Call) -> Callable[[], None]:
+        if fill := _DRAWS.get(str(call.operation)):  # The same numbers, drawn in their place.
+            bounds = (0, *call.args[:-1])[-2:] if fill is Tensor.random_ else ()
+            return partial(
+                _run,
+                partial(fill, self._tensor(call.result), *bounds, generator=call.kwargs.get("generator")),
+            )
+        args, kwargs = mapped((call.args, call.kwargs), View, self._tensor)
+        given = {view.storage for view in leaves((call.args, call.kwargs))}
+        targets = [
+            (place, self._tensor(view))
+            for place, view in enumerate(leaves(call.result))
+            if view.storage not in given
+        ]
+        operation = partial(call.operation, *args, **kwargs)
+
+        def step() -> None:
+            result = operation()
+            results = [result] if type(result) is Tensor else list(leaves(result, Tensor))
+            for place, target in targets:
+                target.copy_(results[place])
+
+        return step
+
+    def _source(self, runs: list[list[Any]]) -> str:
+        names: dict[str, str] = {}
+        entries = []
+        for number, run in enumerate(runs):
+            if not isinstance(run[0], Call):
+                calls = ""
+                for text, views in run:
+                    name = names.setdefault(text, f"kernel{len(names)}")
+                    calls += f"{name}({', '.join(map(self._pointer, views))});\n"
+                body = f"return guarded([](char** m) {{\n{calls}}}, table);"
+                entries.append(f'extern "C" int run{number}(Table* table) {{{body}}}')
+        return "\n".join(
+            [_PRELUDE.read_text(), *(f"KERNEL {name}{text}" for text, name in names.items()), *entries]
+        )
+
+    def _pointer(self, view: View) -> str:
+        start = self._starts.get(view.storage, 0) + view.offset * view.dtype.itemsize
+        return f"({TYPES[view.dtype]}*)(m[{self._places.get(view.storage, 0)}] + {start})"
+
+
+def _written_out(kernels: list[Kernel], live: set[int]) -> list[source.Function | Call]:
+    parts: list[source.Function | Call] = []
+    for kernel in reversed(kernels):
+        if isinstance(kernel, Call):
+            parts.append(kernel)
+        elif isinstance(kernel, Loop):
+            parts.append(source.of_loop(kernel, live))
+        else:
+            parts.append(
+                source.of_product(kernel) if isinstance(kernel, Product) else source.of_reduction(kernel)
+            )
+        live.update(view.storage for view in _views(parts[-1]))
+    return parts[::-1]
+
+
+def _views(part: source.Function | Call) -> list[View]:
+    return [view for views in accesses(part) for view in views] if isinstance(part, Call) else part.arguments
+
+
+def _laid_out(
+    parts: list[source.Function | Call], trace: Trace, sizes: list[int]
+) -> tuple[dict[int, int], int]:
+    """Where each temporary storage starts, and the bytes for all. One that is done with makes room."""
+    uses = [[view.storage for view in views] for views in (*map(_views, parts), trace.outputs)]
+    last = {storage: time for time, storages in enumerate(uses) for storage in storages}
+    starts: dict[int, int] = {}
+    taken: list[tuple[int, int, int]] = []  # Start, end and last use.
+    total = 0
+    for time, storages in enumerate(uses):
+        taken = [block for block in taken if block[2] >= time]
+        for storage in storages:
+            if storage not in starts and storage not in trace.state:
+                size, start = -(-sizes[storage] // _ALIGNMENT) * _ALIGNMENT, 0
+                for begin, end, _ in sorted(taken):
+                    if begin - start >= size:
+                        break
+                    start = end
+                starts[storage], total = start, max(total, start + size)
+                taken.append((start, start + size, last[storage]))
+    return starts, total

@@ -1,0 +1,158 @@
+"""A kernel as a C++ function. Its sizes are constants and its arguments pointers, so equal ones share it."""
+
+import math
+from collections.abc import Sequence
+from functools import partial
+from typing import NamedTuple
+
+from rl.compile.cpp.blas import MOST_SMALL
+from rl.compile.cpp.kernels import TYPES, Loop, Product, Reduction, broadcast
+from rl.compile.recorder import View
+
+_SIMD = "\n#pragma omp simd"
+_LANES, _TILE, _LONGEST_ROW = 16, 64, 4096
+
+
+class Function(NamedTuple):
+    text: str  # From its parameters on.
+    arguments: list[View]
+
+
+class _Axis(NamedTuple):
+    size: int
+    strides: tuple[int, ...]  # One for each view.
+
+
+class _Nest:
+    """Nested loops over the elements of views of one shape, in the first one's order in memory."""
+
+    def __init__(self, views: Sequence[View], ordered: bool = True) -> None:
+        self.views = list(dict.fromkeys(views))
+        every = [
+            _Axis(n, tuple(v.strides[i] for v in self.views)) for i, n in enumerate(views[0].shape) if n > 1
+        ]
+        self.axes: list[_Axis] = []
+        for axis in sorted(every, key=lambda axis: axis.strides, reverse=True) if ordered else every:
+            if self.axes and self.axes[-1].strides == tuple(axis.size * stride for stride in axis.strides):
+                self.axes[-1] = _Axis(self.axes[-1].size * axis.size, axis.strides)
+            else:
+                self.axes.append(axis)
+        self._used: dict[View, str] = {}
+
+    def element(self, view: View) -> str:
+        place = self.views.index(view)
+        steps = [f"{axis.strides[place]} * i{n}" for n, axis in enumerate(self.axes) if axis.strides[place]]
+        return f"{self._used.setdefault(view, f'a{len(self._used)}')}[{' + '.join(steps) or 0}]"
+
+    def loops(self, numbers: Sequence[int], body: str, pragma: str = "") -> str:
+        """The pragma is for the innermost."""
+        for number in reversed(numbers):
+            i, size = f"i{number}", self.axes[number].size
+            body = f"{pragma}\nfor (Long {i} = 0; {i} < {size}; {i}++) {{{body}}}"
+            pragma = ""
+        return body
+
+    def function(self, body: str) -> Function:
+        parameters = ", ".join(f"{TYPES[view.dtype]}* __restrict {name}" for view, name in self._used.items())
+        return Function(f"({parameters}) {{{body}\n}}", list(self._used))
+
+
+def of_loop(loop: Loop, live: set[int]) -> Function:
+    """It stores only to the `live` storages. The other results stay in registers."""
+    nest = _Nest([view for each in loop.statements for view in (each.out, *each.operands)], not loop.serial)
+    order = list(range(len(nest.axes)))
+    if loop.serial:
+        ((out, statement, operands),) = loop.statements
+        text = statement.format(*map(nest.element, operands), out=nest.element(out))
+        return nest.function(nest.loops(order, f"\n{text};"))
+    lines: list[str] = []
+    values: dict[View, str] = {}
+    for out, expression, operands in loop.statements:
+        for view in operands:
+            if view not in values:
+                values[view] = f"v{len(lines)}"
+                lines.append(f"{TYPES[view.dtype]} {values[view]} = {nest.element(view)};")
+        lines.append(f"{TYPES[out.dtype]} v{len(lines)} = {expression.format(*map(values.get, operands))};")
+        values[out] = f"v{len(lines) - 1}"
+    stored = dict.fromkeys(each.out for each in loop.statements if each.out.storage in live)
+    lines += [f"{nest.element(out)} = {values[out]};" for out in stored]
+    if order and nest.axes[-1].size < _LANES // 2:  # Too short a row for the processor's vectors.
+        order.sort(key=lambda number: nest.axes[number].size)
+    return nest.function(nest.loops(order, "".join(f"\n{line}" for line in lines), _SIMD))
+
+
+def of_reduction(reduction: Reduction) -> Function:
+    (kind, start, add, result), (out, expression, operands) = reduction.reducer, reduction.terms
+    out = broadcast(out, operands[0].shape)
+    nest = _Nest([out, *operands])
+    kept = [number for number, axis in enumerate(nest.axes) if axis.strides[0]]
+    reduced = [number for number in range(len(nest.axes)) if number not in kept]
+    target, term = nest.element(out), expression.format(*map(nest.element, operands))
+    begin, step, end = (
+        f"\n{kind} total = {start};",
+        f"\nauto term = {term}; {add};",
+        f"\n{target} = {result};",
+    )
+
+    def suits_vectors(number: int) -> tuple[bool, int, bool, bool]:
+        size, strides = nest.axes[number]
+        return (
+            size >= _LANES // 2 and max(strides[1:]) <= 1,
+            min(size, _LANES),
+            number in kept,
+            strides[0] == 1,
+        )
+
+    inner = max(kept + reduced, key=suits_vectors, default=-1)
+    terms, outer = math.prod(nest.axes[n].size for n in reduced), [n for n in kept if n != inner]
+    if inner in kept and terms <= 8:
+        unrolled = step
+        for number in reversed(reduced):
+            unrolled = nest.loops([number], unrolled, "\n#pragma GCC unroll 8")
+        return nest.function(nest.loops([*outer, inner], begin + unrolled + end, _SIMD))
+    size = nest.axes[inner].size if inner in kept else 0
+    tile = _TILE if size % _TILE == 0 else size
+    if not size or tile > _LONGEST_ROW:
+        if add != "total += term" or inner not in reduced or nest.axes[inner].size < _LANES:
+            return nest.function(nest.loops(kept, begin + nest.loops(reduced, step) + end))
+        whole, rest = divmod(
+            nest.axes[inner].size, _LANES
+        )  # A total for each lane, and their sum at the end.
+        chunks = _tiles(whole * _LANES, _LANES, _across(inner, _LANES, step))
+        chunks += f"{{Long tile = {whole * _LANES};{_across(inner, rest, step)}}}" if rest else ""
+        summed = nest.loops([number for number in reduced if number != inner], chunks)
+        return nest.function(
+            nest.loops(kept, f"{kind} totals[{_LANES}] = {{}};{summed}\n{kind} total = folded(totals);{end}")
+        )
+    across = partial(_across, inner, tile)
+    body = (
+        f"{kind} totals[{tile}];{across(f'total = {start};')}{nest.loops(reduced, across(step))}{across(end)}"
+    )
+    return nest.function(nest.loops(outer, _tiles(size, tile, body)))
+
+
+def _tiles(size: int, lanes: int, body: str) -> str:
+    return f"\nfor (Long tile = 0; tile < {size}; tile += {lanes}) {{{body}}}"
+
+
+def _across(axis: int, lanes: int, body: str) -> str:
+    """Over a tile of totals, which stay in registers."""
+    names = f"Long i{axis} = tile + lane; auto& total = totals[lane];"
+    return f"{_SIMD}\nfor (Long lane = 0; lane < {lanes}; lane++) {{{names}{body}}}"
+
+
+def of_product(product: Product) -> Function:
+    out, left, right = views = [product.out, product.left, product.right]
+    count, rows, columns = out.shape
+    operands = []
+    for name, view in (("a1", left), ("a2", right)):
+        by_rows = view.strides[2] == 1 and view.strides[1] >= view.shape[2]
+        operands.append(
+            f"{name} + {view.strides[0]} * i, {int(not by_rows)}, {view.strides[1 if by_rows else 2]}"
+        )
+    is_small = int(rows * columns * left.shape[2] <= MOST_SMALL)
+    call = f"{is_small}, {rows}, {columns}, {left.shape[2]}, {', '.join(operands)}"
+    call += f", a0 + {out.strides[0]} * i, {out.strides[1]}"
+    return Function(
+        f"(float* a0, float* a1, float* a2) {{for (Long i = 0; i < {count}; i++) product({call});}}", views
+    )

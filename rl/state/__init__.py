@@ -1,0 +1,1 @@
+"""Saving, comparing and restoring Python state, and the global random streams."""

@@ -1,0 +1,236 @@
+"""Counting steps, episodes and seconds, and averaging metrics between two logged rows."""
+
+import contextlib
+import math
+from collections.abc import Callable, Iterator, Sequence
+from time import perf_counter
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rl.compile.accelerator import Accelerator, as_block
+from rl.core.errors import ConfigError
+from rl.core.outcomes import RATES, UNSHAPED_RETURN, Totals
+from rl.core.rows import Tensors, stacked_numbers
+from rl.ops.returns import team_metrics
+from rl.system import distributed, ranks
+from rl.training.collector import Round
+from rl.training.episodes import MARKS, episode_sums, quiet_steps
+
+_PHASES = ("env", "acting", "learning", "waiting", "evaluating", "saving", "compiling")
+
+
+class MetricTracker:
+    def __init__(
+        self,
+        agents: Sequence[str] = (),
+        outcome_keys: Sequence[str] = (),
+        staggered: bool = False,
+        shaped: bool = False,
+    ) -> None:
+        self._agents, self._outcome_names = agents, (*RATES, UNSHAPED_RETURN, *outcome_keys)
+        self._staggered, self._shaped = staggered, shaped
+        self._whole: Tensor | None = None  # If so: the sub-envs that are past their shortened episode.
+        self.outcomes: dict[str, float] = {}  # The newest mean of each.
+        self.env_steps = self._episodes = self._restarts = 0
+        self.times = dict.fromkeys(_PHASES, 0.0)
+        self._sums: dict[str, tuple[float, float]] = {}  # Total and count.
+        self._running: Tensor | None = None  # Each open episode's return, length and returns by agent.
+        self._last_row = (0, 0.0)
+        self._episode_names = ["return", "length", *team_metrics(agents, torch.zeros(len(agents)))]
+        self._count: Callable[..., Any] = episode_sums
+        self._defer_sync = self._is_open = False
+        self._alone = ranks.count() == 1
+        self._unread: tuple[list[str], Tensor] | None = None
+        # Gets the metrics that are left out as not finite, and whether the losses are finite.
+        self.on_non_finite: Callable[[list[str], bool], None] = lambda missing, finite: None
+        self.restart_clock()
+
+    def restart_clock(self) -> None:
+        self._began = perf_counter()
+
+    @property
+    def logged_steps(self) -> int:
+        return self._last_row[0]
+
+    @property
+    def seconds(self) -> float:
+        return perf_counter() - self._began
+
+    @property
+    def train_seconds(self) -> float:
+        return self.seconds - self.times["evaluating"] - self.times["saving"]
+
+    def accelerate(self, wrap: Accelerator) -> None:
+        self._count, self._defer_sync = as_block(wrap, episode_sums), wrap.capture
+
+    def add_round(self, collected: Round) -> int:
+        """Returns the round's real env steps, over all ranks. On a GPU, this is the round's one wait."""
+        for phase, seconds in collected.seconds.items():
+            self.times[phase] += seconds
+        rows = collected.rows
+        if not self._is_open:
+            self._open_episodes(rows["first"])
+        if self._alone and not collected.restarts and (steps := quiet_steps(collected.arrays, self._running)):
+            self.env_steps += steps
+            return steps
+        marks = {name: rows[name] for name in MARKS if name in rows}
+        assert self._running is not None
+        sums, self._running, self._whole = self._count(marks, self._running, self._whole, bool(self._agents))
+        if not self._alone:
+            sums = distributed.all_reduce_sum(torch.cat([sums, sums.new_full((1,), collected.restarts)]))
+        if collected.check is None and self._unread is None:
+            values = sums.tolist()
+        else:
+            values = self._read_together(sums, collected)
+        restarts = collected.restarts if self._alone else values.pop()
+        *totals, steps, episodes = values
+        if episodes:
+            for name, total in zip(self._episode_names, totals, strict=True):
+                self._add(f"train/{name}", total, episodes)
+            self._add_outcomes(collected.outcomes)
+        self.env_steps += int(steps)
+        self._episodes += int(episodes)
+        self._restarts += int(restarts)
+        return int(steps)
+
+    def _open_episodes(self, first: Tensor) -> None:
+        shape = first.shape[1], 2 + len(self._agents)
+        running = (
+            torch.zeros(shape, dtype=torch.float64, device=first.device)
+            if self._running is None
+            else self._running
+        )
+        self._running, self._is_open = running.to(first.device), True
+        if self._staggered:
+            self._whole = (
+                torch.zeros_like(first[0, :, 0]) if self._whole is None else self._whole.to(first.device)
+            )
+
+    def _read_together(self, sums: Tensor, collected: Round) -> list[float]:
+        """With the last round's metrics, and one number that tells whether the envs' values are finite."""
+        floats = [field.sum() for field in collected.rows.values() if field.is_floating_point()]
+        (names, metrics), self._unread = self._unread or ([], sums[:0]), None
+        finite, *values = torch.cat([torch.stack(floats).sum().view(1), sums, metrics.to(sums)]).tolist()
+        self._take(names, values[len(sums) :])
+        if collected.check is not None and not math.isfinite(finite):
+            collected.check()
+        return values[: len(sums)]
+
+    def _add_outcomes(self, outcomes: Totals) -> None:
+        if ranks.count() > 1:
+            own = torch.tensor(
+                [outcomes.get(name, (0, 0)) for name in self._outcome_names], dtype=torch.float64
+            )
+            outcomes = dict(zip(self._outcome_names, distributed.all_reduce_sum(own).tolist(), strict=True))
+        for name, (total, count) in outcomes.items():
+            if count:
+                self._add(f"train/{name}", total, count)
+
+    def add_metrics(self, metrics: Tensors, loss_totals: Sequence[Tensor] = ()) -> None:
+        """On a GPU they are read with the next round, or by `settle`."""
+        if not isinstance(metrics, dict):
+            raise ConfigError(
+                f"The agent's learn must return a dict of metrics, not {type(metrics).__name__}."
+            )
+        every = [*metrics.values(), *loss_totals]
+        if (
+            self._alone
+            and not self._defer_sync
+            and all(type(v) is Tensor and v.is_cpu and not v.ndim for v in every)
+        ):
+            self._take(list(metrics), list(map(Tensor.item, every)))
+            return
+        try:
+            self._unread = (
+                (list(metrics), distributed.all_reduce_mean(stacked_numbers("", every))) if every else None
+            )
+        except ConfigError:
+            for name, value in metrics.items():
+                stacked_numbers(name, [value])
+            raise
+        if not self._defer_sync:
+            self.settle()
+
+    def settle(self) -> None:
+        if self._unread is not None:
+            (names, values), self._unread = self._unread, None
+            self._take(names, values.tolist())
+
+    def _take(self, names: list[str], values: list[float]) -> None:
+        """The values past the names are the losses' totals."""
+        missing = []
+        for name, value in zip(names, values, strict=False):
+            if math.isfinite(value):
+                self._add(f"learn/{name}", value, 1)
+            else:
+                missing.append(name)
+        if not (losses_are_finite := math.isfinite(sum(values[len(names) :]))) or missing:
+            self.on_non_finite(missing, losses_are_finite)
+
+    @contextlib.contextmanager
+    def timing(self, phase: str) -> Iterator[None]:
+        began = perf_counter()
+        yield
+        self.times[phase] += perf_counter() - began
+
+    def _add(self, name: str, total: float, count: float) -> None:
+        before = self._sums.get(name, (0.0, 0.0))
+        self._sums[name] = (before[0] + total, before[1] + count)
+
+    def stamp(self) -> dict[str, float]:
+        return {"env_steps": self.env_steps, "seconds": self.seconds, "train_seconds": self.train_seconds}
+
+    def row(self) -> dict[str, float]:
+        """The means since the last row."""
+        self.settle()
+        row = self.stamp() | {name: total / count for name, (total, count) in self._sums.items()}
+        row |= self._success_rates()
+        unshaped = row.pop(f"train/{UNSHAPED_RETURN}", None)
+        if self._shaped and "train/return" in row:
+            row["train/shaped_return"] = row.pop("train/return")
+            row |= {} if unshaped is None else {"train/return": unshaped}
+        self.outcomes |= {key: row[key] for name in self._outcome_names if (key := f"train/{name}") in row}
+        steps, seconds = self._last_row
+        row["train/episodes"], row["train/env_restarts"] = self._episodes, self._restarts
+        row["time/steps_per_second"] = (self.env_steps - steps) / (row["train_seconds"] - seconds)
+        self._sums, self._last_row = {}, (self.env_steps, row["train_seconds"])
+        return row | {f"time/{phase}": seconds for phase, seconds in self.times.items()}
+
+    @property
+    def flags_success(self) -> bool:
+        """Whether the env has. A flag that a training wrapper may have added does not count."""
+        return not self._shaped and bool(self._success_rates() or f"train/{RATES[0]}" in self.outcomes)
+
+    def _success_rates(self) -> dict[str, float]:
+        """Once any episode has had a success flag, one without it has failed."""
+        keys = [f"train/{name}" for name in RATES]
+        if not any(key in self._sums or key in self.outcomes for key in keys):
+            return {}
+        # A training wrapper's own ends, as at a lost life, are no failures.
+        whole = self._sums.get(f"train/{UNSHAPED_RETURN if self._shaped else 'return'}", (0, 0))[1]
+        sums = {key: self._sums.get(key, (0.0, 0)) for key in keys}
+        return {key: total / max(count, whole) for key, (total, count) in sums.items() if count or whole}
+
+    def state_dict(self) -> dict[str, Any]:
+        self.settle()
+        return {
+            "counts": [self.env_steps, self._episodes, self._restarts],
+            "seconds": self.seconds,
+            "times": self.times,
+            "sums": self._sums,
+            "running": self._running,
+            "last_row": self._last_row,
+            "whole": self._whole,
+            "outcomes": self.outcomes,
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.env_steps, self._episodes, self._restarts = state["counts"]
+        self._began = perf_counter() - state["seconds"]
+        self.times |= state["times"]
+        self._sums, self._running, self._last_row = state["sums"], state["running"], state["last_row"]
+        self._whole, self.outcomes = state.get("whole"), state.get("outcomes", {})
+        self._is_open = False
+        self._staggered &= "whole" in state  # Release 0.1 counted them.

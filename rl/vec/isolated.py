@@ -1,0 +1,75 @@
+"""An env with global random streams of its own."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import gymnasium
+from gymnasium import spaces
+
+from rl.envs.contract import watch_first_calls
+from rl.envs.layers import is_quiet
+from rl.envs.teams import TeamEnv, as_gymnasium
+from rl.envs.wrappers import FlatActions
+from rl.state.env_streams import Streams
+from rl.state.thread_turns import Turns
+
+
+class Isolation:
+    """Builds an env and runs its code, always with its own streams in place.
+
+    It leaves them in place afterwards, so whoever else uses the global streams keeps theirs with `Kept`.
+    """
+
+    def __init__(self, make: Callable[[], Any], turns: Turns | None = None) -> None:
+        self.streams, self.turns, self.quiet = Streams(), turns, False
+        self.info_shapes: dict[str, tuple[int, ...]] = {}
+        self._make = make
+        self.env: Any = self.run(self._built)
+        # No seed is known yet. So if the constructor drew, the first seed builds the env again.
+        self.needs_seed = self.streams.used()
+        self.quiet = not self.needs_seed and isinstance(self.env, gymnasium.Env) and is_quiet(self.env)
+
+    def _built(self) -> Any:
+        env = as_gymnasium(self._make())
+        if isinstance(env, gymnasium.Env):
+            watch_first_calls(env)
+            if isinstance(getattr(env, "action_space", None), (spaces.Dict, spaces.Tuple)):
+                return FlatActions(env)
+        return env
+
+    def build_again(self, seed: int) -> None:
+        """Within `run`."""
+        self.env.close()
+        self.streams.seed(seed, building=True)
+        self.env, self.needs_seed = self._built(), False
+        self.show_infos(self.info_shapes)
+
+    def show_infos(self, shapes: dict[str, tuple[int, ...]]) -> None:
+        self.info_shapes = shapes
+        if isinstance(team := self.env.unwrapped, TeamEnv):
+            team.info_shapes = shapes
+
+    def run(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        if self.quiet:
+            return function(*arguments)
+        if self.turns is not None:
+            return self.turns.run(self.streams, partial(function, *arguments))
+        self.streams.enter()
+        try:
+            return function(*arguments)
+        finally:
+            self.streams.leave()
+
+    def step(self, action: Any) -> Any:
+        if self.turns is not None:
+            return self.turns.run(self.streams, partial(self.env.step, action), is_step=True)
+        self.streams.enter()
+        result = self.env.step(action)
+        self.streams.leave()
+        return result
+
+    @property
+    def has_streams(self) -> bool:
+        """Whether `run` puts them in place."""
+        return not self.quiet and not (self.turns and self.turns.ended)

@@ -1,0 +1,1 @@
+"""Saving a sub-env in mid-episode, and restoring it on a resume."""

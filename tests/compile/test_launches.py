@@ -1,0 +1,87 @@
+"""What a GPU would be asked for in a round, counted on the CPU: graph launches, and waits for a value."""
+
+from collections import Counter
+
+import pytest
+import torch
+from torch.overrides import TorchFunctionMode
+
+from rl.agents import off_policy
+from rl.compile import choice, cuda
+from rl.compile.accelerator import Accelerator, CompiledBlock
+from rl.ops import schedules
+from rl.training import loop
+from tests.commands import SMALL, curve, refusal, slow, train
+
+READS = {"item", "tolist", "numpy", "__bool__", "__int__", "__float__", "__index__", "cpu", "nonzero"}
+
+
+@pytest.fixture
+def rounds(monkeypatch):
+    """A count for each round. Only the capture itself is replaced: by running the trace."""
+    counts = [Counter()]
+
+    def captured(run, generators, graphs):
+        def launch():
+            counts[-1]["launches"] += 1
+            counts[-1]["learning"] += counts[-1]["learns"]
+            with torch.no_grad():
+                return run()
+
+        return launch
+
+    class Counting(TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            counts[-1]["waits"] += function.__name__ in READS
+            return function(*args, **kwargs or {})
+
+    def counted(run):
+        collect, learn = run.collect, run.agent.learn
+
+        def learning(*arguments):
+            counts[-1]["learns"] = 1
+            return learn(*arguments)
+
+        run.collect = lambda: counts.append(Counter()) or collect()
+        monkeypatch.setattr(type(run.agent), "learn", lambda _, *arguments: learning(*arguments))
+        with Counting():
+            whole(run)
+        counts.append(Counter())
+
+    whole = loop.train
+    monkeypatch.setattr(loop, "train", counted)
+    monkeypatch.setattr(cuda, "captured", captured)
+    monkeypatch.setattr(cuda, "warm_up", lambda run: run())
+    monkeypatch.setattr(cuda, "holds", lambda devices: True)
+    monkeypatch.setattr(choice, "chosen_accelerator", lambda *_: Accelerator(capture=True))
+    for module in (schedules, off_policy):
+        monkeypatch.setattr(module, "set_to", torch.Tensor.fill_)  # As on a GPU.
+    return counts
+
+
+ON_DEVICE = ("vec=gpu", "device=cpu", "total_steps=400", "log.every=1000", "eval.max_steps=5")
+
+
+@pytest.mark.parametrize(("name", "learning"), [("ppo", 2), ("td3", 1), slow("sac", 1), slow("dqn", 1)])
+def test_a_round_is_a_few_launches_and_one_wait(name, learning, request):
+    overrides = *SMALL[name], *ON_DEVICE, *["agent.replay_ratio=0.3"] * (name != "ppo")
+    train("eager", *overrides)
+    rounds = request.getfixturevalue("rounds")
+    train("captured", *overrides)
+    for count in rounds[-4:-1]:
+        assert (count["learning"], count["waits"]) == (learning, 1)
+        assert count["launches"] == (5 if name == "ppo" else 4)
+    assert curve("captured") == [pytest.approx(row, rel=1e-4, abs=1e-5) for row in curve("eager")]
+
+
+def test_a_loss_that_is_read_late_still_stops_the_run(rounds):
+    assert "diverged" in refusal(train, "run", *SMALL["ppo"], *ON_DEVICE, "agent.learning_rate=1e30")
+
+
+def test_calls_that_take_other_branches_are_one_launch_in_their_order(rounds):
+    total = torch.ones(())
+    unit = CompiledBlock(
+        Accelerator(capture=True), lambda n: (total.mul_(2) if n % 3 else total.add_(1)).clone()
+    )
+    assert unit.each((n,) for n in range(1, 6)) == [2, 4, 5, 10, 20]
+    assert rounds[-1]["launches"] == 1
