@@ -43,7 +43,7 @@ class Callbacks:
 
     @property
     def env_steps(self) -> int:
-        return self._run.tracker.env_steps if hasattr(self._run, "tally") else self.last_step
+        return self._run.tracker.env_steps if hasattr(self._run, "tracker") else self.last_step
 
     def _live(self) -> "Run":
         """A callback that keeps this object after the run must not keep the buffer and the envs with it."""
