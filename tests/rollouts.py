@@ -4,7 +4,7 @@ from functools import partial
 
 import torch
 
-from rl.accel.optimizer import refuse_unowned
+from rl.accel.ownership import refuse_unowned
 from rl.agents.a2c import A2C
 from rl.agents.crossq import CrossQ
 from rl.agents.dqn import DQN

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from rl.accel.flat import FlatStep, Rule, rule_of
+from rl.accel.members import learnable, members
 from rl.compile.tracing import Untraceable, outside_the_trace, tracing
 from rl.core import checks
 from rl.core.changes import Key
@@ -86,13 +87,13 @@ class Optimizer(nn.Module):
     def given(self) -> list[nn.Parameter]:
         return _unique(_parameters(*self._parts)) if self._parts else self._trained
 
-    def bind(self) -> None:
-        """Collect the parameters, if that has not been done."""
+    def bind(self) -> list[nn.Parameter]:
+        """The parameters that this optimiser trains. The first call collects them and builds the step."""
         if self._stepper is not None:
-            return
+            return self._trained
         if self._parts:
             agent, now = self._parts[0], self.given()
-            owned = {id(p) for own in optimizers(agent).values() for p in _given(own)}
+            owned = {id(p) for optimizer in optimizers(agent) for p in given_parameters(optimizer)}
             spare = [parameter for parameter in learnable(agent).values() if id(parameter) not in owned]
             kept = set(map(id, now))
             self._trained = _unique([*(p for p in self._trained if id(p) in kept), *now, *spare])
@@ -107,6 +108,7 @@ class Optimizer(nn.Module):
             self._rule = rule_of(self._stepper) if alike else None
         if self._rule is not None:
             self._stepper = FlatStep(self._rule, self._trained)
+        return self._trained
 
     def _built(self) -> torch.optim.Optimizer:
         name = self._class.__name__
@@ -198,55 +200,12 @@ def _parameters(agent: nn.Module, parts: tuple[str, ...]) -> Iterator[nn.Paramet
         yield from part.parameters() if isinstance(part, nn.Module) else [part]
 
 
-def _given(optimizer: Optimizer | torch.optim.Optimizer) -> list[nn.Parameter]:
+def optimizers(agent: nn.Module) -> list[Optimizer | torch.optim.Optimizer]:
+    return list(members(agent, (Optimizer, torch.optim.Optimizer)).values())
+
+
+def given_parameters(optimizer: Optimizer | torch.optim.Optimizer) -> list[nn.Parameter]:
+    """The parameters that an optimiser was handed, without any that it has adopted."""
     if isinstance(optimizer, Optimizer):
         return optimizer.given()
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
-
-
-def learnable(agent: nn.Module) -> dict[str, nn.Parameter]:
-    """All parameters, frozen ones too, but those of target networks."""
-    targets = (module for module in agent.modules() if getattr(module, "is_target", False))
-    followers = {id(parameter) for target in targets for parameter in target.parameters()}
-    return {name: parameter for name, parameter in agent.named_parameters() if id(parameter) not in followers}
-
-
-def members(agent: nn.Module, kinds: Any) -> dict[str, Any]:
-    """The instances of `kinds` in the attributes of an agent and its modules, also in a list or dict."""
-    found = {}
-    for path, module in agent.named_modules():
-        for name, value in vars(module).items():
-            inner = enumerate(value) if isinstance(value, (list, tuple)) else [("", value)]
-            for key, item in value.items() if isinstance(value, dict) else inner:
-                if isinstance(item, kinds):
-                    found[f"{path}.{name}.{key}".replace("._modules.", ".").strip(".")] = item
-    return found
-
-
-def optimizers(agent: nn.Module) -> dict[str, Optimizer | torch.optim.Optimizer]:
-    return members(agent, (Optimizer, torch.optim.Optimizer))
-
-
-def refuse_unowned(agent: nn.Module) -> None:
-    """Binds the agent's optimisers. A parameter that none of them has would never train, in silence."""
-    for name, parameter in agent.named_parameters():
-        if nn.parameter.is_lazy(parameter):
-            raise ConfigError(f"The agent's {name} is lazy. Call its module once in the agent's constructor.")
-    owned: set[int] = set()
-    for optimizer in optimizers(agent).values():
-        if isinstance(optimizer, Optimizer):
-            optimizer.bind()
-        owned.update(map(id, optimizer._trained if isinstance(optimizer, Optimizer) else _given(optimizer)))
-    seen = owned.union(map(id, agent.parameters()))
-    for name, module in members(agent, nn.Module).items():
-        if any(p.requires_grad and id(p) not in seen for p in module.parameters()):
-            raise ConfigError(
-                f"The agent's {name} is in a plain list or dict, so it would never train. Use nn.ModuleList "
-                "or nn.ModuleDict, or freeze it with requires_grad_(False)."
-            )
-    for name, parameter in learnable(agent).items():
-        if parameter.requires_grad and id(parameter) not in owned:
-            raise ConfigError(
-                f"No optimiser owns the agent's parameter {name}, so it would never train. Make it in the "
-                "agent's constructor, or freeze it with requires_grad_(False). Reset a layer in place."
-            )

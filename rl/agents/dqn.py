@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from rl.accel.optimizer import Optimizer
-from rl.agents.epsilon_greedy import Dueling as Dueling
 from rl.agents.epsilon_greedy import EpsilonGreedy as EpsilonGreedy
 from rl.agents.off_policy import ReplayAgent, UpdateSchedule
 from rl.core import checks
@@ -80,9 +79,9 @@ class DQN(ReplayAgent):
             )
             vars(self)["update"] = self.update_on_windows
 
-        ids = {"agent_id": True} if checks.flag("agent_id", agent_id) and spec.num_agents > 1 else {}
+        agent_id = checks.flag("agent_id", agent_id)
         self.policy = self.policy_class(
-            spec, self.q_net(net), dueling, normalize_observations, action_masks, **ids
+            spec, self.q_net(net), dueling, normalize_observations, action_masks, agent_id
         )
         self.target = Target(self.policy.q)
         self.optimizer = Optimizer.of(self, ("policy",), learning_rate, learning_rate_schedule, max_grad_norm)

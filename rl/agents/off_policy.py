@@ -277,6 +277,3 @@ def action_values(critics: nn.Module, features: Tensor, actions: Tensor) -> Tens
     """[critic, batch, agent]."""
     values: Tensor = critics(torch.cat([features, actions], -1))
     return values.squeeze(-1)
-
-
-Replay = UpdateSchedule  # Its name in release 0.1.

@@ -14,9 +14,10 @@ from rl.core.changes import Key
 from rl.core.rows import FINAL, Tensors, extra_fields, fresh_starts, now_and_next, valid_transitions, zeroed
 from rl.core.spec import EnvSpec
 from rl.nets.actions import NEVER, GaussianHead, action_mask, stochastic_head
+from rl.nets.layers import batch_norms
 from rl.nets.memory import Memory
 from rl.nets.mlp import Net
-from rl.nets.modes import batch_norms, evaluation_mode
+from rl.nets.modes import evaluation_mode
 from rl.nets.normalizers import RewardNormalizer
 from rl.nets.preprocessor import Preprocessor, forward_in_chunks
 from rl.ops import losses, returns
@@ -75,8 +76,6 @@ class StochasticPolicy(Policy):
         if self.memory is not None:
             outputs, _ = self.memory.forward(outputs, batch["carry.actor"][:, 0], batch["starts"], axis=1)
         return self.head.log_prob_and_entropy(self._allowed(outputs, batch), actions)
-
-    judged = log_prob_and_entropy  # Its name in release 0.1.
 
     def annotations(self, rows: Tensors) -> Tensors:
         # The learner could not work these out: under policy lag its weights have moved on.

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from rl.accel.optimizer import Optimizer, refuse_unowned
+from rl.accel.optimizer import Optimizer
+from rl.accel.ownership import refuse_unowned
 from rl.agents.off_policy import ReplayAgent
 from rl.agents.separate import separate_agents
 from rl.buffers.prioritized import LossAdjustedBuffer
@@ -24,8 +25,9 @@ from rl.core.seeding import Role, derived_seed
 from rl.core.spec import EnvSpec
 from rl.core.team import Team
 from rl.nets.factory import NetFactory
-from rl.nets.modes import batch_norms, is_shipped
+from rl.nets.layers import batch_norms
 from rl.nets.preprocessor import Preprocessor
+from rl.nets.shipped import is_shipped
 from rl.nets.target import refuse_stale_targets
 from rl.state.random_streams import seed_global_streams
 

@@ -17,7 +17,7 @@ from rl.core.errors import ConfigError
 from rl.core.spec import EnvSpec
 from rl.nets.factory import LAYERS, refuse_mixed_rows
 from rl.nets.mlp import MLP
-from rl.nets.modes import is_shipped
+from rl.nets.shipped import is_shipped
 
 
 def refuse_mistakes(agent: Agent, config: Config, spec: EnvSpec, overrides: Sequence[str]) -> None:

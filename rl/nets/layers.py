@@ -96,6 +96,11 @@ class NoisyLinear(nn.Linear):
         return self.noise.forward(inputs, super().forward(inputs))
 
 
+def batch_norms(net: nn.Module) -> list[nn.Module]:
+    """The layers that keep running statistics of their batches."""
+    return [module for module in net.modules() if getattr(module, "running_mean", None) is not None]
+
+
 def noisy_layers(net: nn.Module) -> list[WeightNoise]:
     return [module for module in net.modules() if isinstance(module, WeightNoise)]
 

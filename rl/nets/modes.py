@@ -7,24 +7,12 @@ from functools import partial
 
 from torch import nn
 
+from rl.nets.layers import batch_norms as batch_norms
+from rl.nets.shipped import is_shipped as is_shipped
+
 log = logging.getLogger(__name__)
 
 _KEPT = "_kept_in_evaluation_mode"  # The agent's attribute that lists such parts, so that checkpoints do too.
-# By name, since people save agents and networks of their own in these packages.
-_FILES = {
-    "agents": "a2c assessment critic crossq discrete_sac distributional dqn droq epochs epsilon_greedy "
-    "maddpg off_policy on_policy ppo pqn qmix qrdqn rainbow sac separate td3 td7 tqc vdn",
-    "nets": "actions cnn embeddings factory layers memory mlp normalizers preprocessor recurrent residual "
-    "target teams",
-    "accel": "optimizer",
-    "ops": "schedules",
-    "core": "agent changes",
-}
-_SHIPPED = frozenset(f"rl.{package}.{name}" for package, names in _FILES.items() for name in names.split())
-
-
-def is_shipped(kind: type) -> bool:
-    return kind.__module__ in _SHIPPED
 
 
 class TrainingMode:
@@ -137,8 +125,3 @@ def _in_training(module: nn.Module) -> list[nn.Module]:
     if not module.training:
         return []
     return [module, *(inner for child in module.children() for inner in _in_training(child))]
-
-
-def batch_norms(module: nn.Module) -> list[nn.Module]:
-    """The layers that keep statistics of their batches."""
-    return [inner for inner in module.modules() if getattr(inner, "running_mean", None) is not None]

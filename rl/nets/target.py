@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from rl.core.errors import ConfigError
-from rl.nets.modes import is_shipped
+from rl.nets.shipped import is_shipped
 
 
 class Target(nn.Module):

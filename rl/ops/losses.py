@@ -40,6 +40,3 @@ def explained_variance(values: Tensor, returns: Tensor, valid: Tensor) -> Tensor
     errors, weights = returns - values, valid / valid.sum().clamp_min(1e-8)
     residual = (errors - errors @ weights).square() @ weights
     return 1 - residual / ((returns - returns @ weights).square() @ weights).clamp_min(1e-8)
-
-
-shares = mask_weights  # Its name in release 0.1.

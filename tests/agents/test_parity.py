@@ -22,7 +22,7 @@ from rl.agents.td3 import TD3
 from rl.agents.tqc import TQC
 from rl.core.rows import valid_transitions
 from rl.nets import MLP
-from rl.nets.modes import batch_norms
+from rl.nets.layers import batch_norms
 from tests.probes import Sampler
 from tests.rollouts import Trial
 

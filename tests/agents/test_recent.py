@@ -16,7 +16,8 @@ from rl.compile.accelerator import Accelerator
 from rl.core.agent import Progress
 from rl.envs.gym import make_gym
 from rl.nets import MLP
-from rl.nets.modes import TrainingMode, batch_norms
+from rl.nets.layers import batch_norms
+from rl.nets.modes import TrainingMode
 from rl.runs.saved_policy import SavedPolicy
 from tests.commands import ROOT, SMALL, refusal, run_here, slow, train
 from tests.probes import Clock, Guess, Sampler

@@ -15,7 +15,7 @@ from rl.core.rows import real_steps, stacked, valid_transitions
 from rl.core.spec import EnvSpec
 from rl.core.team import Team
 from rl.nets.preprocessor import Preprocessor
-from rl.ops.returns import team_metrics
+from rl.ops.teams import team_metrics
 from rl.vec import SubEnvError, make_vec
 from rl.vec.host import HostEnvs
 from tests.commands import SMALL, refusal, rows, run_here, team_probe, train
