@@ -160,3 +160,15 @@ def difference(found: Space[Any], wanted: Space[Any], path: str = "", box_bounds
         return None
     comparable = type(found).__eq__ is not object.__eq__
     return f"{where}{found} against {wanted}" if comparable and found != wanted else None
+
+
+def encloses(wide: Space[Any], narrow: Space[Any]) -> bool:
+    """Whether the spaces differ only in Box bounds, and those of `wide` contain those of `narrow`."""
+    if difference(wide, narrow, box_bounds=False):
+        return False
+    pairs = zip(Layout(wide).leaves, Layout(narrow).leaves, strict=True)
+    return all(
+        (a.low <= b.low).all() and (a.high >= b.high).all()
+        for (_, a, _), (_, b, _) in pairs
+        if isinstance(a, spaces.Box) and isinstance(b, spaces.Box)
+    )

@@ -10,7 +10,7 @@ from gymnasium.vector.utils import batch_space
 
 from rl.core.bounds import brightest, is_read_by_dtype, needs_float64, read_by_dtype
 from rl.core.errors import ConfigError
-from rl.core.layout import Layout, Leaf, difference
+from rl.core.layout import Layout, Leaf, difference, encloses
 from rl.core.spaces import MASK, mask_size, space_from_json, space_to_json
 from rl.core.team import Team
 
@@ -160,7 +160,7 @@ def compare_spaces(trained: EnvSpec, other: EnvSpec, what: str) -> None:
             raise ConfigError(f"{what} has another {name} than the policy is for: {found}.")
     for ours, theirs in zip(trained.own_action_spaces, other.own_action_spaces, strict=True):
         rescaled = ours != trained.action_space  # A team's unequal Boxes, by the env's own bounds.
-        if (found := difference(theirs, ours)) and (rescaled or not _holds(theirs, ours)):
+        if (found := difference(theirs, ours)) and (rescaled or not encloses(theirs, ours)):
             raise ConfigError(
                 f"{what} has other bounds for its actions than the policy is for ({found}), so it would get "
                 "actions that are not meant for it. Give it the old bounds, and clip or rescale inside it."
@@ -176,17 +176,6 @@ def compare_spaces(trained: EnvSpec, other: EnvSpec, what: str) -> None:
             raise ConfigError(
                 f"{what} has {name} in {theirs}, and the policy is for {ours}. Scale it as in training."
             )
-
-
-def _holds(wide: Space[Any], narrow: Space[Any]) -> bool:
-    if difference(wide, narrow, box_bounds=False):
-        return False
-    pairs = zip(Layout(wide).leaves, Layout(narrow).leaves, strict=True)
-    return all(
-        (a.low <= b.low).all() and (a.high >= b.high).all()
-        for (_, a, _), (_, b, _) in pairs
-        if isinstance(a, spaces.Box) and isinstance(b, spaces.Box)
-    )
 
 
 def _fields(name: str, layout: Layout) -> dict[str, Leaf]:

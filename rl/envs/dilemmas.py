@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from rl.envs.gridworld import CLEAN, Gridworld
-from rl.envs.parallel import Unbatched
+from rl.envs.unbatched import Unbatched
 
 HARVEST = """
 ######################################

@@ -10,7 +10,7 @@ from gymnasium import spaces
 
 from rl.core.errors import ConfigError
 from rl.core.spaces import GOALS
-from rl.envs.layers import layers
+from rl.envs.wrapper_stack import layers
 
 log = logging.getLogger(__name__)
 

@@ -1,8 +1,11 @@
 """Gymnasium envs by id."""
 
+import contextlib
 import dataclasses
 import importlib
-from collections.abc import Mapping
+import sys
+import traceback
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import gymnasium
@@ -10,8 +13,7 @@ from gymnasium.envs import registration
 
 from rl.core import checks
 from rl.core.errors import ConfigError, SubEnvContractError, missing_extra, suggestion, unsuited_kwargs
-from rl.envs.contract import watch_first_calls
-from rl.envs.robotics import needs_older_mujoco
+from rl.envs.checks.api import watch_first_calls
 from rl.envs.teams import as_gymnasium
 from rl.envs.wrappers import WithActionMask, with_copies
 
@@ -85,3 +87,21 @@ def checked_env(env: object, index: int) -> gymnasium.Env[Any, Any]:
         fix = "Make the factory return one new gymnasium.Env or pettingzoo.ParallelEnv."
     kind = type(env).__name__
     raise SubEnvContractError(index, f"is no Gymnasium env: its factory returned {kind}. {fix}")
+
+
+@contextlib.contextmanager
+def needs_older_mujoco() -> Iterator[None]:
+    """Around an env's constructor. Names the cause of the package's bare assertion about a joint's type."""
+    try:
+        yield
+    except AssertionError as error:
+        *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+        theirs = frame.f_globals.get("__name__", "").startswith("gymnasium_robotics.")
+        if error.args or not theirs or "joint_type" not in frame.f_locals:
+            raise
+        robotics, mujoco = (sys.modules[name].__version__ for name in ("gymnasium_robotics", "mujoco"))
+        raise ConfigError(
+            f"Gymnasium-Robotics {robotics} cannot read this robot's joints under MuJoCo {mujoco}: from 3.12 "
+            "on, MuJoCo's joint types do not compare equal to NumPy's integers. MuJoCo 3.11 works: "
+            "pip install mujoco==3.11.0, in an environment of its own, since vec=mujoco needs 4.2."
+        ) from None

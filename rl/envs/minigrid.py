@@ -12,7 +12,7 @@ from gymnasium import spaces
 
 from rl.core import checks
 from rl.core.errors import needs_extra
-from rl.envs.contract import BreachError
+from rl.envs.checks.api import BreachError
 from rl.envs.gym import make_gym
 
 os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")

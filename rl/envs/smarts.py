@@ -48,7 +48,7 @@ class Smarts(ParallelEnv):  # type: ignore[misc]
         self.action_spaces = {agent: spaces.Discrete(len(ACTIONS)) for agent in self.possible_agents}
         settings = checks.whole("max_episode_steps", max_episode_steps), checks.flag("odometer", odometer)
         self._child = Child("smarts", _serve, environment={"PYTHONHASHSEED": "0"})
-        self._ask(scenario, self.possible_agents, *settings)
+        self._ask(scenario, self.possible_agents, FEATURES, *settings)
 
     def _ask(self, *message: Any) -> Any:
         self._child.channel.send(message)
@@ -73,7 +73,7 @@ class Smarts(ParallelEnv):  # type: ignore[misc]
         return self._ask("reset", seed)
 
     def step(self, actions: dict[str, int]) -> Any:
-        return self._ask("step", actions)
+        return self._ask("step", {agent: ACTIONS[action] for agent, action in actions.items()})
 
     def close(self) -> None:
         end_children([self._child], grace=10.0)
@@ -83,7 +83,7 @@ def _serve(channel: Channel) -> None:
     """Each answer is what failed, the cars in play, and the result."""
     with contextlib.ExitStack() as cleanup:
         try:
-            from rl.envs.smarts_road import Road
+            from rl.envs.smarts_process import Road
 
             road = Road(cleanup, *channel.receive())
             channel.send(("", [], None))

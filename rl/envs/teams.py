@@ -17,7 +17,7 @@ from rl.core.errors import ConfigError, unsuited_kwargs
 from rl.core.outcomes import SUCCESS_KEYS, SUCCESS_ONCE_RATE
 from rl.core.spaces import MASK
 from rl.core.team import Team
-from rl.envs.contract import BreachError, numbers, one_flag, one_number, watch_first_calls
+from rl.envs.checks.api import BreachError, numbers, one_flag, one_number, watch_first_calls
 from rl.envs.wrappers import with_copies
 
 FLAGS = ("terminated", "truncated", "alive")

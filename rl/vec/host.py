@@ -20,7 +20,7 @@ from rl.envs.teams import FLAGS
 from rl.state.env_streams import Streams
 from rl.state.global_streams import Kept
 from rl.state.thread_turns import Turns
-from rl.vec.block import Factory
+from rl.vec.backends.block import Factory
 from rl.vec.make import make_vec
 from rl.vec.snapshots.calls import not_restored
 from rl.vec.snapshots.env import Restore, restorable

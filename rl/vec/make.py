@@ -11,10 +11,10 @@ from rl.core import checks
 from rl.core.errors import ArgumentError
 from rl.envs.gym import make_gym
 from rl.system.resources import own_cores
-from rl.vec.base import Batching, BlockVectorEnv
-from rl.vec.block import Factory
-from rl.vec.local import SyncVectorEnv, ThreadVectorEnv
-from rl.vec.subproc import SubprocVectorEnv
+from rl.vec.backends.base import Batching, BlockVectorEnv
+from rl.vec.backends.block import Factory
+from rl.vec.backends.local import SyncVectorEnv, ThreadVectorEnv
+from rl.vec.backends.subproc import SubprocVectorEnv
 
 
 def make_vec(

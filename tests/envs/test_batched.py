@@ -11,7 +11,8 @@ from rl.core.rows import stacked, valid_transitions
 from rl.envs import classic
 from rl.envs.batched import TorchSimulator
 from rl.system.recipe import Recipe
-from rl.vec.device import AutoresetEnvs, make_device_envs
+from rl.vec.device import make_device_envs
+from rl.vec.device.autoreset import AutoresetEnvs
 from tests.commands import SMALL, refusal, resume, train
 from tests.probes import UNIT
 from tests.rollouts import CPU

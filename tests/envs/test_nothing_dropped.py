@@ -12,7 +12,7 @@ from pettingzoo.utils.wrappers import DelayObservationParallelV1
 import rl
 from rl.core.errors import ConfigError, TrainingError
 from rl.core.rows import stacked, valid_transitions
-from rl.envs.contract import BreachError
+from rl.envs.checks.api import BreachError
 from rl.envs.minigrid import make_minigrid
 from rl.envs.team_wrappers import AlwaysPresent
 from rl.envs.teams import TeamEnv, make_pettingzoo

@@ -9,7 +9,7 @@ import torch
 from gymnasium import wrappers
 
 from rl.core.errors import ConfigError, SubEnvContractError
-from rl.envs.check import check_env
+from rl.envs.checks.random_play import check_env
 from rl.envs.gym import make_gym
 from rl.vec import make_vec
 from tests.commands import refusal, slow, train

@@ -19,7 +19,7 @@ from rl.envs.highway import make_highway
 from rl.envs.mpe import make_mpe
 from rl.envs.spread import SimpleSpread
 from rl.envs.vizdoom import Doom
-from rl.vec.device import AutoresetEnvs
+from rl.vec.device.autoreset import AutoresetEnvs
 from rl.vec.host import HostEnvs
 from tests.commands import SMALL, Started, has_logged, resume, rows, run_here, slow, summary, train, until
 from tests.rollouts import CPU

@@ -6,7 +6,7 @@ from gymnasium import spaces, wrappers
 
 import rl
 from rl.core.errors import ConfigError
-from rl.envs.wrapped import Wrapped
+from rl.envs.config_wrappers import Wrapped
 from rl.system.recipe import Recipe
 from tests.commands import SMALL, probe, refusal, resume, rows, run_here, slow, team_probe, train
 from tests.envs.playing import opened, resumed

@@ -382,7 +382,7 @@ def test_without_shared_counts_every_message_takes_the_pipe(tmp_path):
     """The way that Windows and processors other than x86 go."""
     (tmp_path / "sitecustomize.py").write_text("import platform\nplatform.machine = lambda: 'arm64'\n")
     code = (
-        "from rl.vec import mailbox; assert not mailbox.COUNTED\n"
+        "from rl.vec.backends import mailbox; assert not mailbox.COUNTED\n"
         "from tests.vec.test_contract import *\n"
         "check_against_hand('subproc', AutoresetMode.NEXT_STEP, SPACES['dict'], UNIT, 3, 3, 0)\n"
         "with make_vec(Clock, 3, 'subproc') as envs: envs.reset(); assert envs.step(ZEROS)[1].all()"

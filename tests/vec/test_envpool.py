@@ -18,8 +18,8 @@ from rl.core.rows import real_steps, stacked
 from rl.envs.atari import make_atari
 from rl.system.recipe import Recipe
 from rl.vec.envpool import EnvPoolEnvs
+from rl.vec.envpool.tasks import make_pool, pool_task
 from rl.vec.host import HostEnvs
-from rl.vec.pool_tasks import make_pool, pool_task
 from tests.commands import ROOT, SMALL, refusal, resume, rows, slow, train
 from tests.rollouts import CPU
 

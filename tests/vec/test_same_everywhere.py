@@ -219,7 +219,7 @@ with rl.vec.make_vec("HalfCheetah-v5", backend="{}") as envs:
 _UNSTABLE = """
 import torch
 from rl.vec.envpool import EnvPoolEnvs
-from rl.vec.pool_tasks import pool_task
+from rl.vec.envpool.tasks import pool_task
 envs = EnvPoolEnvs(pool_task("Hopper-v5", {"reset_noise_scale": 1e12}), torch.device("cpu"), 1)
 envs.reset([0])
 envs.step(torch.zeros(1, 1, 3))

@@ -16,9 +16,8 @@ from rl.core.spaces import MASK
 from rl.core.spec import EnvSpec
 from rl.envs.teams import FLAGS, OUTCOMES
 from rl.system.shared import packed_arrays, packed_size
-from rl.vec.info_fields import info_fields, outcomes
-from rl.vec.precision import WATCHED_STEPS, Precision
-from rl.vec.successes import Successes
+from rl.vec.tensors.checks import WATCHED_STEPS, Precision
+from rl.vec.tensors.from_infos import Successes, info_fields, outcomes
 
 
 class VectorTensors:

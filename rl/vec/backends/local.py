@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from rl.system.shared import Arrays, Shapes
-from rl.vec.base import Arguments, Batching, BlockVectorEnv
-from rl.vec.block import Block, Env, Factory
-from rl.vec.faults import hung, patience
+from rl.vec.backends.base import Arguments, Batching, BlockVectorEnv
+from rl.vec.backends.block import Block, Env, Factory
+from rl.vec.backends.faults import hung, patience
 
 
 class _LocalVectorEnv(BlockVectorEnv):

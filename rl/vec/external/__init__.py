@@ -17,20 +17,20 @@ from rl.core.errors import ConfigError, SubEnvContractError, warn_once
 from rl.core.layout import MisfitError
 from rl.core.rows import FINAL, Tensors
 from rl.core.spec import EnvSpec
-from rl.envs.contract import as_array
-from rl.envs.layers import layers, saves_itself, time_limit
-from rl.envs.robotics import needs_older_mujoco
-from rl.envs.wrapped import refuse_running_statistics, running_statistics
+from rl.envs.checks.api import as_array
+from rl.envs.checks.running_statistics import refuse_running_statistics, statistics_message
+from rl.envs.gym import needs_older_mujoco
+from rl.envs.wrapper_stack import layers, saves_itself, time_limit
 from rl.envs.wrappers import frame_stack
 from rl.state.env_streams import Streams
-from rl.vec.base import BlockVectorEnv
-from rl.vec.gymnasium_vectors import copying_in_children, keep_what_is_given
-from rl.vec.info_fields import info_fields
-from rl.vec.infos import detached
-from rl.vec.last_steps import MaskOption, as_columns, entry, of_the_step, overlaid
-from rl.vec.masked_rewards import MaskedRewards
+from rl.vec.backends.base import BlockVectorEnv
+from rl.vec.backends.infos import detached
+from rl.vec.external.final_steps import MaskOption, as_columns, entry, of_the_step, overlaid
+from rl.vec.external.gymnasium_patches import copying_in_children, keep_what_is_given
 from rl.vec.snapshots.calls import FIX, not_restored
 from rl.vec.tensors import VectorTensors
+from rl.vec.tensors.checks import MaskedRewards
+from rl.vec.tensors.from_infos import info_fields
 
 _OF_SINGLE_ENVS = (SyncVectorEnv, gymnasium.vector.AsyncVectorEnv, BlockVectorEnv)
 _STATELESS = (wrappers.ClipAction, wrappers.RescaleAction, wrappers.ClipReward, wrappers.FlattenObservation)
@@ -271,7 +271,7 @@ def _inner_layers(vec: Any) -> list[Any]:
     if isinstance(vec, _OF_SINGLE_ENVS) and any(vec.call("has_wrapper_attr", "update_running_mean")):
         what = "observation" if any(vec.call("has_wrapper_attr", "obs_rms")) else "reward"
         if any(vec.get_attr("update_running_mean")):
-            raise ConfigError(running_statistics(f"Normalize{what.title()}", what))
+            raise ConfigError(statistics_message(f"Normalize{what.title()}", what))
     return []
 
 

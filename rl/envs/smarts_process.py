@@ -17,8 +17,6 @@ from smarts.core.scenario import Scenario
 from smarts.env.gymnasium.hiway_env_v1 import HiWayEnvV1
 from smarts.sstudio import sstypes
 
-from rl.envs.smarts import ACTIONS, FEATURES
-
 _SIGHT = 50.0  # Metres within which an agent sees other cars.
 _LEADS_TO = (0, 0, 1)  # In `lane_drop`, the two right lanes merge.
 _MOST_VARIATIONS = 1000  # Of a scenario's traffic and missions, whose number grows as a factorial.
@@ -28,13 +26,19 @@ class Road:
     """`agents` are the cars in play."""
 
     def __init__(
-        self, cleanup: contextlib.ExitStack, scenario: str, cars: list[str], limit: int, odometer: bool
+        self,
+        cleanup: contextlib.ExitStack,
+        scenario: str,
+        cars: list[str],
+        width: int,
+        limit: int,
+        odometer: bool,
     ) -> None:
         _seed(0)
         if scenario == "lane_drop":
             scenario = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="lane_drop"))
             _build_lane_drop(Path(scenario), len(cars))
-        self._scenario, self._cars, self._odometer = scenario, cars, odometer
+        self._scenario, self._cars, self._width, self._odometer = scenario, cars, width, odometer
         self._interface = AgentInterface.from_type(
             AgentType.Laner,
             max_episode_steps=limit,
@@ -71,10 +75,12 @@ class Road:
     def _observe(self, observations: dict[str, Any]) -> dict[str, np.ndarray]:
         for agent, seen in observations.items():  # SMARTS' `distance_travelled` is of the last step alone.
             self._metres[agent] = self._odometer * self._metres[agent] + seen.distance_travelled
-        return {agent: _features(seen, self._metres[agent]) for agent, seen in observations.items()}
+        return {
+            agent: _features(seen, self._metres[agent], self._width) for agent, seen in observations.items()
+        }
 
-    def step(self, actions: dict[str, int]) -> Any:
-        observations, rewards, done, _, _ = self._env.step({a: ACTIONS[n] for a, n in actions.items()})
+    def step(self, actions: dict[str, str]) -> Any:
+        observations, rewards, done, _, _ = self._env.step(actions)
         self.agents = [agent for agent in observations if not done[agent]]
         while not self.agents and not done["__all__"]:  # Some have yet to enter.
             joining, _, later, _, _ = self._env.step({})
@@ -101,9 +107,9 @@ def _only_out_of_time(events: Any) -> bool:
     return bool(events.reached_max_episode_steps) and not any(others)
 
 
-def _features(observation: Any, metres: float) -> np.ndarray:
+def _features(observation: Any, metres: float, width: int) -> np.ndarray:
     """The car in its lane, and then each neighbour: present, ahead, to the left, and its relative speed."""
-    ego, features = observation.ego_vehicle_state, np.zeros(FEATURES, np.float32)
+    ego, features = observation.ego_vehicle_state, np.zeros(width, np.float32)
     here = np.array(ego.position[:2])
     features[:3] = ego.speed, ego.steering, metres
     if paths := observation.waypoint_paths:

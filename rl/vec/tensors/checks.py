@@ -1,10 +1,13 @@
-"""Notices float64 observations whose changes are too small for float32, which training stores them in."""
+"""Checks that stop a run whose agent cannot see part of its observations or rewards."""
 
+import math
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 
 from rl.core.errors import TrainingError
+from rl.core.rows import Tensors, real_steps, valid_or_timed_out
 from rl.core.spec import EnvSpec
 
 WATCHED_STEPS = 64
@@ -49,3 +52,35 @@ class Precision:
                     "which float32 cannot tell apart. Give its Box a bound near those values, so that they "
                     "are counted from there, or subtract the offset in the env."
                 )
+
+
+_ENOUGH = 10  # Fewer may be a rare reward that happened to come on a last step.
+
+
+class MaskedRewards:
+    """Leaving such a step out costs one sample, if it is a step like any other. If the env pays for the
+    time-out itself, it costs the task. So this stops the run once those rewards lie far outside all others.
+    """
+
+    def __init__(self, env: str, fix: str) -> None:
+        self._env, self._fix = env, fix
+        self._low, self._high, self._unlike = math.inf, -math.inf, 0
+
+    def check(self, rows: Tensors) -> None:
+        rewards, learned = rows["rewards"][1:], valid_or_timed_out(rows)
+        if (others := rewards[learned]).numel():
+            low, high = others.aminmax()
+            self._low, self._high = min(self._low, float(low)), max(self._high, float(high))
+        if others.numel() < rewards.numel():
+            self._count(rewards[real_steps(rows) & ~learned])
+
+    def _count(self, masked: Tensor) -> None:
+        margin = max(self._high - self._low, 0)
+        unlike = masked[(masked < self._low - margin) | (masked > self._high + margin)]
+        self._unlike += int(unlike.count_nonzero())  # To miss a reward of 0 loses nothing.
+        if self._unlike >= _ENOUGH:
+            raise TrainingError(
+                f"{self._env} pays rewards at its time-outs, such as {unlike[unlike != 0][0]:g}, that no "
+                "other step comes near. They cannot be learned from without the episode's last observation. "
+                f"{self._fix}"
+            )

@@ -17,8 +17,8 @@ import numpy as np
 from gymnasium import spaces
 
 from rl.core.layout import Layout
-from rl.envs.contract import as_array
-from rl.envs.layers import is_known, layers
+from rl.envs.checks.api import as_array
+from rl.envs.wrapper_stack import is_known, layers
 from rl.state.global_streams import Kept
 from rl.state.memento import Memento, undone
 

@@ -14,7 +14,7 @@ from rl.core.rows import Tensors
 from rl.core.spec import EnvSpec, FrameStack
 from rl.system.mujoco_log import no_log_file_in_envpool
 from rl.system.resources import own_cores
-from rl.vec.pool_tasks import NO_LIMIT, PoolTask, make_pool
+from rl.vec.envpool.tasks import NO_LIMIT, PoolTask, make_pool
 from rl.vec.snapshots.calls import not_restored
 from rl.vec.tensors import VectorTensors
 

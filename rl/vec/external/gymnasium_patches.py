@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, async_vector_env
 
-from rl.vec.infos import detached
+from rl.vec.backends.infos import detached
 
 _PACKING = threading.RLock()
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import gymnasium
 
-from rl.vec.block import Block, Env
+from rl.vec.backends.block import Block, Env
 
 
 class ChildBlock(Block):

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from rl.core.layout import Layout
-from rl.vec.infos import merged
+from rl.vec.backends.infos import merged
 
 
 def entry(batch: Any, index: int, layout: Layout) -> Any:

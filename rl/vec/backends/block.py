@@ -13,11 +13,10 @@ from gymnasium.vector import AutoresetMode
 
 from rl.core.errors import ManyfoldError, SubEnvAttributeError, SubEnvContractError, SubEnvError
 from rl.core.layout import Layout, MisfitError
-from rl.envs.contract import BreachError, one_flag, one_number, wrong_step
-from rl.envs.gym import checked_env
-from rl.envs.robotics import needs_older_mujoco
+from rl.envs.checks.api import BreachError, one_flag, one_number, wrong_step
+from rl.envs.gym import checked_env, needs_older_mujoco
 from rl.system.shared import Arrays
-from rl.vec.infos import Infos, Table, detached, table
+from rl.vec.backends.infos import Infos, Table, detached, table
 
 Env = gymnasium.Env[Any, Any]
 Factory = Callable[[], Env]

@@ -15,11 +15,11 @@ from rl.system.channel import encoded
 from rl.system.process import Child, end_children
 from rl.system.shared import Arrays, Shapes, SharedMemory
 from rl.system.stalls import Stalls
-from rl.vec import child
-from rl.vec.base import Arguments, Batching, BlockVectorEnv
-from rl.vec.block import Factory
-from rl.vec.faults import hung, patience
-from rl.vec.mailbox import Mailbox, Watch, cell_shapes
+from rl.vec.backends import child
+from rl.vec.backends.base import Arguments, Batching, BlockVectorEnv
+from rl.vec.backends.block import Factory
+from rl.vec.backends.faults import hung, patience
+from rl.vec.backends.mailbox import Mailbox, Watch, cell_shapes
 
 log = logging.getLogger(__name__)
 

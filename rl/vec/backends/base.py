@@ -14,9 +14,9 @@ from gymnasium.vector.utils import batch_differing_spaces, batch_space
 from rl.core.errors import SubEnvContractError, SubEnvError
 from rl.core.layout import Layout, MisfitError, difference
 from rl.system.shared import Arrays, Shapes
-from rl.vec.block import Description, Extras, Factory, Loose
-from rl.vec.faults import as_raised
-from rl.vec.infos import Infos, merged, merged_tables, table_rows
+from rl.vec.backends.block import Description, Extras, Factory, Loose
+from rl.vec.backends.faults import as_raised
+from rl.vec.backends.infos import Infos, merged, merged_tables, table_rows
 
 Arguments = Sequence[tuple[Any, ...]]  # One tuple for each block.
 Step = tuple[Any, np.ndarray, np.ndarray, np.ndarray, dict[str, Any]]

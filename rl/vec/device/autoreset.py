@@ -1,0 +1,196 @@
+"""Steps a `TorchEnv`. Episodes restart by masks, so no step waits for the device."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rl.compile.accelerator import Scan, as_scan
+from rl.core.agent import Accelerate
+from rl.core.rows import Tensors
+from rl.envs.batched import TorchEnv
+from rl.state.random_streams import restore_generator
+from rl.vec.device.base import DeviceEnvs, cloned
+from rl.vec.snapshots.attributes import Attributes, differences, scan
+from rl.vec.snapshots.calls import find_method, listed, not_restored
+
+
+class AutoresetEnvs(DeviceEnvs):
+    """A `TorchEnv` with Gymnasium's next-step autoreset, done by masks.
+
+    With `stagger`, each first episode is cut short by a random amount. Otherwise all sub-envs
+    would share one clock, and a short rollout would see only one phase of an episode.
+    """
+
+    def __init__(
+        self,
+        rules: TorchEnv,
+        num_envs: int,
+        device: torch.device,
+        stagger: bool,
+        rebuild: Callable[[], Any] | None = None,
+    ) -> None:
+        super().__init__(rules, num_envs, device, rebuild)
+        self._stagger = stagger
+        self.spec = dataclasses.replace(self.spec, staggered=stagger and bool(rules.max_episode_steps))
+        self._attributes: Attributes | None = None
+        self._called = False
+        self._scan: Scan | None = None
+        self._ahead: list[Tensor] = []  # Uniforms for the next steps, the last first.
+        self._accelerated: Callable[..., Any] = self._advance
+        self._generator, self._host_generator = torch.Generator(device), np.random.default_rng(0)
+
+    @property
+    def _rules(self) -> TorchEnv:
+        return self._env
+
+    def _uniforms(self, *counts: int) -> Tensor:
+        """[..., count, env], so that each of an env's draws is one dense column once transposed."""
+        shape = (*counts, self.spec.num_envs)
+        if self._device.type == "cpu":  # Torch's generator would take a third of a step.
+            return torch.from_numpy(self._host_generator.random(shape, np.float32))
+        return torch.rand(shape, generator=self._generator, device=self._device)
+
+    def reset(self, seeds: list[int]) -> Tensors:
+        with self._streams:
+            self._start(seeds[0])
+            self._watch_attributes()
+            return self._reset(seeds)
+
+    def _watch_attributes(self) -> None:
+        if self._attributes is None:
+            self._attributes = Attributes(self._env)
+
+    def _reset(self, seeds: list[int]) -> Tensors:
+        self._generator.manual_seed(seeds[0])
+        self._host_generator = np.random.default_rng(seeds[0])
+        self._state = cloned(self._rules.start(self._uniforms(self._rules.num_uniforms).T))
+        spread = (self._rules.max_episode_steps or 0) * self._stagger
+        self._clocks, self._finished = (self._uniforms(1)[0] * spread).int(), self._no
+        rewards = self._no.unsqueeze(1).expand(-1, self.spec.num_agents) if self.spec.team else self._no
+        return cloned(self._checked(self._observed(self._state, rewards, self._no, self._no, ~self._no)))
+
+    def _observed(
+        self, state: Tensors, rewards: Tensor, terminated: Tensor, truncated: Tensor, first: Tensor
+    ) -> Tensors:
+        spec, observations = self.spec, self._rules.observe(state)
+        if spec.team is None:
+            return self._tensors(observations, rewards, terminated, truncated, first)
+        flags = {"terminated": terminated, "truncated": truncated, "first": first}
+        flags["alive"] = ~(terminated | truncated)
+        step = {name: flag.unsqueeze(1).repeat(1, spec.num_agents) for name, flag in flags.items()}
+        states = spec.state_layout.split(self._rules.global_state(state, observations))
+        parts = *spec.layout.split(observations), *(part.unsqueeze(1) for part in states)
+        step |= {
+            name: part.to(dtype) for (name, dtype), part in zip(self._dtypes.items(), parts, strict=True)
+        }
+        return step | {"rewards": rewards.float()}
+
+    def step(self, env_actions: Tensor) -> Tensors:
+        self._steps += 1
+        uniforms = self._ahead.pop() if self._ahead else self._uniforms(self._rules.num_uniforms)
+        with self._streams:
+            self._state, self._clocks, self._finished, step = self._accelerated(
+                self._state, self._clocks, self._finished, env_actions, uniforms
+            )
+        return step
+
+    def unroll(self, act: Callable[..., Any], step: Tensors, carry: Tensors, noises: Tensor) -> Any:
+        """A whole rollout in one call: the last step and carry, then the earlier ones and the actions.
+
+        None if it cannot be traced. The caller then takes those steps one by one.
+        """
+        uniforms = self._uniforms(len(noises), self._rules.num_uniforms)
+        held = self._state, self._clocks, self._finished, step, carry
+        if not (scanned := self._scan and self._scan(held, [noises, uniforms], act)):
+            self._ahead = list(reversed(uniforms.unbind()))
+            return None
+        (self._state, self._clocks, self._finished, step, carry), stacks = scanned
+        self._steps += len(noises)
+        return step, carry, stacks
+
+    def _scan_step(
+        self, held: tuple[Any, ...], draws: list[Tensor], act: Callable[..., Any]
+    ) -> tuple[Any, Any]:
+        state, clocks, finished, step, carry = held
+        actions, env_actions, next_carry = act(step, carry, draws[0])
+        return (*self._advance(state, clocks, finished, env_actions, draws[1]), next_carry), (
+            step,
+            carry,
+            actions,
+        )
+
+    def _advance(
+        self, state: Tensors, clocks: Tensor, finished: Tensor, actions: Tensor, uniforms: Tensor
+    ) -> tuple[Tensors, Tensor, Tensor, Tensors]:
+        # A sub-env either starts or advances, so the two can share the draws.
+        fresh, actions = self._rules.start(uniforms.T), self._actions(actions.clone())  # It may write there.
+        moved, rewards, terminated = self._rules.advance(state, actions, uniforms.T)
+        state = {
+            name: torch.where(finished.view(-1, *[1] * (field.ndim - 1)), field, moved[name])
+            for name, field in fresh.items()
+        }
+        clocks = (clocks + 1).masked_fill(finished, 0)
+        terminated = terminated.bool() & ~finished
+        truncated = clocks >= (self._rules.max_episode_steps or 2**31 - 1)
+        rewards = rewards.masked_fill(finished.unsqueeze(1) if self.spec.team else finished, 0)
+        step = self._observed(state, rewards, terminated, truncated, finished)
+        step |= cloned({name: step[name] for name in self._dtypes})
+        return state, clocks, terminated | truncated, step
+
+    def accelerate(self, wrap: Accelerate) -> None:
+        self._accelerated = wrap(self._advance)
+        self._scan = as_scan(
+            wrap, self._scan_step, may_draw=False
+        )  # The env and the policy have different streams.
+
+    def call(self, method: str, /, *args: Any, **kwargs: Any) -> list[Any]:
+        function = find_method(self._env, method)
+        self._called = True
+        self._watch_attributes()
+        with self._streams:
+            return [function(*args, **kwargs)]
+
+    def state_dict(self) -> dict[str, Any]:
+        with self._streams:
+            state = self._common_state()
+        if self._attributes is not None:
+            now = scan(self._env)
+            changed = self._attributes.changed(scan(self._env, saving=True))
+            state |= {"attributes": changed, "digests": now.digests(), "called": self._called}
+        return state | {
+            "state": self._state,
+            "clocks": self._clocks,
+            "finished": self._finished,
+            "generator": self._generator.get_state(),
+            "host_generator": self._host_generator.bit_generator.state,
+        }
+
+    def restore(self, state: dict[str, Any], seeds: list[int]) -> list[str]:
+        with self._streams:
+            self._start(state.get("seed", seeds[0]), state.get("first_seed"))
+            self._streams.load_state_dict(state.get("streams", {}))
+        self._steps = state["steps"]
+        self._state = {name: field.to(self._device) for name, field in state["state"].items()}
+        self._clocks, self._finished = state["clocks"].to(self._device), state["finished"].to(self._device)
+        restore_generator(self._generator, state["generator"])
+        self._host_generator.bit_generator.state = state["host_generator"]
+        self._called = state.get("called", False)
+        self._watch_attributes()
+        if self._attributes is None or "attributes" not in state:
+            unsaved = self._rebuild is not None and "first_seed" not in state
+            return [not_restored("the checkpoint lacks what the env's constructor drew")] if unsaved else []
+        self._attributes.load(dict(state["attributes"]))
+        now = scan(self._env)  # What cannot be read is constant by contract, unless a call changed it.
+        lost = differences(state["digests"], now.digests()) + (now.opaque if self._called else [])
+        return (
+            [not_restored(f"{listed(lost)}. Keep what changes in the state, or in plain data")]
+            if lost
+            else []
+        )
+
+    def close(self) -> None:
+        pass
