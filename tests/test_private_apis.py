@@ -16,7 +16,7 @@ from rl.compile.cpp import blas
 from rl.config.composing import initialized
 from rl.core.errors import ConfigError
 from rl.nets.actions import BoxScaler
-from rl.state import global_streams
+from rl.state import random_streams
 from rl.state.values import attributes
 from rl.study.search import reopened
 
@@ -68,8 +68,8 @@ def test_torch_moves_a_modules_own_tensors_through_apply():
 
 def test_the_global_streams_can_be_read_in_place():
     """If this fails, envs run more slowly but give the same results."""
-    assert global_streams.torch_head() is not None
-    assert global_streams._VIEWS is not None
+    assert random_streams.torch_head() is not None
+    assert random_streams._VIEWS is not None
 
 
 def test_gymnasium_keeps_a_generator_and_a_clock_where_snapshots_look():

@@ -9,8 +9,8 @@ from typing import Any, Self
 import numpy as np
 
 from rl.core.seeding import Role
-from rl.state import global_streams
-from rl.state.global_streams import Kept, read, read_again, write
+from rl.state import random_streams
+from rl.state.random_streams import global_streams_kept, read, read_again, write
 from rl.system.imports import AroundImport
 
 Mark = tuple[tuple[Any, ...], list[Any] | None]  # Torch's states are None until it is drawn from.
@@ -26,24 +26,24 @@ class Streams:
 
     def __init__(self) -> None:
         """They are seeded when first entered, since another thread's may be in place now."""
-        self._kept = Kept()
+        self._kept = global_streams_kept()
         self._state: tuple[Any, ...] = ()
 
     def seed(self, seed: int, building: bool = False) -> None:
         """A constructor gets other draws than the episodes that follow it."""
         sequence = np.random.SeedSequence(seed, spawn_key=(int(Role.GLOBAL_STREAMS), int(building)))
         python, numpy, self._torch_seed = sequence.generate_state(3).tolist()
-        global_streams.seed(python, numpy)
+        random_streams.seed_python_and_numpy(python, numpy)
         self._state = self._seeded = read()
         self._loaded: list[np.ndarray] | None = None
         self._seed_torch()
 
     def _seed_torch(self) -> None:
         global _without_torch
-        self._generators = generators = global_streams.torch_generators()
+        self._generators = generators = random_streams.torch_generators()
         self._torch = self._torch_seeded = [g.manual_seed(self._torch_seed).get_state() for g in generators]
         # Until the head changes, the whole state need not be read back after each step.
-        self._head = global_streams.torch_head() if len(generators) == 1 else None
+        self._head = random_streams.torch_head() if len(generators) == 1 else None
         self._entered_head = bytes(self._head or b"")
         if not generators:
             _without_torch = self
@@ -118,7 +118,7 @@ class Streams:
             words, version, reserve = saved["python"]
             random.setstate((version, tuple(words.tolist()), reserve))
         if "numpy" in saved:
-            global_streams.NUMPY.set_state(("MT19937", *saved["numpy"]))
+            random_streams.NUMPY.set_state(("MT19937", *saved["numpy"]))
         self._loaded = saved.get("torch")
         self._seed_torch()
 

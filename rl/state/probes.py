@@ -11,8 +11,8 @@ from torch import nn
 from rl.core.agent import Policy
 from rl.core.envs import INFO
 from rl.core.rows import FINAL, Tensors
-from rl.state.memento import undone
 from rl.state.random_streams import global_streams_kept, seed_global_streams
+from rl.state.rollback import undone
 
 Probe = dict[str, Any]  # Its `step`, its `carry`, whether it is `noisy`, and the policy's `answers`.
 

@@ -24,7 +24,7 @@ from gymnasium import Space
 
 from rl.envs.contract import FirstCall, as_array
 from rl.envs.layers import saves_itself
-from rl.state import global_streams
+from rl.state import random_streams
 
 Tree = Any
 Path = tuple[Any, ...]
@@ -232,7 +232,7 @@ def _name(value: Any) -> str | None:
         return repr(value)
     kind = type(value)
     harmless = isinstance(value, _NO_STATE)
-    is_global = value is global_streams.PYTHON or value is global_streams.NUMPY
+    is_global = value is random_streams.PYTHON or value is random_streams.NUMPY
     return kind.__name__ if harmless or is_global or kind.__name__ == "EnvSpec" else None
 
 

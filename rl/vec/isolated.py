@@ -12,7 +12,7 @@ from rl.envs.layers import is_quiet
 from rl.envs.teams import TeamEnv, as_gymnasium
 from rl.envs.wrappers import FlatActions
 from rl.state.env_streams import Streams
-from rl.state.thread_turns import Turns
+from rl.state.stream_lock import StreamLock
 
 
 class Isolation:
@@ -21,8 +21,8 @@ class Isolation:
     It leaves them in place afterwards, so whoever else uses the global streams keeps theirs with `Kept`.
     """
 
-    def __init__(self, make: Callable[[], Any], turns: Turns | None = None) -> None:
-        self.streams, self.turns, self.quiet = Streams(), turns, False
+    def __init__(self, make: Callable[[], Any], lock: StreamLock | None = None) -> None:
+        self.streams, self.lock, self.quiet = Streams(), lock, False
         self.info_shapes: dict[str, tuple[int, ...]] = {}
         self._make = make
         self.env: Any = self.run(self._built)
@@ -53,8 +53,8 @@ class Isolation:
     def run(self, function: Callable[..., Any], *arguments: Any) -> Any:
         if self.quiet:
             return function(*arguments)
-        if self.turns is not None:
-            return self.turns.run(self.streams, partial(function, *arguments))
+        if self.lock is not None:
+            return self.lock.run(self.streams, partial(function, *arguments))
         self.streams.enter()
         try:
             return function(*arguments)
@@ -62,8 +62,8 @@ class Isolation:
             self.streams.leave()
 
     def step(self, action: Any) -> Any:
-        if self.turns is not None:
-            return self.turns.run(self.streams, partial(self.env.step, action), is_step=True)
+        if self.lock is not None:
+            return self.lock.run(self.streams, partial(self.env.step, action), is_step=True)
         self.streams.enter()
         result = self.env.step(action)
         self.streams.leave()
@@ -72,4 +72,4 @@ class Isolation:
     @property
     def has_streams(self) -> bool:
         """Whether `run` puts them in place."""
-        return not self.quiet and not (self.turns and self.turns.ended)
+        return not self.quiet and not (self.lock and self.lock.ended)

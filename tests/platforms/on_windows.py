@@ -12,8 +12,8 @@ from pathlib import Path
 
 import numpy as np
 
-from rl.system.helpers import Helper, answers
 from rl.system.process import end_children
+from rl.system.remote import Remote, answers
 from rl.vec import make_vec
 from tests.probes import Clock, Faulty
 from tests.system.stuck import LARGE, Echo, Wordy, pipe_threads, stop
@@ -47,7 +47,7 @@ def a_stopped_env_process_is_named_and_replaced():
 
 
 def a_stopped_helper_is_named():
-    helper = Helper("The echo", Echo)
+    helper = Remote("The echo", Echo)
     helper.ask("large")
     assert helper.has_answered(60)
     stop(helper.process.pid)
@@ -70,7 +70,7 @@ def envs_are_closed():
 
 
 def more_children_than_one_wait_takes():
-    helpers = [Helper(f"Worker {index}", partial(list, [index])) for index in range(65)]
+    helpers = [Remote(f"Worker {index}", partial(list, [index])) for index in range(65)]
     for helper in helpers:
         helper.ask("copy")
     assert answers(helpers, 300, [[0]] * 65) == [[index] for index in range(65)]

@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 from rl.core.errors import TrainingError
-from rl.system.helpers import Helper, answers
 from rl.system.process import Child, end_children
+from rl.system.remote import Remote, answers
 from tests.commands import until
 from tests.system.stuck import LARGE, Echo, pipe_threads, stop
 
@@ -19,7 +19,7 @@ STILL = [[0]]
 
 @pytest.fixture
 def helper():
-    helper = Helper("The echo", Echo)
+    helper = Remote("The echo", Echo)
     helper.ask("echo", 1)
     assert helper.answer(60) == 1
     yield helper
@@ -50,7 +50,7 @@ def test_a_death_half_way_through_an_answer_is_found_while_a_fork_holds_the_pipe
             time.sleep(600)
         return Echo()
 
-    helper = Helper("The echo", forking)
+    helper = Remote("The echo", forking)
     try:
         helper.ask("large")
         assert helper.has_answered(60)
@@ -64,7 +64,7 @@ def test_a_death_half_way_through_an_answer_is_found_while_a_fork_holds_the_pipe
 def test_a_helper_that_stops_before_it_reads_anything_is_named(monkeypatch):
     Path("sitecustomize.py").write_text("import os, signal; os.kill(os.getpid(), signal.SIGSTOP)")
     monkeypatch.setenv("PYTHONPATH", os.getcwd())
-    helper = Helper("Worker 3", partial(len, LARGE))
+    helper = Remote("Worker 3", partial(len, LARGE))
     try:
         helper.ask("anything")
         with pytest.raises(TrainingError, match="Worker 3 hung"):

@@ -23,7 +23,7 @@ from rl.envs.layers import (
     time_limit,
 )
 from rl.envs.wrappers import frame_stack
-from rl.state.thread_turns import Turns
+from rl.state.stream_lock import StreamLock
 from rl.state.trees import Freezer, OpaqueError, Thawer, digest, random_state, set_random_state
 from rl.vec.isolated import Isolation
 from rl.vec.snapshots.attributes import Attributes, differences, scan, shared_digests
@@ -141,7 +141,7 @@ class Restorable(gymnasium.Wrapper[Any, Any, Any, Any]):
     @property
     def _waits(self) -> bool:
         """Envs that wait for one another must all be built and replayed alike."""
-        return self._isolation.turns is not None and self._isolation.turns.waited
+        return self._isolation.lock is not None and self._isolation.lock.waited
 
     def _reset(self, seed: int | None, options: Any) -> Any:
         record, actions = self._record, self._actions
@@ -364,9 +364,9 @@ def _saves_itself(env: gymnasium.Env[Any, Any]) -> bool:
     return saves_all_inside(next(layer for layer in layers(env) if type(layer) not in STATELESS))
 
 
-def restorable(make: Callable[[], Any], turns: Turns | None = None) -> Any:
+def restorable(make: Callable[[], Any], lock: StreamLock | None = None) -> Any:
     """`make()`, wrapped for training. What is no env is passed on, for the vector env to refuse."""
-    isolation = Isolation(make, turns)
+    isolation = Isolation(make, lock)
     env = isolation.env
     if not isinstance(env, gymnasium.Env):
         return env

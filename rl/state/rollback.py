@@ -1,0 +1,223 @@
+"""The Python state that some objects can reach, so that what a trial does to it can be taken back.
+
+It keeps references, so every object is afterwards itself. Env processes import this, so it imports no torch.
+"""
+
+import collections
+import contextlib
+import functools
+import operator
+import random
+import sys
+import sysconfig
+import types
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+_SCALARS = (type(None), bool, int, float, str, bytes, np.generic)
+_MOST_PARTS, _MOST_ITEMS, _MOST_NUMBERS = 50_000, 5_000, 2**22  # What is larger is data, and is not entered.
+
+
+class _Part(NamedTuple):
+    name: str  # Of the variable or class attribute that leads to it, if any.
+    read: Callable[[], Any]  # Gives a list of references, an array, or a random generator's state.
+    write: Callable[[Any], Any]
+
+
+class Rollback:
+    """Of containers, arrays, torch modules but for their parameters, and the user's objects and code.
+
+    That code's state is its class attributes, its closures and the global variables that it names. `foreign`
+    adds installed packages' objects. Nothing in `but` is entered.
+    """
+
+    def __init__(self, *roots: Any, but: Iterable[Any] = (), foreign: bool = False) -> None:
+        self._foreign = foreign
+        self._parts: list[_Part] = []
+        seen, waiting = {id(each): each for each in but}, collections.deque(("", root) for root in roots)
+        while waiting and len(self._parts) < _MOST_PARTS:
+            name, value = waiting.popleft()
+            if not isinstance(value, _SCALARS) and id(value) not in seen:
+                seen[id(value)] = value
+                waiting.extend(self._enter(name, value))
+        self._contents = [part.read() for part in self._parts]
+
+    def restore(self) -> None:
+        """It then stands for the state that it has replaced, so a second call takes the first back."""
+        present = [part.read() for part in self._parts]
+        for part, now, before in zip(self._parts, present, self._contents, strict=True):
+            if not _same(now, before):
+                part.write(before)
+        self._contents = present
+
+    def changed(self) -> list[str]:
+        """The variables and class attributes that have other values now."""
+        pairs = zip(self._parts, self._contents, strict=True)
+        return list(dict.fromkeys(p.name for p, before in pairs if p.name and not _same(p.read(), before)))
+
+    def numbers(self) -> list[Any]:
+        """Its floats and arrays, to compare with another's."""
+        flat = (item for own in self._contents for item in (own if type(own) is list else [own]))
+        return [
+            np.asarray(item).tobytes() for item in flat if isinstance(item, (float, np.number, np.ndarray))
+        ]
+
+    def _enter(self, name: str, value: Any) -> Iterator[tuple[str, Any]]:
+        """Notes the value's own state, and gives what it refers to."""
+        if part := _data(name, value):
+            self._parts.append(part)
+        if isinstance(value, (dict, list, tuple, set, collections.deque)):
+            items = value.items() if isinstance(value, dict) else enumerate(value)
+            for key, item in items if len(value) <= _MOST_ITEMS else ():
+                # Each torch module has a dozen empty ones.
+                if not (type(key) is str and "_hooks" in key and isinstance(item, dict) and not item):
+                    yield name, item
+        elif isinstance(value, type):
+            yield from self._enter_class(value)
+        elif isinstance(value, types.FunctionType):
+            yield from self._enter_function(value)
+        elif isinstance(value, (types.MethodType, functools.partial, staticmethod, classmethod, property)):
+            links = ("__self__", "__func__", "func", "args", "keywords", "fget")
+            yield from ((name, getattr(value, link, None)) for link in links)
+        elif not part and not isinstance(value, types.ModuleType) and hasattr(value, "__dict__"):
+            torch, module = sys.modules.get("torch"), type(value).__module__
+            holds = isinstance(value, (types.SimpleNamespace, *([torch.nn.Module] if torch else [])))
+            installed = self._foreign and module.partition(".")[0] not in sys.stdlib_module_names
+            if (holds or installed or _is_users(module)) and not (torch and torch.is_tensor(value)):
+                yield from ((name, vars(value)), ("", type(value)))
+
+    def _enter_class(self, kind: type) -> Iterator[tuple[str, Any]]:
+        yield from (("", base) for base in kind.__bases__)
+        own = _is_users(kind.__module__)
+        self._parts.append(_Part("", lambda: _pairs(vars(kind)), functools.partial(_set_class, kind)))
+        for key, member in list(vars(kind).items()):
+            if (own and not key.startswith("__")) or key == "forward":
+                name = f"the class attribute {kind.__name__}.{key}"
+                self._parts.append(_Part(name, functools.partial(_entry, vars(kind), key), lambda _: None))
+                yield from [(name, member)] if own else ()
+            elif own and isinstance(member, types.FunctionType):
+                yield "", member
+
+    def _enter_function(self, function: types.FunctionType) -> Iterator[tuple[str, Any]]:
+        code = function.__code__
+        if not _is_users(function.__globals__.get("__name__", "__main__")):
+            yield "", getattr(function, "__wrapped__", None)
+            return
+        yield "", (function.__defaults__, function.__kwdefaults__, vars(function))
+        for key, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+            with contextlib.suppress(ValueError):  # It is empty.
+                yield (name := f"the variable {key}"), cell.cell_contents
+                read, write = functools.partial(_in_cell, cell), functools.partial(_set_cell, cell)
+                self._parts.append(_Part(name, read, write))
+        names, spaces = sorted(_names(code)), [function.__globals__]
+        for space in spaces:  # It grows, for a variable such as settings.SCALE.
+            for key in filter(space.__contains__, names):
+                value, name = space[key], f"the global variable {key}"
+                read, write = functools.partial(_entry, space, key), functools.partial(_set_entry, space, key)
+                self._parts.append(_Part(name, read, write))
+                yield name, value
+                is_own = isinstance(value, types.ModuleType) and _is_users(value.__name__)
+                if is_own and all(vars(value) is not other for other in spaces):
+                    spaces.append(vars(value))
+
+
+@contextlib.contextmanager
+def undone(*roots: Any, but: Iterable[Any] = ()) -> Iterator[None]:
+    before = Rollback(*roots, but=but)
+    try:
+        yield
+    finally:
+        before.restore()
+
+
+@functools.cache
+def _is_users(module: str) -> bool:
+    if module.partition(".")[0] in ("rl", *sys.builtin_module_names):
+        return False
+    file = Path(getattr(sys.modules.get(module), "__file__", None) or "notebook")
+    return "site-packages" not in file.parts and not file.is_relative_to(sysconfig.get_path("stdlib"))
+
+
+def _names(code: types.CodeType) -> set[str]:
+    return set(code.co_names).union(*(_names(c) for c in code.co_consts if isinstance(c, types.CodeType)))
+
+
+def _data(name: str, value: Any) -> _Part | None:
+    if isinstance(value, dict):
+        return _Part(name, lambda: _pairs(value), functools.partial(_set_dict, value))
+    if isinstance(value, (list, set, collections.deque)):
+        add = value.update if isinstance(value, set) else value.extend
+        return _Part(name, lambda: list(value), lambda items: (value.clear(), add(items)))
+    if isinstance(value, np.ndarray) and value.flags.writeable and value.size <= _MOST_NUMBERS:
+        return _Part(name, value.copy, functools.partial(np.copyto, value)) if value.dtype != object else None
+    if isinstance(value, np.random.Generator):
+        bits = value.bit_generator
+        return _Part(name, lambda: [bits.state], lambda state: setattr(bits, "state", state[0]))
+    if isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
+        return _Part(name, lambda: [value.getstate()], lambda state: value.setstate(state[0]))
+    torch = sys.modules.get("torch")
+    if isinstance(value, (np.random.RandomState, *([torch.Generator] if torch else []))):
+        generator: Any = value
+        return _Part(name, lambda: [generator.get_state()], lambda state: generator.set_state(state[0]))
+    if torch and type(value) is torch.Tensor and value.layout == torch.strided:
+        return _tensor(name, value.data, torch) if 0 < value.numel() <= _MOST_NUMBERS else None
+    return None
+
+
+def _tensor(name: str, data: Any, torch: Any) -> _Part:
+    def read() -> Any:
+        return (data.float() if data.dtype == torch.bfloat16 else data).numpy(force=True).copy()
+
+    def write(values: np.ndarray) -> None:
+        with torch.inference_mode():  # It may have been made so.
+            data.copy_(torch.from_numpy(values))
+
+    return _Part(name, read, write)
+
+
+def _same(one: Any, other: Any) -> bool:
+    if isinstance(one, np.ndarray):
+        return bool(one.shape != other.shape or one.tobytes() == other.tobytes())
+    return len(one) == len(other) and all(map(operator.is_, one, other))
+
+
+def _pairs(mapping: Any) -> list[Any]:
+    return [*mapping.keys(), *mapping.values()]
+
+
+def _paired(content: list[Any]) -> dict[Any, Any]:
+    return dict(zip(content[: len(content) // 2], content[len(content) // 2 :], strict=True))
+
+
+def _set_dict(mapping: dict[Any, Any], content: list[Any]) -> None:
+    mapping.clear()
+    for key, value in _paired(content).items():
+        mapping[key] = value
+
+
+def _set_class(kind: type, content: list[Any]) -> None:
+    members = _paired(content)
+    for key in vars(kind).keys() - members.keys():
+        type.__delattr__(kind, key)
+    for key, member in members.items():
+        if key not in vars(kind) or vars(kind)[key] is not member:
+            type.__setattr__(kind, key, member)
+
+
+def _entry(space: Any, key: str) -> list[Any]:
+    return [space[key]] if key in space else []
+
+
+def _set_entry(space: dict[str, Any], key: str, content: list[Any]) -> None:
+    space.update(zip([key], content, strict=False))
+
+
+def _in_cell(cell: types.CellType) -> list[Any]:
+    return [cell.cell_contents]
+
+
+def _set_cell(cell: types.CellType, content: list[Any]) -> None:
+    cell.cell_contents = content[0]
