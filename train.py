@@ -40,7 +40,7 @@ def train(run: "Run") -> dict[str, Any]:
         logger = run.closing(instantiate(nodes.logger)())
 
     # Recipes, since each sub-env is built anew, in its wrappers, and often in another process.
-    env = EnvRecipes(config, settings, stored=run.saved is not None, links=run.request.record.get("links"))
+    env = EnvRecipes(config, settings, stored=run.saved is not None, links=run.request.record["links"])
     device = chosen_device(settings.device, env.on_device)
     if settings.check_env:
         env.check()

@@ -45,7 +45,7 @@ def _evaluate(options: argparse.Namespace) -> None:
     config, policy = past.config(), rl.load_policy(past.path, options.policy)
     settings = Settings.of(config)
     settings = dataclasses.replace(settings, eval=dataclasses.replace(settings.eval, episodes=episodes))
-    envs = EnvRecipes(config, settings, stored=True, links=past.record.get("links"))
+    envs = EnvRecipes(config, settings, stored=True, links=past.record["links"])
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     if changes:
         envs = envs.changed(changes, "env")

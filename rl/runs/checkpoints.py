@@ -9,6 +9,7 @@ from typing import Any
 from rl.core.errors import ConfigError
 from rl.runs import archive
 from rl.runs.folder import read_rows, read_summary
+from rl.runs.migrations import migrate_checkpoint
 from rl.system import distributed, ranks
 from rl.system.files import replace
 
@@ -54,7 +55,7 @@ class Checkpoints:
         while (step := distributed.all_reduce_min(steps[0] if steps else -1)) >= 0:
             saved = None
             try:
-                saved = archive.read(self._path(step)) if step in steps else None
+                saved = migrate_checkpoint(archive.read(self._path(step))) if step in steps else None
             except archive.DamagedCheckpointError as error:
                 damage = str(error)
                 if step > steps[-1]:
@@ -83,7 +84,7 @@ class Checkpoints:
         try:
             if which == "final":
                 self._refuse_stale(steps[0], summary, list(paths))
-            return archive.read(paths[name], parts)
+            return migrate_checkpoint(archive.read(paths[name], parts))
         except archive.DamagedCheckpointError as error:
             fix = self._fix([other for other in paths if other != name], resumes=which == "final")
             raise archive.DamagedCheckpointError(f"{error} {fix}") from None

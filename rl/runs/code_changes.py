@@ -95,7 +95,7 @@ def changed_modules(starts: Iterable[dict[str, Any]]) -> str:
     """Those that differ among these entries of provenance.json, as text; empty if none do."""
     seen: dict[str, set[str]] = {}
     for start in starts:
-        for name, digest in start.get("code", {}).items():
+        for name, digest in start["code"].items():
             seen.setdefault(name, set()).add(digest)
     names = sorted((name for name, own in seen.items() if len(own) > 1), key=lambda n: (n[:3] == "rl.", n))
     return ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")

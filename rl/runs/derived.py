@@ -67,13 +67,13 @@ def _earlier_values(config: Config, blueprint: dict[str, Any]) -> Iterator[tuple
         usual = constructor_keys(getattr(target, "func", target))[0]
         for key in sorted((now.keys() | usual.keys()) - {"share_parameters"}):
             before, after = (node.get(key, usual.get(key)) for node in (then, now))
-            own = section != "critic_net" or key in {*config[section], *blueprint.get(section, {})}
+            own = section != "critic_net" or key in {*config[section], *blueprint[section]}
             if own and key[0] != "_" and _is_data(before) and _listed(before) != _listed(after):
                 yield (section, key), before
 
 
 def _with_the_net(config: Config, section: str) -> Config:
-    node: Config = config.get(section, {})
+    node: Config = config[section]
     return node if section != "critic_net" or "_target_" in node else config["net"] | node
 
 

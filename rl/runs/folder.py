@@ -10,15 +10,18 @@ from typing import Any
 import filelock
 
 from rl.core.errors import ConfigError
+from rl.runs.migrations import migrate_summary
 from rl.system.files import write_error, write_text
 
 
 def read_summary(run_dir: Path) -> dict[str, Any]:
     """Empty for a run that has none yet, or a damaged one."""
     try:
-        return dict(json.loads((run_dir / "summary.json").read_bytes()))
+        summary = dict(json.loads((run_dir / "summary.json").read_bytes()))
     except (OSError, ValueError, TypeError):
         return {}
+    migrate_summary(summary)
+    return summary
 
 
 def read_rows(run_dir: Path) -> list[dict[str, float]]:

@@ -35,7 +35,7 @@ def open_policy(run_dir: str | os.PathLike[str], which: str | int, given: Given)
     # Code that came with a downloaded run folder is never imported.
     paths = [Path(path) for path in blueprint["import_paths"]]
     add_import_paths(str(p) for p in paths if p.is_absolute() and not p.resolve().is_relative_to(folder))
-    config = {key: blueprint.get(key, {}) for key in _NODES}
+    config = {key: blueprint[key] for key in _NODES}
     unnamed = {key: own for key, own in _fitted.get(folder, {}).items() if config[key]["_target_"][:1] == "<"}
     for key, node in config.items():
         if own := (unnamed | given).get(key):
@@ -48,13 +48,13 @@ def open_policy(run_dir: str | os.PathLike[str], which: str | int, given: Given)
         raise ConfigError("This run's agent builds its own networks, and takes no net. Leave that out.")
     spec = EnvSpec.from_json(blueprint["spec"])
     with global_streams_kept():
-        policy = build_agent(make, config, spec, torch.device("cpu"), blueprint.get("seed", 0)).policy
+        policy = build_agent(make, config, spec, torch.device("cpu"), blueprint["seed"]).policy
     try:
         load_weights(policy.requires_grad_(False).eval(), saved["policy"])
     except RuntimeError as error:
         cause = " ".join(str(error).split())[:300]
         raise ConfigError(f"The saved weights do not fit the policy as its code is now. {cause}") from None
-    wrappers, probe = blueprint.get("wrappers", ()), saved["policy"].get(PROBE)
+    wrappers, probe = blueprint["wrappers"], saved["policy"].get(PROBE)
     return SavedPolicy(policy, spec, blueprint["env_steps"], wrappers, probe)
 
 

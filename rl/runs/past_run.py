@@ -11,12 +11,13 @@ from typing import Any
 from omegaconf import DictConfig, OmegaConf
 
 from rl.config import files
-from rl.config.keys import NUMERICS, differing_keys, essentials, is_free, key_of
+from rl.config.keys import NUMERICS, essentials, is_free, key_of
 from rl.config.nodes import CHOICES, NAMED_SECTIONS, OPEN_SECTIONS, Config, unknown_key
 from rl.config.nodes import add_import_paths as add_import_paths
 from rl.config.overrides import unescaped
 from rl.config.secrets import scrubbed_config
 from rl.core.errors import ConfigError
+from rl.runs.migrations import differing_keys, migrate_config, migrate_provenance
 
 _ABSENT = object()
 _BY_START = re.compile(r"\$\{\s*(now:|hydra:(job|runtime\.output_dir|run\.|sweep\.))")
@@ -35,6 +36,8 @@ class PastRun:
                 f"{path} is not a run folder: {error}. Give the folder that holds a run's "
                 "config.yaml and provenance.json."
             ) from None
+        migrate_provenance(self.record)
+        migrate_config(self._config)
 
     def enter(self, config_dirs: Sequence[str] = ()) -> None:
         """Make relative paths and the user's modules mean what they meant when the run began.
@@ -56,10 +59,7 @@ class PastRun:
 
     def templates(self) -> dict[str, str]:
         """The values that are meant to differ from run to run, as with `${seed}`, as written."""
-        typed = {key_of(o): o.partition("=")[2].strip("'") for o in self.overrides()}
-        return dict(
-            self.record.get("templates", {key: text for key, text in typed.items() if "${seed}" in text})
-        )
+        return dict(self.record["templates"])
 
     def overrides(self) -> list[str]:
         """What the command lines of all its starts, and of a run that it repeats, come to."""
@@ -85,7 +85,7 @@ class PastRun:
 
     def overridden(self, composed: DictConfig, overrides: list[str], resuming: bool) -> Config:
         """The saved config with the command line's values, which are read from `composed`."""
-        # Keys that a later release added take their defaults.
+        # A general key that is missing from the file takes its default.
         general = {k: v for k, v in composed.items_ex(resolve=False) if k not in (*CHOICES, *NAMED_SECTIONS)}
         general |= {section: {} for section in (*OPEN_SECTIONS, *NAMED_SECTIONS)}
         general["eval"] = OmegaConf.masked_copy(

@@ -9,13 +9,14 @@ from typing import Any
 from omegaconf import OmegaConf
 
 from rl.config.given import Fingerprints, Given, changed_objects, with_objects
-from rl.config.keys import NUMERICS, differing_keys, essentials, key_of
+from rl.config.keys import NUMERICS, essentials, key_of
 from rl.config.nodes import Config
 from rl.config.secrets import scrubbed_config
 from rl.core.settings import Settings
 from rl.loggers import Logger
 from rl.runs.code_changes import changed_modules, code_hashes
 from rl.runs.folder import RunFolder
+from rl.runs.migrations import differing_keys
 from rl.system import ranks
 
 log = logging.getLogger(__name__)

@@ -49,7 +49,7 @@ def warm_start(agent: Agent, spec: EnvSpec, config: Config) -> None:
     own -= {path for path, module in modules.items() if isinstance(module, Agent)}
     attributes = {
         path: {name: state for name, state in states.items() if f"{path}.{name}" not in kept}
-        for path, states in saved["run"].get("attributes", {}).items()
+        for path, states in saved["run"]["attributes"].items()
         if path in own
     }
     for name in apply(agent, attributes):

@@ -231,6 +231,5 @@ class MetricTracker:
         self._began = perf_counter() - state["seconds"]
         self.times |= state["times"]
         self._sums, self._running, self._last_row = state["sums"], state["running"], state["last_row"]
-        self._whole, self.outcomes = state.get("whole"), state.get("outcomes", {})
+        self._whole, self.outcomes = state["whole"] if self._staggered else None, state["outcomes"]
         self._is_open = False
-        self._staggered &= "whole" in state  # Release 0.1 counted them.

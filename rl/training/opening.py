@@ -213,7 +213,7 @@ def _refuse_hidden_files(hydra: Any) -> None:
 
 
 def _check_ranks(past: PastRun, refuse: bool) -> None:
-    if (before := past.record.get("ranks", 1)) != ranks.count():
+    if (before := past.record["ranks"]) != ranks.count():
         message = f"The run in {past.path} had {before} rank(s), and this start has {ranks.count()}."
         if refuse:
             raise ConfigError(f"{message} Resume it with as many as before.")

@@ -176,7 +176,7 @@ class Run:
         steps, envs = agent.needs.rollout_steps, saved and saved["source"]
         keys = [*info_shapes(agent.info_keys).items(), *getattr(self.buffer, "info_keys", ())]
         lost += self.source.start(agent.policy, steps, self.accelerator, envs, keys, settings.log_info)
-        if saved and "hooks" in saved["run"]:  # Now, when `accelerate` has wrapped what it wrapped before.
+        if saved and saved["run"]["hooks"] is not None:
             lost += differing_hooks(saved["run"]["hooks"], hooks(agent, self.buffer))
         name = self.files.path.name if parallel_jobs() > 1 else None
         self._terminal = Terminal(settings.total_steps, name, settings.outcomes)

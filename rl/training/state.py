@@ -8,7 +8,7 @@ from torch import nn
 
 from rl.core.errors import ConfigError, TrainingError
 from rl.core.rows import Tensors
-from rl.nets.modes import is_shipped
+from rl.runs.migrations import migrate_learner
 from rl.state.hooks import hooks
 from rl.state.random_streams import global_streams, restore_global_streams
 from rl.system import distributed, ranks
@@ -73,6 +73,7 @@ def parts(run: "Run", source: dict[str, Any] | None) -> dict[str, Any]:
 def load_learner(run: "Run", saved: dict[str, Any]) -> list[str]:
     """All that the envs' restoring and the first round need. Returns the reasons why it is not exact."""
     state, agent = saved["run"], run.agent
+    outdated = migrate_learner(saved, agent, run.accelerator.compiles)
     try:
         agent.load_state_dict(saved["agent"])
     except (RuntimeError, KeyError) as error:
@@ -86,15 +87,7 @@ def load_learner(run: "Run", saved: dict[str, Any]) -> list[str]:
     for name, before in saved["blueprint"]["numerics"].items():
         if before != (now := run.blueprint["numerics"].get(name, before)):
             lost.append(f"{name} was {before} and is now {now}")
-    lost += run.request.changes_since(state.get("origin"))
-
-    if "attributes" not in state:  # Release 0.1 had no modes, and other rules for optimisers and traces.
-        own = not all(map(_in_shipped_nets, agent.modules()))
-        if own or run.accelerator.compiles:
-            lost.append(
-                f"release 0.1 trained {'agents and networks of your own' if own else 'compiled'} otherwise"
-            )
-        return lost
+    lost += run.request.changes_since(state["origin"]) + outdated
     missing = run.attributes.load(state["attributes"]) + state["unsaved"]
     lost += [f"the agent's {path} was not restored; keep that in get_extra_state" for path in missing]
     for name, parameter in agent.named_parameters():
@@ -104,15 +97,10 @@ def load_learner(run: "Run", saved: dict[str, Any]) -> list[str]:
     return lost + run.callbacks.load_state_dict(state["callbacks"])
 
 
-def _in_shipped_nets(module: nn.Module) -> bool:
-    layers = (nn.Sequential, nn.ModuleList, nn.ParameterList, nn.Conv2d, nn.ReLU, nn.GRUCell)
-    return is_shipped(type(module)) or (type(module) in layers and "forward" not in vars(module))
-
-
 def load_progress(run: "Run", saved: dict[str, Any]) -> None:
     state = saved["run"]
     run.tracker.load_state_dict(state["tally"] | ({} if saved["source"] else {"running": None}))
     run.scored, run.best_weights = state["scored"], saved["best"]
-    run.inexact = state.get("inexact", [] if state["exact"] else ["an earlier resume was not exact"])
+    run.inexact = state["inexact"]
     run.evaluator.waiting.extend(Score(*score) for score in state["unscored"])
     restore_global_streams(state)

@@ -95,7 +95,7 @@ class Workers:
         shapes = info_shapes(info_keys)
         if state and state["in_flight"] is not None:
             rows = with_infos(state["in_flight"], shapes)
-            self._ready = Round(rows, *state.get("in_flight_notes", ({}, 0)))
+            self._ready = Round(rows, *state["in_flight_notes"])
         self._compiles = wrap.compiles
         acting = replica(policy)
         on_cpu = Accelerator(wrap.compiles)
@@ -206,7 +206,7 @@ class _Worker:
     ) -> list[str]:
         self._policy, self._wrap, self._own_weights = policy, wrap, policy.state_dict()
         self._weights = _mapped(self._weight_memory, _shapes(self._own_weights))
-        if state and "streams" in state:
+        if state and state["streams"]:
             restore_global_streams(state["streams"])
             wrap.histories = state["compile"]
         return self._collector.start(policy, rollout_steps, wrap, state, *keys)
