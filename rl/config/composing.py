@@ -14,7 +14,7 @@ from omegaconf import OmegaConf, open_dict
 
 from rl.config.files import read_with_care
 from rl.config.keys import key_of
-from rl.config.nodes import CHOICES, located, unwrapped
+from rl.config.nodes import CHOICES, PRESET_GROUPS, located, unwrapped
 from rl.config.overrides import quoted
 from rl.core.errors import ConfigError, suggestion
 
@@ -41,6 +41,20 @@ def search_path(folders: Sequence[Path]) -> list[str]:
     """The override that does what `--config-dir` does."""
     paths = ",".join(quoted(f"file://{folder}") for folder in folders)
     return [f"hydra.searchpath=[{paths}]"] if folders else []
+
+
+def missing_presets(overrides: Sequence[str]) -> list[str]:
+    """The overrides that name a preset which has no file. Presets are optional, so Hydra skips those."""
+    loader = GlobalHydra.instance().config_loader()
+    paths = [override for override in overrides if key_of(override) == "hydra.searchpath"][:1]
+    missing = []
+    for override in (o for o in overrides if key_of(o) in PRESET_GROUPS and not o.startswith("~")):
+        group, name = key_of(override), override.partition("=")[2].strip("'\"")
+        if name not in ("none", "null"):
+            folder, _, file = f"{group}/{name}".removesuffix(".yaml").rpartition("/")
+            if file not in loader.get_group_options(folder, config_name="config", overrides=paths):
+                missing.append(override)
+    return missing
 
 
 def settle_networks(config: Any, choices: Any, overrides: Sequence[str], given: Any = None) -> None:

@@ -12,7 +12,8 @@ import hydra
 from omegaconf import OmegaConf
 
 from rl.config.agent_files import parents_choice
-from rl.config.composing import initialized, search_path, settle_networks
+from rl.config.composing import initialized, search_path
+from rl.config.defaults import settle_networks
 from rl.config.errors import explaining, plain_errors
 from rl.config.keys import key_of
 from rl.config.nodes import CHOICES, add_import_paths, located

@@ -25,7 +25,7 @@ GROUPS = ("env", "vec", "agent", "buffer", "net", "logger")
 CHOICES = (*GROUPS, "critic_net", "optimizer", "experiment", "sweep")
 OPEN_SECTIONS = ("critic_net", "optimizer")  # Their keys are a class's own, and need no plus.
 NAMED_SECTIONS = ("callbacks", "wrappers", "train_wrappers")  # They hold any number of nodes, in order.
-_LAYERS = ("tuned", "tuned_vec", "experiment")
+PRESET_GROUPS = ("tuned", "tuned_vec")
 # Arguments that a run supplies.
 _FACTS = {"spec", "needs", "device", "seed", "inputs", "outputs", "images", "net", "critic_net", "goal_rules"}
 LATER_DQN_KEYS = {
@@ -199,7 +199,7 @@ def refuse_unknown_keys(config: Config) -> None:
         "checkpoint": _names(Checkpointing),
     }
     for key, value in config.items():
-        if key in _LAYERS:
+        if key in (*PRESET_GROUPS, "experiment"):
             raise ConfigError(lacks_package(f"The chosen file in {key}/"))
         if key not in known and not str(key).startswith("_"):
             raise ConfigError(unknown_key(str(key), known | {group: config[group] for group in GROUPS}))
@@ -252,6 +252,14 @@ def unknown_key(key: str, config: Config) -> str:
     return f"There is no config key {key}. " + (
         f"Choose from: {', '.join(siblings)}." if siblings else suggestion(key, keys)
     )
+
+
+def leaves(node: Config, prefix: str = "") -> dict[str, Any]:
+    """Each value that is not a section, by its dotted key."""
+    found: dict[str, Any] = {}
+    for name, value in node.items():
+        found |= leaves(value, f"{prefix}{name}.") if isinstance(value, dict) else {f"{prefix}{name}": value}
+    return found
 
 
 def _keys(node: Config, prefix: str) -> Iterator[str]:

@@ -6,11 +6,11 @@ from typing import Any
 
 import hydra
 import yaml
-from hydra.errors import HydraException
+from hydra.errors import HydraException, MissingConfigException
 from omegaconf.errors import OmegaConfBaseException
 
 import rl.train
-from rl.config.composing import initialized, search_path
+from rl.config.composing import initialized, missing_presets, search_path
 from rl.config.keys import completed, essentials, is_free, key_of
 from rl.config.nodes import NAMED_SECTIONS
 from rl.config.overrides import as_meant, quoted
@@ -18,6 +18,7 @@ from rl.core.errors import ConfigError
 from rl.runs.past_run import resolved
 from rl.study.groups import Group, Run, is_under
 
+_CONFIG_DIR = Path(rl.train.__file__).with_name("conf")
 _MEASURING = ("log", "eval.every")  # They change no result, but decide what a report can show.
 
 
@@ -34,10 +35,15 @@ def _words(run: Run) -> list[str]:
     typed = [override for override in typed if key_of(override) not in ("seed", "sweep")]
     folders = run.past.record["import_paths"][:-1]
     flags = [word for folder in folders for word in ("--config-dir", folder)]
+    with initialized(_CONFIG_DIR):
+        gone = missing_presets([*typed, *search_path(list(map(Path, folders)))])
+    typed = [override for override in typed if override not in gone]  # Its values are pinned below.
     try:
         keys = [] if run.has_objects else _otherwise(run, typed, folders)
-    except (HydraException, OmegaConfBaseException, yaml.YAMLError, ConfigError):
-        return [*flags, *typed]  # Its files or variables are not on this machine.
+    except (HydraException, OmegaConfBaseException, yaml.YAMLError, ConfigError) as error:
+        if gone or (isinstance(error, MissingConfigException) and not folders):
+            return [f"repeat={run.path}"]  # A shipped file that the run named has been deleted since.
+        return [*flags, *typed]  # The user's files or environment variables are not on this machine.
     if not keys:
         return [*flags, *typed]
     stored = completed(essentials(run.config)) | _measuring(run.config) | run.past.templates()
@@ -55,7 +61,7 @@ def _words(run: Run) -> list[str]:
 def _otherwise(run: Run, overrides: list[str], folders: list[str]) -> list[str]:
     """The keys in which the config that these overrides give today differs from the run's."""
     words = [*as_meant(overrides, multirun=False), f"seed={run.seed}", *search_path(list(map(Path, folders)))]
-    with initialized(Path(rl.train.__file__).with_name("conf")):
+    with initialized(_CONFIG_DIR):
         config = resolved(hydra.compose("config", words))
     now, then = _measuring(config), _measuring(run.config)
     return run.past.differences(config) + [key for key in then if now.get(key) != then[key]]

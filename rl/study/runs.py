@@ -5,11 +5,10 @@ import logging
 from collections.abc import Sequence
 from pathlib import Path
 
-from rl.config.editions import PLAN
 from rl.core.errors import ConfigError, suggestion
+from rl.runs.sweep_plan import PLAN, Plan
 from rl.study.groups import CODE, EXTENDED, FOLDER, Group, Run, cited, is_under
 from rl.study.names import name_groups
-from rl.study.plan import Plan
 
 log = logging.getLogger(__name__)
 

@@ -1,6 +1,7 @@
 """A sweep's folder, and running jobs in it through any of Hydra's launchers."""
 
 import contextlib
+import functools
 import io
 import logging
 import os
@@ -14,19 +15,21 @@ from typing import Any, NamedTuple
 import filelock
 from hydra.core.plugins import Plugins
 from hydra.errors import HydraException
+from hydra.types import RunMode
 from omegaconf import OmegaConf
 from omegaconf.errors import InterpolationResolutionError
 
-from rl.config.composing import settle_networks
-from rl.config.editions import PLAN, in_edition
+from rl.config.defaults import settle_networks
 from rl.config.errors import explained
 from rl.config.keys import key_of
+from rl.config.nodes import add_import_paths
 from rl.config.overrides import quoted
 from rl.config.secrets import scrubbed_text
 from rl.core.errors import ConfigError, ManyfoldError, TrainingError
 from rl.runs.folder import read_summary
-from rl.runs.past_run import PastRun, add_import_paths, resolved
-from rl.study.plan import Plan
+from rl.runs.past_run import PastRun, resolved
+from rl.runs.siblings import with_sweep_settings
+from rl.runs.sweep_plan import PLAN, Plan
 from rl.system import ranks
 from rl.system.files import write_error
 from rl.system.resources import PARALLEL_JOBS, usable_cores
@@ -54,6 +57,7 @@ class Sweep:
         )
         self.path = Path(config.hydra.sweep.dir).resolve()
         self._stop, self._signalled = StopFile(self.path), False
+        self._warn_once = functools.cache(log.warning)
         if type(self._launcher).__name__ == "JoblibLauncher":
             self._launcher.joblib |= {"initializer": become_worker, "initargs": (os.getpid(),)}
 
@@ -141,12 +145,12 @@ class Sweep:
         if read_summary(self.path / name).get("status") != "finished":
             return False
         config = self.composed(overrides)
-        if (earlier := in_edition(self._plan.edition, config.hydra.runtime.choices, overrides)) != overrides:
-            config = self.composed(earlier)
+        config.hydra.sweep.dir, config.hydra.mode = str(self.path), RunMode.MULTIRUN
         try:
             add_import_paths((past := PastRun(self.path / name)).record["import_paths"])
             settle_networks(config, config.hydra.runtime.choices, overrides)
             task = OmegaConf.masked_copy(config, [key for key in config if key != "hydra"])
+            task = with_sweep_settings(task, config.hydra, past.path, {"choices": {}}, self._warn_once)
             return not past.differences(resolved(task))
         except InterpolationResolutionError:  # Such as ${hydra:job.num}. The job itself will tell.
             return False

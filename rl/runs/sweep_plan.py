@@ -1,23 +1,22 @@
-"""`sweep.json`: which job has which folder. From it a report also knows of jobs that left no run."""
+"""`sweep.json`: each job's overrides and subfolder. A report reads it to list the jobs that left no run."""
 
 import json
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from rl.config.editions import EDITION, edition_of
 from rl.config.keys import is_free
 from rl.config.secrets import scrubbed_text
 from rl.core.errors import ConfigError
 from rl.system.files import write_text
 
+PLAN = "sweep.json"
 PLAN_FORMAT = 1
 
 
 class Plan(NamedTuple):
     jobs: dict[str, list[str]]  # Each job's overrides, by its subfolder.
     errors: dict[str, str]
-    edition: int = EDITION  # Of the shipped presets, when the sweep began.
 
     @classmethod
     def read(cls, path: Path) -> "Plan":
@@ -27,7 +26,7 @@ class Plan(NamedTuple):
                 raise ConfigError(
                     f"{path} has format {plan['format']}, from a later release. Upgrade Manyfold."
                 )
-            return cls(plan["jobs"], plan["errors"], edition_of(plan))
+            return cls(plan["jobs"], plan["errors"])
         except FileNotFoundError:
             return cls({}, {})
         except (json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError) as error:
@@ -39,7 +38,11 @@ class Plan(NamedTuple):
     def added(
         self, jobs: Sequence[list[str]], subfolder: Callable[[int, int], str], reuse: bool
     ) -> list[str]:
-        """Their folders. With `reuse` a known job keeps its own; others get `subfolder(place, count)`."""
+        """Records the jobs, and returns their subfolders.
+
+        With `reuse`, a job that is already planned keeps its subfolder. Any other job gets
+        `subfolder(its index in jobs, the number of planned jobs)`.
+        """
         public = [[scrubbed_text(override) for override in overrides] for overrides in jobs]
         if len(set(map(tuple, public))) < len(set(map(tuple, jobs))):
             raise ConfigError("The sweep varies a key that is named like a credential. Rename it.")
