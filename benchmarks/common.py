@@ -1,13 +1,12 @@
 """Taking turns, and reporting ratios with their spread."""
 
-import contextlib
 import json
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -53,15 +52,6 @@ def compare(label: str, ours: Sequence[float], theirs: Sequence[float], target: 
     )
     verdict = "" if target is None else f"   target {target:.3g}x: {'met' if median >= target else 'MISSED'}"
     print(f"  {label}: {median:.2f}x (quartiles {low:.2f} to {high:.2f}){verdict}", flush=True)
-
-
-@contextlib.contextmanager
-def release() -> Iterator[Path]:
-    """Release 0.1, from this repository's history."""
-    with tempfile.TemporaryDirectory() as folder:
-        archive = subprocess.run(["git", "archive", "7d9358a"], cwd=ROOT, check=True, capture_output=True)
-        subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
-        yield Path(folder)
 
 
 def command(folder: str, *overrides: str) -> list[str]:

@@ -17,26 +17,21 @@ from benchmarks.common import ROOT, Samples, command, in_turns
 def manyfold(overrides: str, pipe: Any, root: Path = ROOT) -> None:
     """The real command and loop of the checkout at `root`, whose budget grows by a turn at a time."""
     sys.path.insert(0, str(root))
-    if (root / "rl/runtime").exists():  # Release 0.1.
-        from rl.runtime import loop
+    from rl.training import loop
 
-        name = "run"
-    else:
-        from rl.training import loop
+    whole = loop.train
 
-        name = "train"
-    whole = getattr(loop, name)
-
-    def train_in_turns(run: Any, *others: Any) -> str:
+    def train_in_turns(run: Any) -> None:
+        # Other commits, which `benchmarks.regression` runs, may have another name for it.
+        counts = next(part for part in vars(run).values() if hasattr(type(part), "train_seconds"))
         while steps := pipe.recv():
-            before, began = run.tracker.env_steps, run.tracker.train_seconds
+            before, began = counts.env_steps, counts.train_seconds
             # A hundredth short, or the rows that episode ends take up would cost a further round.
             run.settings = dataclasses.replace(run.settings, total_steps=before + steps * 99 // 100)
-            whole(run, *others)
-            pipe.send((run.tracker.env_steps - before) / (run.tracker.train_seconds - began))
-        return "finished"
+            whole(run)
+            pipe.send((counts.env_steps - before) / (counts.train_seconds - began))
 
-    setattr(loop, name, train_in_turns)
+    loop.train = train_in_turns
     with tempfile.TemporaryDirectory() as folder, open(os.devnull, "w") as quiet:
         os.environ["MANYFOLD_CACHE"] = os.environ["TORCHINDUCTOR_CACHE_DIR"] = f"{folder}/cache"
         sys.stdout = sys.stderr = quiet
