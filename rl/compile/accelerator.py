@@ -1,13 +1,13 @@
-"""One wrapper that runs a step as it is, compiled, or as a CUDA graph. It never changes what is computed.
+"""Runs a step, such as an update, eagerly, compiled or as a CUDA graph. Only the rounding differs.
 
 The step is traced into a single graph, with its backward pass and optimiser step. Before each call, a guard
 checks the Python state that the step has read. A number that has changed becomes an input of the graph.
-After any other change the step is traced again. A step that no graph can stand for, or that keeps changing,
+After any other change the step is traced again. A step that no graph can represent, or that keeps changing,
 runs eagerly from then on, with one note that says why. In case the guard has missed something, a graph is
 compared with a fresh recording at its 2nd, 4th, 8th, ... call and before each checkpoint.
 
-Larger units hold such steps: a replayed batch with its update, a round's minibatches, a rollout. One that
-cannot be traced gives way in silence, and the steps in it are then taken one by one.
+A block holds several steps: sampling a batch with its update, a round's minibatches, or a rollout. If a block
+cannot be traced, its steps are compiled one by one, with no note.
 """
 
 import copy
@@ -22,7 +22,7 @@ import torch
 from torch import Tensor
 
 from rl.compile.arguments import flatten
-from rl.compile.tracing import BRANCH, Untraceable, tracing
+from rl.compile.tracing import BRANCH, Backend, Untraceable, tracing
 
 if TYPE_CHECKING:
     from rl.compile.graph import Graph
@@ -30,22 +30,20 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _MOST_RETRACES, _MOST_SEQUENCES = 6, 64
-_MOST_BYTES = 2**22  # Of a unit's arguments on a CPU. Past this, its Python costs less than its memory.
+_MOST_BYTES = 2**22  # For a block's arguments on a CPU. Past this, copying them costs more than Python does.
 
 
-class Accelerator:
-    """Wraps functions. It `compiles` them, and with `capture` replays them as CUDA graphs."""
+class Accelerator(Backend):
+    """Wraps the steps of one run. Call it on a function to get the accelerated function."""
 
     def __init__(self, compiles: bool = False, capture: bool = False) -> None:
-        self.compiles, self.capture = compiles, capture
-        self.seconds = 0.0  # Spent tracing, compiling and capturing.
-        # What each step has shown of itself. Eager and compiled code round differently, so a checkpoint
-        # holds this, and the resumed run makes the same choices.
+        super().__init__(compiles, capture)
+        # For each step: which numbers have changed, how often it was traced again, and why it is eager.
+        # Eager and compiled code round differently, so checkpoints keep this for an exact resume.
         self.histories: dict[str, dict[str, Any]] = {}
-        self.inexact: list[str] = []  # Why it may not have made them.
+        self.inexact: list[str] = []  # Reasons why a resumed run may have chosen otherwise.
         self._wrapped: Counter[str] = Counter()
         self.steps: list[Step] = []
-        self.cuda_graphs: list[Any] = []
 
     @property
     def active(self) -> bool:
@@ -91,7 +89,7 @@ class Step:
             self._go_eager(self._history["eager"])
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Callable[..., Any]:
-        """Its graphs hold the original's tensors."""
+        """The copy is the plain function, since the graphs refer to the original's tensors."""
         return copy.deepcopy(self._function, memo)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -100,9 +98,10 @@ class Step:
         return self._function(*args, **kwargs) if graph is None else graph(tensors)
 
     def on_arrays(self, *args: Any) -> Callable[[list[Any]], Any] | None:
-        """For arguments like these, on a CPU: the step as a function of their tensors' arrays, in order.
+        """The step as a function of NumPy arrays, one for each tensor in arguments like these. CPU only.
 
-        Its result holds arrays that last until the next call. It gives None once the step has changed.
+        That function's result holds arrays that are valid until its next call. It returns None once the
+        graph no longer applies.
         """
         graph = self._graph_for(args, {}, [])
         return graph and graph.on_arrays()
@@ -142,7 +141,7 @@ class Step:
 
     def _new_graph(self, signature: tuple[Any, ...], arguments: Any, change: str | None) -> "Graph":
         started, history = time.perf_counter(), self._history
-        # A unit's branches on its count are its regular work, and each start of a run meets them anew.
+        # A block may branch on its update count, as for a policy delay. Such traces are not counted.
         expected = self.is_block and change == BRANCH and len(self._graphs[signature]) <= _MOST_RETRACES
         counts = change is not None and not expected
         history["retraces"] += counts
@@ -156,14 +155,14 @@ class Step:
             graph = self._traced(arguments)
         finally:
             self._accelerator.seconds += time.perf_counter() - started
-        if list(history["numbers"].values()).count(None) > variables:  # The other graphs hold it fixed.
+        if list(history["numbers"].values()).count(None) > variables:  # A number has become a variable.
             history["retraces"] -= counts
             self._drop_graphs()
         self._graphs.setdefault(signature, []).append(graph)
         return graph
 
     def _traced(self, arguments: Any) -> "Graph":
-        from rl.compile.graph import Graph  # Eager runs need none of it.
+        from rl.compile.graph import Graph  # Imported late, so that eager runs start faster.
 
         return Graph(
             self._accelerator, self._name, self._function, arguments, self._history["numbers"], self.is_block
@@ -181,12 +180,12 @@ class Step:
 
 
 class CompiledBlock(Step):
-    """Its arguments may also be lasting objects, such as a buffer. Numbers among them are inputs at once."""
+    """A step that may also take objects, such as a buffer. Its numeric arguments are always graph inputs."""
 
     is_block = True
 
     def each(self, calls: Iterable[tuple[Any, ...]]) -> list[Any]:
-        """The results of one call after another. On a GPU, those that take no tensor are one launch."""
+        """Makes the calls in order. On a GPU, neighbouring calls that take no tensor share one launch."""
         if not self._accelerator.capture:
             return [self(*args) for args in calls]
         results: list[Any] = []
@@ -215,14 +214,14 @@ class CompiledBlock(Step):
 
 
 class Scan(CompiledBlock):
-    """A whole loop in one call; `rl.compile.scan.body` says which. It draws only if it `may_draw`."""
+    """A whole loop in one call, as `rl.compile.scan.body` defines it. `may_draw` allows random numbers."""
 
     def __init__(self, accelerator: Accelerator, function: Callable[..., Any], may_draw: bool = True) -> None:
         super().__init__(accelerator, function)
         self.may_draw = may_draw
 
     def __call__(self, carry: Any, inputs: list[Tensor], *constants: Any) -> Any:
-        """The last carry and the stacked outputs. None if it cannot be traced; nothing has run then."""
+        """The last carry and the stacked outputs. None, with nothing run, if the loop cannot be traced."""
         tensors: list[Tensor] = []
         graph = self._graph_for((carry, inputs, *constants), {}, tensors)
         return graph and graph(tensors)
@@ -231,7 +230,7 @@ class Scan(CompiledBlock):
         from rl.compile.graph import Graph
         from rl.compile.scan import body
 
-        step, turns = partial(body, self._function), len(arguments[0][1][0])
+        step, iterations = partial(body, self._function), len(arguments[0][1][0])
         return Graph(
             self._accelerator,
             self._name,
@@ -239,7 +238,7 @@ class Scan(CompiledBlock):
             arguments,
             self._history["numbers"],
             True,
-            turns,
+            iterations,
             self.may_draw,
         )
 

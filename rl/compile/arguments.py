@@ -11,9 +11,9 @@ from rl.compile.tracing import Untraceable
 def flatten(
     value: Any, tensors: list[Tensor], numbers: list[Any], signature: list[Any], objects: bool = False
 ) -> None:
-    """Of a dict, tuple or list. `signature` gets all that the tensors' and numbers' values leave open.
+    """Collects the tensors and numbers in a dict, tuple or list. `signature` gets its structure and shapes.
 
-    With `objects`, any other thing is known by its identity.
+    With `objects`, any other object is allowed, and the signature has its id.
     """
     signature.append(len(value))
     if isinstance(value, dict):

@@ -59,7 +59,7 @@ def chosen_accelerator(
 
 
 def numerics(accelerator: Accelerator) -> dict[str, Any]:
-    """What of it decides the rounding."""
+    """The facts about compiling that decide the rounding, which a resume compares."""
     found: dict[str, Any] = {"compiled": accelerator.compiles}
     if accelerator.compiles and not accelerator.capture:
         found |= {

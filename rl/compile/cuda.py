@@ -15,7 +15,7 @@ T = TypeVar("T")
 
 
 def runner(trace: Trace, inductor: bool) -> Callable[[], list[Tensor]]:
-    """Inductor has its own random numbers. So draws are made ahead of it, if they take no tensor."""
+    """Inductor has its own random numbers, so draws are made first and passed in as inputs."""
     draws = [call for call in trace.calls if is_draw(call)]
     inductor = inductor and not any(any(leaves((call.args, call.kwargs))) for call in draws)
     ahead = [partial(call.operation, *call.args, **call.kwargs) for call in draws] if inductor else []
@@ -29,7 +29,7 @@ def runner(trace: Trace, inductor: bool) -> Callable[[], list[Tensor]]:
 
 
 def _module(trace: Trace, draws_are_inputs: bool) -> tuple[fx.GraphModule, list[Any]]:
-    """It takes the draws, and then what comes with it. Views of one storage are views of one input."""
+    """An FX module, and the state to pass to it after the draws. Each storage is one input."""
     graph, given = fx.Graph(), []
     nodes: dict[Any, fx.Node] = {}
     calls = [call for call in trace.calls if not (draws_are_inputs and is_draw(call))]
@@ -79,7 +79,7 @@ def warm_up(run: Callable[[], Any]) -> None:
 
 
 def captured(run: Callable[[], T], generators: list[torch.Generator], graphs: list[Any]) -> Callable[[], T]:
-    """One launch in its place, whose results last until the next. `graphs` gets the graph, to free it."""
+    """`run` as one launch, whose results last until the next. The graph is added to `graphs`."""
     graphs.append(graph := torch.cuda.CUDAGraph())
     for generator in set(generators):
         graph.register_generator_state(generator)
@@ -94,5 +94,5 @@ def captured(run: Callable[[], T], generators: list[torch.Generator], graphs: li
 
 
 def holds(devices: set[torch.device]) -> bool:
-    """Whether a CUDA graph can hold work on these. It would freeze a tensor on the CPU."""
+    """Whether a CUDA graph can hold work on these devices. It would freeze a CPU tensor's value."""
     return [device.type for device in devices] == ["cuda"]

@@ -32,7 +32,7 @@ _ELEMENTWISE |= {f"{side}{name}" for side in "ri" for name in ("add", "sub", "mu
 
 
 class Functions(TorchFunctionMode):
-    """Sees the calls as the step makes them."""
+    """Sees each call of a torch function, as the step's Python code makes it."""
 
     def __init__(self, variables: Variables, recorder: Recorder) -> None:
         super().__init__()
@@ -94,7 +94,7 @@ def _lists_tensors(value: Any, inside: bool = False) -> bool:
 
 
 class Operations(DispatchMode):
-    """Sees the operations that those calls come to, the backward pass's too."""
+    """Sees each ATen operation that those calls dispatch to, including the backward pass's."""
 
     def __init__(self, recorder: Recorder, on_operation: Callable[[], None]) -> None:
         super().__init__()

@@ -45,15 +45,15 @@ _CLASS, _CELL = vars(object)["__class__"], vars(types.CellType)["cell_contents"]
 
 
 class Reads:
-    """`stand_in(path, number, read)` gives what the step sees in a number's place.
+    """`on_number(path, number, read)` returns the number, or a `Variable` to put in its place.
 
     `read` gives the number's value at a later time; it is None for a number that cannot be replaced.
     """
 
-    def __init__(self, stand_in: Callable[[str, Any, Any], Any]) -> None:
+    def __init__(self, on_number: Callable[[str, Any, Any], Any]) -> None:
         self.slots: dict[tuple[int, type, Any], Slot] = {}
-        self.stand_ins: dict[Slot, Any] = {}
-        self._stand_in = stand_in
+        self.variables: dict[Slot, Any] = {}
+        self._on_number = on_number
         self._lasting: dict[int, tuple[Any, str]] = {}  # Each with its path.
         self._paths: set[str] = set()  # Of the numbers.
         self._namespaces: dict[int, Contents] = {}  # Objects' attributes before the step, to set them back.
@@ -67,7 +67,7 @@ class Reads:
         return id(value) in self._lasting
 
     def _read(self, kind: type[Slot], holder: Any, key: Any, path: str, whole: bool = True) -> Any:
-        """The value there. Unless it is taken `whole`, only its identity is guarded."""
+        """Guards a slot and returns its value. Unless `whole`, the value's contents are not guarded."""
         place = id(holder), kind, key
         if (slot := self.slots.get(place)) is None:
             if len(self.slots) > _MOST_VALUES:
@@ -76,9 +76,9 @@ class Reads:
                 raise Untraceable(f"{path} changes, and is read through two classes")
             self.slots[place] = slot
             if is_number(slot.value):
-                seen = self._stand_in(self._unique(path), slot.value, slot.get)
+                seen = self._on_number(self._unique(path), slot.value, slot.get)
                 if seen is not slot.value:
-                    slot.put(self.stand_ins.setdefault(slot, seen))
+                    slot.put(self.variables.setdefault(slot, seen))
                     if slot.get() is not seen:
                         raise Untraceable(f"{path} changes, and is read-only")
         if whole and not is_number(slot.value):
@@ -189,12 +189,12 @@ class Reads:
             self._read_class(kind, name)
 
     def take(self, value: Any, path: str) -> None:
-        """The step has got hold of a lasting value."""
+        """Notes that the step has obtained a lasting value, and guards its contents if it is a container."""
         kind = type(value)
         if id(value) in self._lasting or value is ABSENT or value is tracing:
             return
         if is_number(value):
-            self._stand_in(self._unique(path), value, None)
+            self._on_number(self._unique(path), value, None)
         elif kind in _METHODS:
             if value.__name__ in pure.UNFOLLOWED:
                 raise Untraceable(f"it uses {value.__qualname__}, which a trace cannot follow")
@@ -279,7 +279,7 @@ class Reads:
         return [*self.settings, *self.kernel_choices, *self.slots.values()]
 
     def guarded_slots(self) -> list[Slot]:
-        return [*self.settings, *(slot for slot in self.slots.values() if slot not in self.stand_ins)]
+        return [*self.settings, *(slot for slot in self.slots.values() if slot not in self.variables)]
 
     def undo(self) -> str | None:
         """Puts everything back as it was before the step. Returns the path of a thing that it changed."""
@@ -289,7 +289,7 @@ class Reads:
                 slot.path
                 for slot in slots
                 if not (
-                    slot.get() is self.stand_ins[slot] if slot in self.stand_ins else slot.matches(slot.get())
+                    slot.get() is self.variables[slot] if slot in self.variables else slot.matches(slot.get())
                 )
             ]
             # An object's other attributes too, which a `finally` may have set after the trace was given up.

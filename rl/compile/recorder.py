@@ -35,7 +35,7 @@ class View:
 
 
 class Call(NamedTuple):
-    """Its tensors are `View`s."""
+    """One ATen operation, with a `View` in place of each tensor."""
 
     operation: Any
     args: Any
@@ -50,7 +50,7 @@ class Trace:
     sizes: list[int] = field(default_factory=list)  # Of each storage, in bytes.
     # The storages that outlast a call, such as weights and inputs, each by one of its tensors.
     state: dict[int, Tensor] = field(default_factory=dict)
-    written: set[int] = field(default_factory=set)  # Those of them that it changes.
+    written: set[int] = field(default_factory=set)  # The storages in `state` that the step changes.
     devices: set[torch.device] = field(default_factory=set)
 
 
@@ -73,7 +73,7 @@ def leaves(value: Any, kind: type = View) -> Iterator[Any]:
 
 @functools.cache
 def tags_of(operation: Any) -> frozenset[str]:
-    """Torch's own compare slowly."""
+    """The names of an operation's tags. Comparing torch's tag objects is slow."""
     return frozenset(tag.name for tag in getattr(operation, "tags", ()))
 
 
@@ -102,7 +102,7 @@ def is_scratch(tensor: Tensor) -> bool:
 
 
 class _ByIdentity(Generic[T]):
-    """Values by an object that is not kept alive. No code runs when it dies, which a trace would follow."""
+    """A weak dict by identity. It has no callbacks, which the watcher would take for the step's code."""
 
     def __init__(self) -> None:
         self._entries: dict[int, tuple[weakref.ref[Any], T]] = {}
@@ -121,7 +121,7 @@ class Recorder:
         self._results: _ByIdentity[View] = _ByIdentity()
         self._storages: _ByIdentity[int] = _ByIdentity()
         self._count = 0
-        self._borrowed: set[int] = set()  # Copies that stand for NumPy's memory.
+        self._borrowed: set[int] = set()  # The storages that are copies of NumPy arrays.
         self._undoing: list[Callable[[], Any]] = []
 
     def run(self, operation: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -175,17 +175,17 @@ class Recorder:
         return view
 
     def undo(self) -> None:
-        """Also after a later run of the trace from the same state."""
+        """Restores what the step has written. It may be called again after the trace has been replayed."""
         with torch.no_grad():
             for undo in reversed(self._undoing):
                 undo()
 
     def storage(self, tensor: Tensor) -> int | None:
-        """None if the step has not used it."""
+        """The number of the tensor's storage, or None if the step has not used it."""
         return self._storages.get(tensor.untyped_storage())
 
     def is_result(self, tensor: Tensor) -> bool:
-        """Whether the step has made it. What it changes in place is a result too, but was there before."""
+        """Whether the step has created this tensor, and not only changed it in place."""
         return (view := self._results.get(tensor)) is not None and view.storage not in self.trace.state
 
     def view(self, tensor: Tensor) -> View:

@@ -1,4 +1,4 @@
-"""Running a step once, with its effects undone, for all that a graph needs to know of it."""
+"""One run of a step with its effects undone: its operations, variables and result. Two can be compared."""
 
 import os
 import sys
@@ -22,13 +22,11 @@ class Recording:
         self.recorder, self.variables = Recorder(), Variables(on_operation)
         self.trace, self._on_operation = self.recorder.trace, on_operation
         self.template: Any = None  # The step's result.
-        self.numbers: list[Any] = []  # Those in it, of which some may be variables.
+        self.numbers: list[Any] = []  # The Python numbers in that result. Some may be variables.
         self._form: list[Any] = []
 
-    def record(
-        self, run: Callable[[Any, Any], Any], arguments: Any, inputs: list[Tensor], numbers: Any
-    ) -> None:
-        """`run(args, kwargs)` calls the step."""
+    def record(self, step: Callable[..., Any], arguments: Any, inputs: list[Tensor], numbers: Any) -> None:
+        """Calls the step with `inputs` and `numbers` in place of the tensors and numbers in `arguments`."""
         args, kwargs = given = rebuilt(arguments, iter(inputs), iter(numbers))
         before = _identities(given)
         outputs: list[Tensor] = []
@@ -39,7 +37,7 @@ class Recording:
                 Operations(self.recorder, self._on_operation),
                 Functions(self.variables, self.recorder),
             ):
-                self.template = run(args, kwargs)
+                self.template = step(*args, **kwargs)
             if _identities(given) != before:
                 raise Untraceable("it changes a dict or list among its arguments")
             flatten([self.template], outputs, self.numbers, self._form)
@@ -48,7 +46,7 @@ class Recording:
             self.recorder.undo()
 
     def difference(self, fresh: "Recording") -> tuple[int | None, str] | None:
-        """The first thing that `fresh` does otherwise, with the number of its call if it is in one."""
+        """The first difference of `fresh`: the index of the operation, if it is one, and a description."""
         old, new = self.trace, fresh.trace
         constants = {
             place

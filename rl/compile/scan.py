@@ -12,22 +12,22 @@ from rl.compile.tracing import Untraceable
 
 
 def body(function: Callable[..., Any], carry: Any, inputs: list[Tensor], *constants: Any) -> tuple[Any, Any]:
-    """One turn of `carry, output = function(carry, [each[turn] for each in inputs], *constants)`.
+    """One iteration of `carry, output = function(carry, [each[t] for each in inputs], *constants)`.
 
-    It counts the turns itself and works in place, so that its trace can simply be run again.
+    It keeps t in a tensor and works in place, so running its trace again is the next iteration.
     """
-    turns, device = len(inputs[0]), inputs[0].device
-    turn = scratch((1,), torch.int64, device)
-    after, output = function(carry, [each.index_select(0, turn)[0] for each in inputs], *constants)
+    length, device = len(inputs[0]), inputs[0].device
+    index = scratch((1,), torch.int64, device)
+    after, output = function(carry, [each.index_select(0, index)[0] for each in inputs], *constants)
     tensors: list[Tensor] = []
     numbers: list[Any] = []
     flatten([output], tensors, numbers, [])
-    stacks = [scratch((turns, *each.shape), each.dtype, each.device) for each in tensors]
+    stacks = [scratch((length, *each.shape), each.dtype, each.device) for each in tensors]
     for stack, tensor in zip(stacks, tensors, strict=True):
-        stack.index_copy_(0, turn, tensor.unsqueeze(0))
+        stack.index_copy_(0, index, tensor.unsqueeze(0))
     for old, new in [(old, new.clone()) for old, new in _paired(carry, after)]:
         old.copy_(new)
-    turn.add_(1).mul_(turn < turns)
+    index.add_(1).mul_(index < length)
     return carry, rebuilt(output, iter(stacks), iter(numbers))
 
 
@@ -42,4 +42,4 @@ def _paired(old: Any, new: Any) -> list[tuple[Tensor, Tensor]]:
         return [pair for key in old for pair in _paired(old[key], new[key])]
     if isinstance(old, tuple) and isinstance(new, tuple):
         return _paired(dict(enumerate(old)), dict(enumerate(new)))
-    raise Untraceable("what it carries from one turn to the next changes its form")
+    raise Untraceable("what it carries from one iteration to the next changes its form")

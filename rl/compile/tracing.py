@@ -1,27 +1,42 @@
-"""What a step and the tracer tell each other. It is light, so that eager runs need not import the tracer."""
+"""What a step and the tracer tell each other. Eager runs import this, and not the tracer."""
 
 from collections.abc import Callable
 from contextvars import ContextVar
+from typing import Any
 
 tracing: ContextVar[bool] = ContextVar("tracing", default=False)
 BRANCH = "the outcome of a branch, or an array"  # A kind of change, as a guard names it.
 
 
-class Untraceable(BaseException):
-    """No graph could stand for the step. The message completes "It runs eagerly, because ...".
+class Backend:
+    """How traces run: built into code if it `compiles`, and replayed as CUDA graphs with `capture`."""
 
-    It is no `Exception`, so that the step's own handlers let it pass.
+    def __init__(self, compiles: bool = False, capture: bool = False) -> None:
+        self.compiles, self.capture = compiles, capture
+        self.seconds = 0.0  # Spent tracing, compiling, capturing and checking.
+        self.cuda_graphs: list[Any] = []
+
+
+class Untraceable(BaseException):
+    """No graph can represent the step. The message completes "It runs eagerly, because ...".
+
+    It is not an `Exception`, so the step's own `except` clauses do not catch it.
     """
 
 
 class Retrace(BaseException):
-    """The step needs `prepare` to run on real tensors first, which must not change what it computes."""
+    """Asks for `prepare` to run outside the trace, and for a new trace. It must not change any result."""
 
     def __init__(self, prepare: Callable[[], None]) -> None:
         self.prepare = prepare
 
 
+def cause_of(error: BaseException) -> str:
+    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200]}"
+
+
 def outside_the_trace(prepare: Callable[[], None]) -> None:
+    """For setup that a step does once, such as allocating an optimiser's state."""
     if tracing.get():
         raise Retrace(prepare)
     prepare()

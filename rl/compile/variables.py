@@ -1,7 +1,7 @@
 """Python numbers that change between calls, as inputs of a graph.
 
-In the trace a `Variable` stands in such a number's place. Python's arithmetic on it is done again before each
-call, in Python. A branch on it becomes a condition of the graph, and where it meets a tensor it becomes one.
+During tracing, a `Variable` replaces such a number. Its Python arithmetic is done again before each call. A
+branch on it becomes a condition of the graph. Where it meets a tensor, it becomes a tensor that is refilled.
 """
 
 import operator
@@ -29,11 +29,11 @@ class Variables:
     def __init__(self, on_use: Callable[[], None]) -> None:
         self.conditions: list[Callable[[], bool]] = []  # While they hold, the step takes the same branches.
         self.fills: list[Callable[[], Any]] = []  # Each puts a variable's value into its tensor.
-        self.formulas: list[str] = []  # Of both, so that two traces can be compared.
+        self.formulas: list[str] = []  # Both as text, so that two traces can be compared.
         self.on_use = on_use
 
     def assumed(self, variable: "Variable") -> bool:
-        """Its truth now, which later calls must share."""
+        """The variable's truth value. The graph applies only to calls in which it is the same."""
         read = variable._read
         answer = bool(read())
         self.conditions.append(lambda: bool(read()) == answer)
@@ -49,7 +49,7 @@ class Variables:
 
 
 def dtype_with(number: Any, like: Tensor) -> torch.dtype:
-    """That in which torch would compute with this Python number and tensor."""
+    """The dtype in which torch would compute with this Python number and tensor."""
     if like.is_floating_point():
         return like.dtype
     return torch.int64 if isinstance(number, Integral) else torch.get_default_dtype()
@@ -84,7 +84,7 @@ class Variable:
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> NoReturn:
-        """With it, torch's functions take a variable. The tracer replaces that before this is asked."""
+        """Lets torch's functions accept a variable. The tracer replaces the variable before this runs."""
         paths = [value._path for value in (*args, *(kwargs or {}).values()) if type(value) is Variable]
         raise Untraceable(f"{paths[0] if paths else 'a number'} changes, and reaches {function.__name__}")
 

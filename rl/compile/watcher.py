@@ -31,7 +31,7 @@ _TRACER = {
         *torch_internals.DISPATCHER,
     )
 }
-# These only pass a call on. What they call is followed.
+# This code only passes a call on to a TorchFunctionMode. The functions that it calls are followed.
 _TO_A_MODE = vars(torch.overrides)
 _CALLS_THE_STEP = interception.Functions.__torch_function__.__code__
 _MODULE_GETATTR = torch.nn.Module.__getattr__.__code__
@@ -41,7 +41,7 @@ _CACHING = (
     *(abc.ABCMeta.__instancecheck__, abc.ABCMeta.__subclasscheck__),
     *(vars(type(typing.Optional))["__getitem__"], _IMPORTS["_find_and_load"], _IMPORTS["_handle_fromlist"]),
 )
-# They read or write state in a way that is not followed.
+# These instructions read or write state in a way that is not followed.
 _REFUSED = {"LOAD_NAME", "LOAD_BUILD_CLASS", "MATCH_CLASS", "LOAD_CLASSDEREF", "LOAD_LOCALS"}
 # No operation of torch and no arithmetic raises one of these for some values and not for others.
 _NEVER_BY_VALUE = {"TypeError", "AttributeError", "KeyError", "StopIteration", "NotImplementedError"}
@@ -56,7 +56,7 @@ class Watcher:
         self._made: set[int] = set()  # The code of the functions that the step has defined.
         self._muted = False
         self._skipped = {id(function.__code__) for function in _CACHING} | _signal_handlers()
-        self._last: types.FrameType | None = None  # That of the newest instruction.
+        self._last: types.FrameType | None = None  # The frame of the newest instruction.
         self._handlers = {
             "LOAD_GLOBAL": self._load_global,
             "STORE_GLOBAL": self._store_global,
@@ -70,8 +70,11 @@ class Watcher:
             **dict.fromkeys(_REFUSED, self._refuse),
         }
 
-    def run(self, step: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        """The garbage collector is off, since it would enter finalisers at random."""
+    def watched(self, step: Any) -> Any:
+        return lambda *args, **kwargs: self._run(step, args, kwargs)
+
+    def _run(self, step: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """The garbage collector is off meanwhile, since the finalisers that it runs would be followed too."""
         if not bytecode.SUPPORTED:
             raise Untraceable("this Python's frames cannot be read")
         before, collects, modules = sys.gettrace(), gc.isenabled(), len(sys.modules)
@@ -196,7 +199,7 @@ class Watcher:
     def refuse_if_caught(self) -> None:
         """Whether an operation raises depends on values, so an `except` around one is a hidden branch."""
         frame: Any = sys._getframe(1)
-        while frame is not None and frame.f_code is not Watcher.run.__code__:
+        while frame is not None and frame.f_code is not Watcher._run.__code__:
             if frame.f_trace_opcodes and (instruction := instructions(frame.f_code).get(frame.f_lasti)):
                 exits = (bytecode.values(frame, place, place + 1)[0] for place in instruction.exits)
                 if instruction.caught - _NEVER_BY_VALUE or any(map(_may_swallow, exits)):
@@ -205,7 +208,7 @@ class Watcher:
 
 
 def _signal_handlers() -> set[int]:
-    """Their code. Python runs one between any two instructions, and it is no part of the step."""
+    """The ids of their code. Python may run a handler between any two instructions of the step."""
     handlers = map(signal.getsignal, signal.valid_signals())
     return {id(handler.__code__) for handler in handlers if hasattr(handler, "__code__")}  # type: ignore[union-attr]
 

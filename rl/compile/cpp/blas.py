@@ -1,4 +1,4 @@
-"""Which library multiplies matrices. Each rounds its own way, so no timing has a say."""
+"""Which library multiplies matrices. Each rounds differently, so the choice never depends on a timing."""
 
 import ctypes
 import functools
@@ -40,7 +40,7 @@ def of_numpy() -> Blas | None:
 
 @functools.cache
 def chosen() -> tuple[Blas, Blas]:
-    """For small products, and for the others.
+    """The library for small products, and the one for the others.
 
     With AVX-512, OpenBLAS has kernels for small ones that beat MKL's by a third. On AMD's processors MKL
     takes up to twice as long at any size.

@@ -25,7 +25,7 @@ _FLAGS += ["-ffp-contract=fast", "-shared", "-fPIC"]
 _FLAGS += ["--param", "vect-max-peeling-for-alignment=0"]  # Or rounding could depend on an address.
 _FLAGS += ["-march=native", "-mprefer-vector-width=512"] if platform.machine() in ("x86_64", "AMD64") else []
 MOST_BYTES = 100_000_000  # In the folder: a thousand entries or more.
-_PATIENCE = 600  # Seconds, for a build: this job's or another's.
+_PATIENCE = 600  # Seconds to wait for a build, this job's or another's.
 
 
 def compiler() -> list[str] | None:
@@ -55,7 +55,7 @@ def _toolchain(*command: str) -> str:
 
 
 def toolchain() -> str | None:
-    """A short name for all of that, which decides the rounding. None if nothing can be built."""
+    """A short hash of the compiler, flags and processor, which decide the rounding. None if none works."""
     try:
         return _toolchain(*command)[:8] if (command := compiler()) else None
     except Untraceable:
@@ -63,7 +63,7 @@ def toolchain() -> str | None:
 
 
 def library(source: str) -> ctypes.CDLL:
-    """Jobs that want the same one build it once. An entry that fails its checksum is built again."""
+    """Builds the source, or loads it from the cache. Concurrent jobs build it once."""
     if (command := compiler()) is None:
         raise Untraceable("no C++ compiler was found")
     key = hashlib.sha256("\n".join([*command, _toolchain(*command), source]).encode()).hexdigest()
@@ -105,7 +105,7 @@ def _prune(cache: Path) -> None:
 
 
 def unload(library: ctypes.CDLL) -> None:
-    """Python itself never does."""
+    """ctypes never unloads a library by itself."""
     getattr(_ctypes, "FreeLibrary" if sys.platform == "win32" else "dlclose")(library._handle)
 
 

@@ -14,7 +14,7 @@ _FUNCTIONS = ("exp", "expm1", "log", "log1p", "sqrt", "sin", "cos", "tanh", "erf
 _FILLS = {"0": ("zero", "zeros", "zeros_like", "new_zeros"), "1": ("ones", "ones_like", "new_ones")}
 _FILLS["{fill_value}"] = ("full", "full_like", "new_full")
 
-# These look at their arguments in the arguments' own type. The others compute in that of their result.
+# These operations compute in their arguments' dtype. The others compute in their result's.
 _TESTS = {
     **{name: f"{{self}} {sign} {{other}}" for name, sign in _COMPARISONS.items()},
     "isnan": "{self} != {self}",
@@ -77,7 +77,7 @@ EXPRESSIONS = {
     "smooth_l1_loss_backward": "huber_slope({self} - {target}, {beta}) * {grad_output}",
 }
 _POWERS = {0: "1", 1: "{self}", 2: "{self} * {self}", 3: "{self} * {self} * {self}", 0.5: "std::sqrt({self})"}
-# The result's view already tells what these say.
+# Arguments that are ignored, since the result's view reflects them.
 _SETTLED = {"self", "size", "dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking"}
 _SETTLED |= {"self_is_result"}
 _MASKS = ("condition", "mask")
@@ -110,26 +110,26 @@ def lower(builder: Builder, name: str, in_place: bool, given: dict[str, Any], ou
             texts[key] = cast(f"{{{next(places)}}}", torch.bool if key in _MASKS else dtype)
         else:
             texts[key] = literal(given[key], dtype)
-    divides_integers = name == "remainder" and not dtype.is_floating_point  # Which can fail.
+    divides_integers = name == "remainder" and not dtype.is_floating_point  # This can divide by zero.
     text = cast(expression.format(**texts), out.dtype)
     builder.assign(out, f"{{out}} = {text}" if divides_integers else text, *views, serial=divides_integers)
 
 
 def _special_case(name: str, given: dict[str, Any], out: View) -> str | None:
-    """It takes out of `given` what the expression has settled."""
+    """The C++ expression. Arguments that only select its form are removed from `given`."""
     if name == "pow" and not isinstance(given["exponent"], View) and given["exponent"] in _POWERS:
         return _POWERS[given.pop("exponent")]
     if name == "clamp" and None in (given["min"], given["max"]):
         return EXPRESSIONS["clamp_max" if given["min"] is None else "clamp_min"]
     if name == "bitwise_not" and out.dtype == torch.bool:
         return "{self} ^ 1"
-    if given.get("reduction") == 0:  # None.
+    if given.get("reduction") == 0:  # reduction='none'.
         del given["reduction"]
     return None
 
 
 def _promoted(values: list[Any]) -> torch.dtype:
-    """By torch's rule: tensors with axes count before those without, and those before numbers."""
+    """Torch's type promotion: tensors with axes decide first, then 0-d tensors, then numbers."""
     kinds = []
     for shape in ((1,), ()):
         own = [v.dtype for v in values if isinstance(v, View) and bool(v.shape) == bool(shape)]

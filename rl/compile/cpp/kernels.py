@@ -1,4 +1,4 @@
-"""The four kinds of kernel that a trace comes to, and the ways to look at a view."""
+"""The four kinds of kernel that a trace is lowered to, and helpers that reshape views."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -34,14 +34,14 @@ class Statement(NamedTuple):
 
 @dataclass
 class Loop:
-    """A `serial` one has one statement, which stores by itself, and may reach other elements from its own."""
+    """An elementwise loop. A `serial` loop has one statement, which may read and write any element."""
 
     statements: list[Statement]
     serial: bool = False
 
 
 class Reducer(NamedTuple):
-    """In C++, with `total` of type `kind`, and each term as `term`."""
+    """How to reduce, as C++ text in which `total` has type `kind` and `term` is each element."""
 
     kind: str
     start: str
@@ -51,7 +51,7 @@ class Reducer(NamedTuple):
 
 @dataclass
 class Reduction:
-    """Over the axes on which `out` has size 1."""
+    """Reduces over the axes on which `out` has size 1."""
 
     reducer: Reducer
     terms: Statement
@@ -70,7 +70,7 @@ Kernel = Loop | Reduction | Product | Call
 
 
 def shaped(view: View, axes: Iterable[tuple[int, int]], skip: int = 0) -> View:
-    """With other sizes and strides."""
+    """The same memory, with other sizes and strides."""
     pairs = list(axes)
     shape, strides = tuple(size for size, _ in pairs), tuple(stride for _, stride in pairs)
     return View(view.storage, view.dtype, shape, strides, view.offset + skip)
@@ -120,7 +120,7 @@ def cast(expression: str, dtype: torch.dtype) -> str:
 
 
 class Builder:
-    """Collects kernels. `sizes` are the storages', to which it adds its own."""
+    """Collects kernels. `sizes` has each storage's bytes, and grows with each temporary."""
 
     def __init__(self, sizes: list[int]) -> None:
         self.kernels: list[Kernel] = []

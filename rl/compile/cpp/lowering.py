@@ -1,4 +1,4 @@
-"""From a trace's calls to as few kernels as will do."""
+"""Lowers a trace's operations to kernels, drops the unused ones, and fuses loops."""
 
 import math
 
@@ -11,7 +11,7 @@ from rl.compile.cpp.rules import RULES
 from rl.compile.recorder import Call, Trace, View, is_draw, leaves
 
 _UNFILLED = ("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "is_same_size")
-_IN_PLACE = ("cumsum", "index_copy", "scatter", "scatter_add")  # The rules that allow for it.
+_IN_PLACE = ("cumsum", "index_copy", "scatter", "scatter_add")  # Rules that also work in place.
 _LOOK_BACK, _LONGEST_LOOP = 24, 48  # In kernels, and in statements.
 
 
@@ -80,7 +80,7 @@ def _written(call: Call) -> list[View]:
 
 
 def accesses(kernel: Kernel) -> tuple[list[View], list[View]]:
-    """The views that it reads, and those that it writes."""
+    """The views that a kernel reads, and those that it writes."""
     if isinstance(kernel, Call):
         return list(leaves((kernel.args, kernel.kwargs))), [*leaves(kernel.result), *_written(kernel)]
     if isinstance(kernel, Product):
@@ -95,7 +95,7 @@ def _storages(kernel: Kernel) -> tuple[set[int], set[int]]:
 
 
 def _needed(kernels: list[Kernel], live: set[int]) -> list[Kernel]:
-    """Without those whose results nothing reads. A draw stays, as it moves a stream."""
+    """Drops kernels whose results nothing reads. A random draw stays, since it advances a generator."""
     needed = []
     for kernel in reversed(kernels):
         reads, writes = _storages(kernel)
@@ -128,7 +128,7 @@ def _fused(kernels: list[Kernel]) -> list[Kernel]:
 
 
 def _can_join(first: Loop, second: Loop) -> bool:
-    """Only if each storage that they write is reached through one view, so that no element needs another."""
+    """Two loops fuse only if each written storage has a single view, so that elements stay independent."""
     if first.serial or second.serial or len(first.statements) >= _LONGEST_LOOP:
         return False
     if first.statements[0].out.shape != second.statements[0].out.shape:

@@ -141,7 +141,7 @@ def _views(part: source.Function | Call) -> list[View]:
 def _laid_out(
     parts: list[source.Function | Call], trace: Trace, sizes: list[int]
 ) -> tuple[dict[int, int], int]:
-    """Where each temporary storage starts, and the bytes for all. One that is done with makes room."""
+    """Each temporary storage's offset, and the total bytes. Memory is reused after a storage's last use."""
     uses = [[view.storage for view in views] for views in (*map(_views, parts), trace.outputs)]
     last = {storage: time for time, storages in enumerate(uses) for storage in storages}
     starts: dict[int, int] = {}

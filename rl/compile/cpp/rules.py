@@ -114,7 +114,7 @@ def _cummax(builder: Builder, outs: list[View], source: View, axis: int) -> None
 
 
 def _product(builder: Builder, out: View, left: View, right: View) -> None:
-    """Of matrices, or of stacks of them."""
+    """A matrix product, or a batch of them."""
     if len(out.shape) == 2:
         out, left, right = (unsqueezed(view, 0) for view in (out, left, right))
     (_, rows, inner), columns = left.shape, right.shape[2]
@@ -198,7 +198,7 @@ def _select_backward(builder: Builder, out: View, part: View, _: Any, axis: int,
 def _indexed(
     view: View, axis: int, shape: tuple[int, ...], name: str, wraps: bool = False
 ) -> tuple[View, str]:
-    """The view without its steps on that axis, and its element at the place that operand 1 holds."""
+    """The view with stride 0 on that axis, and C++ for its element at the index in operand 1."""
     if len(view.shape) != len(shape) or not shape:
         raise Unsupported
     strides, size = list(view.strides), view.shape[axis]
@@ -208,7 +208,7 @@ def _indexed(
 
 
 def _along(places: View, axis: int, rank: int) -> View:
-    """A vector of places, laid along that axis."""
+    """An index vector, broadcast along that axis."""
     if not rank:
         raise Unsupported
     return shaped(places, (axes(places) or [(1, 0)]) + [(1, 0)] * (rank - 1 - axis % rank))

@@ -14,7 +14,7 @@ _LANES, _TILE, _LONGEST_ROW = 16, 64, 4096
 
 
 class Function(NamedTuple):
-    text: str  # From its parameters on.
+    text: str  # The parameter list and the body.
     arguments: list[View]
 
 
@@ -45,7 +45,7 @@ class _Nest:
         return f"{self._used.setdefault(view, f'a{len(self._used)}')}[{' + '.join(steps) or 0}]"
 
     def loops(self, numbers: Sequence[int], body: str, pragma: str = "") -> str:
-        """The pragma is for the innermost."""
+        """The pragma goes before the innermost loop."""
         for number in reversed(numbers):
             i, size = f"i{number}", self.axes[number].size
             body = f"{pragma}\nfor (Long {i} = 0; {i} < {size}; {i}++) {{{body}}}"
@@ -58,7 +58,7 @@ class _Nest:
 
 
 def of_loop(loop: Loop, live: set[int]) -> Function:
-    """It stores only to the `live` storages. The other results stay in registers."""
+    """The function stores only to the `live` storages. The other results stay in registers."""
     nest = _Nest([view for each in loop.statements for view in (each.out, *each.operands)], not loop.serial)
     order = list(range(len(nest.axes)))
     if loop.serial:
@@ -136,7 +136,7 @@ def _tiles(size: int, lanes: int, body: str) -> str:
 
 
 def _across(axis: int, lanes: int, body: str) -> str:
-    """Over a tile of totals, which stay in registers."""
+    """Reduces a tile of totals at a time, so that they stay in registers."""
     names = f"Long i{axis} = tile + lane; auto& total = totals[lane];"
     return f"{_SIMD}\nfor (Long lane = 0; lane < {lanes}; lane++) {{{names}{body}}}"
 

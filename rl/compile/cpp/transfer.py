@@ -1,4 +1,4 @@
-"""Into and out of a program's memory. For a few bytes, torch's own copy takes many times as long."""
+"""Copies into and out of a program's memory. For a few bytes, torch's copy is far slower."""
 
 from collections.abc import Callable
 from ctypes import memmove

@@ -1,0 +1,173 @@
+"""A guarded trace: one recording of a step, the guard of the Python state that it read, and its checks."""
+
+import contextlib
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rl.compile import torch_internals
+from rl.compile.arguments import flatten, rebuilt
+from rl.compile.guards import Guard
+from rl.compile.reads import Reads
+from rl.compile.recording import Recording, callers_line
+from rl.compile.slots import Slot, put_all
+from rl.compile.tracing import BRANCH, Retrace, Untraceable, cause_of, tracing
+from rl.compile.variables import Variable, Variables, formula_of
+from rl.compile.watcher import Watcher
+from rl.state.random_streams import global_streams_kept
+
+
+class GuardedTrace:
+    """Tracing leaves no effect behind. It raises `Untraceable` if no trace can represent the step.
+
+    `first_values` maps each number's path to its first value, or to None once the number has changed. A
+    changed number becomes a `Variable`. A block's numeric arguments are variables from the start.
+    """
+
+    def __init__(
+        self, step: Callable[..., Any], arguments: Any, first_values: dict[str, Any], is_block: bool
+    ) -> None:
+        self._step, self._first_values, self._is_block = step, first_values, is_block
+        tensors: list[Tensor] = []
+        self._numbers: list[Any] = []  # The numeric arguments of the current call.
+        flatten(arguments, tensors, self._numbers, [], is_block)
+        self.inputs = [tensor.clone(memory_format=torch.contiguous_format) for tensor in tensors]
+        self._arguments = rebuilt(arguments, iter(self.inputs), iter(self._numbers))
+        self._traced_numbers = self._numbers
+        while True:
+            try:
+                self.recording = self._record()
+                break
+            except Retrace as request:
+                request.prepare()
+        self._conditions = self.recording.variables.conditions
+
+    def _record(self) -> Recording:
+        """Runs the step under the watcher, and builds the guard from what the step has read."""
+        if torch_internals.is_autocasting() or torch.is_inference_mode_enabled():
+            raise Untraceable("it is called under autocast or inference_mode")
+        reads = Reads(lambda *found: self._number_or_variable(recording.variables, *found))
+        watcher = Watcher(reads)
+        recording = Recording(watcher.refuse_if_caught)
+        with _tracing():
+            try:
+                reads.take(self._step, "self")
+                reads.take(tuple(_objects(self._arguments)), "its argument")
+                numbers = [self._argument(recording.variables, place) for place in range(len(self._numbers))]
+                recording.record(watcher.watched(self._step), self._arguments, self.inputs, numbers)
+            finally:
+                changed = reads.undo()
+        if changed:
+            raise Untraceable(f"it changes {changed} in Python")
+        self._guard, self._slots = Guard(reads.guarded_slots()), reads.all_slots()
+        self._unguarded_slots = [*reads.kernel_choices, *reads.variables]
+        self._variable_slots = [(slot, formula_of(variable)) for slot, variable in reads.variables.items()]
+        self._variable_arguments = [type(number) is Variable and formula_of(number) for number in numbers]
+        vars(reads).clear()  # A reference cycle would otherwise keep all that the step has read alive.
+        return recording
+
+    def _argument(self, variables: Variables, place: int) -> Any:
+        number, path = self._numbers[place], f"its argument number {place + 1}"
+        if self._is_block:
+            self._first_values[path] = None
+        seen = self._number_or_variable(variables, path, number, lambda: self._numbers[place])
+        if seen is number:
+            variables.conditions.append(lambda: bool(self._numbers[place] == number))
+        return seen
+
+    def _number_or_variable(
+        self, variables: Variables, path: str, number: Any, read: Callable[[], Any] | None
+    ) -> Any:
+        first = self._first_values.setdefault(path, float(number))
+        if first == float(number) or (first is not None and math.isnan(first) and math.isnan(number)):
+            return number
+        self._first_values[path] = None
+        if read is None:
+            raise Untraceable(f"{path} changes, and is part of a tuple or an array")
+        variables.conditions.append(lambda: type(read()) is type(number))
+        # During tracing, `read` would find the variable itself in the number's place.
+        return Variable(path, lambda: number if tracing.get() else read(), variables)
+
+    def change(self, numbers: list[Any]) -> str | None:
+        """What has changed since tracing, for a call with these numeric arguments. None if nothing has."""
+        self._numbers = numbers
+        try:
+            for condition in self._conditions:
+                if not condition():
+                    return BRANCH
+        except ArithmeticError:  # The step either raises this too, or takes another branch before it.
+            return BRANCH
+        return self._guard.change()
+
+    def staleness(self) -> str | None:
+        """Records the step again, with no lasting effect, and says how that differs from this trace.
+
+        All guarded state is first set back to its traced values. So the two recordings can differ only if
+        the step reads something that the guard has missed, and that has changed.
+        """
+        slots = self._unguarded_slots if self._guard.change() is None else self._slots
+        with _set_as_traced(slots) as succeeded:
+            if not succeeded or not (found := self._difference(Recording())):
+                return None
+            lines: list[str] = []
+            self._difference(Recording(lambda: lines.append(callers_line())))
+        call, difference = found
+        return f"{difference} ({lines[call]})" if call is not None and call < len(lines) else difference
+
+    def _difference(self, fresh: Recording) -> tuple[int | None, str] | None:
+        def variable(path: str, number: Any) -> Variable:
+            return Variable(path, lambda: number, fresh.variables)
+
+        pairs = zip(self._variable_arguments, self._traced_numbers, strict=True)
+        numbers = [variable(path, number) if path else number for path, number in pairs]
+        put_back = put_all([(slot, variable(path, slot.value)) for slot, path in self._variable_slots])
+        try:
+            with _tracing():
+                fresh.record(self._step, self._arguments, self.inputs, numbers)
+        except (Exception, Untraceable) as error:
+            return None, f"recording it again has failed ({cause_of(error)})"
+        finally:
+            put_back()
+        return self.recording.difference(fresh)
+
+    def close(self) -> None:
+        """Breaks the reference cycles that keep the step's tensors and objects alive."""
+        self._conditions.clear()
+        self.recording.variables.fills.clear()
+        vars(self).clear()
+
+
+def _objects(value: Any) -> list[Any]:
+    """The arguments that are neither tensors nor numbers, such as a buffer."""
+    if isinstance(value, (dict, tuple, list)):
+        items = value.values() if isinstance(value, dict) else value
+        return [each for item in items for each in _objects(item)]
+    return [] if isinstance(value, (Tensor, int, float)) else [value]
+
+
+@contextlib.contextmanager
+def _tracing() -> Iterator[None]:
+    token = tracing.set(True)
+    try:
+        with global_streams_kept():
+            yield
+    finally:
+        tracing.reset(token)
+
+
+@contextlib.contextmanager
+def _set_as_traced(slots: list[Slot]) -> Iterator[bool]:
+    """Yields False if a slot cannot be set back, as when a tensor has been given another shape."""
+    with torch_internals.unseen():
+        unchanged = all(slot.matches(slot.get()) for slot in slots)
+        put_back = None if unchanged else put_all([(slot, slot.value) for slot in slots])
+        succeeded = unchanged or all(slot.matches(slot.get()) for slot in slots)
+    try:
+        yield succeeded
+    finally:
+        if put_back is not None:
+            with torch_internals.unseen():
+                put_back()
