@@ -9,12 +9,6 @@ from benchmarks.common import compare, in_turns, rate, show
 
 POOLS = [("Pendulum-v1", 4), ("CartPole-v1", 32), ("CartPole-v1", 1024)]
 POOLS += [("HalfCheetah-v5", 8), ("Pong-v5", 8)]
-    ("Pendulum-v1", 4),
-    ("CartPole-v1", 32),
-    ("HalfCheetah-v5", 8),
-    ("CartPole-v1", 1024),
-    ("Pong-v5", 8),
-]
 TURNS = 31
 
 
