@@ -10,7 +10,7 @@ import torch
 from benchmarks.common import compare, in_turns, rate, show
 from rl.compile.accelerator import Accelerator
 from rl.envs.classic import CartPole
-from rl.vec.device import AutoresetEnvs
+from rl.vec.device.autoreset import AutoresetEnvs
 
 COUNT = 4096
 

@@ -14,7 +14,7 @@ from hydra.utils import call
 
 from rl.envs.dilemmas import Cleanup, Harvest
 from rl.envs.gridworld import FIRE
-from rl.vec.device import AutoresetEnvs
+from rl.vec.device.autoreset import AutoresetEnvs
 
 
 def gridworld(rules: Harvest | Cleanup, firing: bool, episodes: int = 32) -> list[float]:

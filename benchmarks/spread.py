@@ -8,7 +8,7 @@ import torch
 from benchmarks.common import compare, in_turns, rate, show
 from rl.envs.mpe import make_mpe
 from rl.envs.spread import SimpleSpread
-from rl.vec.device import AutoresetEnvs
+from rl.vec.device.autoreset import AutoresetEnvs
 
 COUNT = 4096
 

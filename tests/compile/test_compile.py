@@ -17,7 +17,7 @@ from rl.envs.spread import SimpleSpread
 from rl.nets import CNN
 from rl.nets.preprocessor import Preprocessor
 from rl.training.collector import Collector
-from rl.vec.device import AutoresetEnvs
+from rl.vec.device.autoreset import AutoresetEnvs
 from rl.vec.host import HostEnvs
 from rl.vec.tensors import _Upload
 from tests.commands import SMALL, slow, train

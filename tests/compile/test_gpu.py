@@ -10,7 +10,7 @@ from rl.compile.accelerator import Accelerator
 from rl.core.agent import Progress
 from rl.envs import classic
 from rl.training.collector import Collector
-from rl.vec.device import AutoresetEnvs
+from rl.vec.device.autoreset import AutoresetEnvs
 from tests.commands import SMALL, resume, train
 from tests.rollouts import AGENTS, OFF_POLICY, SMALL_NET
 
