@@ -22,8 +22,8 @@ from typing import Any
 import numpy as np
 from gymnasium import Space
 
-from rl.envs.contract import FirstCall, as_array
-from rl.envs.layers import saves_itself
+from rl.envs.checks.api import FirstCall, as_array
+from rl.envs.wrapper_stack import saves_itself
 from rl.state import random_streams
 
 Tree = Any

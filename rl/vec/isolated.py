@@ -7,9 +7,9 @@ from typing import Any
 import gymnasium
 from gymnasium import spaces
 
-from rl.envs.contract import watch_first_calls
-from rl.envs.layers import is_quiet
+from rl.envs.checks.api import watch_first_calls
 from rl.envs.teams import TeamEnv, as_gymnasium
+from rl.envs.wrapper_stack import is_quiet
 from rl.envs.wrappers import FlatActions
 from rl.state.env_streams import Streams
 from rl.state.stream_lock import StreamLock

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from rl.envs.batched import TorchSimulator
-from rl.envs.check import check_env
+from rl.envs.checks.random_play import check_env
 from rl.envs.classic import Pendulum
 from rl.envs.gym import make_gym
 from rl.system.recipe import Recipe

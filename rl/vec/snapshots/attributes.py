@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from gymnasium import Wrapper, wrappers
 
-from rl.envs.layers import is_simulator, layers, saves_all_inside, saves_itself
+from rl.envs.wrapper_stack import is_simulator, layers, saves_all_inside, saves_itself
 from rl.envs.wrappers import Copies, FlatActions
 from rl.state.trees import (
     LARGE,

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from rl.core.errors import ConfigError, suggestion
-from rl.envs.layers import layers
+from rl.envs.wrapper_stack import layers
 from rl.vec.snapshots.attributes import differences, scan
 
 FIX = "Give the env state_dict() and load_state_dict(state) that cover this"

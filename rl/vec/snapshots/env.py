@@ -12,8 +12,8 @@ from gymnasium import wrappers
 
 from rl.core.errors import ConfigError
 from rl.core.layout import Layout
-from rl.envs.contract import as_array, one_flag
-from rl.envs.layers import (
+from rl.envs.checks.api import as_array, one_flag
+from rl.envs.wrapper_stack import (
     STATELESS,
     is_episodic,
     is_simulator,
