@@ -18,15 +18,17 @@ from rl.core.settings import Settings
 from rl.core.spec import EnvSpec, compare_spaces
 from rl.envs import classic
 from rl.envs.batched import TorchEnv, TorchSimulator
-from rl.envs.check import check_env
+from rl.envs.checks.random_play import check_env
+from rl.envs.checks.running_statistics import StatisticsCheck
+from rl.envs.config_wrappers import Wrapped
 from rl.envs.goals import GoalRules
 from rl.envs.gym import find_spec, make_gym
 from rl.envs.teams import as_gymnasium
-from rl.envs.wrapped import OwnStatistics, Wrapped
 from rl.state.random_streams import global_streams_kept
 from rl.system.recipe import Recipe
 from rl.system.resources import own_cores
-from rl.vec.device import EnvsOnHost, make_device_envs
+from rl.vec.device import make_device_envs
+from rl.vec.device.on_host import EnvsOnHost
 from rl.vec.external import ExternalEnvs
 from rl.vec.host import HostEnvs
 
@@ -65,8 +67,10 @@ class EnvRecipes:
             for section in ("wrappers", "train_wrappers")
         )
         strict = not stored
-        self.single = Wrapped(self._bare, wrappers, (), strict, OwnStatistics(strict))  # As it is evaluated.
-        shaped = Wrapped(self._bare, wrappers, train_wrappers, strict, OwnStatistics(strict))
+        self.single = Wrapped(
+            self._bare, wrappers, (), strict, StatisticsCheck(strict)
+        )  # As it is evaluated.
+        shaped = Wrapped(self._bare, wrappers, train_wrappers, strict, StatisticsCheck(strict))
         self.for_training = self._batch() or (shaped if train_wrappers else self.single)
         self._is_batch = not isinstance(self.for_training, Wrapped)
         if self._is_batch and (given := wrappers + train_wrappers):
@@ -85,7 +89,7 @@ class EnvRecipes:
             return self._in_torch(self._config["env"])
         if self._vec.target is ExternalEnvs:
             make = for_external(self._bare, self._vec.arguments.get("autoreset_mode"))
-            return partial(OwnStatistics(strict=not self._stored).checked, make)
+            return partial(StatisticsCheck(strict=not self._stored).checked, make)
         if self._vec.target.__module__ == "rl.vec.mujoco":
             return for_mujoco(self._bare)
         return for_envpool(self._bare, stored=self._stored) if self._pooled else None

@@ -83,15 +83,10 @@ def inherited_parameters(target: Any) -> set[str]:
 
 
 def agent_node(config: Config) -> Config:
-    """Without `share_parameters`, which is the framework's to act on unless the agent takes it.
-
-    A class that was written before a key came to a shipped file need not take it, while it has that value.
-    """
+    """The agent's node, without `share_parameters` unless its class takes that key."""
     node = config["agent"]
     takes = inherited_parameters(located(node.get("_target_"), "agent"))
-    later = LATER_DQN_KEYS if LATER_DQN_KEYS.keys() <= node.keys() else {}
-    spare = {"share_parameters", *(key for key, value in later.items() if node[key] == value)}
-    return {key: value for key, value in node.items() if key in takes or key not in spare}
+    return {key: value for key, value in node.items() if key in takes or key != "share_parameters"}
 
 
 def partials(config: Config) -> Any:

@@ -10,8 +10,8 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from rl.config.nodes import Config, keys_of, parameters
 from rl.core import checks
 from rl.core.errors import ConfigError
+from rl.envs.config_wrappers import Wrapped
 from rl.envs.gym import make_gym
-from rl.envs.wrapped import Wrapped
 from rl.system.recipe import Recipe
 from rl.vec.external import autoreset_mode_of
 
@@ -52,7 +52,7 @@ def for_mujoco(env: Recipe) -> Callable[..., Any]:
 
 def for_envpool(env: Recipe, training: bool = True, stored: bool = False) -> Any:
     """Evaluation plays whole games for their own rewards. `stored` is true for a run that has begun."""
-    from rl.vec.pool_tasks import pool_task
+    from rl.vec.envpool.tasks import pool_task
 
     keys, kwargs = env.arguments, dict(env.arguments.get("kwargs") or {})
     if env.target.__module__ == "rl.envs.atari":

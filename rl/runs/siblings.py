@@ -17,11 +17,12 @@ from omegaconf import DictConfig, OmegaConf
 from rl.config import files
 from rl.config.composing import missing_presets
 from rl.config.defaults import with_stagger_settled
-from rl.config.keys import completed, essentials, is_free, key_of
+from rl.config.keys import essentials, is_free, key_of
 from rl.config.nodes import CHOICES, NAMED_SECTIONS, PRESET_GROUPS, Config, leaves
 from rl.config.overrides import unescaped
 from rl.config.secrets import scrubbed_text
 from rl.core.errors import ConfigError
+from rl.runs.migrations import with_added_keys
 from rl.runs.past_run import PastRun, resolved
 from rl.runs.sweep_plan import PLAN, Plan
 
@@ -157,8 +158,8 @@ def _changed_keys(today: Config, sibling: PastRun, overridden: set[str]) -> list
 def _saved_config(sibling: PastRun, keys: list[str]) -> Config:
     """The sibling's saved config. Each of `keys` gets back its interpolation or its implicit value."""
     saved = essentials(sibling.saved())
-    values = {key: value for key, value in completed(saved).items() if key not in saved}
-    values |= sibling.record.get("links", {}) | sibling.templates()
+    values = {key: value for key, value in with_added_keys(saved).items() if key not in saved}
+    values |= (sibling.record["links"] or {}) | sibling.templates()
     config = OmegaConf.create(sibling.saved())
     for key in values.keys() & keys:
         OmegaConf.update(config, key, values[key], merge=False)

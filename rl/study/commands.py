@@ -11,10 +11,11 @@ from omegaconf.errors import OmegaConfBaseException
 
 import rl.train
 from rl.config.composing import initialized, missing_presets, search_path
-from rl.config.keys import completed, essentials, is_free, key_of
+from rl.config.keys import essentials, is_free, key_of
 from rl.config.nodes import NAMED_SECTIONS
 from rl.config.overrides import as_meant, quoted
 from rl.core.errors import ConfigError
+from rl.runs.migrations import with_added_keys
 from rl.runs.past_run import resolved
 from rl.study.groups import Group, Run, is_under
 
@@ -46,7 +47,7 @@ def _words(run: Run) -> list[str]:
         return [*flags, *typed]  # The user's files or environment variables are not on this machine.
     if not keys:
         return [*flags, *typed]
-    stored = completed(essentials(run.config)) | _measuring(run.config) | run.past.templates()
+    stored = with_added_keys(essentials(run.config)) | _measuring(run.config) | run.past.templates()
     pinned = [override for override in typed if key_of(override) not in keys]
     pinned += [f"++{key}={_written(stored[key])}" if key in stored else f"~{key}" for key in keys]
     try:

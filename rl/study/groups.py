@@ -8,9 +8,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from rl.config.keys import completed, differing_keys, essentials, is_free, key_of
+from rl.config.keys import essentials, is_free, key_of
 from rl.config.overrides import unescaped
 from rl.runs.folder import final_value, read_rows, read_summary
+from rl.runs.migrations import differing_keys, with_added_keys
 from rl.runs.past_run import PastRun
 
 CODE, FOLDER, EXTENDED = "code", "folder", "extended"  # What tells runs apart, besides keys and objects.
@@ -43,7 +44,7 @@ class Run:
 
         # All else that decides its results, by name.
         self.traits: dict[str, Any] = (
-            completed(essentials(self.config)) | templates | {"ranks": record.get("ranks", 1)}
+            with_added_keys(essentials(self.config)) | templates | {"ranks": record["ranks"]}
         )
         self.seed = int(self.traits.pop("seed"))
         self.has_objects = any(k.endswith("._target_") and str(v)[:1] == "<" for k, v in self.traits.items())
@@ -85,9 +86,7 @@ class Run:
 def _code(start: dict[str, Any]) -> dict[str, str]:
     packages = {name: own for name, own in start.get("packages", {}).items() if name in _SIMULATORS}
     no_result = ("rl.study", "rl.loggers", "rl.report")
-    return {
-        name: own for name, own in start.get("code", {}).items() if not name.startswith(no_result)
-    } | packages
+    return {name: own for name, own in start["code"].items() if not name.startswith(no_result)} | packages
 
 
 def _history(starts: Iterable[dict[str, str]]) -> dict[str, str]:

@@ -17,6 +17,7 @@ from rl.core.errors import ArgumentError, ConfigError, TrainingError, needs_extr
 from rl.core.numbers import shown
 from rl.core.seeding import Role, derived_seed
 from rl.runs.folder import final_value, read_rows, read_summary
+from rl.runs.migrations import migrate_study
 from rl.runs.past_run import PastRun
 from rl.study.grid import show, values_of
 from rl.study.sweep import Outcome, Sweep
@@ -136,7 +137,7 @@ def _study(sweep: Sweep, space: dict[str, Any], fixed: list[str], settings: Sett
     )
     searched = {key: distributions.distribution_to_json(values) for key, values in space.items()}
     bound = sorted(scrubbed_text(o) for o in fixed if not is_free(o))
-    stored = {"goals": ["maximize", "eval/return"]} | study.user_attrs  # Release 0.1 had no other.
+    stored = migrate_study(study.user_attrs)
     goals = [settings.direction, settings.metric]
     for name, now in (
         ("ranges", searched),
