@@ -14,32 +14,33 @@ if TYPE_CHECKING:
 
 
 def train(run: "Run") -> dict[str, Any]:
-    """Build the parts and hand them to the loop. `rl.fit` comes here too."""
-    # What is slow to import comes only here, so that --help and a misspelt key answer at once.
+    """Builds a run's parts and hands them to the loop. `rl.fit` calls this too."""
+    # The slow imports wait until here, so that --help and a misspelt key answer at once.
     from rl.compile.choice import chosen_accelerator, chosen_device
     from rl.config.agents import build_agent, connect
     from rl.config.envs import EnvRecipes
     from rl.config.mistakes import refuse_mistakes
     from rl.config.nodes import inherited_parameters, keys_of, partials
     from rl.core.seeding import Role, derived_seed
-    from rl.runs.reading import as_stored
+    from rl.runs.stored_spec import as_stored
     from rl.runs.warm_start import warm_start
     from rl.system import ranks
     from rl.training import loop
     from rl.training.collector import Collector
     from rl.training.evaluator import Evaluator
+    from rl.training.parts import Parts
     from rl.training.videos import VideoRecorder
     from rl.training.workers import Workers
 
     if run.is_over():
         return run.summary
     config, settings, seed = run.request.buildable(), run.settings, run.settings.seed
-    nodes = partials(config)  # Each gives its class with its keys filled in; the run adds the rest.
+    nodes = partials(config)  # Each node instantiates to its class, with the config's keys bound.
 
     with keys_of("logger"):
         logger = run.closing(instantiate(nodes.logger)())
 
-    # Recipes, since each sub-env is built anew, in its wrappers, and often in another process.
+    # Envs stay recipes, because each sub-env is built separately, and often in another process.
     env = EnvRecipes(config, settings, stored=run.saved is not None, links=run.request.record["links"])
     device = chosen_device(settings.device, env.on_device)
     if settings.check_env:
@@ -57,11 +58,11 @@ def train(run: "Run") -> dict[str, Any]:
         warm_start(agent, spec, config)
 
     with keys_of("buffer"):
-        own_seed = derived_seed(seed, Role.BUFFER, ranks.rank())
+        buffer_seed = derived_seed(seed, Role.BUFFER, ranks.rank())
         make_buffer = instantiate(nodes.buffer)
         if "goal_rules" in inherited_parameters(make_buffer.func):
             make_buffer.keywords["goal_rules"] = run.closing(env.goal_rules())
-        buffer = make_buffer(spec=spec, needs=agent.needs, device=device, seed=own_seed)
+        buffer = make_buffer(spec=spec, needs=agent.needs, device=device, seed=buffer_seed)
     connect(agent, buffer, spec)
     if run.saved is None:
         refuse_mistakes(agent, config, spec, run.request.overrides)
@@ -79,18 +80,11 @@ def train(run: "Run") -> dict[str, Any]:
         settings.worker_timeout,
         further=env.further(spec, device),
         outcome_keys=settings.log_info,
-        film=VideoRecorder(env.for_video(), run.files.path) if settings.eval.video else None,
+        recorder=VideoRecorder(env.for_video(), run.files.path) if settings.eval.video else None,
     )
-    with run.started(
-        device=device,
-        source=source,
-        agent=agent,
-        buffer=buffer,
-        evaluator=run.closing(evaluator),
-        accelerator=chosen_accelerator(settings, device, agent.needs, spec, run.saved),
-        logger=logger,
-        callbacks=callbacks,
-    ):
+    run.closing(evaluator)
+    accelerator = chosen_accelerator(settings, device, agent.needs, spec, run.saved)
+    with run.started(Parts(device, source, agent, buffer, evaluator, accelerator, logger, callbacks)):
         loop.train(run)
     return run.summary
 

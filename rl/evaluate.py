@@ -17,9 +17,9 @@ from rl.core.numbers import margin, shown
 from rl.core.outcomes import CUT_EPISODES, RATES
 from rl.core.seeding import Role, derived_seeds
 from rl.core.settings import Settings
-from rl.runs.arguments import policy_parser
 from rl.runs.folder import read_summary
 from rl.runs.past_run import PastRun
+from rl.runs.policy_arguments import policy_parser
 from rl.system.display import draw_offscreen
 
 

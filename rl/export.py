@@ -1,10 +1,12 @@
 """Write a run's policy as one ONNX file that maps raw observations to env-scale actions."""
 
+import importlib
 from pathlib import Path
 
 import rl
 from rl.config.errors import plain_errors
-from rl.runs.arguments import policy_parser, required
+from rl.core.errors import needs_extra
+from rl.runs.policy_arguments import policy_parser
 
 
 def main() -> None:
@@ -13,8 +15,9 @@ def main() -> None:
     options = parser.parse_args()
     with plain_errors():
         policy = rl.load_policy(options.run_dir, options.policy)
-        for module in ("onnx", "onnxscript", "onnxruntime"):
-            required(module, "export")
+        with needs_extra("This", "export"):
+            for module in ("onnx", "onnxscript", "onnxruntime"):
+                importlib.import_module(module)
         from rl.runs.onnx import exported
         from rl.system.files import atomic
 

@@ -6,7 +6,6 @@ import hashlib
 import os
 import re
 import sys
-import sysconfig
 from collections.abc import Iterable, Iterator
 from importlib.machinery import PathFinder
 from importlib.util import resolve_name
@@ -14,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from rl.config.nodes import Config
+from rl.system.authorship import is_installed
 
 _imports: dict[int, object] = {}  # The specs whose ids `_hash` has seen, so that no other gets their ids.
 
@@ -68,12 +68,7 @@ def _users_file(name: str) -> str | None:
             if (spec := PathFinder.find_spec(part, paths)) is None:
                 return None
             file, paths = spec.origin, list(spec.submodule_search_locations or ())
-    return file if isinstance(file, str) and os.path.isfile(file) and not _is_installed(file) else None
-
-
-def _is_installed(file: str) -> bool:
-    folders = {"site-packages", "dist-packages"}
-    return bool(folders & {*Path(file).parts}) or Path(file).is_relative_to(sysconfig.get_path("stdlib"))
+    return file if isinstance(file, str) and os.path.isfile(file) and not is_installed(file) else None
 
 
 @functools.cache

@@ -2,7 +2,6 @@
 
 import inspect
 import os
-import sysconfig
 from pathlib import Path
 from typing import Any
 
@@ -11,14 +10,14 @@ from torch import nn
 
 from rl.config.agents import build_agent
 from rl.config.given import Given
-from rl.config.nodes import agent_node, inherited_parameters, located, recipe, unwrapped
+from rl.config.nodes import add_import_paths, agent_node, inherited_parameters, located, recipe, unwrapped
 from rl.core.errors import ConfigError
 from rl.core.spec import EnvSpec
 from rl.runs.checkpoints import Checkpoints
-from rl.runs.past_run import add_import_paths
 from rl.runs.saved_policy import SavedPolicy
 from rl.state.attributes import PROBE, load_weights
 from rl.state.random_streams import global_streams_kept
+from rl.system.authorship import is_installed, is_shipped
 
 _NODES = ("agent", "net", "critic_net")
 _fitted: dict[Path, Given] = {}  # What `rl.fit` was given in this process, by run folder.
@@ -75,9 +74,8 @@ def _refuse_other_calls(node: Any, key: str, is_net: bool = False) -> None:
 
 def _is_a_nets_function(target: Any) -> bool:
     """One of the user's own files, or an installed one whose parameters have the documented names."""
-    if not inspect.isfunction(target) or target.__module__.partition(".")[0] == "rl":
+    if not inspect.isfunction(target) or is_shipped(target.__module__):
         return False
-    file = Path(target.__code__.co_filename)
-    installed = "site-packages" in file.parts or file.is_relative_to(sysconfig.get_path("stdlib"))
-    own = file.is_file() and not installed
-    return own or list(inspect.signature(target).parameters)[:2] == ["inputs", "outputs"]
+    file = target.__code__.co_filename
+    is_users = os.path.isfile(file) and not is_installed(file)
+    return is_users or list(inspect.signature(target).parameters)[:2] == ["inputs", "outputs"]

@@ -10,6 +10,7 @@ from typing import Any
 from rl.config.keys import essentials, key_of
 from rl.config.overrides import unescaped
 from rl.core.settings import ENDLESS_STEPS
+from rl.system.authorship import is_shipped
 
 Stored = dict[str, Any]
 
@@ -33,8 +34,6 @@ _ADDED_ARGUMENTS: Stored = {
     "env.action_mask": False,
     "env.frame_stack": 1,
     "env.odometer": False,
-    "env.mission": False,
-    "env.notifications": False,
     "agent.action_masks": False,
     "agent.normalize_values": False,
     "agent.center_images": False,
@@ -44,17 +43,23 @@ _ADDED_ARGUMENTS: Stored = {
     "agent.sequence_length": 16,
     "agent.burn_in": 4,
 }
+# Up to release 0.2, these envs hid a part of the observation that they now show unless a key says otherwise.
+_HIDDEN_BY_DEFAULT = {"rl.envs.minigrid.make_minigrid": "mission", "rl.envs.vizdoom.Doom": "notifications"}
 # The compiler keeps a history for each compiled function, under the function's name.
 _RENAMED_FUNCTIONS = {"._turn/": "._scan_step/"}
 
 
-def migrate_config(config: Any) -> None:
-    """Migrates a run's `config.yaml`, which is given as a `DictConfig`."""
+def migrate_config(config: Any, record: Stored) -> None:
+    """Migrates a run's `config.yaml`, given as a `DictConfig`. `record` is its migrated provenance."""
     for key, value in _ADDED_SETTINGS.items():
-        section, _, name = key.rpartition(".")
-        node = config.get(section, {}) if section else config
-        if name not in list(node):
-            node[name] = value
+        section, _, leaf = key.rpartition(".")
+        node = config[section] if section else config
+        if leaf not in list(node):  # A `DictConfig` does not count a key whose value is missing as in it.
+            node[leaf] = value
+    if record["links"] is None:  # Only releases up to 0.2 recorded no links.
+        for env in (config.get("env", {}), *config["eval"]["envs"].values()):
+            if (name := _HIDDEN_BY_DEFAULT.get(env.get("_target_"))) and name not in env:
+                env[name] = False
 
 
 def with_added_keys(values: Stored) -> Stored:
@@ -195,10 +200,8 @@ def _pad_moments(weights: Stored, prefix: str, optimizer: Any) -> None:
 def _is_in_shipped_networks(module: Any) -> bool:
     from torch import nn
 
-    from rl.nets.modes import is_shipped
-
     layers = (nn.Sequential, nn.ModuleList, nn.ParameterList, nn.Conv2d, nn.ReLU, nn.GRUCell)
-    return is_shipped(type(module)) or (type(module) in layers and "forward" not in vars(module))
+    return is_shipped(type(module).__module__) or (type(module) in layers and "forward" not in vars(module))
 
 
 def _fill(stored: Stored, **missing: Any) -> None:

@@ -37,7 +37,7 @@ class PastRun:
                 "config.yaml and provenance.json."
             ) from None
         migrate_provenance(self.record)
-        migrate_config(self._config)
+        migrate_config(self._config, self.record)
 
     def enter(self, config_dirs: Sequence[str] = ()) -> None:
         """Make relative paths and the user's modules mean what they meant when the run began.

@@ -1,6 +1,7 @@
 """Recording one episode of a saved policy."""
 
 import contextlib
+import importlib
 from collections.abc import Callable, Iterator
 from itertools import islice
 from pathlib import Path
@@ -9,16 +10,17 @@ from typing import Any
 import torch
 
 from rl.config.nodes import parameters
-from rl.core.errors import ConfigError
-from rl.envs.wrapped import Wrapped
+from rl.core.errors import ConfigError, needs_extra
+from rl.envs.config_wrappers import Wrapped
 from rl.envs.wrappers import with_copies
-from rl.runs.arguments import required
 from rl.runs.saved_policy import SavedPolicy
 
 
 @contextlib.contextmanager
 def _drawing(make: Wrapped) -> Iterator[Any]:
-    required("imageio_ffmpeg", "video")
+    """The env, built to render into arrays."""
+    with needs_extra("This", "video"):
+        importlib.import_module("imageio_ffmpeg")
     recipe: Any = make.make
     known, drawn = parameters(recipe.target) or (), {"render_mode": "rgb_array"}
     if "render_mode" in known:
@@ -37,7 +39,7 @@ def _drawing(make: Wrapped) -> Iterator[Any]:
 
 
 def try_drawing(make: Wrapped) -> None:
-    """Before a run, so that it does not fail at its first evaluation."""
+    """Raises a `ConfigError` unless the env can render here."""
     with _drawing(make) as env:
         env.reset(seed=0)
         try:
@@ -59,7 +61,8 @@ def record(
     noise: torch.Generator | None = None,
 ) -> None:
     policy.generator = noise
-    imageio = required("imageio.v2", "video")
+    with needs_extra("This", "video"):
+        imageio = importlib.import_module("imageio.v2")
     with _drawing(make) as env:
         fps = env.metadata.get("render_fps", 30)
         options = {"duration": 1000 / fps} if path.suffix == ".gif" else {"fps": fps, "macro_block_size": 2}
@@ -71,7 +74,7 @@ def record(
 
 
 def _played(env: Any, policy: SavedPolicy, seed: int) -> Iterator[None]:
-    """Pauses after the reset and after each step."""
+    """Plays an episode, and yields after the reset and after each step."""
     (observation, info), ended = env.reset(seed=seed), False
     policy.reset()
     yield

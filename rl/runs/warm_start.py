@@ -12,10 +12,10 @@ from rl.config.nodes import Config
 from rl.core.agent import Agent
 from rl.core.errors import ConfigError
 from rl.core.spec import EnvSpec, compare_spaces
-from rl.nets.modes import is_shipped
 from rl.runs.checkpoints import Checkpoints
-from rl.runs.derived import set_by_this_command
+from rl.runs.warm_start_keys import set_by_this_command
 from rl.state.attributes import apply
+from rl.system.authorship import is_shipped
 
 log = logging.getLogger(__name__)
 
@@ -45,7 +45,7 @@ def warm_start(agent: Agent, spec: EnvSpec, config: Config) -> None:
             ours[name].copy_(theirs[name])
     # What a network computes may also rest on its plain attributes. The agent's own are settings.
     modules = dict(agent.named_modules())
-    own = {path for path, module in modules.items() if path and not is_shipped(type(module))}
+    own = {path for path, module in modules.items() if path and not is_shipped(type(module).__module__)}
     own -= {path for path, module in modules.items() if isinstance(module, Agent)}
     attributes = {
         path: {name: state for name, state in states.items() if f"{path}.{name}" not in kept}

@@ -1,55 +1,51 @@
-"""Calling a run's callbacks, and what they may do to it."""
+"""Calling a run's callbacks, and the view of the run that they are given."""
 
 import contextlib
 import json
 import math
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
 
+from rl.core.agent import Buffer
 from rl.core.callback import Callback
 from rl.core.errors import ConfigError
 from rl.core.rows import stacked_numbers
+from rl.nets.modes import TrainingMode
 from rl.state.attributes import Attributes
 from rl.system import distributed
-
-if TYPE_CHECKING:
-    from rl.core.agent import Buffer
-    from rl.training.run import Run
+from rl.training.metrics import MetricTracker
+from rl.training.parts import Parts
 
 _RESERVED = ("env_steps", "seconds", "train_seconds", "status", "eval/return")
 
 
-class Callbacks:
-    """It is also the `run` that they are given. One that raises ends the run, but only after a checkpoint."""
+class LiveRun:
+    """The `run` that callbacks are given. `rl.core.callback.RunView` documents it."""
 
-    def __init__(self, run: "Run", callbacks: dict[str, Any]) -> None:
-        for name, callback in callbacks.items():
-            if not isinstance(callback, Callback):
-                raise ConfigError(f"callbacks.{name} must be a subclass of rl.Callback, not {callback!r}.")
-        self._run, self._callbacks = run, callbacks
-        self._attributes = {
-            name: Attributes(own, run.agent)
-            for name, own in callbacks.items()
-            if not _overrides(own, "state_dict")
-        }
-        self.agent, self.folder, self.last_step = run.agent, run.files.path, 0
-        self.listen = any(_overrides(callback, "on_evaluation") for callback in callbacks.values())
+    def __init__(self, parts: Parts, tracker: MetricTracker, folder: Path) -> None:
+        self.agent, self.folder = parts.agent, folder
+        self._live: tuple[Parts, MetricTracker] | None = parts, tracker
+        self._final_steps = 0
         self.stopped = False
-        self.failure: Exception | None = None
-        self.rows: list[dict[str, float]] = []  # Logged, and not yet written.
+        self.rows: list[dict[str, float]] = []  # Logged by a callback, and not yet written.
+
+    def close(self) -> None:
+        """A callback may keep this object after the run, and must not keep the buffer and envs with it."""
+        self._final_steps, self._live = self.env_steps, None
+
+    def _while_live(self) -> tuple[Parts, MetricTracker]:
+        if self._live is None:
+            raise ConfigError("The run has ended, and keeps only its agent, env_steps and folder.")
+        return self._live
 
     @property
-    def buffer(self) -> "Buffer":
-        return self._live().buffer
+    def buffer(self) -> Buffer:
+        return self._while_live()[0].buffer
 
     @property
     def env_steps(self) -> int:
-        return self._run.tracker.env_steps if hasattr(self._run, "tracker") else self.last_step
-
-    def _live(self) -> "Run":
-        """A callback that keeps this object after the run must not keep the buffer and the envs with it."""
-        if not hasattr(self._run, "buffer"):
-            raise ConfigError("The run has ended, and keeps only its agent, env_steps and folder.")
-        return self._run
+        return self._live[1].env_steps if self._live else self._final_steps
 
     def log(self, metrics: dict[str, Any]) -> None:
         for name in metrics:
@@ -57,55 +53,72 @@ class Callbacks:
                 raise ConfigError(f"A callback cannot log under the name {name!r}. Use one like my/metric.")
         values = {name: stacked_numbers(name, [value]).item() for name, value in metrics.items()}
         if finite := {name: value for name, value in values.items() if math.isfinite(value)}:
-            self.rows.append(self._live().tracker.stamp() | finite)
+            self.rows.append(self._while_live()[1].stamp() | finite)
 
     def stop(self) -> None:
         self.stopped = True
 
     def call_envs(self, method: str, /, *args: Any, **kwargs: Any) -> list[Any]:
-        return self._live().source.call(method, *args, **kwargs)
+        return self._while_live()[0].source.call(method, *args, **kwargs)
+
+
+class Callbacks:
+    """A callback's exception is kept in `failure`, so that the run can save a checkpoint before it ends."""
+
+    def __init__(
+        self, callbacks: dict[str, Callback], view: LiveRun, write_row: Callable[[dict[str, float]], None]
+    ) -> None:
+        for name, callback in callbacks.items():
+            if not isinstance(callback, Callback):
+                raise ConfigError(f"callbacks.{name} must be a subclass of rl.Callback, not {callback!r}.")
+        self._callbacks, self.view, self._write_row = callbacks, view, write_row
+        self._attributes = {
+            name: Attributes(callback, view.agent)
+            for name, callback in callbacks.items()
+            if not _overrides(callback, "state_dict")
+        }
+        self.want_scores = any(_overrides(callback, "on_evaluation") for callback in callbacks.values())
+        self.training_mode: TrainingMode | None = None  # The run sets it after `on_start`.
+        self.failure: Exception | None = None
 
     def call(self, hook: str, *arguments: Any) -> None:
+        mode = self.training_mode
         for callback in self._callbacks.values():
             try:
-                with (
-                    contextlib.nullcontext()
-                    if hook == "on_start"
-                    else self._run.training_mode.heeding_calls()
-                ):
-                    getattr(callback, hook)(self, *arguments)
+                with contextlib.nullcontext() if mode is None else mode.heeding_calls():
+                    getattr(callback, hook)(self.view, *arguments)
             except Exception as error:
                 self.failure = self.failure or error
-        if hook != "on_start":
+        if self.view.rows and hook != "on_start":  # At the start, the logger has not begun yet.
             self.write_rows()
 
     def write_rows(self) -> None:
-        while self.rows:
-            self._run.log(self.rows.pop(0))
+        while self.view.rows:
+            self._write_row(self.view.rows.pop(0))
 
     def on_scores(self, rows: list[dict[str, float]]) -> None:
-        """Rank 0 alone has scored, and every rank's callbacks hear of it."""
+        """Only rank 0 evaluates, and its rows go to the callbacks of every rank."""
         for row in json.loads(distributed.broadcast(json.dumps(rows))):
             self.call("on_evaluation", row)
 
     def have_failed(self) -> bool:
-        """On any rank. The ranks then also agree on whether to stop."""
+        """Whether a callback has raised on any rank. The ranks also agree here on whether to stop."""
         if not self._callbacks:
             return False
-        self.stopped = bool(distributed.all_reduce_max(self.stopped))
+        self.view.stopped = bool(distributed.all_reduce_max(self.view.stopped))
         return bool(distributed.all_reduce_max(self.failure is not None))
 
     def state_dict(self) -> dict[str, Any]:
         return {
-            name: (own.changes(), own.unsaved())
-            if (own := self._attributes.get(name))
+            name: (attributes.changes(), attributes.unsaved())
+            if (attributes := self._attributes.get(name))
             else callback.state_dict()
             for name, callback in self._callbacks.items()
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> list[str]:
-        """Returns the reasons why that was not exact."""
-        self.rows, lost = [], []
+        """Returns the reasons why the callbacks were not restored exactly."""
+        self.view.rows, lost = [], []
         for name, callback in self._callbacks.items():
             if name in self._attributes:
                 changes, unsaved = state[name]

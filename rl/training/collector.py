@@ -20,23 +20,25 @@ from rl.state.attributes import Changes
 from rl.state.random_streams import restore_generator
 from rl.system import ranks
 from rl.system.shared import Arrays
-from rl.training.direct import DirectRollout, tensors
+from rl.training.numpy_rollout import NumpyRollout, as_row, tensors
 
 
 class Round(NamedTuple):
     rows: Tensors  # Row 0 repeats the last round's final row. The final row's action is not chosen yet.
-    seconds: dict[str, float]  # Where its time went.
-    restarts: int  # Env processes replaced during it.
-    outcomes: Totals = {}  # noqa: RUF012  Of the episodes that ended in it.
-    check: Callable[[], None] | None = None  # Of the envs' values, if it is put off until one is not finite.
-    arrays: Arrays | None = None  # The rows in NumPy, if they are at hand.
+    seconds: dict[str, float]  # The round's time, by phase.
+    restarts: int  # How many env processes were replaced.
+    outcomes: Totals = {}  # noqa: RUF012  Of the episodes that ended.
+    check: Callable[[], None] | None = (
+        None  # On a GPU, the envs' check, to run only if a value is not finite.
+    )
+    arrays: Arrays | None = None  # The rows as NumPy arrays, if they were collected so.
 
 
 class Source(Protocol):
     """Where rounds come from: a `Collector` in this process, or `Workers`."""
 
     spec: EnvSpec
-    policy_changes: Callable[[], Changes]  # For copies of the policy: what has changed besides its weights.
+    policy_changes: Callable[[], Changes]  # The policy's changed attributes, which workers' copies need too.
 
     def start(
         self,
@@ -47,7 +49,7 @@ class Source(Protocol):
         info_keys: InfoKeys = (),
         outcome_keys: Sequence[str] = (),
     ) -> list[str]:
-        """Reset the envs, or restore a saved state. Returns why that was not exact; nothing if it was.
+        """Reset the envs, or restore a saved state. Returns the reasons why that was not exact.
 
         Each of `info_keys` gives the rows a field `info.KEY`, from the info that came with the observation.
         `outcome_keys` are read from each episode's last info.
@@ -56,7 +58,7 @@ class Source(Protocol):
     def collect(self) -> Round: ...
 
     def heartbeat(self) -> int:
-        """A number that grows with each step. Any thread may ask."""
+        """A number that grows with each step. Any thread may read it."""
 
     def call(self, method: str, /, *args: Any, **kwargs: Any) -> list[Any]:
         """Call a method of every env, after any round in flight. The results are in the sub-envs' order."""
@@ -68,11 +70,11 @@ class Source(Protocol):
 
 class Collector:
     def __init__(self, envs: TensorEnvs, device: torch.device, seed: int, worker: int | None = None) -> None:
-        """`worker` counts the collectors of all ranks. Without workers, each rank has one."""
+        """`worker` is the collector's index over all ranks. Without workers, each rank has one collector."""
         worker = ranks.rank() if worker is None else worker
         self.spec = envs.spec
         self.policy_changes: Callable[[], Changes] = dict
-        self.beats: Any = [0]  # A worker puts shared memory here.
+        self.beats: Any = [0]  # The count of steps. A worker replaces the list with shared memory.
         self._envs, self._device, self._seed = envs, device, seed
         self._indices = range(worker * self.spec.num_envs, (worker + 1) * self.spec.num_envs)
         self._generator = torch.Generator(device).manual_seed(derived_seed(seed, Role.ACTING, worker))
@@ -91,17 +93,18 @@ class Collector:
         self._envs.outcome_keys = outcome_keys
         self._policy, self._rollout_steps = policy, rollout_steps
         self._advance, self._wrap = wrap(policy.advance), wrap
-        self._act, self._unroll = policy.advance, getattr(self._envs, "unroll", None)
+        self._act = policy.advance
+        self._unroll: Any = getattr(self._envs, "unroll", None)
         annotates = getattr(policy.annotations, "__func__", None) is not Policy.annotations
         self._annotate = as_block(wrap, policy.annotations) if annotates else None
         self._envs.accelerate(wrap)
         if shapes := info_shapes(info_keys):
             self._envs.show_infos(shapes)
         lost = self._begin(state, shapes)
-        self._direct = None
+        self._numpy = None
         in_numpy = hasattr(self._envs, "step_arrays") and self._device.type == "cpu" and not wrap.capture
         if in_numpy and isinstance(self._advance, Step):
-            self._direct = DirectRollout(self._advance, self._envs, self._step, self._carry, self.beats)
+            self._numpy = NumpyRollout(self._advance, self._envs, self._step, self._carry, self.beats)
         return lost
 
     def _begin(self, state: dict[str, Any] | None, shapes: InfoShapes) -> list[str]:
@@ -113,6 +116,7 @@ class Collector:
         self._carry = {name: field.to(self._device) for name, field in state["carry"].items()}
         self._rounds = state["rounds"]
         restore_generator(self._generator, state["generator"])
+        # These seeds start new episodes in the envs that cannot be restored.
         spare = derived_seed(self._seed, Role.RESTART, self._rounds)
         return self._envs.restore(state["envs"], derived_seeds(spare, Role.TRAIN_ENV, self._indices))
 
@@ -122,12 +126,10 @@ class Collector:
         noises = self._policy.noise((self._rollout_steps, *self._shape), self._generator)
         outcomes: list[Outcome] = []
         arrays = None
-        if unrolled := self._unroll and self._unroll(self._act, self._step, self._carry, noises):
-            self._step, self._carry, (steps, carries, actions) = unrolled
-            self.beats[0] += len(noises)
-            rows, in_envs = self._rows(steps, carries, actions, self._step, self._carry), 0.0
-        elif self._direct is not None:
-            arrays, in_envs = self._direct.collect(noises, outcomes)
+        if rows := self._unrolled(noises) if self._unroll else {}:
+            in_envs = 0.0
+        elif self._numpy is not None:
+            arrays, in_envs = self._numpy.collect(noises, outcomes)
             rows = tensors(arrays)
         else:
             rows, in_envs = self._step_by_step(noises, outcomes)
@@ -145,30 +147,31 @@ class Collector:
         ended = totals(outcomes) if outcomes else {}
         return Round(rows, seconds, restarts, ended, check, arrays)
 
+    def _unrolled(self, noises: Tensor) -> Tensors:
+        """A batched env's whole rollout as one compiled call. Empty if it cannot be compiled so."""
+        if not (unrolled := self._unroll(self._act, self._step, self._carry, noises)):
+            return {}
+        self._step, self._carry, (steps, carries, actions) = unrolled
+        self.beats[0] += len(noises)
+        rows, final = as_row(steps, actions, carries), self._final_row(actions[0])
+        return {name: torch.cat([field, final[name].unsqueeze(0)]) for name, field in rows.items()}
+
     def _step_by_step(self, noises: Tensor, outcomes: list[Outcome]) -> tuple[Tensors, float]:
-        """The rows, and the seconds spent in the envs."""
-        steps, carries, actions, in_envs = [self._step], [self._carry], [], 0.0
+        """Returns the rows and the seconds spent in the envs. Appends to `outcomes`."""
+        rows, in_envs = [], 0.0
         for noise in noises.unbind():
-            chosen, env_actions, self._carry = self._advance(self._step, self._carry, noise)
+            actions, env_actions, carry = self._advance(self._step, self._carry, noise)
+            rows.append(as_row(self._step, actions, self._carry))
             acted = perf_counter() - self._wrap.seconds
-            self._step = self._envs.step(env_actions)
+            self._step, self._carry = self._envs.step(env_actions), carry
             in_envs += perf_counter() - self._wrap.seconds - acted
-            steps.append(self._step)
-            carries.append(self._carry)
-            actions.append(chosen)
             outcomes += self._envs.outcomes.values()
             self.beats[0] += 1
-        rows = stacked(steps)
-        rows["actions"] = torch.stack([*actions, torch.zeros_like(actions[0])])
-        return rows | {f"carry.{name}": field for name, field in stacked(carries).items()}, in_envs
+        return stacked([*rows, self._final_row(actions)]), in_envs
 
-    @staticmethod
-    def _rows(steps: Tensors, carries: Tensors, actions: Tensor, step: Tensors, carry: Tensors) -> Tensors:
-        """With the last row, whose action is not chosen yet."""
-        pairs = {name: (field, step[name]) for name, field in steps.items()}
-        pairs["actions"] = actions, torch.zeros_like(actions[0])
-        pairs |= {f"carry.{name}": (field, carry[name]) for name, field in carries.items()}
-        return {name: torch.cat([field, last.unsqueeze(0)]) for name, (field, last) in pairs.items()}
+    def _final_row(self, actions: Tensor) -> Tensors:
+        """Its actions are zeros, since the next round chooses them."""
+        return as_row(self._step, torch.zeros_like(actions), self._carry)
 
     def heartbeat(self) -> int:
         return int(self.beats[0])
@@ -177,8 +180,8 @@ class Collector:
         return self._envs.call(method, *args, **kwargs)
 
     def state_dict(self) -> dict[str, Any]:
-        if self._direct is not None:
-            self._step, self._carry = tensors(self._direct.step), tensors(self._direct.carry)
+        if self._numpy is not None:
+            self._step, self._carry = tensors(self._numpy.step), tensors(self._numpy.carry)
         return {
             "step": self._step,
             "carry": self._carry,
@@ -203,7 +206,7 @@ def _checked(annotations: Tensors, rows: Tensors) -> Tensors:
 
 
 def with_infos(saved: Tensors, shapes: InfoShapes) -> Tensors:
-    """A saved step or rows, with the info fields that are wanted now. Those that it lacks are NaN."""
+    """Gives saved rows exactly the info fields in `shapes`. A field that was not saved is NaN."""
     fields = {name: field for name, field in saved.items() if not name.startswith(INFO)}
     for key, shape in shapes.items():
         missing = torch.full((*saved["first"].shape, *shape), torch.nan, dtype=torch.float32)

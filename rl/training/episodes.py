@@ -5,18 +5,21 @@ import torch
 from torch import Tensor
 
 from rl.core.rows import Tensors, real_steps
-from rl.ops.returns import team_metrics
+from rl.ops.teams import team_metrics
 
-MARKS = ("rewards", "terminated", "truncated", "first", "alive")  # The fields that it reads.
+EPISODE_FIELDS = ("rewards", "terminated", "truncated", "first", "alive")  # What `episode_sums` reads.
 
 
 def episode_sums(
     rows: Tensors, running: Tensor, whole: Tensor | None, is_team: bool
 ) -> tuple[Tensor, Tensor, Tensor | None]:
-    """The ended episodes' summed returns, lengths and team metrics, then the counts of steps and episodes.
+    """Returns a vector of sums, and `running` and `whole` as they are after the round.
 
-    `running` has each open episode's return, length and returns by agent. With staggered envs, `whole` marks
-    those that are past their shortened episode. Both are also returned, as they are after the round.
+    The vector has the total return, length and team metrics of the episodes that ended, then the number of
+    real steps, then the number of those episodes.
+
+    `running` is [env, 2 + agents]: each open episode's return, length and returns by agent. With staggered
+    envs, `whole` is [env], and marks the envs whose shortened first episode is over.
     """
     real = real_steps(rows)[..., 0]
     ended = (rows["terminated"][1:] | rows["truncated"][1:]).all(-1)
@@ -39,7 +42,10 @@ def episode_sums(
 
 
 def quiet_steps(arrays: dict[str, np.ndarray] | None, running: Tensor | None) -> int:
-    """Adds the usual replay round to `running`: one step, and no episode starts or ends. Otherwise 0."""
+    """A fast path for the usual off-policy round: one step, in which no episode starts or ends.
+
+    Adds such a round to `running`, and returns its env steps. Returns 0 for any other round.
+    """
     if arrays is None or running is None or len(arrays["first"]) != 2 or "alive" in arrays:
         return 0
     if b"\1" in arrays["first"].tobytes() + arrays["terminated"].tobytes() + arrays["truncated"].tobytes():

@@ -1,4 +1,4 @@
-"""Evaluation during a run: in the learner's process, or in its own so that learning goes on."""
+"""Evaluation during a run: in the learner's process, or in a separate one so that learning goes on."""
 
 import copy
 from collections import deque
@@ -17,33 +17,34 @@ from rl.core.seeding import Role, derived_seeds
 from rl.core.settings import Evaluation
 from rl.state.replicas import replica
 from rl.system import ranks
-from rl.system.helpers import Helper
 from rl.system.process import end_children
+from rl.system.remote import Remote
 from rl.system.shared import Shapes, SharedMemory
 from rl.system.signals import Stalled, StopRequest, patience
 from rl.system.stalls import Stalls
 from rl.training.scoring import Scorer
 
-_BACKLOG = 8  # Weights that may wait for the evaluator's process before the learner does.
+_BACKLOG = 8  # The learner waits once more than this many sets of weights are queued.
 _HEARTBEAT: Shapes = {"beats": ((1,), np.dtype(np.int64))}
 _RATE = f"eval/{SUCCESS_RATE}"
 
-Film = Callable[[Scorer, float, Callable[[], bool]], None]  # Takes the env step, and whether to stop.
+# Records a video, given the scorer, the env step, and a function that says whether to stop.
+Recorder = Callable[[Scorer, float, Callable[[], bool]], None]
 
 
 class Score(NamedTuple):
-    row: dict[str, float]  # With the step and time at which the weights were taken.
+    row: dict[str, float]  # Starts with the env step and the time at which the weights were taken.
     weights: dict[str, Any]
 
 
 class _Scorers:
-    """A scorer for each env, by its metrics' prefix. It counts their steps where the learner can see them."""
+    """A scorer for each env, by its metrics' prefix. Steps are counted in memory that the learner reads."""
 
     def __init__(
-        self, make: dict[str, Callable[[], Scorer]], film: Film | None, memory: SharedMemory
+        self, make: dict[str, Callable[[], Scorer]], recorder: Recorder | None, memory: SharedMemory
     ) -> None:
-        self._scorers = {prefix: own() for prefix, own in make.items()}
-        self._film, self._beats = film, memory.arrays(_HEARTBEAT)["beats"].data
+        self._scorers = {prefix: make_scorer() for prefix, make_scorer in make.items()}
+        self._recorder, self._beats = recorder, memory.arrays(_HEARTBEAT)["beats"].data
 
     def metrics(self, score: Score, stopped: Callable[[], bool] = bool) -> dict[str, float] | None:
         def beat() -> bool:
@@ -55,9 +56,9 @@ class _Scorers:
             if (episodes := scorer.episodes(score.weights, beat)) is None:
                 return None
             found |= episodes.metrics(prefix)
-        if self._film is not None:
-            self._film(self._scorers["eval"], score.row["env_steps"], beat)
-        return None if stopped() and self._film else found
+        if self._recorder is not None:
+            self._recorder(self._scorers["eval"], score.row["env_steps"], beat)
+        return None if stopped() and self._recorder else found
 
     def close(self) -> None:
         for scorer in self._scorers.values():
@@ -67,7 +68,7 @@ class _Scorers:
 class Evaluator:
     """Scores all weights that it is given, in order, always on the same episodes.
 
-    `further` are the envs of `eval.envs`, by name. It counts as hung after `timeout` seconds without a step.
+    `further` makes the envs of `eval.envs`. After `timeout` seconds with no step, evaluation counts as hung.
     """
 
     def __init__(
@@ -79,30 +80,24 @@ class Evaluator:
         timeout: float | None = None,
         further: Mapping[str, Callable[[], PlayableEnvs]] | None = None,
         outcome_keys: Sequence[str] = (),
-        film: Film | None = None,
+        recorder: Recorder | None = None,
     ) -> None:
         seeds = derived_seeds(seed, Role.EVAL_ENV, range(settings.episodes))
         self._memory, self._timeout = SharedMemory(), timeout
         self._beats = self._memory.arrays(_HEARTBEAT)["beats"]
-        every = {"eval": make_envs} | {f"eval/{name}": own for name, own in (further or {}).items()}
-        shared = (
-            replica(policy).eval(),
-            seeds,
-            settings.max_steps,
-            outcome_keys,
-            settings.stochastic,
-        )
-        scorers: Any = {prefix: partial(Scorer, own, *shared) for prefix, own in every.items()}
-        make = partial(_Scorers, scorers, film, self._memory)
-        apart = settings.process and not ranks.rank()  # Only rank 0 evaluates.
-        self._scorer = Helper("The evaluator", make, [self._memory]) if apart else make()
+        every = {"eval": make_envs} | {f"eval/{name}": make for name, make in (further or {}).items()}
+        shared = replica(policy).eval(), seeds, settings.max_steps, outcome_keys, settings.stochastic
+        scorers: Any = {prefix: partial(Scorer, make, *shared) for prefix, make in every.items()}
+        make = partial(_Scorers, scorers, recorder, self._memory)
+        in_own_process = settings.process and not ranks.rank()  # Only rank 0 evaluates.
+        self._scorer = Remote("The evaluator", make, [self._memory]) if in_own_process else make()
         self._asked: Stalls | None = None
         variants = (name for name, changes in settings.envs.items() if changes.keys() <= {"kwargs"})
         self._variants_rates = [f"eval/{name}/{SUCCESS_RATE}" for name in variants]
         self.waiting: deque[Score] = deque()
 
     def submit(self, weights: dict[str, Any], row: dict[str, float], flags_success: bool = False) -> None:
-        """`flags_success`: whether training has seen the env do so."""
+        """Queues a copy of the weights. `flags_success` says that the env has reported a success flag."""
         row = row | ({_RATE: 0.0} if flags_success else {})
         copies = {
             n: v.to("cpu", copy=True) if torch.is_tensor(v) else copy.deepcopy(v) for n, v in weights.items()
@@ -110,9 +105,9 @@ class Evaluator:
         self.waiting.append(Score(row, copies))
 
     def scores(self, wait: bool, stop: StopRequest, last: Iterable[str] = ()) -> Iterator[Score]:
-        """Those that are ready; with `wait`, all. It gives up at a stop signal.
+        """Yields the scores that are ready, or with `wait` all of them, until a stop signal comes.
 
-        `last` is the row before them. An env that has ever flagged a success goes on having a rate.
+        `last` is the previous evaluation's row. An env that has had a success rate keeps having one.
         """
         while self.waiting and not stop.requested():
             metrics = self._next(wait or len(self.waiting) > _BACKLOG, stop)

@@ -13,10 +13,10 @@ from rl.compile.accelerator import Accelerator, as_block
 from rl.core.errors import ConfigError
 from rl.core.outcomes import RATES, UNSHAPED_RETURN, Totals
 from rl.core.rows import Tensors, stacked_numbers
-from rl.ops.returns import team_metrics
+from rl.ops.teams import team_metrics
 from rl.system import distributed, ranks
 from rl.training.collector import Round
-from rl.training.episodes import MARKS, episode_sums, quiet_steps
+from rl.training.episodes import EPISODE_FIELDS, episode_sums, quiet_steps
 
 _PHASES = ("env", "acting", "learning", "waiting", "evaluating", "saving", "compiling")
 
@@ -31,19 +31,19 @@ class MetricTracker:
     ) -> None:
         self._agents, self._outcome_names = agents, (*RATES, UNSHAPED_RETURN, *outcome_keys)
         self._staggered, self._shaped = staggered, shaped
-        self._whole: Tensor | None = None  # If so: the sub-envs that are past their shortened episode.
-        self.outcomes: dict[str, float] = {}  # The newest mean of each.
+        self._whole: Tensor | None = None  # If envs are staggered, marks those past their first episode.
+        self.outcomes: dict[str, float] = {}  # The latest mean of each outcome, such as the success rate.
         self.env_steps = self._episodes = self._restarts = 0
         self.times = dict.fromkeys(_PHASES, 0.0)
-        self._sums: dict[str, tuple[float, float]] = {}  # Total and count.
+        self._sums: dict[str, tuple[float, float]] = {}  # Each metric's total and count since the last row.
         self._running: Tensor | None = None  # Each open episode's return, length and returns by agent.
         self._last_row = (0, 0.0)
         self._episode_names = ["return", "length", *team_metrics(agents, torch.zeros(len(agents)))]
         self._count: Callable[..., Any] = episode_sums
         self._defer_sync = self._is_open = False
-        self._alone = ranks.count() == 1
+        self._is_one_rank = ranks.count() == 1
         self._unread: tuple[list[str], Tensor] | None = None
-        # Gets the metrics that are left out as not finite, and whether the losses are finite.
+        # Is called with the names of the non-finite metrics, and whether the losses are finite.
         self.on_non_finite: Callable[[list[str], bool], None] = lambda missing, finite: None
         self.restart_clock()
 
@@ -66,25 +66,29 @@ class MetricTracker:
         self._count, self._defer_sync = as_block(wrap, episode_sums), wrap.capture
 
     def add_round(self, collected: Round) -> int:
-        """Returns the round's real env steps, over all ranks. On a GPU, this is the round's one wait."""
+        """Returns the round's real env steps, over all ranks. On a GPU, this is the round's only sync."""
         for phase, seconds in collected.seconds.items():
             self.times[phase] += seconds
         rows = collected.rows
         if not self._is_open:
             self._open_episodes(rows["first"])
-        if self._alone and not collected.restarts and (steps := quiet_steps(collected.arrays, self._running)):
+        if (
+            self._is_one_rank
+            and not collected.restarts
+            and (steps := quiet_steps(collected.arrays, self._running))
+        ):
             self.env_steps += steps
             return steps
-        marks = {name: rows[name] for name in MARKS if name in rows}
+        fields = {name: rows[name] for name in EPISODE_FIELDS if name in rows}
         assert self._running is not None
-        sums, self._running, self._whole = self._count(marks, self._running, self._whole, bool(self._agents))
-        if not self._alone:
+        sums, self._running, self._whole = self._count(fields, self._running, self._whole, bool(self._agents))
+        if not self._is_one_rank:
             sums = distributed.all_reduce_sum(torch.cat([sums, sums.new_full((1,), collected.restarts)]))
         if collected.check is None and self._unread is None:
             values = sums.tolist()
         else:
             values = self._read_together(sums, collected)
-        restarts = collected.restarts if self._alone else values.pop()
+        restarts = collected.restarts if self._is_one_rank else values.pop()
         *totals, steps, episodes = values
         if episodes:
             for name, total in zip(self._episode_names, totals, strict=True):
@@ -97,19 +101,15 @@ class MetricTracker:
 
     def _open_episodes(self, first: Tensor) -> None:
         shape = first.shape[1], 2 + len(self._agents)
-        running = (
-            torch.zeros(shape, dtype=torch.float64, device=first.device)
-            if self._running is None
-            else self._running
-        )
-        self._running, self._is_open = running.to(first.device), True
+        if self._running is None:
+            self._running = first.new_zeros(shape, dtype=torch.float64)
+        self._running, self._is_open = self._running.to(first.device), True
         if self._staggered:
-            self._whole = (
-                torch.zeros_like(first[0, :, 0]) if self._whole is None else self._whole.to(first.device)
-            )
+            whole = torch.zeros_like(first[0, :, 0]) if self._whole is None else self._whole
+            self._whole = whole.to(first.device)
 
     def _read_together(self, sums: Tensor, collected: Round) -> list[float]:
-        """With the last round's metrics, and one number that tells whether the envs' values are finite."""
+        """Reads `sums`, the last round's metrics and a check for non-finite rows in one transfer."""
         floats = [field.sum() for field in collected.rows.values() if field.is_floating_point()]
         (names, metrics), self._unread = self._unread or ([], sums[:0]), None
         finite, *values = torch.cat([torch.stack(floats).sum().view(1), sums, metrics.to(sums)]).tolist()
@@ -120,23 +120,22 @@ class MetricTracker:
 
     def _add_outcomes(self, outcomes: Totals) -> None:
         if ranks.count() > 1:
-            own = torch.tensor(
-                [outcomes.get(name, (0, 0)) for name in self._outcome_names], dtype=torch.float64
-            )
-            outcomes = dict(zip(self._outcome_names, distributed.all_reduce_sum(own).tolist(), strict=True))
+            pairs = [outcomes.get(name, (0, 0)) for name in self._outcome_names]
+            local = torch.tensor(pairs, dtype=torch.float64)
+            outcomes = dict(zip(self._outcome_names, distributed.all_reduce_sum(local).tolist(), strict=True))
         for name, (total, count) in outcomes.items():
             if count:
                 self._add(f"train/{name}", total, count)
 
     def add_metrics(self, metrics: Tensors, loss_totals: Sequence[Tensor] = ()) -> None:
-        """On a GPU they are read with the next round, or by `settle`."""
+        """Adds what `learn` returned. On a GPU the values are read with the next round, or by `settle`."""
         if not isinstance(metrics, dict):
             raise ConfigError(
                 f"The agent's learn must return a dict of metrics, not {type(metrics).__name__}."
             )
         every = [*metrics.values(), *loss_totals]
         if (
-            self._alone
+            self._is_one_rank
             and not self._defer_sync
             and all(type(v) is Tensor and v.is_cpu and not v.ndim for v in every)
         ):
@@ -148,18 +147,19 @@ class MetricTracker:
             )
         except ConfigError:
             for name, value in metrics.items():
-                stacked_numbers(name, [value])
+                stacked_numbers(name, [value])  # Raises again, now with the metric's name.
             raise
         if not self._defer_sync:
             self.settle()
 
     def settle(self) -> None:
+        """Reads the metrics that are still on the device."""
         if self._unread is not None:
             (names, values), self._unread = self._unread, None
             self._take(names, values.tolist())
 
     def _take(self, names: list[str], values: list[float]) -> None:
-        """The values past the names are the losses' totals."""
+        """`values` has one for each name, and then the optimisers' loss totals."""
         missing = []
         for name, value in zip(names, values, strict=False):
             if math.isfinite(value):
@@ -180,6 +180,7 @@ class MetricTracker:
         self._sums[name] = (before[0] + total, before[1] + count)
 
     def stamp(self) -> dict[str, float]:
+        """The fields that every row has."""
         return {"env_steps": self.env_steps, "seconds": self.seconds, "train_seconds": self.train_seconds}
 
     def row(self) -> dict[str, float]:
@@ -200,7 +201,7 @@ class MetricTracker:
 
     @property
     def flags_success(self) -> bool:
-        """Whether the env has. A flag that a training wrapper may have added does not count."""
+        """Whether the env has reported a success flag. With training wrappers, a flag may be theirs."""
         return not self._shaped and bool(self._success_rates() or f"train/{RATES[0]}" in self.outcomes)
 
     def _success_rates(self) -> dict[str, float]:
@@ -208,7 +209,7 @@ class MetricTracker:
         keys = [f"train/{name}" for name in RATES]
         if not any(key in self._sums or key in self.outcomes for key in keys):
             return {}
-        # A training wrapper's own ends, as at a lost life, are no failures.
+        # Only whole episodes count, not the ends that a training wrapper adds, as at a lost life.
         whole = self._sums.get(f"train/{UNSHAPED_RETURN if self._shaped else 'return'}", (0, 0))[1]
         sums = {key: self._sums.get(key, (0.0, 0)) for key in keys}
         return {key: total / max(count, whole) for key, (total, count) in sums.items() if count or whole}

@@ -34,10 +34,10 @@ from rl.runs.past_run import PastRun, resolved, templates
 from rl.runs.request import Request
 from rl.system import ranks
 from rl.system.display import draw_offscreen
-from rl.system.frames import forget_locals
 from rl.system.messages import outlive_the_readers, show_messages
 from rl.system.signals import Interrupted, Stalled, StopRequest
 from rl.system.sweep_stop import in_sweep
+from rl.system.tracebacks import forget_locals
 
 if TYPE_CHECKING:
     from rl.training.run import Run

@@ -14,11 +14,11 @@ from rl.core.outcomes import CUT_EPISODES, RATES, Outcome, totals
 from rl.core.rows import Tensors
 from rl.core.seeding import Role, derived_seed
 from rl.core.settings import ENDLESS_STEPS
-from rl.ops.returns import team_metrics
+from rl.ops.teams import team_metrics
 from rl.state.attributes import load_weights
 from rl.state.random_streams import global_streams_kept, seed_global_streams
 
-_LOOK_AHEAD = 50_000  # An env that states no time limit gets this many steps to show one.
+_LOOK_AHEAD = 50_000  # An env that declares no time limit gets this many steps to truncate an episode.
 
 
 class _Episode(NamedTuple):
@@ -29,12 +29,12 @@ class _Episode(NamedTuple):
 
 
 class Episodes(NamedTuple):
-    """In the order of their seeds."""
+    """The results of an evaluation's episodes, in the order of their seeds."""
 
     returns: list[float]
     lengths: list[int]
     means: dict[str, float]  # A team's further metrics, and the outcomes.
-    cut: int = 0  # How many had not ended.
+    cut: int = 0  # How many episodes were cut off before their end.
 
     def metrics(self, prefix: str) -> dict[str, float]:
         named = {
@@ -71,11 +71,11 @@ class Scorer:
     @torch.no_grad()
     @global_streams_kept()
     def episodes(self, weights: Tensors, stopped: Callable[[], bool] = bool) -> Episodes | None:
-        """None if `stopped()` came first."""
+        """Returns None if `stopped()` turns true first."""
         load_weights(self.policy, weights)
         self.envs = envs = self.envs or self._make_envs()
         envs.outcome_keys = self._outcome_keys
-        seed_global_streams(self.seeds[0])  # For a policy that draws from them.
+        seed_global_streams(self.seeds[0])  # The policy may draw from the global streams.
         if stopped():
             return None
         results: dict[int, _Episode] = {}
@@ -101,7 +101,7 @@ class Scorer:
         return Episodes(by_agent.mean(1).tolist(), list(lengths), team | means, sum(cut))
 
     def noise(self, seed: int) -> torch.Generator | None:
-        """One generator for each episode, so that the number of envs changes nothing."""
+        """Each episode has a generator, so that the scores do not depend on the number of envs."""
         return (
             torch.Generator().manual_seed(derived_seed(seed, Role.EVAL_NOISE)) if self._stochastic else None
         )
@@ -109,26 +109,28 @@ class Scorer:
     def _play(
         self, envs: PlayableEnvs, seeds: list[int], stopped: Callable[[], bool]
     ) -> list[_Episode | None]:
-        """Each sub-env's first episode; None where a restart of its process lost it."""
+        """Plays one episode in each sub-env. Gives None for a sub-env whose process was restarted."""
         step = envs.reset(seeds)
         carry = self.policy.initial_carry(tuple(step["first"].shape))
         outcomes: dict[int, Outcome] = {}
         returns, lengths = np.zeros(step["rewards"].shape), np.zeros(len(seeds), int)
         playing, lost = np.ones(len(seeds), bool), np.zeros(len(seeds), bool)
-        generators = [own for own in map(self.noise, seeds) if own is not None]
+        generators = [generator for generator in map(self.noise, seeds) if generator is not None]
 
         def so_far() -> list[_Episode | None]:
             every = outcomes | envs.outcomes_so_far(playing)
             return [
-                None if lost[i] else _Episode(own, int(lengths[i]), every.get(i, {}), bool(playing[i]))
-                for i, own in enumerate(returns.tolist())
+                None if lost[i] else _Episode(by_agent, int(lengths[i]), every.get(i, {}), bool(playing[i]))
+                for i, by_agent in enumerate(returns.tolist())
             ]
 
         stated = getattr(envs, "time_limit", None)
         most = self._max_steps or (ENDLESS_STEPS if self._is_endless else max(stated or 0, _LOOK_AHEAD))
-        if_endless = None  # The result, unless the env then shows a time limit.
+        if_endless = (
+            None  # The episodes cut at ENDLESS_STEPS: the result, unless the env later truncates one.
+        )
         for count in range(1, most + 1):
-            noises = [self.policy.noise((1, envs.spec.num_agents), own) for own in generators]
+            noises = [self.policy.noise((1, envs.spec.num_agents), each) for each in generators]
             _, env_actions, carry = self.policy.advance(step, carry, torch.cat(noises) if noises else None)
             step = envs.step(env_actions)
             ended = (step["terminated"].numpy() | step["truncated"].numpy()).all(-1)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 
-from rl.envs.wrapped import Wrapped
+from rl.envs.config_wrappers import Wrapped
 from rl.loggers import video_path
 from rl.runs.saved_policy import SavedPolicy
 from rl.runs.video import record, try_drawing
@@ -14,7 +14,7 @@ from rl.training.scoring import Scorer
 
 
 class VideoRecorder:
-    """It first makes sure that the env can draw."""
+    """The constructor checks that the env can render, so that a run does not fail at its first video."""
 
     def __init__(self, make: Wrapped, run_dir: Path) -> None:
         self._make, self._run_dir = make, run_dir
@@ -24,7 +24,7 @@ class VideoRecorder:
     @torch.no_grad()
     @global_streams_kept()
     def __call__(self, scorer: Scorer, env_steps: float, stopped: Callable[[], bool]) -> None:
-        """With the weights that the scorer has just scored."""
+        """Records the policy that `scorer` has just scored."""
         assert scorer.envs is not None
         path, seed = video_path(self._run_dir, env_steps), scorer.seeds[0]
         path.parent.mkdir(exist_ok=True)

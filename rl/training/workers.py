@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import chain
 from time import perf_counter
 from typing import Any
 
@@ -23,8 +24,8 @@ from rl.state.probes import Observations, Probe, misfit
 from rl.state.random_streams import global_streams, restore_global_streams, seed_global_streams
 from rl.state.replicas import differences, replica, structure, unlike
 from rl.system import ranks
-from rl.system.helpers import Helper, answers
 from rl.system.process import end_children
+from rl.system.remote import Remote, answers
 from rl.system.shared import Shapes, SharedMemory
 from rl.system.signals import STARTING_SECONDS
 from rl.training.collector import Collector, Round, with_infos
@@ -35,10 +36,10 @@ _CHECK_STEPS = 2048  # A sub-env's steps between two comparisons of the workers'
 
 
 class Workers:
-    """Worker i owns the i-th group of columns. Weights and rows travel through shared memory.
+    """Worker i fills the i-th group of the rows' envs. Weights and rows travel through shared memory.
 
     With `policy_lag` 1 the next round is collected while the learner learns from this one, so it uses
-    weights that are exactly one round old. With 0 the two take turns.
+    weights that are exactly one round old. With 0, collecting and learning alternate.
     """
 
     def __init__(
@@ -52,16 +53,16 @@ class Workers:
         self._weight_memory = SharedMemory()
         self._memories = [(SharedMemory(), SharedMemory()) for _ in range(count)]
         self._heartbeats = [beats.arrays(_HEARTBEAT)["beats"] for _, beats in self._memories]
-        self._helpers: list[Helper] = []
+        self._workers: list[Remote] = []
         self._rows: list[Tensors] = []
         self.policy_changes: Callable[[], Changes] = dict
         self._collecting = False
         self._ready: Round | None = None
         try:
-            for index, own in enumerate(self._memories):
-                memories = (self._weight_memory, *own)
+            for index, (rows, beats) in enumerate(self._memories):
+                memories = self._weight_memory, rows, beats
                 make = partial(_Worker, make_envs, settings.seed, ranks.rank() * count + index, *memories)
-                self._helpers.append(Helper(f"Worker {index}", make, memories))
+                self._workers.append(Remote(f"Worker {index}", make, memories))
             spec: EnvSpec = self._all("spec", [()] * count, starting=True)[0]
         except BaseException:
             self.close()
@@ -69,14 +70,14 @@ class Workers:
         self.spec = dataclasses.replace(spec, num_envs=spec.num_envs * count)
 
     def _all(self, method: str, arguments: list[tuple[Any, ...]], starting: bool = False) -> list[Any]:
-        for helper, own in zip(self._helpers, arguments, strict=True):
-            helper.ask(method, *own)
+        for worker, args in zip(self._workers, arguments, strict=True):
+            worker.ask(method, *args)
         return self._answers(starting)
 
     def _answers(self, starting: bool) -> list[Any]:
         # Starting imports torch, builds simulators and may compile, all without a heartbeat.
         timeout = self._timeout and (max(self._timeout, STARTING_SECONDS) if starting else self._timeout)
-        return answers(self._helpers, timeout, self._heartbeats)
+        return answers(self._workers, timeout, self._heartbeats)
 
     def start(
         self,
@@ -91,7 +92,7 @@ class Workers:
         self._as_copied = self._as_checked = structure(policy)
         self._observations, self._unchecked = Observations(), _CHECK_STEPS
         self._weights = _mapped(self._weight_memory, _shapes(policy.state_dict()))
-        states = state["workers"] if state else [None] * len(self._helpers)
+        states = state["workers"] if state else [None] * len(self._workers)
         shapes = info_shapes(info_keys)
         if state and state["in_flight"] is not None:
             rows = with_infos(state["in_flight"], shapes)
@@ -100,10 +101,10 @@ class Workers:
         acting = replica(policy)
         on_cpu = Accelerator(wrap.compiles)
         arguments = [
-            (acting, rollout_steps, on_cpu, own, list(shapes.items()), outcome_keys) for own in states
+            (acting, rollout_steps, on_cpu, each, list(shapes.items()), outcome_keys) for each in states
         ]
         reasons = self._all("start", arguments, starting=True)
-        return list(dict.fromkeys(reason for own in reasons for reason in own))
+        return list(dict.fromkeys(chain.from_iterable(reasons)))
 
     def collect(self) -> Round:
         started = perf_counter()
@@ -121,6 +122,7 @@ class Workers:
         return sum(int(beats[0]) for beats in self._heartbeats)
 
     def _begin(self) -> None:
+        """Publishes the weights, and asks every worker for a round."""
         weights, changes = self._policy.state_dict(), self.policy_changes()
         now = structure(self._policy)
         if now != self._as_checked and _shapes(weights) != _shapes(self._weights):
@@ -131,48 +133,50 @@ class Workers:
         if self._observations and (now != self._as_checked or self._unchecked >= _CHECK_STEPS):
             self._as_checked, self._unchecked = now, 0
             self._compare(dict(weights), changes)
-        for helper in self._helpers:  # What is left of the weights is the modules' extra state.
-            helper.ask("collect", dict(weights), changes)
+        for worker in self._workers:  # What is left of the weights is the modules' extra state.
+            worker.ask("collect", dict(weights), changes)
         self._collecting = True
 
     def _compare(self, extra: dict[str, Any], changes: Changes) -> None:
+        """Raises unless every worker's policy acts like the learner's."""
         probe = self._observations.probe(self._policy, noisy=True, with_infos=True)
         arguments = extra, changes, probe, self._device == _CPU
-        for found, lost in self._all("misfit", [arguments] * len(self._helpers)):
+        for found, lost in self._all("misfit", [arguments] * len(self._workers)):
             if found:
                 causes = differences(self._as_checked, self._as_copied)
                 causes += [f"the attribute {name}, which cannot be copied" for name in lost]
                 raise unlike(f"The workers' policy {found}", causes)
 
     def _finished(self) -> Round:
+        """Waits for the round in flight."""
         if self._ready is None:
             results = self._answers(starting=self._compiles and not self._rows)
             self._collecting = False
             shapes, times, restarts, outcomes = zip(*results, strict=True)
             self._rows = self._rows or [_mapped(memory, shapes[0]) for memory, _ in self._memories]
-            rows = {name: torch.cat([own[name] for own in self._rows], 1) for name in self._rows[0]}
-            seconds = {name: sum(own[name] for own in times) / len(times) for name in times[0]}
+            rows = {name: torch.cat([each[name] for each in self._rows], 1) for name in self._rows[0]}
+            seconds = {name: sum(each[name] for each in times) / len(times) for name in times[0]}
             self._ready = Round(rows, seconds, sum(restarts), summed(outcomes))
         return self._ready
 
     def call(self, method: str, /, *args: Any, **kwargs: Any) -> list[Any]:
         if self._collecting:
             self._finished()
-        results = self._all("call", [(method, args, kwargs)] * len(self._helpers))
-        for own in results:
-            if isinstance(own, ManyfoldError):
-                raise own
-        return [result for own in results for result in own]
+        results = self._all("call", [(method, args, kwargs)] * len(self._workers))
+        for result in results:
+            if isinstance(result, ManyfoldError):
+                raise result
+        return list(chain.from_iterable(results))
 
     def state_dict(self) -> dict[str, Any]:
         """A round in flight is finished first, and saved with the workers' state after it."""
         rows, *notes = self._finished() if self._collecting or self._ready else (None,)
-        workers = self._all("state_dict", [()] * len(self._helpers))
+        workers = self._all("state_dict", [()] * len(self._workers))
         return {"in_flight": rows, "in_flight_notes": notes, "workers": workers}
 
     def close(self) -> None:
-        end_children([helper.process for helper in self._helpers], grace=3.0)
-        for memory in (self._weight_memory, *(m for own in self._memories for m in own)):
+        end_children([worker.process for worker in self._workers], grace=3.0)
+        for memory in (self._weight_memory, *chain.from_iterable(self._memories)):
             memory.close()
 
 
@@ -192,7 +196,7 @@ class _Worker:
         self._collector = Collector(make_envs(_CPU), _CPU, seed, index)
         self._collector.beats = beats.arrays(_HEARTBEAT)["beats"].data
         self.close = self._collector.close
-        seed_global_streams(derived_seed(seed, Role.WORKER, index))  # For a policy that draws from them.
+        seed_global_streams(derived_seed(seed, Role.WORKER, index))  # The policy may draw from them.
 
     def state_dict(self) -> dict[str, Any]:
         self._wrap.check()
@@ -204,15 +208,15 @@ class _Worker:
     def start(
         self, policy: Policy, rollout_steps: int, wrap: Accelerator, state: Any, *keys: Any
     ) -> list[str]:
-        self._policy, self._wrap, self._own_weights = policy, wrap, policy.state_dict()
-        self._weights = _mapped(self._weight_memory, _shapes(self._own_weights))
+        self._policy, self._wrap, self._policy_weights = policy, wrap, policy.state_dict()
+        self._weights = _mapped(self._weight_memory, _shapes(self._policy_weights))
         if state and state["streams"]:
             restore_global_streams(state["streams"])
             wrap.histories = state["compile"]
         return self._collector.start(policy, rollout_steps, wrap, state, *keys)
 
     def call(self, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any] | ManyfoldError:
-        """An error is an answer too, so that all workers' answers are read and the caller may go on."""
+        """Returns an error and does not raise it, so that the learner reads every answer and can go on."""
         try:
             return self._collector.call(method, *args, **kwargs)
         except ManyfoldError as error:
@@ -224,19 +228,19 @@ class _Worker:
             self._policy.load_state_dict(extra, strict=False)
         lost = apply(self._policy, changes)
         for name, shared in self._weights.items():
-            self._own_weights[name].copy_(shared)
+            self._policy_weights[name].copy_(shared)
         return lost
 
     def misfit(
         self, extra: dict[str, Any], changes: Changes, probe: Probe | None, same_arithmetic: bool
     ) -> tuple[str | None, list[str]]:
         lost = self._load(extra, changes)
-        return misfit(
-            self._policy, probe, same_arithmetic
-        ) if probe else "is incomplete" if lost else None, lost
+        if probe:
+            return misfit(self._policy, probe, same_arithmetic), lost
+        return "is incomplete" if lost else None, lost
 
     def collect(self, extra: dict[str, Any], changes: Changes) -> tuple[Any, ...]:
-        """The rows' shapes, only the first time, and the rest of the `Round`."""
+        """Puts a round's rows in shared memory. Returns their shapes (only once) and its other fields."""
         self._load(extra, changes)
         rows, *notes = self._collector.collect()[:4]
         shapes = None

@@ -1,11 +1,13 @@
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
 import rl
+from rl.core.errors import ConfigError
 from rl.runs.checkpoints import Checkpoints
-from tests.commands import SMALL, probe, refusal, resume, slow, train
+from tests.commands import QUICK, SMALL, probe, refusal, resume, slow, train
 
 
 @pytest.mark.parametrize("agent", [slow("ppo"), "sac", slow("dqn")])
@@ -42,3 +44,28 @@ def test_the_number_of_envs_may_differ(finished_run):
 def test_a_run_that_does_not_fit_is_refused_by_the_tensors_name(finished_run, overrides, message):
     assert message in refusal(train, "run", f"init_from={finished_run}", *overrides)
     assert not Path("run").exists()
+
+
+class RandomFeatures(torch.nn.Module):
+    """No seed of the run decides its projection."""
+
+    def __init__(self, inputs, outputs, trained=False, scale=1.0):
+        super().__init__()
+        self.head, self.scale = torch.nn.Linear(16, outputs), scale
+        drawn = torch.tensor(np.random.default_rng().normal(size=(inputs, 16)), dtype=torch.float32)
+        self.projection = torch.nn.Parameter(drawn) if trained else torch.nn.Buffer(drawn)
+
+    def forward(self, features):
+        return self.head(torch.sin(self.scale * features @ self.projection))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("trained", [False, True])
+def test_what_a_constructor_draws_without_a_seed_is_inherited_whatever_key_changes(trained):
+    settings = (*QUICK, *SMALL["ppo"], "total_steps=1", f"net.trained={trained}")
+    rl.fit(*settings, net=RandomFeatures, folder="old")
+    rl.fit(*settings, "init_from=old", "agent.learning_rate=1e-5", net=RandomFeatures, folder="new")
+    old, new = Checkpoints(Path("old")).load()["agent"], Checkpoints(Path("new")).load(0)["agent"]
+    assert torch.equal(old["policy.actor.projection"], new["policy.actor.projection"])
+    with pytest.raises(ConfigError, match="would compute something else"):
+        rl.fit(*settings, "init_from=old", "net.scale=2.0", net=RandomFeatures, folder="other")

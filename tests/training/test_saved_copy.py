@@ -15,8 +15,8 @@ from rl.agents.on_policy import StochasticPolicy
 from rl.agents.ppo import PPO
 from rl.core.errors import ConfigError
 from rl.runs.checkpoints import Checkpoints
-from rl.state.memento import Memento, undone
 from rl.state.replicas import replica
+from rl.state.rollback import Rollback, undone
 from tests.commands import refusal, rows, run_here, slow, summary
 
 SHORT = ("logger=none", "compile=false", "env=pendulum", "vec.num_envs=2", "agent.rollout_steps=16")
@@ -234,7 +234,7 @@ def test_a_memento_takes_changes_back_and_forth_and_keeps_each_object_itself():
 
     holder = Offset({"log": [env], "tensor": torch.zeros(2), "generator": torch.Generator().manual_seed(1)})
     own = holder.amount
-    memento, draw = Memento(holder, tick), partial(torch.rand, 1, generator=own["generator"])
+    memento, draw = Rollback(holder, tick), partial(torch.rand, 1, generator=own["generator"])
     first, holder.new = draw(), 1
     own["log"].append(2), own["tensor"].add_(1), tick()
     memento.restore()

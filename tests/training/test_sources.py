@@ -13,7 +13,7 @@ from rl.core.seeding import Role, derived_seeds
 from rl.envs.classic import Pendulum
 from rl.training.collector import Collector
 from rl.training.workers import Workers
-from rl.vec.device import AutoresetEnvs
+from rl.vec.device.autoreset import AutoresetEnvs
 from rl.vec.host import HostEnvs
 from tests.envs.playing import assert_same, resumed, steps, stored
 from tests.habits import Informing

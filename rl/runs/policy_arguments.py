@@ -1,10 +1,6 @@
-"""What the commands that open a saved policy have in common."""
+"""The command-line arguments that `rl.evaluate` and `rl.export` share."""
 
 import argparse
-import importlib
-from typing import Any
-
-from rl.core.errors import missing_extra
 
 
 def policy_parser(command: str, description: str | None) -> argparse.ArgumentParser:
@@ -14,10 +10,3 @@ def policy_parser(command: str, description: str | None) -> argparse.ArgumentPar
         "--policy", default="final", help="final (the default), best, or the env step of a kept checkpoint"
     )
     return parser
-
-
-def required(module: str, extra: str) -> Any:
-    try:
-        return importlib.import_module(module)
-    except ImportError:
-        raise missing_extra("This", extra) from None

@@ -33,7 +33,9 @@ def set_by_this_command(config: Config, spec: EnvSpec, blueprint: dict[str, Any]
     trials += [({}, replace(spec, **spaces))] if any(getattr(spec, n) != s for n, s in spaces.items()) else []
     kept: set[str] = set()
     with global_streams_kept():
-        ours = _contents(config, spec) if trials else {}
+        ours, again = (_contents(config, spec) if trials else {} for _ in range(2))
+        # What differs between two builds of one config, such as an unseeded draw, is no key's doing.
+        ours = {name: value for name, value in ours.items() if _same(value, again.get(name))}
         for earlier, own_spec in trials:
             before = config | {
                 s: config[s] | {k: v for (t, k), v in earlier.items() if t == s} for s in _SECTIONS
@@ -114,18 +116,35 @@ def _compute_the_same(config: Config, before: Config, spec: EnvSpec) -> bool:
     """Whether the two configs' networks do, in evaluation mode and with the same parameters."""
     kind, size = recipe(agent_node(config), "agent").target, Preprocessor(spec, False).size
     ours, theirs = (networks(own, getattr(kind, "func", kind), spec) for own in (config, before))
-    for name, factory in ours.items():
-        outputs, parameters = [], None
-        for make in (factory, theirs.get(name, theirs["net"])):
+    for name, make in ours.items():
+        nets = []
+        for factory in (make, make, theirs.get(name, theirs["net"])):
             seed_global_streams(0)
-            net = make(size, 2).eval()
-            parameters = parameters or {n: p + 0.05 * torch.randn_like(p) for n, p in net.named_parameters()}
-            if {n: p.shape for n, p in net.named_parameters()} != {n: p.shape for n, p in parameters.items()}:
-                return False
-            for path, parameter in net.named_parameters():
-                parameter.copy_(parameters[path])
-            seed_global_streams(0)
-            outputs.append(net(torch.rand(4, size)))
-        if not torch.allclose(outputs[0], outputs[1], equal_nan=True):
+            nets.append(factory(size, 2).eval())
+        if _differs(nets, size):
             return False
     return True
+
+
+def _differs(nets: list[nn.Module], inputs: int) -> bool:
+    """Whether the third network computes otherwise than the first. The second has the first's config."""
+    first, control, other = nets
+    shapes = [{path: parameter.shape for path, parameter in net.named_parameters()} for net in (first, other)]
+    if shapes[0] != shapes[1]:
+        return True
+    # The noise moves parameters off zero. Buffers that two builds draw differently are shared too.
+    shared = {
+        path: parameter + 0.05 * torch.randn_like(parameter) for path, parameter in first.named_parameters()
+    }
+    shared |= {
+        path: value for path, value in first.named_buffers() if not _same(value, control.get_buffer(path))
+    }
+    outputs = []
+    for net in nets:
+        for path, tensor in (*net.named_parameters(), *net.named_buffers()):
+            if path in shared and tensor.shape == shared[path].shape:
+                tensor.copy_(shared[path])
+        seed_global_streams(0)
+        outputs.append(net(torch.rand(4, inputs)))
+    repeats, agrees = (torch.allclose(outputs[0], output, equal_nan=True) for output in outputs[1:])
+    return repeats and not agrees

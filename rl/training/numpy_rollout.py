@@ -1,6 +1,6 @@
 """A rollout on Gymnasium envs that stays in NumPy: compiled acting reads and writes its arrays in place.
 
-Between two runs of compiled code torch's has left the processor's caches, and each call costs 10 to 30 us.
+Compiled code pushes torch's code out of the processor's caches, so each torch call would cost 10 to 30 us.
 """
 
 from time import perf_counter
@@ -16,18 +16,23 @@ from rl.core.rows import Tensors
 from rl.system.shared import Arrays, packed_offsets
 
 
-class DirectRollout:
-    """`advance` is the policy's. `envs` has `step_arrays`."""
+def as_row(step: dict[str, Any], actions: Any, carry: dict[str, Any]) -> dict[str, Any]:
+    """A row's fields: what the envs gave, the actions chosen on it, and the policy's memory before that."""
+    return step | {"actions": actions} | {f"carry.{name}": field for name, field in carry.items()}
+
+
+class NumpyRollout:
+    """`advance` is the policy's compiled `advance`, and `envs` must have `step_arrays`."""
 
     def __init__(self, advance: Step, envs: Any, step: Tensors, carry: Tensors, beats: Any) -> None:
         self._advance, self._envs, self._beats = advance, envs, beats
         self.step, self.carry = _arrays(step), _arrays(carry)
         self._names: list[str] = []
-        self._direct: Any = None
+        self._on_arrays: Any = None
         self._places: list[tuple[str, tuple[int, ...], np.dtype[Any], int]] = []
 
     def collect(self, noises: Tensor, outcomes: list[Outcome]) -> tuple[Arrays, float]:
-        """The rows, and the seconds spent in the envs."""
+        """Returns the rows and the seconds spent in the envs. Appends to `outcomes`."""
         envs, step, carry, in_envs = self._envs, self.step, self.carry, 0.0
         rows: Arrays = {}
         for time, noise in enumerate(noises.numpy()):
@@ -47,22 +52,23 @@ class DirectRollout:
         return rows, in_envs
 
     def _act(self, step: Arrays, carry: Arrays, noise: np.ndarray) -> tuple[np.ndarray, np.ndarray, Arrays]:
+        """Calls the compiled code on the arrays, or goes through torch to compile it for these fields."""
         names = [*step, *carry]
         if (
             names != self._names
-            or self._direct is None
-            or (result := self._direct([*step.values(), *carry.values(), noise])) is None
+            or self._on_arrays is None
+            or (result := self._on_arrays([*step.values(), *carry.values(), noise])) is None
         ):
             given = tensors(step), tensors(carry), torch.from_numpy(noise)
-            self._direct, self._names = self._advance.on_arrays(*given), names
+            self._on_arrays, self._names = self._advance.on_arrays(*given), names
             actions, env_actions, next_carry = self._advance(*given)
             return actions.numpy(), env_actions.numpy(), _arrays(next_carry)
         return result[0], result[1], carry and {name: field.copy() for name, field in result[2].items()}
 
     def _blank_rows(self, count: int, actions: np.ndarray) -> Arrays:
-        """In torch's memory, which is aligned: rounding can depend on that."""
+        """Allocates through torch, which aligns its memory. Rounding can depend on the alignment."""
         if not self._places:
-            like = self.step | {"actions": actions} | {f"carry.{n}": field for n, field in self.carry.items()}
+            like = as_row(self.step, actions, self.carry)
             shapes = {name: ((count, *field.shape), field.dtype) for name, field in like.items()}
             *starts, self._size = packed_offsets(shapes)
             self._places = [(name, *shapes[name], start) for name, start in zip(shapes, starts, strict=True)]

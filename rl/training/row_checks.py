@@ -1,4 +1,4 @@
-"""Stops a run whose env pays or shows something that no agent would learn from."""
+"""Checks of each round for rewards and observations that the agent could not learn from."""
 
 from typing import Any
 
@@ -10,21 +10,21 @@ from rl.core.errors import TrainingError
 from rl.core.rows import Tensors
 from rl.core.spec import EnvSpec
 
-_DARK, _DARK_STEPS = 16, 1000  # No true picture stays at or under this value for so many observations.
+_DARK, _DARK_STEPS = 16, 1000  # No real picture stays at or under 16 for 1,000 observations.
 
 
-class RefuseUnread:
-    """Call it with each round's rows. Rows on a GPU are left alone, since reading them would wait."""
+class RowChecks:
+    """Call it with each round's rows. Rows on a GPU are skipped, since reading them would force a sync."""
 
     def __init__(self, spec: EnvSpec) -> None:
-        checks = not spec.is_read_by_dtype  # A run from before these checks goes on as it began.
+        checks = not spec.is_read_by_dtype  # A policy that scales by dtype was trained without these checks.
         self._agents = spec.agents if checks else []
         self._categories = {
             name: (space, space.start, space.start + np.int64(_counts(space)))
             for name, (_, space, _) in spec.observation_fields.items()
             if checks and isinstance(space, (spaces.Discrete, spaces.MultiDiscrete))
         }
-        # Each picture's highest value and number of observations, until it has shown a bright one.
+        # For each picture that has been dark so far: its highest value, and the count of observations.
         fields = spec.observation_fields.items()
         self._dark = {name: (0, 0) for name, leaf in fields if checks and is_picture(leaf.space)}
 
@@ -32,10 +32,8 @@ class RefuseUnread:
         if not (self._agents or self._categories or self._dark) or not rows["first"].is_cpu:
             return
         for name, (most, count) in list(self._dark.items()):
-            self._dark[name] = most, count = (
-                max(most, int(rows[name].max())),
-                count + rows["first"][1:].numel(),
-            )
+            most, count = max(most, int(rows[name].max())), count + rows["first"][1:].numel()
+            self._dark[name] = most, count
             if most > _DARK:
                 del self._dark[name]
             elif most and count >= _DARK_STEPS:
@@ -57,7 +55,7 @@ class RefuseUnread:
             values = rows[name].numpy()
             if (outside := (values < least) | (values >= past)).any():
                 outside &= values != 0  # Padding, as in a frame stack.
-                outside[rows["terminated"].numpy()] = False  # Nothing reads those.
+                outside[rows["terminated"].numpy()] = False  # No agent reads a terminal observation.
                 if outside.any():
                     raise TrainingError(
                         f"The env gave {values[outside][0]} in {name}, outside its space {space}, so the "

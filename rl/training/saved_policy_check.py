@@ -1,4 +1,4 @@
-"""Making sure that the policy which a run saves is the one that it trains."""
+"""Checking that the policy which a run saves acts like the policy that it trains."""
 
 import contextlib
 import copy
@@ -15,17 +15,17 @@ from rl.core.rows import Tensors
 from rl.core.settings import Settings
 from rl.core.spec import EnvSpec
 from rl.state.attributes import IN_WEIGHTS, PROBE, Attributes, set_weights
-from rl.state.memento import Memento
 from rl.state.probes import Observations, Probe, are_close, misfit, outputs
 from rl.state.random_streams import global_streams_kept
 from rl.state.replicas import differences, global_hooks, hooks, structure, unlike
+from rl.state.rollback import Rollback
 from rl.system import distributed
 
 
-class SavedCopy:
+class SavedPolicyCheck:
     """Builds the policy again, as `rl.load_policy` does, and compares the two on the newest observations.
 
-    Make it before any callback has run. `fail` gets the error, and is to end the run after a checkpoint.
+    Build the check before any callback has run. If the policies differ, `fail` is called with the error.
     """
 
     def __init__(
@@ -43,23 +43,26 @@ class SavedCopy:
         self._stored: Probe | None = None
         modules = list(agent.policy.modules())
         code = [value for module in modules for value in vars(module).values() if callable(value)]
-        code += [hook for module in modules for own in hooks(module) for hook in own.values()]
+        code += [hook for module in modules for table in hooks(module) for hook in table.values()]
         code += [type(agent), *map(type, modules), located(config["net"]["_target_"], "net")]
-        self._as_built = Memento(*code, but=(*agent.modules(), *agent.buffers()))
+        self._as_built = Rollback(*code, but=(*agent.modules(), *agent.buffers()))
 
     def resume(self, weights: dict[str, Any]) -> None:
-        """Until the next round, the checkpoint's probe says how the policy that trained acts."""
+        """Until a round brings new observations, the check uses the probe in the checkpoint's weights."""
         self._stored = copy.deepcopy(weights.get(PROBE))
 
-    def see(self, rows: Tensors) -> None:
-        """The first round is checked at once, so that what `on_start` did is refused early."""
+    def observe(self, rows: Tensors) -> None:
+        """Checks the first round at once, so that a change made in `on_start` is refused early."""
         first = not self._observations
         self._observations.add(rows)
         if first:
             self.weights()
 
     def weights(self) -> dict[str, Any]:
-        """With the policy's plain tensors, its changed attributes, and a probe. Every rank calls it."""
+        """Runs the check, and returns what to save: weights, changed attributes and a probe.
+
+        Every rank must call this.
+        """
         probe, noisy = self._stored, self._settings.eval.stochastic
         if self._observations:
             probe = self._observations.probe(self._agent.policy, noisy, with_infos=False)
@@ -76,7 +79,7 @@ class SavedCopy:
         live = self._agent.policy
         causes: list[str] = []
         lost: list[str] = []
-        same_arithmetic = probe is not self._stored and all(own.is_cpu for own in self._agent.parameters())
+        same_arithmetic = probe is not self._stored and all(p.is_cpu for p in self._agent.parameters())
         try:
             policy = self._copy = self._copy or self._built()
             weights, causes = self._weights(), differences(structure(live), structure(policy))
@@ -104,12 +107,12 @@ class SavedCopy:
 
     @contextlib.contextmanager
     def _as_in_a_new_process(self) -> Iterator[None]:
-        """With no global hook, and the class attributes and variables that the run began with."""
-        hooked = Memento(*global_hooks())
-        self._as_built.restore()
+        """Suspends global hooks, and puts back the class attributes and globals that the run began with."""
+        hooked = Rollback(*global_hooks())
+        self._as_built.restore()  # Each call swaps the saved values with the present ones.
         try:
-            for own in global_hooks():
-                own.clear()
+            for table in global_hooks():
+                table.clear()
             yield
         finally:
             self._as_built.restore()

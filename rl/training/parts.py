@@ -1,0 +1,24 @@
+"""The objects that `train.py` builds for a run."""
+
+from dataclasses import dataclass
+
+import torch
+
+from rl.compile.accelerator import Accelerator
+from rl.core.agent import Agent, Buffer
+from rl.core.callback import Callback
+from rl.loggers import Logger
+from rl.training.collector import Source
+from rl.training.evaluator import Evaluator
+
+
+@dataclass(frozen=True)
+class Parts:
+    device: torch.device
+    source: Source
+    agent: Agent
+    buffer: Buffer
+    evaluator: Evaluator
+    accelerator: Accelerator
+    logger: Logger
+    callbacks: dict[str, Callback]

@@ -1,0 +1,62 @@
+"""A run's result: the content of `summary.json`, and the last line on the console."""
+
+import hashlib
+import logging
+from typing import Any
+
+import torch
+
+from rl.config.secrets import scrubbed_text
+from rl.core.agent import Policy
+from rl.core.numbers import shown
+from rl.core.settings import Settings
+from rl.training.metrics import MetricTracker
+from rl.training.scoreboard import Scoreboard
+
+log = logging.getLogger(__name__)
+
+
+def summarize(
+    status: str,
+    error: str | None,
+    settings: Settings,
+    policy: Policy,
+    tracker: MetricTracker,
+    scoreboard: Scoreboard,
+    inexact: list[str],
+) -> dict[str, Any]:
+    """The weights and the final scores are reported only if a checkpoint holds the present policy."""
+    is_saved, last, best = status in ("finished", "interrupted"), scoreboard.last, scoreboard.best
+    final = last if is_saved and last and last["env_steps"] == tracker.env_steps else None
+    summary = {
+        "status": status,
+        "env_steps": tracker.env_steps,
+        "eval_return": final and final["eval/return"],
+        "best_eval_return": best and best["eval/return"],
+        "train_seconds": tracker.train_seconds,
+        "weights_sha256": weights_sha256(policy) if is_saved else None,
+        "exact": not inexact,
+        "inexact": scrubbed_text("; ".join(inexact)) or None,
+        "error": error,
+    }
+    if final:
+        keys = (f"eval/{name}" for name in settings.outcomes)
+        summary |= tracker.outcomes | {key: final[key] for key in keys if key in final}
+    return summary
+
+
+def announce(summary: dict[str, Any]) -> None:
+    log.info(
+        "Finished %s env steps in %.1f s of training. Evaluation return: %s",
+        f"{summary['env_steps']:,}",
+        summary["train_seconds"],
+        shown(summary["eval_return"]),
+    )
+
+
+def weights_sha256(policy: Policy) -> str:
+    digest = hashlib.sha256()
+    for name, value in sorted(policy.state_dict().items()):
+        if isinstance(value, torch.Tensor):
+            digest.update(name.encode() + value.cpu().numpy().tobytes())
+    return digest.hexdigest()
