@@ -2,12 +2,12 @@
 
 The runs in `runs.zip` were written by that release, and each `expected.json` holds what it then gave.
 Only the paths and the list of packages in them were shortened. `own/` is a researcher's folder: that
-release's examples, copies of its TD3 and DQN, and a network and a script on its public names.
+release's examples, copies of its TD3 and DQN, and a network. Its copy takes the changelog's steps.
 """
 
 import csv
 import json
-import runpy
+import re
 import shutil
 import sys
 from pathlib import Path
@@ -17,6 +17,7 @@ import pytest
 import yaml
 
 import rl
+from rl.core.errors import ConfigError
 from rl.study.runs import grouped
 from tests.commands import ROOT, merged, resume, run_here, slow, summary, sweep, train
 
@@ -24,12 +25,22 @@ RELEASE = ROOT / "tests/data/release-0.1"
 MAIN = ("ppo", "sac_per_workers", "team")
 OWN = ("reinforce", "my_td3", "my_dqn", "my_net")
 OTHERS = ("a2c_gpu", "td3", "d3qn", "separate_team")
+UPGRADE_STEPS = {
+    r"\bReplay\b": "UpdateSchedule",
+    r"\brl\.nets\.encoder\b": "rl.nets.preprocessor",
+    r"\bEncoder\b": "Preprocessor",
+    r"\.judged\(": ".log_prob_and_entropy(",
+    r"\.shares\(": ".mask_weights(",
+}
 
 
 @pytest.fixture(autouse=True)
 def stored(monkeypatch, in_empty_folder):
     shutil.unpack_archive(RELEASE / "runs.zip", ".")
     monkeypatch.syspath_prepend(shutil.copytree(RELEASE / "own", "own"))
+    for path in Path("own").glob("*.py"):
+        for old, new in UPGRADE_STEPS.items():
+            path.write_text(re.sub(old, new, path.read_text()))
     modules = [path.stem for path in Path("own").glob("*.py")]  # Today's examples have the same names.
     for name in modules:
         monkeypatch.delitem(sys.modules, name, raising=False)
@@ -55,14 +66,15 @@ def test_a_stored_run_opens_evaluates_resumes_and_groups(name, capsys):
     run_here("rl.evaluate", name, "--episodes=2", "--json")
     assert json.loads(capsys.readouterr().out)["env_steps"] == summary(name)["env_steps"]
 
-    # The same command today, with its programs unchanged, is another seed of the same variant.
+    # The same command today is another seed of the same variant.
     if name == "sac_per_workers":  # Its processes are slow to start, and the resume below has them.
         shutil.copytree(name, "new")
         config = Path("new/config.yaml")
         config.write_text(config.read_text().replace("seed: 0", "seed: 1"))
     else:
         retuned = "preset: pendulum/ppo" in Path(name, "config.yaml").read_text()
-        train("new", *wanted["overrides"], "seed=1", *["tuned=edition_1/pendulum/ppo"] * retuned)
+        as_then = ("agent.entropy_coef=0.01", "agent.gamma=0.97", "agent.gae_lambda=0.8") * retuned
+        train("new", *as_then, *wanted["overrides"], "seed=1")
     (group,) = grouped([Path(name), Path("new")], pooled=["code"])
     assert [run.seed for run in group.runs] == [0, 1]
 
@@ -103,9 +115,11 @@ def test_a_stored_sweep_reports_as_before_and_grows(capsys):
     assert resume("sweep/3", "total_steps=300")["env_steps"] >= 300
 
 
-def test_a_script_on_the_public_names_runs_unchanged(monkeypatch):
-    monkeypatch.setattr(sys, "argv", ["public_names.py", "ppo"])
-    assert runpy.run_path("own/public_names.py")["policy"].env_steps > 0
+@pytest.mark.parametrize(("name", "cause"), [("my_td3", "'Replay'"), ("my_dqn", "'rl.nets.encoder'")])
+def test_without_the_upgrade_steps_the_message_names_the_cause(name, cause):
+    shutil.copy(RELEASE / f"own/{name}.py", "own")
+    with pytest.raises(ConfigError, match=cause):
+        rl.load_policy(name)
 
 
 @pytest.mark.parametrize(

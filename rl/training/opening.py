@@ -16,8 +16,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
 from rl.config.agent_files import refuse_others_settings
-from rl.config.composing import keep_bound_keys, settle_networks
-from rl.config.editions import PLAN, as_the_sweep_began
+from rl.config.defaults import keep_bound_keys, settle_networks, with_stagger_settled
 from rl.config.errors import plain_errors
 from rl.config.given import Given, fingerprinted, with_objects
 from rl.config.keys import key_of
@@ -25,13 +24,14 @@ from rl.config.limits import refuse_large_sizes
 from rl.config.links import links_of
 from rl.config.nodes import CHOICES, Config, add_import_paths, refuse_unknown_keys, unwrapped
 from rl.config.overrides import refuse_other_modes_keys
-from rl.config.stagger import with_stagger_settled
 from rl.core import checks
 from rl.core.errors import ConfigError, TrainingError
 from rl.core.settings import Settings
 from rl.runs.folder import RunFolder
 from rl.runs.past_run import PastRun, resolved, templates
 from rl.runs.request import Request
+from rl.runs.siblings import with_sweep_settings
+from rl.runs.sweep_plan import PLAN
 from rl.system import ranks
 from rl.system.display import draw_offscreen
 from rl.system.messages import outlive_the_readers, show_messages
@@ -162,12 +162,11 @@ def _chosen_run(
     else:
         record = _new_record(hydra, given)
         add_import_paths(record["import_paths"])
-        if hydra.mode == RunMode.MULTIRUN:
-            composed = as_the_sweep_began(composed, hydra, overrides)
         typed = [*overrides, *_hydras_overrides(hydra)]
         settle_networks(composed, hydra.runtime.choices, typed, given.get("net"))
         for group in {"env", "agent", "net"} & given.keys():
             keep_bound_keys(composed[group], group, given[group], overrides)
+        composed = with_sweep_settings(composed, hydra, path, record, log.warning)
         config, record["templates"] = resolved(composed), templates(composed)
         record["links"] = links_of(composed)
     if not again:
