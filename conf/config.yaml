@@ -1,7 +1,7 @@
 defaults:
   - _self_
   - sweeper
-  # An agent's file may suggest a network. An env's file, which knows of its images, may override that.
+  # An agent's file may suggest a network. An env's file may override the suggestion, as for image observations.
   - optional suggested_net: mlp
   - net: ${suggested_net}
   - optional critic_net: same
@@ -12,7 +12,7 @@ defaults:
   - buffer: uniform
   - agent: ppo
   - logger: wandb
-  # Presets: one for the env and agent, then one that adapts it to the vectorizer.
+  # The preset for this env and agent, then the changes that the chosen vec makes to that preset.
   - optional tuned: ${env}/${agent}
   - optional tuned_vec: ${vec}/${env}/${agent}
   - experiment: null
@@ -21,51 +21,51 @@ defaults:
   - override hydra/hydra_logging: none
 
 seed: 0
-total_steps: 100_000  # Real env steps over all sub-envs. The round that reaches it is finished.
-device: auto          # auto (a GPU only for vec=gpu), cpu, cuda or cuda:N
-threads: 1            # Torch's threads in the learner. More pay off for wide networks.
-clip_rewards: false   # Learn from each reward's sign. Logged returns are never clipped.
-team_reward: 0.0      # For a team: the share of each agent's reward that is the team's mean. Not in the logs.
-compile: auto         # auto, false, true or cudagraphs
-precision: fp32       # Of the learner's wide products: fp32, tf32 (on a GPU) or bf16.
+total_steps: 100_000  # Env steps to train for, summed over all sub-envs. The last rollout is completed.
+device: auto          # auto, cpu, cuda or cuda:N. auto uses a GPU only with vec=gpu.
+threads: 1            # Torch's CPU threads in the learner. More threads help wide networks.
+clip_rewards: false   # Train on the sign of each reward. Logged returns are never clipped.
+team_reward: 0.0      # Multi-agent: the weight of the team's mean reward in each agent's reward. Logs ignore it.
+compile: auto         # auto, false, true or cudagraphs.
+precision: fp32       # Of the learner's large matrix products: fp32, tf32 (on a GPU) or bf16.
 
-num_workers: 0        # Rollout processes, each with its own vec. 0: the learner collects.
-policy_lag: 0         # 1: workers collect the next round while the learner learns.
+num_workers: 0        # Rollout processes, each with vec.num_envs envs. 0: the learner collects rollouts itself.
+policy_lag: 0         # 1: workers collect the next rollout while the learner trains on the last one.
 worker_timeout: 600   # Seconds without a step before a worker or the evaluator counts as hung.
 rank_timeout: 600     # Under torchrun: seconds that a rank waits for the others.
 
 resume: null          # A run folder to continue.
-repeat: null          # A run folder whose config to train again, in a new folder.
+repeat: null          # A run folder to train again from scratch, with its saved config, in a new folder.
 init_from: null       # A run folder whose networks and normalisers this run starts from.
-check_env: false      # Check the env before training.
-save_diff: false      # Keep the uncommitted diff in provenance.json. It may hold secrets.
-preset: null          # Set by the preset that loaded.
+check_env: false      # Check the env against Gymnasium's API before training.
+save_diff: false      # Save the uncommitted git diff in provenance.json. The diff may contain secrets.
+preset: null          # The name of the preset in use. The preset's file sets this key.
 
-callbacks: {}         # +callbacks.NAME._target_=a subclass of rl.Callback, with its keys beside it.
-wrappers: {}          # +wrappers.NAME._target_=a Gymnasium wrapper, with its keys. The first is innermost.
-train_wrappers: {}    # The same, outside those, for training alone.
-critic_net: {}
-optimizer: {}
+callbacks: {}         # Add one with +callbacks.NAME._target_=CLASS (an rl.Callback) and +callbacks.NAME.KEY=VALUE.
+wrappers: {}          # Gymnasium wrappers, added in the same way. The first one is innermost.
+train_wrappers: {}    # Further wrappers, applied outside `wrappers`, that evaluation does not use.
+critic_net: {}        # critic_net.KEY=VALUE sets a key of the critic's network alone.
+optimizer: {}         # Choose with optimizer=NAME. Empty: the agent's default optimiser.
 
 log:
   every: 2_000        # Env steps between rows of metrics.
-  info: []            # Keys of an episode's last info to average. Success rates need none.
+  info: []            # Keys of each episode's last info to average. Success rates are logged without this.
 eval:
-  every: 20_000       # Env steps; 0 for only at the end.
-  episodes: 20
-  num_envs: null      # null: as many as vec.num_envs, and at most one for each episode.
-  max_steps: null     # Cut episodes off here. null: at 10,000, and only in an env with no time limit.
-  process: null       # Evaluate in a process of its own. null: when there are workers.
-  stochastic: false   # Act as in training, exploration included.
+  every: 20_000       # Env steps between evaluations. 0: evaluate only at the end.
+  episodes: 20        # Episodes in each evaluation.
+  num_envs: null      # Envs that evaluate side by side. null: vec.num_envs, but at most eval.episodes.
+  max_steps: null     # Cut episodes off at this length. null: at 10,000 steps if the env has no time limit.
+  process: null       # Evaluate in a separate process. null: only if num_workers is above 0.
+  stochastic: false   # Sample actions as in training, exploration included. false: act greedily.
   video: false        # Record each evaluation's first episode.
-  envs: {}            # +eval.envs.NAME.KEY=VALUE: a further env, with these keys merged over env.
+  envs: {}            # Further envs to evaluate in. +eval.envs.NAME.KEY=VALUE changes a key of env for NAME.
 checkpoint:
-  every: 50_000       # Env steps; 0 for only at the start and the end.
-  keep: 3
-  buffer: true        # false leaves the replay buffer out, so a resume is not exact.
+  every: 50_000       # Env steps between checkpoints. 0: save only at the start and the end.
+  keep: 3             # How many of the latest checkpoints to keep.
+  buffer: true        # Save the replay buffer. Without the buffer, a resume is not exact.
 
 hydra:
-  output_subdir: null  # Hydra would write there before the folder is known to be free.
+  output_subdir: null  # Hydra would write there before Manyfold has checked that the folder is free.
   run:
     dir: runs/${now:%Y-%m-%d_%H-%M-%S-%f}_${hydra:runtime.choices.env}_${hydra:runtime.choices.agent}
   sweep:

@@ -1,3 +1,3 @@
-# In a file of its own, since a choice in config.yaml would beat that of a sweep or experiment file.
+# The default sweeper. If config.yaml chose it directly, no sweep or experiment file could choose another.
 defaults:
   - override hydra/sweeper: grid

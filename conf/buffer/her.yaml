@@ -4,6 +4,6 @@ defaults:
   - _self_
 
 _target_: rl.buffers.hindsight.HindsightBuffer
-strategy: future   # New goals come from later in the episode. Or: final, or episode for anywhere in it.
-goals_per_step: 4  # New goals in a batch for each real one.
-info_keys: []      # What the env's compute_reward and compute_terminated read from the info.
+strategy: future   # Where relabelled goals come from: future (later in the episode), final, or episode (any step).
+goals_per_step: 4  # Relabelled goals in a batch for each real goal.
+info_keys: []      # The info keys that the env's compute_reward and compute_terminated read.

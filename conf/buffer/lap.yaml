@@ -1,4 +1,5 @@
-# Loss-adjusted priorities: a floor of 1 under the TD errors, and a Huber loss in place of importance weights.
+# Loss-adjusted prioritized replay (LAP): priority = max(|TD error|, 1)^alpha.
+# A Huber loss takes the place of importance weights.
 defaults:
   - per
   - _self_

@@ -1,3 +1,3 @@
 _target_: rl.buffers.uniform.UniformBuffer
-capacity: null  # Transitions over all sub-envs. null: a million; an on-policy agent keeps one rollout.
-storage: auto   # device, host, or auto: the learner's device if it fits there.
+capacity: null  # Transitions, summed over all sub-envs. null: a million, or one rollout for an on-policy agent.
+storage: auto   # device, host or auto. auto uses the learner's device if the buffer fits there.

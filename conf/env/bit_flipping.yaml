@@ -1,3 +1,3 @@
-# A goal env that takes buffer=her to learn.
+# A goal-conditioned env with sparse rewards. Agents need buffer=her to learn it.
 _target_: rl.envs.bit_flipping.BitFlipping
 bits: 15

@@ -1,4 +1,4 @@
-# CartPole with both velocities hidden, which takes memory.
+# CartPole with both velocities hidden, so an agent needs memory.
 _target_: rl.envs.wrappers.Hidden
 shown: [0, 2]
 env:

@@ -1,5 +1,5 @@
 # @package _global_
-# Needs an agent for teams, such as mappo.
+# Needs a multi-agent algorithm, such as mappo.
 defaults:
   - override /net@_global_.net: cnn_small
 

@@ -1,7 +1,7 @@
 # Any Gymnasium id, as in env=gym env.id=Taxi-v4 or env.id=my_module:MyEnv-v0.
-# +env.kwargs.NAME=VALUE reaches its constructor.
+# +env.kwargs.NAME=VALUE passes an argument to the env's constructor.
 _target_: rl.envs.gym.make_gym
 id: ???
 kwargs: {}
-frame_stack: 1      # Observe the last so many observations. A replay buffer stores each once.
-action_mask: false  # Put info["action_mask"], or what action_masks() gives, into the observation.
+frame_stack: 1      # How many of the latest observations to stack. A replay buffer stores each only once.
+action_mask: false  # Add info["action_mask"], or the result of action_masks(), to the observation.

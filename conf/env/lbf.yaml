@@ -1,4 +1,4 @@
-# Needs the lbf extra, and an agent for teams, such as mappo.
+# Needs the lbf extra, and a multi-agent algorithm, such as mappo.
 _target_: rl.envs.lbf.Foraging
 id: Foraging-8x8-2p-2f-coop-v3
 kwargs: {}

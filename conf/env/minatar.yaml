@@ -6,4 +6,4 @@ defaults:
 env:
   _target_: rl.envs.minatar.MinAtar
   game: breakout  # asterix, breakout, freeway, seaquest or space_invaders
-  kwargs: {}      # sticky_action_prob (0.1) and difficulty_ramping (true)
+  kwargs: {}      # May set sticky_action_prob (default 0.1) and difficulty_ramping (default true).

@@ -1,4 +1,5 @@
-# Needs the mpe extra, and an agent for teams, such as mappo. +env.kwargs.N=5 reaches the scenario.
+# Needs the mpe extra, and a multi-agent algorithm, such as mappo.
+# env.kwargs go to the scenario, as in +env.kwargs.N=5.
 _target_: rl.envs.mpe.make_mpe
 scenario: simple_spread
 kwargs: {}

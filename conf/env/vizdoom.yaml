@@ -8,6 +8,6 @@ env:
   id: VizdoomBasic-v1
   frame_skip: 4
   gray: true
-  downscale: 2  # The game draws 160x120 pixels; this averages blocks of them.
-  notifications: true  # Show the words of the game's messages, in scenarios that give them.
+  downscale: 2  # Divide the height and width of the 160x120 screen by this, averaging the pixels.
+  notifications: true  # Add the words of the game's messages to the observation, if the scenario has any.
   kwargs: {}

@@ -1,5 +1,5 @@
 # @package _global_
-# A result of docs/scores.md: python train.py -m experiment=acrobot_ppo 'seed=range(13,23)'
+# Reproduces a result in docs/scores.md: python train.py -m experiment=acrobot_ppo 'seed=range(13,23)'
 defaults:
   - override /env: acrobot
   - override /agent: ppo

@@ -1,5 +1,5 @@
 # @package _global_
-# A result of docs/scores.md: python train.py -m experiment=atari_ppo_breakout seed=1
+# Reproduces a result in docs/scores.md: python train.py -m experiment=atari_ppo_breakout seed=1
 # Breakout for one CPU core: frames of half the usual side, and a network to match.
 defaults:
   - override /env: atari

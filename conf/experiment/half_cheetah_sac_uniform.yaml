@@ -1,5 +1,5 @@
 # @package _global_
-# A result of docs/scores.md: python train.py -m experiment=half_cheetah_sac_uniform seed=0
+# Reproduces a result in docs/scores.md: python train.py -m experiment=half_cheetah_sac_uniform seed=0
 defaults:
   - override /env: half_cheetah
   - override /agent: sac

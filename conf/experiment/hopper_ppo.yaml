@@ -1,5 +1,5 @@
 # @package _global_
-# A result of docs/scores.md: python train.py -m experiment=hopper_ppo seed=3,4,5
+# Reproduces a result in docs/scores.md: python train.py -m experiment=hopper_ppo seed=3,4,5
 defaults:
   - override /env: hopper
   - override /agent: ppo

@@ -1,5 +1,5 @@
 # @package _global_
-# A result of docs/scores.md: python train.py -m experiment=lunar_lander_ppo seed=3,4,5,6,7
+# Reproduces a result in docs/scores.md: python train.py -m experiment=lunar_lander_ppo seed=3,4,5,6,7
 defaults:
   - override /env: lunar_lander
   - override /agent: ppo

@@ -1,6 +1,6 @@
 # @package _global_
 # How a paper pins a result: python train.py -m experiment=paper seed=0,1,2,3,4
-# It names every value that matters, so that retuning a preset or a default cannot change it.
+# This file sets every value that matters, so that retuning a preset or a default cannot change the result.
 defaults:
   - override /env: pendulum
   - override /vec: sync

@@ -1,5 +1,5 @@
 # @package _global_
-# A result of docs/scores.md: python train.py -m experiment=walker2d_ppo seed=0,1,2
+# Reproduces a result in docs/scores.md: python train.py -m experiment=walker2d_ppo seed=0,1,2
 defaults:
   - override /env: walker2d
   - override /agent: ppo

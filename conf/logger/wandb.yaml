@@ -4,5 +4,5 @@ entity: null
 group: null    # null: one group for the runs that differ only in the seed.
 name: null     # null: ENV-AGENT-seedN.
 tags: []
-mode: null     # online, offline or disabled. null: W&B's own setting, or online if there is a login.
-timeout: 15    # Seconds for the server to accept the run, and to take its last rows. Then it goes offline.
+mode: null     # online, offline or disabled. null: W&B's setting, or online if you are logged in.
+timeout: 15    # Seconds to wait for the server at the start and the end. After that, the run is logged offline.

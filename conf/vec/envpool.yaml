@@ -1,4 +1,4 @@
 # EnvPool's C++ version of the env. Needs the envpool extra.
 _target_: rl.vec.envpool.EnvPoolEnvs
 num_envs: 4
-num_threads: null  # null: the usable cores, shared out among the workers.
+num_threads: null  # null: the usable cores, divided among the workers.

@@ -1,9 +1,11 @@
 # @package _global_
-# The envs are batched in torch, on the learner's device. Without a GPU that is the CPU.
+# The envs are batched in torch, on the learner's device. Without a GPU, they run on the CPU.
 vec:
   _target_: rl.vec.device.make_device_envs
   num_envs: 1024
-  stagger: true  # Cut the first episodes short at random, so that sub-envs share no clock. Not for a TorchSimulator.
+  # Cut the first episodes short at random, so that the sub-envs do not all reach their time limit together.
+  # A TorchSimulator counts its episodes' steps itself, and is never staggered.
+  stagger: true
 log:
   every: 20_000
 eval:

@@ -1,4 +1,4 @@
-# The sub-envs step in turn, in the collector's process.
+# The sub-envs step one after another, in the process that collects rollouts.
 _target_: rl.vec.host.HostEnvs
 backend: sync
 num_envs: 4

@@ -1,3 +1,3 @@
 _target_: hydra_plugins.manyfold.Grid
-params: null          # Overrides, as KEY: VALUES. The command line's beat them.
-max_batch_size: null  # Hand the launcher so many jobs at a time. null: all.
+params: null          # Overrides, as KEY: VALUES. The command line takes precedence.
+max_batch_size: null  # The most jobs to hand the launcher at a time. null: all jobs at once.

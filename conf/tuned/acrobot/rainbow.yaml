@@ -17,7 +17,7 @@ agent:
   gamma: 0.98
   normalize_observations: true
   atoms: 31
-  least_return: -60.0  # With room below the -50 of an endless episode.
+  least_return: -60.0  # A little below -50, the discounted return of an endless episode.
   most_return: 0.0
   noise: 0.1
   final_epsilon: 0.2

@@ -3,7 +3,7 @@
 preset: half_cheetah/crossq
 total_steps: 100_000
 critic_net:
-  hidden: [256, 256]  # The paper's 2,048 are too slow for a CPU.
+  hidden: [256, 256]  # The paper's width of 2,048 is too slow for a CPU.
 vec:
   num_envs: 1
 agent:

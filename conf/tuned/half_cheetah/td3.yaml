@@ -1,5 +1,5 @@
 # @package _global_
-# With 5,000 random steps and a rate of 1e-3, the cheetah can learn to run on its back.
+# With 5,000 random steps and a learning rate of 1e-3, the cheetah can learn to run on its back.
 preset: half_cheetah/td3
 total_steps: 1_000_000
 agent:

@@ -1,5 +1,5 @@
 # @package _global_
-# Half the widths and the batch of the paper, to suit a CPU.
+# Half the paper's layer widths and batch size, to suit a CPU.
 preset: half_cheetah/td7
 total_steps: 100_000
 net:

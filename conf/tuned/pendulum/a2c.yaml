@@ -1,5 +1,5 @@
 # @package _global_
-# The start decides most of a Pendulum episode's return, so evaluation takes 100 episodes.
+# The initial state decides most of a Pendulum episode's return, so evaluation takes 100 episodes.
 preset: pendulum/a2c
 total_steps: 600_000
 vec:

@@ -5,7 +5,7 @@ net:
   hidden: [64, 64]
 agent:
   embedding: 64
-  assessed_episodes: 0  # The start decides most of a return, so one episode says little of a policy.
+  assessed_episodes: 0  # The initial state decides most of a return, so one episode says little about a policy.
   target_period: 50
   rollout_steps: 4
   learning_starts: 1_000
