@@ -1,4 +1,9 @@
-"""What a Box's bounds say about its values."""
+"""What a Box's bounds say about its values, which decides how networks scale them.
+
+A space is read in one of two ways. Reading by bounds, which new runs use, scales and shifts values by the
+space's shape and bounds. Reading by dtype divides every `uint8` array of two or more axes by 255, and shifts
+nothing. A stored policy keeps the reading that it was trained with.
+"""
 
 import copy
 import math
@@ -12,14 +17,14 @@ from rl.core.layout import Layout
 _Space = TypeVar("_Space", bound=Space[Any])
 
 _BY_DTYPE = "read_by_dtype"
-_FAR = 16  # A range that starts this far from 0, or as far as it is wide, is counted from its start.
-_MOST_LEVELS = 32  # Of a grid. With more, its values are an image's intensities.
+_FAR = 16  # A range is shifted to start at 0 if its distance from 0 reaches this value, or its width.
+_MOST_LEVELS = 32  # The most values that a grid's cell takes. With more, they are an image's intensities.
 
 
 def read_by_dtype(space: _Space) -> _Space:
-    """A copy for a policy of release 0.2 or earlier, where a dtype decided how values were scaled.
+    """A copy of the space that is marked to be read by dtype.
 
-    The mark is on each leaf, so that it reaches the networks of any agent.
+    Every leaf carries the mark, so that it reaches the networks of any agent.
     """
     space = copy.deepcopy(space)
     for leaf in Layout(space).leaves:
@@ -32,7 +37,7 @@ def is_read_by_dtype(space: Space[Any]) -> bool:
 
 
 def is_bounded(space: spaces.Box) -> np.ndarray:
-    """For each part. Many envs write "unbounded" as the largest number of some type."""
+    """Whether each element is bounded. Many envs write "unbounded" as the largest number of some type."""
     low, high = space.low.astype(np.float64), space.high.astype(np.float64)
     largest = np.maximum(np.abs(low), np.abs(high))
     if is_read_by_dtype(space):
@@ -40,14 +45,15 @@ def is_bounded(space: spaces.Box) -> np.ndarray:
     limit = (largest >= 1e18) | (np.abs(largest - 2**31) <= 3) | (np.abs(largest - 2**32) <= 3)
     if space.dtype == np.float16:
         limit |= largest == np.finfo(np.float16).max
-    stands_for_infinity = limit & (high / 2 - low / 2 >= largest / 4)  # Not a narrow range that lies far out.
+    # A narrow range that lies far from 0 has real bounds.
+    stands_for_infinity = limit & (high / 2 - low / 2 >= largest / 4)
     return np.asarray(space.bounded_below & space.bounded_above & ~stands_for_infinity)
 
 
 def origin(space: Space[Any]) -> np.ndarray:
-    """For each part of an observation, what is subtracted: its bound nearest to 0, if that is far from 0.
+    """What to subtract from each element of an observation: its bound nearest to 0, if that is far from 0.
 
-    A small offset, as in a range of 1 to 99, does no harm, and such values reach the networks as they are.
+    A small offset, as in a range of 1 to 99, does no harm, so such values reach the networks unchanged.
     """
     start = nearest_to_zero(space)
     if not isinstance(space, spaces.Box) or not start.any():
@@ -57,14 +63,14 @@ def origin(space: Space[Any]) -> np.ndarray:
 
 
 def nearest_to_zero(space: Space[Any]) -> np.ndarray:
-    """For each part of a Box, the value in its range that is."""
+    """For each element of a Box, the value in its range that is nearest to 0."""
     if not isinstance(space, spaces.Box) or is_read_by_dtype(space):
         return np.zeros(space.shape or ())
     return np.asarray(np.zeros_like(space.low).clip(space.low, space.high))
 
 
 def brightest(space: Space[Any]) -> float | None:
-    """The upper bound, if the space is one of intensities: two or more axes, all from 0 to that bound."""
+    """The upper bound of an image: a Box of two or more axes, all from 0 to that bound. Otherwise None."""
     if len(space.shape or ()) < 2 or not isinstance(space, spaces.Box) or not space.low.size:
         return None
     if is_read_by_dtype(space):
@@ -75,7 +81,7 @@ def brightest(space: Space[Any]) -> float | None:
 
 
 def is_picture(space: Space[Any]) -> bool:
-    """Whether it is too large for a board, so that it stays `uint8` and 255 is taken for its true bound."""
+    """Whether the space is a `uint8` image too large to be a game board, so that 255 is its true bound."""
     shape = space.shape or ()
     large = math.prod(shape) > (512 if shape[-1:] == (3,) else 4096)
     return space.dtype == np.uint8 and brightest(space) == 255 and (large or is_read_by_dtype(space))

@@ -30,29 +30,33 @@ def info_shapes(keys: InfoKeys) -> InfoShapes:
 
 
 class PlayableEnvs(Protocol):
+    """What evaluation needs."""
+
     spec: EnvSpec
-    outcomes: dict[int, Outcome]  # Of the episodes that the last step ended, by sub-env.
-    outcome_keys: Sequence[str]  # The info keys that those have, besides success.
+    outcomes: dict[int, Outcome]  # For each sub-env whose episode the last step ended.
+    outcome_keys: Sequence[str]  # The info keys that the outcomes report, besides success.
     time_limit: int | None  # In steps, if the envs state one.
 
     def outcomes_so_far(self, chosen: np.ndarray) -> dict[int, Outcome]:
-        """As if the last step had ended these sub-envs' episodes."""
+        """The outcomes that the chosen sub-envs would have if the last step had ended their episodes."""
 
     @property
     def close(self) -> Callable[[], None]: ...
 
     def reset(self, seeds: list[int]) -> Tensors:
-        """A step, as `rl.core.rows` describes it. Later calls never change it."""
+        """Returns a step, as `rl.core.rows` describes it. Later calls never change its tensors."""
 
     def step(self, env_actions: Tensor) -> Tensors: ...
 
 
 class TensorEnvs(PlayableEnvs, Protocol):
+    """What training needs."""
+
     @property
     def restarts(self) -> int: ...
 
     def check(self, rows: Tensors) -> None:
-        """Called on each round's rows, for the checks that are too dear at every step."""
+        """Makes the checks that would cost too much at every step, on a round's rows."""
 
     def accelerate(self, wrap: Accelerate) -> None: ...
 
@@ -65,4 +69,7 @@ class TensorEnvs(PlayableEnvs, Protocol):
     def state_dict(self) -> dict[str, Any]: ...
 
     def restore(self, state: dict[str, Any], seeds: list[int]) -> list[str]:
-        """Why it was not exact, if so. An env that cannot go on starts from its seed at the next step."""
+        """Returns the reasons why the restore was not exact, if any.
+
+        A sub-env that cannot continue starts a new episode from its seed at the next step.
+        """

@@ -12,7 +12,7 @@ _FIXED_SIZE = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBi
 
 
 class MisfitError(ValueError):
-    """A value does not fit its space. The message completes "The observation..."."""
+    """A value does not fit its space. The message completes a sentence that starts "The observation"."""
 
 
 class Leaf(NamedTuple):
@@ -21,7 +21,7 @@ class Leaf(NamedTuple):
     fixed: bool  # Whether every value has the same shape and dtype, and so fits an array.
 
     def checked(self, value: Any, batch: int | None = None) -> Any:
-        """One value, or a batch of them, as an array of the space's dtype or else a deep copy."""
+        """One value or a batch, as an array of the space's dtype. A value of no fixed size is deep-copied."""
         if not self.fixed:
             return self._checked_loose(value, batch)
         shape, dtype = self.space.shape or (), self.space.dtype
@@ -78,11 +78,11 @@ class Layout:
         return _join(self.space, iter(parts)) if self.nested else parts[0]
 
     def unbatched(self, columns: Sequence[Any], count: int) -> list[Any]:
-        """The values in a batch that is given as one column for each leaf."""
+        """The single values of a batch that is given as one column for each leaf."""
         return [self.join([column[row] for column in columns]) for row in range(count)]
 
     def unflattened(self, flat: Any) -> list[Any]:
-        """The leaves, from an array or tensor whose last axis holds them one after another."""
+        """Splits the last axis of an array or tensor into the leaves, which it holds one after another."""
         parts, start = [], 0
         for leaf in self.leaves:
             shape = leaf.space.shape or ()
@@ -92,7 +92,7 @@ class Layout:
         return parts
 
     def from_flat(self, flat: np.ndarray) -> Any:
-        """A value or a batch of them, in the space's dtypes."""
+        """Rebuilds a value or a batch from its flat form, in the space's dtypes."""
         parts = zip(self.leaves, self.unflattened(flat), strict=True)
         typed = [(leaf.space, part.astype(leaf.space.dtype)) for leaf, part in parts]
         return self.join([part[()] if isinstance(space, spaces.Discrete) else part for space, part in typed])
@@ -153,10 +153,10 @@ def difference(found: Space[Any], wanted: Space[Any], path: str = "", box_bounds
         return next(filter(None, inner), None)
     if isinstance(found, _FIXED_SIZE):
         for name in ("shape", "dtype", *("low", "high") * box_bounds, "nvec", "start", "n"):
-            ours, theirs = getattr(found, name, 0), getattr(wanted, name, 0)
-            if not np.array_equal(ours, theirs):
+            actual, expected = getattr(found, name, 0), getattr(wanted, name, 0)
+            if not np.array_equal(actual, expected):
                 label = name if name in ("shape", "dtype") else f"bounds ({name})"
-                return f"{where}{label} {ours} against {theirs}"
+                return f"{where}{label} {actual} against {expected}"
         return None
     comparable = type(found).__eq__ is not object.__eq__
     return f"{where}{found} against {wanted}" if comparable and found != wanted else None

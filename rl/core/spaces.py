@@ -1,4 +1,4 @@
-"""What is asked of a Gymnasium space: its action mask, and its form in a checkpoint."""
+"""Action masks, and the form that a Gymnasium space has in a checkpoint."""
 
 from typing import Any
 
@@ -10,21 +10,21 @@ GOALS = "achieved_goal", "desired_goal"  # Keys of a goal env's observation.
 
 
 def mask_size(space: Space[Any]) -> int:
-    """An action mask has one entry for each choice of each part. 0 for actions that are no choices."""
+    """The length of an action mask: one entry for each choice of each part. 0 for other kinds of action."""
     if isinstance(space, spaces.MultiBinary):
         return 2 * spaces.flatdim(space)
     return spaces.flatdim(space) if isinstance(space, (spaces.Discrete, spaces.MultiDiscrete)) else 0
 
 
 def flat_mask(mask: Any) -> np.ndarray:
-    """Also from Gymnasium's form, a tuple with an array or a further tuple for each part."""
+    """A mask as one flat array. Also takes Gymnasium's form, a tuple with an array or tuple for each part."""
     if isinstance(mask, (tuple, list)) and len(mask) and not np.isscalar(mask[0]):
         return np.concatenate([flat_mask(part) for part in mask])
     return np.asarray(np.ravel(mask) != 0, np.int8)
 
 
 def space_to_json(space: Space[Any]) -> dict[str, Any]:
-    """Plain values and arrays, as a checkpoint holds them."""
+    """The space as plain values and arrays, which a checkpoint can hold."""
     if isinstance(space, spaces.Dict):
         return {"kind": "Dict", "parts": [[key, space_to_json(part)] for key, part in space.items()]}
     if isinstance(space, spaces.Tuple):
@@ -33,7 +33,7 @@ def space_to_json(space: Space[Any]) -> dict[str, Any]:
         box = {"kind": "Box", "low": space.low, "high": space.high}
         if space.low.dtype.kind == "f" or space.is_bounded():
             return box
-        # An infinite bound of whole numbers shows as the dtype's limit.
+        # An integer Box stores an infinite bound as the dtype's limit, so save which bounds are finite.
         return box | {"finite": [np.asarray(space.bounded_below), np.asarray(space.bounded_above)]}
     if isinstance(space, spaces.Discrete):
         return {"kind": "Discrete", "n": np.asarray(space.n), "start": np.asarray(space.start)}

@@ -34,11 +34,12 @@ class EnvSpec:
     frame_stack: FrameStack | None = None
     staggered: bool = False  # Whether each sub-env's first episode is cut short.
     finals: bool = False  # Whether the rows have `final` fields.
-    derived_state: bool = field(default=False, compare=False)  # Whether it only repeats the observations.
+    # Whether the state only joins the observations.
+    derived_state: bool = field(default=False, compare=False)
 
     @classmethod
     def of_team(cls, team: Team, num_envs: int, state_space: Space[Any] | None) -> "EnvSpec":
-        """Without a state of its own, a team has its joined observations."""
+        """A team without a `state_space` uses its agents' joined observations as the state."""
         count = len(team.agents)
         state_space = batch_space(team.layout.space, count) if state_space is None else state_space
         return cls(team.layout.space, team.action_space, num_envs, count, team, state_space)
@@ -92,7 +93,7 @@ class EnvSpec:
 
     @property
     def own_action_spaces(self) -> tuple[Space[Any], ...]:
-        """Each agent's, where a team's `action_space` is that of its slots."""
+        """Each agent's action space. A team's `action_space` is the padded space that all slots share."""
         return self.team.action_spaces if self.team else (self.action_space,)
 
     @property
@@ -100,13 +101,13 @@ class EnvSpec:
         return is_read_by_dtype(self.action_space)
 
     def read_by_dtype(self) -> "EnvSpec":
-        """As a policy of release 0.2 or earlier reads it."""
-        own = tuple(map(read_by_dtype, self.own_action_spaces))
+        """A copy whose spaces are read by dtype, not by bounds. `rl.core.bounds` explains the two."""
+        action_spaces = tuple(map(read_by_dtype, self.own_action_spaces))
         return replace(
             self,
             observation_space=read_by_dtype(self.observation_space),
             action_space=read_by_dtype(self.action_space),
-            team=self.team and replace(self.team, action_spaces=own),
+            team=self.team and replace(self.team, action_spaces=action_spaces),
             state_space=None if self.state_space is None else read_by_dtype(self.state_space),
         )
 
@@ -120,12 +121,12 @@ class EnvSpec:
         }
         if self.team is None or self.state_space is None:
             return data
-        own = (
+        by_agent = (
             [space_to_json(s) for s in each]
             for each in (self.team.observation_spaces, self.team.action_spaces)
         )
         return data | {
-            "team": [self.team.agents, *own, self.team.masks_in_infos],
+            "team": [self.team.agents, *by_agent, self.team.masks_in_infos],
             "state_space": space_to_json(self.state_space),
         }
 
@@ -147,34 +148,37 @@ class EnvSpec:
 
 
 def compare_spaces(trained: EnvSpec, other: EnvSpec, what: str) -> None:
-    """Other spaces can give tensors of the same shapes.
+    """Refuses an env that does not suit the trained policy, even where the tensors' shapes would match.
 
-    Other bounds may be the very change to study. The policy goes on reading and acting in the units of its
-    training, so its actions must lie within the other env's bounds.
+    Different bounds are allowed, since they may be the change under study. But the policy keeps the scaling
+    that it was trained with, so its actions must lie within the other env's bounds.
     """
     if trained.agents != other.agents:
         raise ConfigError(f"{what} has the agents {other.agents}, and the policy is for {trained.agents}.")
     for name in ("observation_space", "action_space"):
-        ours, theirs = getattr(trained, name), getattr(other, name)
-        if found := difference(theirs, ours, box_bounds=False):
+        trained_space, other_space = getattr(trained, name), getattr(other, name)
+        if found := difference(other_space, trained_space, box_bounds=False):
             raise ConfigError(f"{what} has another {name} than the policy is for: {found}.")
-    for ours, theirs in zip(trained.own_action_spaces, other.own_action_spaces, strict=True):
-        rescaled = ours != trained.action_space  # A team's unequal Boxes, by the env's own bounds.
-        if (found := difference(theirs, ours)) and (rescaled or not encloses(theirs, ours)):
+    for trained_space, other_space in zip(trained.own_action_spaces, other.own_action_spaces, strict=True):
+        # A team with unequal Boxes rescales actions by the env's bounds.
+        rescaled = trained_space != trained.action_space
+        if (found := difference(other_space, trained_space)) and (
+            rescaled or not encloses(other_space, trained_space)
+        ):
             raise ConfigError(
                 f"{what} has other bounds for its actions than the policy is for ({found}), so it would get "
                 "actions that are not meant for it. Give it the old bounds, and clip or rescale inside it."
             )
-    for name, (_, ours, _) in trained.observation_fields.items():
-        theirs = other.observation_fields[name].space
+    for name, (_, trained_space, _) in trained.observation_fields.items():
+        other_space = other.observation_fields[name].space
         if (
-            brightest(ours)
-            and isinstance(theirs, spaces.Box)
-            and not is_read_by_dtype(ours)
-            and theirs.high.max() <= 1
+            brightest(trained_space)
+            and isinstance(other_space, spaces.Box)
+            and not is_read_by_dtype(trained_space)
+            and other_space.high.max() <= 1
         ):
             raise ConfigError(
-                f"{what} has {name} in {theirs}, and the policy is for {ours}. Scale it as in training."
+                f"{what} has {name} in {other_space}, and the policy is for {trained_space}. Scale it as in training."
             )
 
 

@@ -1,4 +1,4 @@
-"""A team's fixed slots: agents with spaces of their own, as rows of the same arrays."""
+"""A team's fixed slots: agents with different spaces, padded into rows of the same arrays."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -24,13 +24,13 @@ class Team:
 
     @cached_property
     def action_space(self) -> Space[Any]:
-        """One slot's. For mixed kinds it only carries each agent's action, flat and padded."""
-        own = self.action_spaces
-        if _all_equal(own):
-            return own[0]
-        if all(isinstance(space, spaces.Discrete) for space in own):
-            return spaces.Discrete(max(map(mask_size, own)))
-        width = max(int(np.prod(space.shape or ())) for space in own)
+        """The action space of one slot. For mixed kinds of action, it holds each agent's flat and padded."""
+        each = self.action_spaces
+        if _all_equal(each):
+            return each[0]
+        if all(isinstance(space, spaces.Discrete) for space in each):
+            return spaces.Discrete(max(map(mask_size, each)))
+        width = max(int(np.prod(space.shape or ())) for space in each)
         return (
             spaces.Box(-np.inf, np.inf, (width,), np.float64) if self.mixed else spaces.Box(-1, 1, (width,))
         )
@@ -38,16 +38,18 @@ class Team:
     @cached_property
     def mixed(self) -> bool:
         """Whether no single network head could serve all agents."""
-        own = self.action_spaces
+        each = self.action_spaces
         return not (
-            _all_equal(own)
-            or all(isinstance(space, spaces.Discrete) for space in own)
-            or all(isinstance(s, spaces.Box) and s.low.dtype.kind == "f" and is_bounded(s).all() for s in own)
+            _all_equal(each)
+            or all(isinstance(space, spaces.Discrete) for space in each)
+            or all(
+                isinstance(s, spaces.Box) and s.low.dtype.kind == "f" and is_bounded(s).all() for s in each
+            )
         )
 
     @cached_property
     def _mask_width(self) -> int:
-        """0 without masks. Unequal numbers of choices are masked too."""
+        """The length of a slot's action mask, or 0. Agents with unequal numbers of choices need a mask too."""
         sizes = [mask_size(space) for space in self.action_spaces]
         given = self.masks_in_infos or any(map(_has_mask, self.observation_spaces))
         return max(sizes) if given or (len(set(sizes)) > 1 and not self.mixed) else 0
@@ -58,7 +60,7 @@ class Team:
         return self.masks_in_infos or self._mask_width > 0
 
     @cached_property
-    def _seen(self) -> list[Space[Any]]:
+    def _unmasked_spaces(self) -> list[Space[Any]]:
         """Each agent's observation space without its mask."""
         return [
             spaces.Dict({key: part for key, part in space.items() if key != MASK})
@@ -69,22 +71,22 @@ class Team:
 
     @cached_property
     def _padded(self) -> Space[Any] | None:
-        return _padded(self._seen)
+        return _padded(self._unmasked_spaces)
 
     @cached_property
     def _common(self) -> Space[Any]:
-        """Spaces that padding alone cannot match are flattened first."""
+        """The observation space that all agents share. Spaces that padding cannot match are flattened first."""
         if self._padded is None:
-            return spaces.Box(-np.inf, np.inf, (max(map(spaces.flatdim, self._seen)),))
+            return spaces.Box(-np.inf, np.inf, (max(map(spaces.flatdim, self._unmasked_spaces)),))
         return self._padded
 
     @cached_property
-    def _pads(self) -> bool:
-        return not _all_equal(self._seen)
+    def _needs_padding(self) -> bool:
+        return not _all_equal(self._unmasked_spaces)
 
     @cached_property
     def layout(self) -> Layout:
-        """Of one slot's observation."""
+        """The layout of one slot's observation."""
         if not self._mask_width:
             return Layout(self._common)
         return Layout(spaces.Dict({MASK: spaces.MultiBinary(self._mask_width), "observation": self._common}))
@@ -112,12 +114,12 @@ class Team:
         if _has_mask(self.observation_spaces[slot]):
             observation = dict(observation)
             mask = observation.pop(MASK, None)
-        if self._pads:
-            layout, common = Layout(self._seen[slot]), Layout(self._common)
-            own = layout.checked(observation)
-            parts = [spaces.flatten(layout.space, own)] if self._padded is None else layout.split(own)
+        if self._needs_padding:
+            layout, common = Layout(self._unmasked_spaces[slot]), Layout(self._common)
+            value = layout.checked(observation)
+            parts = [spaces.flatten(layout.space, value)] if self._padded is None else layout.split(value)
             observation = common.join(
-                [_grown(p, leaf.space) for p, leaf in zip(parts, common.leaves, strict=True)]
+                [_zero_padded(p, leaf.space) for p, leaf in zip(parts, common.leaves, strict=True)]
             )
         if not self._mask_width:
             return observation
@@ -125,19 +127,19 @@ class Team:
         mask = None if mask is None else flat_mask(mask)
         if mask is not None and size and np.size(mask) != size:
             raise MisfitError(f"[{MASK!r}] must have {size} entries, not {np.size(mask)}")
-        # A mask that allows nothing allows the agent's own choices, and never the padding.
+        # An empty or missing mask allows all of the agent's choices, but never the padding.
         allowed[:size] = mask if size and mask is not None and np.any(mask) else 1
         return {MASK: allowed, "observation": observation}
 
     def unpacked(self, actions: np.ndarray, agents: Iterable[Any]) -> dict[Any, Any]:
-        """These agents' actions in their own spaces, from `actions` [agent, ...]."""
-        return {agent: self._own_action(self._slots[agent], actions) for agent in agents}
+        """Each given agent's action in that agent's space, from `actions` [agent, ...]."""
+        return {agent: self._agent_action(self._slots[agent], actions) for agent in agents}
 
     @cached_property
     def _slots(self) -> dict[Any, int]:
         return {agent: slot for slot, agent in enumerate(self.agents)}
 
-    def _own_action(self, slot: int, actions: np.ndarray) -> Any:
+    def _agent_action(self, slot: int, actions: np.ndarray) -> Any:
         space: Any = self.action_spaces[slot]
         action = actions[slot]
         if self.action_space is not self.action_spaces[0]:
@@ -150,7 +152,7 @@ class Team:
 
 
 def _padded(each: Sequence[Any]) -> Space[Any] | None:
-    """The space that holds them all, if they differ only in their arrays' sizes and bounds."""
+    """The smallest space that holds all these, if they differ only in their arrays' sizes and bounds."""
     first = each[0]
     if _all_equal(each):
         return first
@@ -165,7 +167,7 @@ def _padded(each: Sequence[Any]) -> Space[Any] | None:
     return None
 
 
-def _grown(value: Any, space: Space[Any]) -> np.ndarray:
+def _zero_padded(value: Any, space: Space[Any]) -> np.ndarray:
     array = np.zeros(space.shape or (), space.dtype)
     array[tuple(map(slice, np.shape(value)))] = value
     return array

@@ -1,1 +1,1 @@
-"""Single envs: how they are made, saved and checked."""
+"""What makes an env: a module for each suite, batched envs, the team adapter, wrappers, and their checks."""

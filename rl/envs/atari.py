@@ -44,7 +44,7 @@ def make_atari(
 
 
 class _SeededEpisodes(gymnasium.Wrapper[Any, Any, Any, Any]):
-    """The emulator has a random stream of its own. Seeding it for each episode lets a resume replay one."""
+    """Seeds the emulator's separate random stream at each reset, so that a resume can replay an episode."""
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
         return self.env.reset(

@@ -9,13 +9,13 @@ from rl.core.rows import Tensors
 
 
 class TorchEnv:
-    """An env's rules as pure tensor functions. Resets, time limits and saving are done for it.
+    """An env's rules as pure tensor functions. Manyfold handles its resets, time limit and checkpoints.
 
-    The methods may be compiled or captured, so they read no tensor's value. Their only source of
-    chance is `uniforms`, [env, num_uniforms], drawn afresh from [0, 1) at each step.
+    The methods may be compiled or captured in a CUDA graph, so they must not read a tensor's value in Python.
+    Their only source of randomness is `uniforms`, [env, num_uniforms], drawn from [0, 1) at each step.
 
-    With `agents` it is a team, all of whom stay for the whole episode. Observations, actions and
-    rewards are then [env, agent, ...], and the spaces are one agent's.
+    An env with `agents` is a team, and every agent stays for the whole episode. Observations, actions and
+    rewards are then [env, agent, ...], and the spaces describe one agent.
     """
 
     observation_space: Space[Any]  # One sub-env's.
@@ -43,17 +43,17 @@ class TorchEnv:
 
 
 class TorchSimulator:
-    """A simulator that is already batched, keeps its own state and resets within the step.
+    """A simulator that is already batched, holds its state and resets within the step.
 
-    Its constructor takes `num_envs` and `device`. With `state_dict` and `load_state_dict` it also
-    resumes exactly.
+    Its constructor takes `num_envs` and `device`. Define `state_dict` and `load_state_dict` for an exact
+    resume.
     """
 
     observation_space: Space[Any]  # One sub-env's.
     action_space: Space[Any]
 
     def reset(self, seed: int) -> Any:
-        """The observations."""
+        """Starts an episode in every sub-env, and returns the observations."""
         raise NotImplementedError
 
     def step(self, actions: Tensor) -> tuple[Any, Tensor, Tensor, Tensor]:

@@ -1,4 +1,4 @@
-"""The hindsight paper's example (Andrychowicz et al., 2017), and one of the goal interface."""
+"""The example of the hindsight paper (Andrychowicz et al., 2017). It also shows the goal interface."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ from rl.core import checks
 
 
 class BitFlipping(gymnasium.Env[Any, Any]):
-    """An action flips one bit. Each step costs 1 until the goal is met, within as many steps as bits."""
+    """An action flips one bit. Each step costs 1 until the goal is met. The time limit is the number of bits."""
 
     def __init__(self, bits: int = 15) -> None:
         self._size = checks.whole("bits", bits)

@@ -23,7 +23,7 @@ class _Classic(TorchEnv):
         self.max_episode_steps = checks.whole("kwargs.max_episode_steps", limit)
 
 
-def _wrapped(angles: Tensor) -> Tensor:
+def _wrap_angle(angles: Tensor) -> Tensor:
     return (angles + math.pi) % (2 * math.pi) - math.pi
 
 
@@ -42,8 +42,8 @@ class Pendulum(_Classic):
         angle, speed, torque = state["angle"], state["speed"], actions[:, 0].clamp(-2, 2)
         costs = angle.square() + 0.1 * speed.square() + 0.001 * torque.square()
         speed = (speed + 0.05 * (1.5 * self._gravity * angle.sin() + 3 * torque)).clamp(-8, 8)
-        # Gymnasium lets the angle grow, which float32 could not afford.
-        state = {"angle": _wrapped(angle + 0.05 * speed), "speed": speed}
+        # Gymnasium lets the angle grow without bound, which would lose precision in float32.
+        state = {"angle": _wrap_angle(angle + 0.05 * speed), "speed": speed}
         return state, -costs, torch.zeros_like(costs, dtype=torch.bool)
 
     def observe(self, state: Tensors) -> Tensor:
@@ -85,21 +85,21 @@ class Acrobot(_Classic):
 
     def advance(self, state: Tensors, actions: Tensor, uniforms: Tensor) -> Advanced:
         joints, torque, dt = state["joints"], actions - 1.0, 0.2
-        k1 = self._slopes(joints, torque)  # One step of fourth-order Runge-Kutta.
-        k2 = self._slopes(joints + dt / 2 * k1, torque)
-        k3 = self._slopes(joints + dt / 2 * k2, torque)
-        k4 = self._slopes(joints + dt * k3, torque)
+        k1 = self._derivatives(joints, torque)  # One step of fourth-order Runge-Kutta.
+        k2 = self._derivatives(joints + dt / 2 * k1, torque)
+        k3 = self._derivatives(joints + dt / 2 * k2, torque)
+        k4 = self._derivatives(joints + dt * k3, torque)
         inner, outer, inner_speed, outer_speed = (joints + dt / 6 * (k1 + 2 * (k2 + k3) + k4)).unbind(-1)
         speeds = inner_speed.clamp(-4 * math.pi, 4 * math.pi), outer_speed.clamp(-9 * math.pi, 9 * math.pi)
         high = -inner.cos() - (inner + outer).cos() > 1
         return (
-            {"joints": torch.stack([_wrapped(inner), _wrapped(outer), *speeds], -1)},
+            {"joints": torch.stack([_wrap_angle(inner), _wrap_angle(outer), *speeds], -1)},
             high.float() - 1,
             high,
         )
 
     @staticmethod
-    def _slopes(joints: Tensor, torque: Tensor) -> Tensor:
+    def _derivatives(joints: Tensor, torque: Tensor) -> Tensor:
         inner, outer, inner_speed, outer_speed = joints.unbind(-1)
         sin, cos = outer.sin(), outer.cos()
         d1, d2 = 3.5 + cos, 1.25 + 0.5 * cos
@@ -123,11 +123,11 @@ class MountainCar(_Classic):
         return {"position": position, "velocity": torch.zeros_like(position)}
 
     def advance(self, state: Tensors, actions: Tensor, uniforms: Tensor) -> Advanced:
-        state, arrived = self._driven(state, 0.001 * (actions - 1), goal=0.5)
+        state, arrived = self._drive(state, 0.001 * (actions - 1), goal=0.5)
         return state, torch.full_like(state["position"], -1), arrived
 
     @staticmethod
-    def _driven(state: Tensors, push: Tensor, goal: float) -> tuple[Tensors, Tensor]:
+    def _drive(state: Tensors, push: Tensor, goal: float) -> tuple[Tensors, Tensor]:
         velocity = (state["velocity"] + push - 0.0025 * (3 * state["position"]).cos()).clamp(-0.07, 0.07)
         position = (state["position"] + velocity).clamp(-1.2, 0.6)
         velocity = velocity.where((position > -1.2) | (velocity > 0), 0.0)
@@ -141,7 +141,7 @@ class MountainCarContinuous(MountainCar):
     id = "MountainCarContinuous-v0"
 
     def advance(self, state: Tensors, actions: Tensor, uniforms: Tensor) -> Advanced:
-        state, arrived = self._driven(state, 0.0015 * actions[:, 0].clamp(-1, 1), goal=0.45)
+        state, arrived = self._drive(state, 0.0015 * actions[:, 0].clamp(-1, 1), goal=0.45)
         return state, 100.0 * arrived - 0.1 * actions[:, 0].square(), arrived
 
 

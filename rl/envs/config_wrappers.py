@@ -1,4 +1,4 @@
-"""An env in the config's `wrappers` and `train_wrappers`."""
+"""Applies the config's `wrappers` and `train_wrappers` to an env."""
 
 import functools
 import itertools
@@ -20,7 +20,7 @@ from rl.system.recipe import Recipe
 
 
 class UnshapedReturn(Bookkeeping):
-    """Inside the training wrappers: sums the rewards that evaluation would see."""
+    """Sits inside the training wrappers, and sums the rewards that evaluation would see."""
 
     total, ended, was_reset = 0.0, True, False
 
@@ -36,10 +36,11 @@ class UnshapedReturn(Bookkeeping):
 
 
 class WithUnshapedReturn(Bookkeeping):
-    """Outside them: puts that sum into an episode's last info.
+    """Sits outside the training wrappers, and puts the unshaped return into an episode's last info.
 
-    A training wrapper may end an episode early and then reset the env, as a time limit does, or let it go
-    on, as after a lost life. Such an end has a sum only once the wrappers have shown which they do.
+    A training wrapper may end an episode early. It then either resets the env, as a time limit does, or lets
+    the env go on, as after a lost life. An early end reports a return only once the wrappers are known to
+    reset.
     """
 
     def __init__(self, env: gymnasium.Env[Any, Any], inner: UnshapedReturn, known_to_reset: bool) -> None:
@@ -68,7 +69,7 @@ class WithUnshapedReturn(Bookkeeping):
 
 @dataclass(frozen=True)
 class Wrapped:
-    """Makes the env. `strict` is false for a stored run, which must go on whatever its wrappers."""
+    """Makes the wrapped env. With `strict=False`, for a stored run, running statistics only cause a warning."""
 
     make: Callable[..., Any]
     wrappers: tuple[Recipe, ...] = ()
@@ -120,18 +121,19 @@ def _applied(env: Any, wrapper: Recipe) -> Any:
         raise ConfigError(f"The keys of {wrapper.key} do not suit its class: {error}.") from None
     if not hasattr(wrapped, "step"):
         raise ConfigError(f"{wrapper.key} must return an env, not {type(wrapped).__name__}.")
-    if wrapped is not env and saves_itself(wrapped):  # It was not written for this env.
+    # A general wrapper's `state_dict` cannot cover the env inside.
+    if wrapped is not env and saves_itself(wrapped):
         vars(wrapped)[ONLY_ITSELF] = True
     return wrapped
 
 
 def _refuse_other_spaces(env: Any, evaluated: Any, key: str) -> None:
-    """Noise may widen an observation's bounds, which no policy reads."""
+    """Only wider observation bounds are allowed, as from added noise: the policy ignores them."""
     for name in ("observation_space", "action_space"):
-        ours, theirs = getattr(env, name), getattr(evaluated, name)
+        trained_on, evaluated_on = getattr(env, name), getattr(evaluated, name)
         widened = name == "observation_space" and not isinstance(env, wrappers.RescaleObservation)
-        widened = widened and encloses(ours, theirs)
-        if not widened and (found := difference(ours, theirs)):
+        widened = widened and encloses(trained_on, evaluated_on)
+        if not widened and (found := difference(trained_on, evaluated_on)):
             raise ConfigError(
                 f"{key} changes the {name} ({found}), so the policy would not fit the env that it is "
                 "evaluated on. Put it under wrappers."

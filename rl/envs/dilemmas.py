@@ -79,16 +79,16 @@ class Cleanup(Gridworld):
     def grown(self, apples: Tensor, waste: Tensor, uniforms: Tensor) -> tuple[Tensor, Tensor]:
         coin, pick = uniforms.split(1, 1)
         room = (1 - waste.sum(1, keepdim=True) / (self.DEPLETED * len(self.river_cells))).clamp_min(0)
-        ranks = (~waste).cumsum(1)  # One of the clean cells, each as likely.
+        ranks = (~waste).cumsum(1)  # For a uniform choice among the clean cells.
         picked = ranks == (pick * ranks[:, -1:]).long() + 1
         return self.APPLE_CHANCE * room, waste | (picked & (coin < self.WASTE_CHANCE) & (room > 0))
 
 
 def harvest(num_agents: int = 5, max_episode_steps: int = 1000, render_mode: str | None = None) -> Unbatched:
-    """As a PettingZoo env."""
+    """`Harvest` as a PettingZoo env."""
     return Unbatched(Harvest(num_agents, max_episode_steps), render_mode)
 
 
 def cleanup(num_agents: int = 5, max_episode_steps: int = 1000, render_mode: str | None = None) -> Unbatched:
-    """As a PettingZoo env."""
+    """`Cleanup` as a PettingZoo env."""
     return Unbatched(Cleanup(num_agents, max_episode_steps), render_mode)

@@ -9,7 +9,8 @@ import gymnasium
 from rl.core.errors import ArgumentError, needs_extra, suggestion, unsuited_kwargs
 
 with needs_extra("env=dmc", "dmc"), warnings.catch_warnings():
-    warnings.filterwarnings("ignore", module="glfw")  # It looks for a display, which only a window needs.
+    # GLFW warns without a display, which only a window needs.
+    warnings.filterwarnings("ignore", module="glfw")
     from dm_control import suite
     from shimmy import DmControlCompatibilityV0
 
@@ -19,7 +20,7 @@ _TASKS = {f"{domain}-{task}": (domain, task) for domain, task in suite.ALL_TASKS
 def make_dmc(
     task: str, kwargs: Mapping[str, Any] | None = None, render_mode: str | None = None
 ) -> gymnasium.Env[Any, Any]:
-    """`kwargs` are the task's. A task that draws its model, as `lqr` does, gets the same in every sub-env."""
+    """`kwargs` go to the task. A task with a random model, such as `lqr`, gets one model for all sub-envs."""
     if task not in _TASKS:
         raise ArgumentError(f"task cannot be {task!r}. {suggestion(str(task), _TASKS, most=100)}")
     with unsuited_kwargs(task):

@@ -15,7 +15,7 @@ _LOAD = 5
 
 
 class BatchedForaging(TorchEnv):
-    """The arguments are `Foraging`'s. Places are (row, column), and a food that is gone has level 0."""
+    """Takes the arguments of `Foraging`. Positions are (row, column), and an eaten food has level 0."""
 
     def __init__(self, id: str, kwargs: Mapping[str, Any] | None = None) -> None:
         real = Foraging(id, kwargs)
@@ -33,10 +33,12 @@ class BatchedForaging(TorchEnv):
         self._corner = torch.tensor([rows - 1, self._columns - 1])
         self._inner = ((self._cells > 0) & (self._cells < self._corner)).all(-1)
         self._moves = torch.tensor([[0, 0], [-1, 0], [1, 0], [0, -1], [0, 1], [0, 0]])
-        self._views = torch.tensor([[own, *(n for n in range(count) if n != own)] for own in range(count)])
+        self._views = torch.tensor(
+            [[observer, *(n for n in range(count) if n != observer)] for observer in range(count)]
+        )
 
     def _picked(self, allowed: Tensor, uniforms: Tensor) -> Tensor:
-        """One of the allowed cells, each as likely."""
+        """A uniform choice among the allowed cells."""
         ranks = allowed.cumsum(1)
         return self._cells[
             (ranks <= (uniforms * ranks[:, -1:]).long()).sum(1).clamp_max(len(self._cells) - 1)
@@ -64,7 +66,7 @@ class BatchedForaging(TorchEnv):
         players, levels, sizes = state["players"], state["levels"], state["sizes"]
 
         def food_at(places: Tensor, distance: int) -> Tensor:
-            """[env, agent, food]."""
+            """Whether each food lies at this distance from each position, [env, agent, food]."""
             gaps = (places.unsqueeze(2) - state["foods"].unsqueeze(1)).abs().sum(-1)
             return (gaps == distance) & (sizes > 0).unsqueeze(1)
 
@@ -81,7 +83,7 @@ class BatchedForaging(TorchEnv):
         return state | {"players": targets.where(alone, players), "sizes": left}, rewards, left.sum(1) == 0
 
     def observe(self, state: Tensors) -> Tensor:
-        """The foods that are left, in reading order, and then the players, with the own one first."""
+        """The remaining foods in reading order, and then the players, with the observer first."""
         foods, there = state["foods"], state["sizes"] > 0
         cells = foods[..., 0] * self._columns + foods[..., 1]
         ranks = ((cells.unsqueeze(1) < cells.unsqueeze(2)) & there.unsqueeze(1)).sum(-1)

@@ -1,4 +1,4 @@
-"""Gymnasium-Robotics' goal interface, for whole batches of goals, and the checks that an env keeps to it."""
+"""Gymnasium-Robotics' goal interface for `buffer=her`: rewards for relabelled goals, and their checks."""
 
 import copy
 import logging
@@ -21,9 +21,10 @@ Infos = Mapping[str, np.ndarray]
 
 
 class GoalRules:
-    """The reward and termination of an env that is kept for this alone. It is never stepped.
+    """Calls `compute_reward` and `compute_terminated` of a spare env, which is never stepped.
 
-    Every argument has the batch as its first axis. A method gets whole batches if the results stay the same.
+    Every argument has the batch as its first axis. A method is called on whole batches if that gives the same
+    results as calling it row by row.
     """
 
     def __init__(self, env: Any, clips_rewards: bool = False) -> None:
@@ -45,15 +46,15 @@ class GoalRules:
                 f"the same shape. They are in {parts[ACHIEVED]} and {self._space}."
             )
         for name, owner in owners.items():
-            if (own := _parts(owner).get(DESIRED, self._space).shape) != self._space.shape:
+            if (shape := _parts(owner).get(DESIRED, self._space).shape) != self._space.shape:
                 raise ConfigError(
-                    f"The env's {name} is for goals of shape {own}, and a wrapper, such as a frame stack, "
+                    f"The env's {name} is for goals of shape {shape}, and a wrapper, such as a frame stack, "
                     f"makes them {self._space.shape}. With buffer=her, leave the goals as they are."
                 )
         self._methods = {name: getattr(owner, name) for name, owner in owners.items()}
         self._batched: dict[str, bool] = {}
-        self._ignore_the_goal: set[str] = set()
-        self._steps = self._misses = self._ends_at_goals = 0
+        self._ignoring_goal: set[str] = set()
+        self._steps = self._mismatches = self._ends_at_goals = 0
         self._stays_at_goals, self._first_reward = False, np.nan
         env.reset(seed=0)
 
@@ -66,35 +67,41 @@ class GoalRules:
         """The rewards and terminations."""
         for name in _METHODS:
             if name not in self._batched:
-                self._try_out(name, achieved, desired, infos)
+                self._probe(name, achieved, desired, infos)
         rewards, terminated = (
-            (self._at_once if self._batched[name] else self._by_row)(name, achieved, desired, infos)
+            (self._call_batched if self._batched[name] else self._call_by_row)(name, achieved, desired, infos)
             for name in _METHODS
         )
         return (np.sign(rewards) if self._clips else rewards).astype(np.float32), terminated.astype(bool)
 
-    def _at_once(self, name: str, achieved: np.ndarray, desired: np.ndarray, infos: Infos) -> np.ndarray:
-        goals = (each.astype(self._space.dtype) for each in (achieved, desired))  # Copies, which it may edit.
+    def _call_batched(self, name: str, achieved: np.ndarray, desired: np.ndarray, infos: Infos) -> np.ndarray:
+        # The env may edit these copies.
+        goals = (each.astype(self._space.dtype) for each in (achieved, desired))
         return np.array(self._methods[name](*goals, infos), float).reshape(len(achieved))
 
-    def _by_row(self, name: str, achieved: np.ndarray, desired: np.ndarray, infos: Infos) -> np.ndarray:
+    def _call_by_row(self, name: str, achieved: np.ndarray, desired: np.ndarray, infos: Infos) -> np.ndarray:
         goals = (each.astype(self._space.dtype) for each in (achieved, desired))
         each = [{key: values[row] for key, values in infos.items()} for row in range(len(achieved))]
         return np.array(list(map(self._methods[name], *goals, each)), float).reshape(len(achieved))
 
-    def _try_out(self, name: str, achieved: np.ndarray, desired: np.ndarray, infos: Infos) -> None:
-        """On a real pair of goals and random ones, at a batch size that no axis of a goal has."""
+    def _probe(self, name: str, achieved: np.ndarray, desired: np.ndarray, infos: Infos) -> None:
+        """Finds out whether a method takes batches, and whether it reads the desired goal.
+
+        The trial has one real pair of goals and some random pairs. Its batch size differs from every axis of
+        a goal, so that a wrong broadcast shows.
+        """
         count, space = max((15, *achieved.shape[1:])) + 1, copy.deepcopy(self._space)
         space.seed(0)
         achieved, desired = (
             np.stack([real[0], *(space.sample() for _ in range(count - 1))]) for real in (achieved, desired)
         )
-        if isinstance(space, spaces.Box) and not space.is_bounded():  # Its samples all lie near 0.
+        if isinstance(space, spaces.Box) and not space.is_bounded():  # An unbounded Box samples only near 0.
             desired[1::2] = (desired[1::2] * 1000).clip(space.low, space.high)
-        pairs = np.concatenate([achieved, achieved]), np.concatenate([achieved, desired])  # Met, and not.
+        # The first half of the pairs meet their goals, and the second half do not.
+        pairs = np.concatenate([achieved, achieved]), np.concatenate([achieved, desired])
         infos = {key: values[np.arange(2 * count) % count % len(values)] for key, values in infos.items()}
         results, errors = {}, []
-        for call in (self._by_row, self._at_once):
+        for call in (self._call_by_row, self._call_batched):
             try:
                 results[call] = call(name, *pairs, infos)
             except Exception as error:
@@ -103,13 +110,13 @@ class GoalRules:
             raise _unusable(name, errors[0])
         wanted, *others = results.values()
         alike = all(np.allclose(other, wanted, 1e-5, 1e-6, equal_nan=True) for other in others)
-        self._batched[name] = self._at_once in results and alike
+        self._batched[name] = self._call_batched in results and alike
         if not self._batched[name]:
             log.info(
                 "The env's %s takes one pair of goals at a time. One that takes a batch is faster.", name
             )
         if np.array_equal(wanted[:count], wanted[count:]):
-            self._ignore_the_goal.add(name)
+            self._ignoring_goal.add(name)
 
     def check(
         self,
@@ -119,15 +126,15 @@ class GoalRules:
         rewards: np.ndarray,
         terminated: np.ndarray,
     ) -> np.ndarray:
-        """Holds the methods against real steps. Returns which of those their goals have terminated."""
+        """Compares both methods with real steps. Returns which steps terminated by reaching their goal."""
         if not self._steps:
             self._first_reward = rewards[0]
         computed, reached = self(achieved, desired, infos)
         wrong = np.flatnonzero(
             ~(abs(computed - rewards) <= 1e-4 + 1e-3 * abs(computed)) | (reached & ~terminated)
         )
-        self._steps, self._misses = self._steps + len(rewards), self._misses + len(wrong)
-        if len(wrong) and self._misses > 2 + _RARE * self._steps:
+        self._steps, self._mismatches = self._steps + len(rewards), self._mismatches + len(wrong)
+        if len(wrong) and self._mismatches > 2 + _RARE * self._steps:
             at = wrong[0]
             raise ConfigError(
                 f"The env's step gave reward={rewards[at]:g} and terminated={terminated[at]}, where its "
@@ -135,15 +142,14 @@ class GoalRules:
                 "to agree, from the goals and buffer.info_keys alone. A wrapper that changes goals or "
                 "rewards must define them too."
             )
-        if (
-            _REWARD in self._ignore_the_goal
-        ):  # Only a fixed cost until the goal ends the episode can be meant.
-            if _TERMINATED in self._ignore_the_goal or (rewards != self._first_reward).any():
+        if _REWARD in self._ignoring_goal:
+            # Such a reward makes sense only as a fixed cost for each step, until the goal ends the episode.
+            if _TERMINATED in self._ignoring_goal or (rewards != self._first_reward).any():
                 raise ConfigError(
                     f"The env's {_REWARD} gives the same whatever its {DESIRED}, so buffer=her cannot value "
                     "another goal. Compute it from its two goals, not from the env's state or a success flag."
                 )
-        elif _TERMINATED in self._ignore_the_goal and not self._stays_at_goals:
+        elif _TERMINATED in self._ignoring_goal and not self._stays_at_goals:
             met = computed == self(achieved, achieved, infos)[0]
             self._stays_at_goals = bool((met & ~terminated).any())
             self._ends_at_goals += int((met & ~reached).sum())

@@ -1,6 +1,6 @@
 """What Harvest and Cleanup share: moving, eating, beams and the view, batched in torch.
 
-A cell is a number in the map, which is flattened and padded so that no view or beam can leave it.
+A cell is an index into the flattened map. The map is padded, so that no view or beam can leave it.
 """
 
 import numpy as np
@@ -65,7 +65,8 @@ class Gridworld(TorchEnv):
         self.observation_space = spaces.Box(0, 255, (2 * VIEW + 1, 2 * VIEW + 1, 3), np.uint8)
         self.state_space = spaces.Box(0, 255, (self.height, self.width, 3), np.uint8)
         self.action_space = spaces.Discrete(self.num_actions)
-        # For the order of moves or the places to start, for each apple, and two for the waste.
+        # One draw for each start position (reused for the order of moves), one for each apple, two for the
+        # waste.
         self.num_uniforms = len(self._spawns) + len(self.apple_cells) + 2
 
         self._steps = torch.tensor([-stride, 1, stride, -1])  # By heading.
@@ -91,7 +92,7 @@ class Gridworld(TorchEnv):
         no_beams = places.new_zeros(envs, count * 3 * BEAM_LENGTH)
         return {
             "cells": self._spawns[places[:, :count]],
-            # The low bits, which the order leaves uniform.
+            # Sorting leaves the draws' low bits uniform, so those give the headings.
             "headings": (drawn[:, :count] * 2**16).long() % 4,
             "apples": places.new_full(
                 (envs, len(self.apple_cells)), self.starts_with_apples, dtype=torch.bool
@@ -102,7 +103,7 @@ class Gridworld(TorchEnv):
         }
 
     def advance(self, state: Tensors, actions: Tensor, uniforms: Tensor) -> tuple[Tensors, Tensor, Tensor]:
-        """Move, eat, beams, growth."""
+        """Agents move, eat and fire their beams, and then apples and waste grow."""
         order, chances, for_waste = uniforms.split([len(self._spawns), len(self.apple_cells), 2], 1)
         headings = (state["headings"] + (actions == TURN_RIGHT).long() - (actions == TURN_LEFT).long()) % 4
         targets = state["cells"] + self._steps[(headings + actions) % 4] * (actions < STAY)
@@ -131,7 +132,7 @@ class Gridworld(TorchEnv):
         return after | {"fire": fire, "clean": clean}, rewards, torch.zeros_like(fires[:, 0])
 
     def _moved(self, cells: Tensor, targets: Tensor, order: Tensor) -> Tensor:
-        """One at a time, in a random order. A wall or an agent in the way cancels the move."""
+        """Moves the agents one at a time, in a random order. A wall or an agent in the way cancels a move."""
         targets = cells.where(self._walls[targets], targets)
         for mover in order.split(1, 1):
             target = targets.gather(1, mover)
@@ -146,7 +147,7 @@ class Gridworld(TorchEnv):
         return (lanes * reached).flatten(1)
 
     def _board(self, state: Tensors) -> Tensor:
-        """What each cell shows. Cell 0, in the padding, takes the writes that mean nothing."""
+        """What each cell shows. Masked writes go to cell 0, which lies in the padding."""
         board = self._ground.repeat(len(state["cells"]), 1)
         board = board.scatter(1, self.apple_cells * state["apples"], APPLE)
         board = board.scatter(1, self.river_cells * state["waste"], WASTE)

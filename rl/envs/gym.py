@@ -1,4 +1,4 @@
-"""Gymnasium envs by id."""
+"""Makes Gymnasium envs by id, and checks that a factory has returned an env."""
 
 import contextlib
 import dataclasses
@@ -26,8 +26,8 @@ def make_gym(
 ) -> gymnasium.Env[Any, Any]:
     """`gymnasium.make(id, **kwargs)`, with errors that name the fix.
 
-    It leaves out the two wrappers that only check the call order and the first step. The vector env
-    checks both at every step, and they cost a tenth of CartPole's time.
+    `OrderEnforcing` and `PassiveEnvChecker` are left out. The vector env makes their checks at every step,
+    and the two wrappers cost a tenth of CartPole's time.
     """
     spec = dataclasses.replace(find_spec(id), order_enforce=False, disable_env_checker=True)
     try:
@@ -73,7 +73,7 @@ def find_spec(id: str) -> registration.EnvSpec:
 
 
 def checked_env(env: object, index: int) -> gymnasium.Env[Any, Any]:
-    """What a factory returned, if it is an env."""
+    """Returns sub-env `index` as a Gymnasium env, or raises if its factory made something else."""
     env = as_gymnasium(env)
     if isinstance(env, gymnasium.Env):
         for name in ("observation_space", "action_space"):
@@ -91,13 +91,13 @@ def checked_env(env: object, index: int) -> gymnasium.Env[Any, Any]:
 
 @contextlib.contextmanager
 def needs_older_mujoco() -> Iterator[None]:
-    """Around an env's constructor. Names the cause of the package's bare assertion about a joint's type."""
+    """Explains the bare assertion that a Gymnasium-Robotics constructor raises under a newer MuJoCo."""
     try:
         yield
     except AssertionError as error:
         *_, (frame, _) = traceback.walk_tb(error.__traceback__)
-        theirs = frame.f_globals.get("__name__", "").startswith("gymnasium_robotics.")
-        if error.args or not theirs or "joint_type" not in frame.f_locals:
+        in_robotics = frame.f_globals.get("__name__", "").startswith("gymnasium_robotics.")
+        if error.args or not in_robotics or "joint_type" not in frame.f_locals:
             raise
         robotics, mujoco = (sys.modules[name].__version__ for name in ("gymnasium_robotics", "mujoco"))
         raise ConfigError(

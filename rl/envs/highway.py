@@ -22,14 +22,15 @@ def make_highway(
     config: Mapping[str, Any] | None = None,
     render_mode: str | None = None,
 ) -> Any:
-    """`config` overrides keys of the env's own config."""
+    """`config` overrides keys of the env's default config."""
     known = [name for name, spec in gymnasium.registry.items() if "highway_env" in str(spec.entry_point)]
     if id not in known:
         raise ArgumentError(f"id cannot be {id!r}. Choose from: {', '.join(known)}.")
     env: Any = gymnasium.make(id, render_mode=render_mode, disable_env_checker=True).unwrapped
     for key in (config or {}).keys() - env.config.keys():
         raise ArgumentError(f"config.{key} is no key of {id}. {suggestion(key, env.config)}")
-    for key, value in (config or {}).items():  # A section's other keys stay, unless it gets another type.
+    # A section is merged into its default, unless it names a new `type`.
+    for key, value in (config or {}).items():
         merges = isinstance(value, dict) and isinstance(env.config[key], dict) and "type" not in value
         env.config[key] = env.config[key] | value if merges else value
     count = checks.whole("num_agents", num_agents)
@@ -38,14 +39,14 @@ def make_highway(
         for part in ("observation", "action"):
             if not env.config[part]["type"].startswith("MultiAgent"):
                 env.config[part] = {"type": f"MultiAgent{part.title()}", f"{part}_config": env.config[part]}
-    env.reset(seed=0)  # It takes its spaces from its config at a reset.
+    env.reset(seed=0)  # The env builds its spaces from its config at a reset.
     if len(env.controlled_vehicles) != count:
         raise ArgumentError(f"num_agents is {count}, and {id} controls {len(env.controlled_vehicles)}.")
     return Vehicles(env) if isinstance(env.action_space, gymnasium.spaces.Tuple) else env
 
 
 class Vehicles(ParallelEnv):  # type: ignore[misc]
-    """Each vehicle has its own reward and end. One that has crashed stays on the road as an obstacle."""
+    """Each vehicle has a separate reward and termination. A crashed vehicle stays as an obstacle."""
 
     def __init__(self, env: Any) -> None:
         self._env, self.metadata, self.render_mode = env, env.metadata | {"name": "highway"}, env.render_mode
@@ -67,10 +68,11 @@ class Vehicles(ParallelEnv):  # type: ignore[misc]
 
     def step(self, actions: dict[str, Any]) -> Any:
         env, acting = self._env, self.agents
-        self._actions |= actions  # The simulator wants an action for those that have left, too.
+        self._actions |= actions  # The simulator also needs actions for the vehicles that have ended.
         seen, _, _, cut_off, _ = env.step(tuple(self._actions[agent] for agent in self.possible_agents))
         observations, rewards, terminated, vehicles = {}, {}, {}, env.controlled_vehicles
-        # The simulator judges only its first vehicle, or all as one, so each in turn is its only one.
+        # The simulator scores only its first vehicle, or all together. So each vehicle is scored while it is
+        # set as the only controlled one.
         for agent, vehicle, observation in zip(self.possible_agents, vehicles, seen, strict=True):
             if agent in acting:
                 env.controlled_vehicles, observations[agent] = [vehicle], observation

@@ -34,7 +34,7 @@ class Foraging(ParallelEnv):  # type: ignore[misc]
 
     def reset(self, seed: int | None = None, options: Any = None) -> Any:
         for player in self.game.players:
-            player.position = None  # Or where they stood would decide where they can start.
+            player.position = None  # Otherwise the last episode's positions would limit the new ones.
         observations, _ = self.game.reset(seed=seed)
         self.agents = self.possible_agents[:]
         return self._by_agent(observations), {agent: {} for agent in self.agents}

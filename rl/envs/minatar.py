@@ -19,8 +19,9 @@ _RENDERED_CELL = 16  # Pixels.
 
 
 class MinAtar(gymnasium.Env[Any, Any]):
-    """The package's `-v1` games, but that an episode depends on its seed alone: there, the last action
-    of one episode can stick into the next.
+    """The package's `-v1` games, with one change: a sticky action never carries into the next episode.
+
+    An episode therefore depends on its seed alone.
     """
 
     def __init__(

@@ -1,4 +1,4 @@
-"""MiniGrid (Chevalier-Boisvert et al., 2023), as the agent's own view of the grid."""
+"""MiniGrid (Chevalier-Boisvert et al., 2023), observed through the agent's partial view of the grid."""
 
 import itertools
 import os
@@ -60,7 +60,7 @@ class _View(gymnasium.Wrapper[Any, Any, Any, Any]):
 
 
 class _WithMission(_View):
-    """A mission that can vary is shown beside the view, as a category for each word."""
+    """Shows the mission beside the view, as one category for each word, if the mission can vary."""
 
     def __init__(self, env: gymnasium.Env[Any, Any]) -> None:
         super().__init__(env)
@@ -88,11 +88,11 @@ def _words(mission: str) -> list[str]:
 
 
 def _vocabulary(space: Any) -> tuple[dict[str, int], int]:
-    """Each word's category, and the most words in a mission: 0 if there is only one mission."""
+    """Each word's category, and the longest mission's length. The length is 0 if the mission never varies."""
     choices = itertools.product(*(space.ordered_placeholders or ()))
     missions = {tuple(_words(space.mission_func(*chosen))) for chosen in choices}
-    own, length = sorted(set().union(*missions)), max(map(len, missions)) if len(missions) > 1 else 0
+    extra_words, length = sorted(set().union(*missions)), max(map(len, missions)) if len(missions) > 1 else 0
     if isinstance(space, BabyAIMissionSpace):
-        own, length = _BABYAI_WORDS, _BABYAI_LENGTH
-    words = dict.fromkeys(["", *DictObservationSpaceWrapper.get_minigrid_words(), *own])
+        extra_words, length = _BABYAI_WORDS, _BABYAI_LENGTH
+    words = dict.fromkeys(["", *DictObservationSpaceWrapper.get_minigrid_words(), *extra_words])
     return {word: place for place, word in enumerate(words)}, length

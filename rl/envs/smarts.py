@@ -1,7 +1,7 @@
-"""SMARTS' `hiway-v1` as a PettingZoo env: several cars that keep, change or slow down in their lanes.
+"""SMARTS' `hiway-v1` as a PettingZoo env: several cars that keep their lane, change it or slow down.
 
-SMARTS moves its cars in an order that depends on Python's hash seed, which is fixed when a process starts.
-So each simulator runs in a process of its own, and repeats on every backend.
+SMARTS moves its cars in an order that depends on Python's hash seed, which is fixed when a process starts. So
+each simulator runs in a separate process with a fixed hash seed, and runs repeat on every backend.
 """
 
 import contextlib
@@ -24,11 +24,11 @@ if not (find_spec("sumo") and find_spec("smarts")):
 
 ACTIONS = ("keep_lane", "slow_down", "change_lane_left", "change_lane_right")
 FEATURES = 7 + 4 * 4  # Of the car, and of each of its four nearest neighbours.
-_PATIENCE = 1200.0  # Seconds for any answer. `vec.timeout` sets a shorter limit.
+_TIMEOUT = 1200.0  # Seconds for any answer. `vec.timeout` sets a shorter limit.
 
 
 class Smarts(ParallelEnv):  # type: ignore[misc]
-    """conf/env/smarts.yaml explains the arguments. The reward is SMARTS' own: metres driven."""
+    """conf/env/smarts.yaml explains the arguments. The reward is SMARTS' default: metres driven."""
 
     def __init__(
         self,
@@ -53,9 +53,9 @@ class Smarts(ParallelEnv):  # type: ignore[misc]
     def _ask(self, *message: Any) -> Any:
         self._child.channel.send(message)
         try:
-            failure, self.agents, result = self._child.channel.receive(_PATIENCE)
+            failure, self.agents, result = self._child.channel.receive(_TIMEOUT)
         except TimeoutError:
-            failure = f"gave no answer for {_PATIENCE:.0f} seconds."
+            failure = f"gave no answer for {_TIMEOUT:.0f} seconds."
         except EOFError:
             failure = f"{self._child.cause_of_death()}."
         if failure:
@@ -80,7 +80,7 @@ class Smarts(ParallelEnv):  # type: ignore[misc]
 
 
 def _serve(channel: Channel) -> None:
-    """Each answer is what failed, the cars in play, and the result."""
+    """Runs in the simulator's process. Each answer is (error text, active cars, result)."""
     with contextlib.ExitStack() as cleanup:
         try:
             from rl.envs.smarts_process import Road
@@ -91,5 +91,5 @@ def _serve(channel: Channel) -> None:
                 method, argument = channel.receive()
                 result = getattr(road, method)(argument)
                 channel.send(("", road.agents, result))
-        except Exception:  # After the parent has hung up, no one reads this.
+        except Exception:  # If the parent has closed the channel, this message is dropped.
             channel.send((f"failed:\n{traceback.format_exc()}", [], None))

@@ -23,7 +23,7 @@ _MOST_VARIATIONS = 1000  # Of a scenario's traffic and missions, whose number gr
 
 
 class Road:
-    """`agents` are the cars in play."""
+    """One simulation. `agents` are the active cars, and `width` is the length of an observation."""
 
     def __init__(
         self,
@@ -64,8 +64,8 @@ class Road:
         self._variations, self._used = list(islice(variations, _MOST_VARIATIONS)), False
 
     def reset(self, seed: int | None) -> Any:
-        if seed is not None:  # SMARTS' own seeding comes only after its reset.
-            if self._used:  # And that reset keeps some of the earlier episodes.
+        if seed is not None:  # SMARTS applies a seed only after its reset, so we seed first.
+            if self._used:  # SMARTS' reset also keeps state from earlier episodes.
                 self._start()
             _seed(seed)
         observations, _ = self._env.reset(options={"scenario": random.choice(self._variations)})
@@ -82,7 +82,7 @@ class Road:
     def step(self, actions: dict[str, str]) -> Any:
         observations, rewards, done, _, _ = self._env.step(actions)
         self.agents = [agent for agent in observations if not done[agent]]
-        while not self.agents and not done["__all__"]:  # Some have yet to enter.
+        while not self.agents and not done["__all__"]:  # Some cars have yet to enter the road.
             joining, _, later, _, _ = self._env.step({})
             observations, done, self.agents = observations | joining, done | later, list(joining)
         # SMARTS sets both flags for every end; its events tell a time limit from the others.
@@ -108,7 +108,7 @@ def _only_out_of_time(events: Any) -> bool:
 
 
 def _features(observation: Any, metres: float, width: int) -> np.ndarray:
-    """The car in its lane, and then each neighbour: present, ahead, to the left, and its relative speed."""
+    """The car's state in its lane, then for each neighbour: present, metres ahead and left, relative speed."""
     ego, features = observation.ego_vehicle_state, np.zeros(width, np.float32)
     here = np.array(ego.position[:2])
     features[:3] = ego.speed, ego.steering, metres
@@ -157,9 +157,8 @@ def _build_lane_drop(folder: Path, num_agents: int) -> None:
     slow = sstypes.TrafficActor("slow", speed=sstypes.Distribution(mean=0.4, sigma=0.1))
     trips = [sstypes.Trip(f"slow_{n}", route(n % 3, queue + 45 + 25 * n), actor=slow) for n in range(3)]
     scenario = sstypes.Scenario(
-        traffic={
-            "slow": sstypes.Traffic(flows=[], trips=trips, engine="SUMO")
-        },  # SMARTS' engine skips trips.
+        # SMARTS' default engine skips trips.
+        traffic={"slow": sstypes.Traffic(flows=[], trips=trips, engine="SUMO")},
         ego_missions=[sstypes.Mission(route(n % 3, 10 + 15 * (n // 3))) for n in range(num_agents)],
     )
     sstudio.gen_scenario(scenario, folder)

@@ -39,7 +39,7 @@ class SimpleSpread(TorchEnv):
         return {"positions": positions, "velocities": torch.zeros_like(positions), "landmarks": landmarks}
 
     def _to_others(self, positions: Tensor) -> Tensor:
-        """[env, agent, other agent, 2]."""
+        """The offsets from each agent to the others, [env, agent, other agent, 2]."""
         others = positions.index_select(1, self._others).unflatten(1, (self._count, self._count - 1))
         return others - positions.unsqueeze(2)
 
@@ -62,7 +62,7 @@ class SimpleSpread(TorchEnv):
         positions = state["positions"]
         landmarks = (state["landmarks"].unsqueeze(1) - positions.unsqueeze(2)).flatten(2)
         others = self._to_others(positions).flatten(2)
-        silence = torch.zeros_like(others)  # What the others say, which here is nothing.
+        silence = torch.zeros_like(others)  # The communication channel, which this scenario leaves empty.
         return torch.cat([state["velocities"], positions, landmarks, others, silence], -1)
 
     def global_state(self, state: Tensors, observations: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ from typing import Any
 from gymnasium.wrappers.utils import create_zero_array
 from pettingzoo.utils.wrappers import BaseParallelWrapper
 
-_KEEPERS = ("pettingzoo.utils.wrappers.delay_observation", "pettingzoo.utils.wrappers.frame_skip")
+_KEEP_REFERENCES = ("pettingzoo.utils.wrappers.delay_observation", "pettingzoo.utils.wrappers.frame_skip")
 
 
 class AlwaysPresent(BaseParallelWrapper):  # type: ignore[misc]
@@ -32,7 +32,7 @@ class AlwaysPresent(BaseParallelWrapper):  # type: ignore[misc]
         self._seen |= seen
         self._infos |= infos
         ended = not self._acting
-        # The absent might have been paid later, unless the last agents have truly ended.
+        # Absent agents might have earned more, so they are truncated if any acting agent was.
         cut = {agent: bool(truncated.get(agent) and not terminated.get(agent)) for agent in acted}
         cut = dict.fromkeys(everyone, any(cut.values())) | cut
         self.agents = [] if ended else list(dict.fromkeys(everyone + self._acting))
@@ -46,6 +46,8 @@ class AlwaysPresent(BaseParallelWrapper):  # type: ignore[misc]
 
 
 class _Copies(BaseParallelWrapper):  # type: ignore[misc]
+    """Copies observations and actions, for an env that reuses or writes into them."""
+
     def reset(self, seed: int | None = None, options: Any = None) -> Any:
         observations, infos = self.env.reset(seed=seed, options=options)
         return copy.deepcopy(observations), infos
@@ -56,10 +58,10 @@ class _Copies(BaseParallelWrapper):  # type: ignore[misc]
 
 
 def with_team_copies(env: Any) -> Any:
-    """As `with_copies`, for those of PettingZoo's wrappers that keep an observation or repeat an action."""
+    """Puts `_Copies` inside each PettingZoo wrapper that keeps an observation or repeats an action."""
     layer = env
     while isinstance(layer, BaseParallelWrapper):
-        keeps = any(kind.__module__ in _KEEPERS for kind in type(layer).__mro__)
+        keeps = any(kind.__module__ in _KEEP_REFERENCES for kind in type(layer).__mro__)
         if keeps and not isinstance(layer.env, _Copies):
             layer.env = _Copies(layer.env)
         layer = layer.env

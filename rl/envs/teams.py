@@ -30,15 +30,15 @@ _TURN_BASED = (
 
 
 class TeamEnv(gymnasium.Env[Any, Any]):
-    """One step of all agents. The reward is their mean, and the episode ends when none is left.
+    """Steps all agents at once. The reward is their mean, and the episode ends when no agent is left.
 
-    All that differs by agent travels in the observation, as arrays [agent, ...]: `agents` (what they
-    see), `rewards`, `terminated`, `truncated` and `alive`, which marks those who act next. An absent
-    agent counts as terminated. A reward for joining comes with the agent's first step of its own.
+    Everything that differs by agent is part of the observation, as arrays [agent, ...]: `agents` (their
+    observations), `rewards`, `terminated`, `truncated`, and `alive`, which marks the agents that act next. An
+    absent agent counts as terminated. A reward that an agent gets on joining is added to its first step.
 
-    `state` is there if the env has one. The info has the agents' own entries that `info_shapes` names, as
-    arrays too. At an episode's end, its `outcomes` are the means of the numbers in the info that each agent
-    got at its own last step.
+    The observation has `state` if the env has a global state. The info holds the agents' entries that
+    `info_shapes` names, also as arrays. An episode's last info has `outcomes`: each number in the agents'
+    last infos, averaged over the agents.
     """
 
     def __init__(self, env: Any) -> None:
@@ -49,10 +49,12 @@ class TeamEnv(gymnasium.Env[Any, Any]):
             raise ConfigError("The env needs `possible_agents`, which gives each agent its slot.")
         self.info_shapes: dict[str, tuple[int, ...]] = {}
         watch_first_calls(env)
-        _, infos = env.reset(seed=0)  # Only a reset shows masks in the infos, and some envs' state.
-        own_spaces = (tuple(map(space, agents)) for space in (env.observation_space, env.action_space))
+        _, infos = env.reset(seed=0)  # Masks in the infos, and some envs' states, exist only after a reset.
+        observation_spaces, action_spaces = (
+            tuple(map(space, agents)) for space in (env.observation_space, env.action_space)
+        )
         in_infos = any(isinstance(info, Mapping) and MASK in info for info in infos.values())
-        self.team = team = Team(agents, next(own_spaces), next(own_spaces), in_infos)
+        self.team = team = Team(agents, observation_spaces, action_spaces, in_infos)
         self.metadata = {"render_modes": [], **getattr(env, "metadata", {}), "team": team}
         parts: dict[str, Space[Any]] = {name: spaces.MultiBinary(len(agents)) for name in FLAGS}
         parts["agents"] = batch_space(team.layout.space, len(agents))
@@ -65,13 +67,13 @@ class TeamEnv(gymnasium.Env[Any, Any]):
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
         super().reset(seed=seed)
-        # Each episode has a seed from our own stream, which is how a resume can play it again.
+        # Every episode is seeded from `np_random`, so that a resume can replay it.
         seed = int(self.np_random.integers(2**31)) if seed is None else seed
         observations, infos = self.parallel_env.reset(seed=seed, options=options)
         self._acting: list[Any] = []
         self._last_infos: dict[Any, dict[str, float]] = {}
-        self._succeeded: dict[Any, float] = {}  # By agent: its highest flag so far.
-        self._for_joining: dict[Any, Any] = {}
+        self._succeeded: dict[Any, float] = {}  # Each agent's highest success flag so far.
+        self._joining_rewards: dict[Any, Any] = {}
         return self._observed(observations, {}, {}, {}, infos), self._info(infos)
 
     def step(self, action: Any) -> Any:
@@ -79,30 +81,32 @@ class TeamEnv(gymnasium.Env[Any, Any]):
         observations, rewards, terminated, truncated, infos = self.parallel_env.step(actions)
         step = self._observed(
             observations,
-            _each(one_number, "reward", rewards),
-            _each(one_flag, "terminated", terminated),
-            _each(one_flag, "truncated", truncated),
+            _converted(one_number, "reward", rewards),
+            _converted(one_flag, "terminated", terminated),
+            _converted(one_flag, "truncated", truncated),
             infos,
         )
         ended, cut = not self._acting, bool(step["truncated"].any())
         for agent in acted:
-            own = infos.get(agent) or {}
-            if own and (flags := {key: own[key] for key in SUCCESS_KEYS if key in own}):
+            agent_info = infos.get(agent) or {}
+            if agent_info and (flags := {key: agent_info[key] for key in SUCCESS_KEYS if key in agent_info}):
                 values = [min(value, 1.0) for _, value in _numbers_in(flags)]
                 self._succeeded[agent] = max([self._succeeded.get(agent, 0.0), *values])
             if agent not in self._acting:
-                self._last_infos[agent] = dict(_numbers_in(own))
+                self._last_infos[agent] = dict(_numbers_in(agent_info))
         info = self._info(infos) | (
-            {OUTCOMES: self._means()} if ended and (self._succeeded or any(self._last_infos.values())) else {}
+            {OUTCOMES: self._mean_outcomes()}
+            if ended and (self._succeeded or any(self._last_infos.values()))
+            else {}
         )
         return step, float(step["rewards"].mean()), ended and not cut, ended and cut, info
 
-    def _means(self) -> dict[str, float]:
-        every = list(self._last_infos.values())
-        keys = dict.fromkeys(key for own in every for key in own)
-        means = {key: fmean(own[key] for own in every if key in own) for key in keys}
+    def _mean_outcomes(self) -> dict[str, float]:
+        infos = list(self._last_infos.values())
+        keys = dict.fromkeys(key for info in infos for key in info)
+        means = {key: fmean(info[key] for info in infos if key in info) for key in keys}
         if self._succeeded:  # An agent without the flag has failed.
-            means |= {key: fmean(own.get(key, 0.0) for own in every) for key in SUCCESS_KEYS if key in keys}
+            means |= {key: fmean(info.get(key, 0.0) for info in infos) for key in SUCCESS_KEYS if key in keys}
             means[SUCCESS_ONCE_RATE] = fmean(self._succeeded.get(agent, 0.0) for agent in self._last_infos)
         return means
 
@@ -119,9 +123,9 @@ class TeamEnv(gymnasium.Env[Any, Any]):
         agents, acted = self.team.agents, self._acting
         present = set(self.parallel_env.agents)
         flagged = {*terminated, *truncated} - {"__all__"}  # RLlib's envs have that flag for the whole team.
-        if strangers := present.union(observations, rewards, flagged).difference(agents):
+        if unlisted := present.union(observations, rewards, flagged).difference(agents):
             raise BreachError(
-                f"named the agent {min(map(repr, strangers))}, which is not among its "
+                f"named the agent {min(map(repr, unlisted))}, which is not among its "
                 f"possible_agents {list(agents)}. List every agent there that may ever be present"
             )
         self._acting = [a for a in agents if a in present and not (terminated.get(a) or truncated.get(a))]
@@ -133,9 +137,11 @@ class TeamEnv(gymnasium.Env[Any, Any]):
             raise ValueError(
                 f"The env gave info[{MASK!r}] only after its first reset. Give it at the reset too."
             )
-        if self._for_joining or self._acting != acted:
-            rewards = rewards | {a: rewards.get(a, 0) + owed for a, owed in self._for_joining.items()}
-            self._for_joining = {a: rewards.pop(a) for a in self._acting if a not in acted and a in rewards}
+        if self._joining_rewards or self._acting != acted:
+            rewards = rewards | {a: rewards.get(a, 0) + owed for a, owed in self._joining_rewards.items()}
+            self._joining_rewards = {
+                a: rewards.pop(a) for a in self._acting if a not in acted and a in rewards
+            }
         alive, cut_off = (np.array([a in group for a in agents], np.int8) for group in (self._acting, cut))
         self.shown = {agent: observations[agent] for agent in (*self._acting, *cut)}
         step = {
@@ -164,8 +170,8 @@ def _numbers_in(info: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str
                     yield f"{prefix}{key}", number
 
 
-def _each(one: Callable[[str, Any], Any], name: str, values: Any) -> dict[Any, Any]:
-    return {a: v if type(v) in _SCALARS else one(f"{a}'s {name}", v) for a, v in values.items()}
+def _converted(convert: Callable[[str, Any], Any], name: str, values: Any) -> dict[Any, Any]:
+    return {a: v if type(v) in _SCALARS else convert(f"{a}'s {name}", v) for a, v in values.items()}
 
 
 def _state_space(env: Any) -> Space[Any] | None:
@@ -176,15 +182,15 @@ def _state_space(env: Any) -> Space[Any] | None:
     except TypeError:
         if callable(env.unwrapped.state):
             raise
-        return None  # The env has taken that name for an attribute, as rock-paper-scissors does.
+        return None  # `state` is a plain attribute here, as in rock-paper-scissors.
     if isinstance(space := getattr(env, "state_space", None), Space):
         return space
     return None if state is None else spaces.Box(-np.inf, np.inf, np.shape(state))
 
 
 def as_gymnasium(env: Any) -> Any:
-    """A parallel env in its adapter; a Gymnasium env `with_copies`; anything else as it is."""
-    pettingzoo = sys.modules.get("pettingzoo")  # If it is not imported, this is none of its envs.
+    """Wraps a parallel env in `TeamEnv`, and applies `with_copies` to any other env."""
+    pettingzoo = sys.modules.get("pettingzoo")  # Without the import, no PettingZoo env can exist.
     if pettingzoo and isinstance(env, pettingzoo.AECEnv):
         raise ConfigError(f"{env} {_TURN_BASED}")
     if pettingzoo and isinstance(env, pettingzoo.ParallelEnv):
@@ -195,7 +201,7 @@ def as_gymnasium(env: Any) -> Any:
 
 
 def make_pettingzoo(id: str, kwargs: Mapping[str, Any] | None = None) -> Any:
-    """By an id of PettingZoo's registry, such as sisl/pursuit-v6, or from a module with a `parallel_env`."""
+    """Makes an env from a registry id, such as sisl/pursuit-v6, or from a module with a `parallel_env`."""
     if not all(part.isidentifier() for part in str(id).split(".")):
         return _registered(str(id), kwargs or {})
     try:
@@ -212,7 +218,7 @@ def make_pettingzoo(id: str, kwargs: Mapping[str, Any] | None = None) -> Any:
 
 
 def _registered(id: str, kwargs: Mapping[str, Any]) -> Any:
-    """`module:ID` imports the module that registers it first."""
+    """For `module:ID`, the module that registers the id is imported first."""
     module, _, name = id.rpartition(":")
     try:
         registry = importlib.import_module("pettingzoo.env_registry.exceptions")

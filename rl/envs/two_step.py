@@ -9,7 +9,7 @@ _PAYOFFS = {1: ((7, 7), (7, 7)), 2: ((0, 1), (1, 8))}
 
 
 class TwoStepGame(ParallelEnv):  # type: ignore[misc]
-    """The first agent's first action picks one of two matrix games, and both are paid for that one."""
+    """The first agent's first action picks one of two matrix games. Both agents get that game's payoff."""
 
     def __init__(self) -> None:
         self.metadata = {"name": "two_step", "render_modes": []}

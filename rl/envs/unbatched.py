@@ -1,4 +1,4 @@
-"""A batched team as one PettingZoo env, so that its rules also serve the CPU backends."""
+"""Makes a batched team into one PettingZoo env, so that its rules also serve the CPU backends."""
 
 import copy
 from typing import Any
@@ -16,7 +16,7 @@ _RENDERED_CELL = 16  # Pixels.
 
 
 class Unbatched(ParallelEnv):  # type: ignore[misc]
-    """For `rules` with `agents` and array observations. It renders a state that is an image."""
+    """`rules` must have `agents` and array observations. Rendering needs a global state that is an image."""
 
     def __init__(self, rules: TorchEnv, render_mode: str | None = None) -> None:
         self._rules, self._random = rules, np.random.default_rng()

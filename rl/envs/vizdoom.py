@@ -27,7 +27,7 @@ os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
 with needs_extra("env=vizdoom", "vizdoom"):
     import vizdoom.gymnasium_wrapper
 
-_STARTING = threading.Lock()  # A start changes the whole process's working directory.
+_STARTING = threading.Lock()  # Starting a game changes the whole process's working directory.
 _WORD_BITS = 256
 
 
@@ -70,7 +70,7 @@ class Doom(gymnasium.Wrapper[Any, Any, Any, Any]):
             self._start()
 
     def _start(self) -> None:
-        """The game writes to its working directory and to named shared memory. Both go at once."""
+        """Starts the game, and at once deletes its working directory and its shared memory's names."""
         game, parent = self.env.get_wrapper_attr("game"), psutil.Process()
         before = set(parent.children())
         reader, writer = os.pipe()
@@ -107,7 +107,8 @@ class Doom(gymnasium.Wrapper[Any, Any, Any, Any]):
 
     def step(self, action: Any) -> Any:
         observation, reward, terminated, truncated, info = self.env.step(action)
-        # At its time limit the game sets both flags and shows nothing, so the last view stands in.
+        # At its time limit the game sets both flags and shows nothing, so the previous observation is
+        # repeated.
         seen = self._last if truncated else self._seen(observation)
         return seen, reward, terminated and not truncated, truncated, info
 
@@ -125,7 +126,7 @@ def _bag_of_words(text: str) -> np.ndarray:
 
 @contextlib.contextmanager
 def _signals_shielded() -> Iterator[None]:
-    """Stop signals are the run's. The game would die of it, and its library takes the handlers."""
+    """Blocks stop signals, which would kill the game, and restores the handlers that ViZDoom replaces."""
     handlers = {number: signal.getsignal(number) for number in STOP_SIGNALS}
     blocked = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS) if sys.platform != "win32" else None
     try:

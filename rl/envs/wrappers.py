@@ -1,4 +1,4 @@
-"""Wrappers for single-agent envs, and what training reads from Gymnasium's."""
+"""Wrappers for single-agent envs, and `frame_stack`, which recognises Gymnasium's frame stack."""
 
 import copy
 import math
@@ -57,13 +57,13 @@ class Hidden(gymnasium.ObservationWrapper[Any, Any, Any]):
 
 
 class Bookkeeping(gymnasium.Wrapper[Any, Any, Any, Any]):
-    """Changes no observation, reward or flag, and keeps nothing from one episode to the next."""
+    """A base for wrappers that only record. They change no step, and keep nothing between episodes."""
 
 
 class Copies(gymnasium.Wrapper[Any, Any, Any, Any]):
-    """Passes copies both ways, for an env that writes into its last observation or into its action.
+    """Copies observations and actions, for an env that reuses or writes into them.
 
-    It has no state, and is not among an env's `layers`.
+    This wrapper has no state, and `layers` skips it.
     """
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
@@ -83,8 +83,8 @@ def _copy(value: Any) -> Any:
     return value.copy() if isinstance(value, (np.ndarray, np.generic)) else copy.deepcopy(value)
 
 
-# These keep an observation or an action for a later step, and take no copy of it.
-_KEEPERS = (
+# These wrappers keep an observation or an action for a later step without copying it.
+_KEEP_REFERENCES = (
     *(wrappers.FrameStackObservation, wrappers.DelayObservation, wrappers.MaxAndSkipObservation),
     *(wrappers.StickyAction, wrappers.RepeatAction),
 )
@@ -94,14 +94,14 @@ def with_copies(env: Any) -> Any:
     """The same env, with `Copies` put inside each of Gymnasium's wrappers that needs them."""
     layer = env
     while isinstance(layer, gymnasium.Wrapper):
-        if isinstance(layer, _KEEPERS) and not isinstance(layer.env, Copies):
+        if isinstance(layer, _KEEP_REFERENCES) and not isinstance(layer.env, Copies):
             layer.env = Copies(layer.env)
         layer = layer.env
     return env
 
 
 class FlatActions(gymnasium.ActionWrapper[Any, Any, Any]):
-    """Takes the parts of a Dict or Tuple action one after another, as a policy gives them."""
+    """Takes a Dict or Tuple action as one flat vector, which is how a policy gives it."""
 
     def __init__(self, env: gymnasium.Env[Any, Any]) -> None:
         super().__init__(env)
@@ -114,7 +114,7 @@ class FlatActions(gymnasium.ActionWrapper[Any, Any, Any]):
         return self._layout.from_flat(action)
 
 
-# These pass each step's observation on, and take one step of the env for each of their own.
+# These wrappers leave observations unchanged, and step the env once for each of their steps.
 _TRANSPARENT = (
     *(wrappers.TimeLimit, wrappers.OrderEnforcing, wrappers.PassiveEnvChecker, gymnasium.RewardWrapper),
     *(wrappers.RecordEpisodeStatistics, gymnasium.ActionWrapper, Bookkeeping),
@@ -122,7 +122,7 @@ _TRANSPARENT = (
 
 
 def frame_stack(env: gymnasium.Env[Any, Any]) -> FrameStack | None:
-    """The stack that the env's observation is, if a buffer can build it again from single frames."""
+    """The env's frame stack, if a buffer can rebuild its observations from single frames."""
     field = "observation"
     while isinstance(env, (*_TRANSPARENT, WithActionMask)):
         field += "['observation']" * isinstance(env, WithActionMask)

@@ -1,4 +1,4 @@
-"""Gymnasium envs for training, on our own vector envs."""
+"""`vec=sync`, `thread` and `subproc`: Gymnasium envs on the CPU, stepped by `make_vec`'s backends."""
 
 import contextlib
 import dataclasses
@@ -35,7 +35,7 @@ _RACE = (
 
 
 class HostEnvs(VectorTensors):
-    """`vec=sync`, `thread` and `subproc`. The other arguments are `make_vec`'s."""
+    """The arguments after `device` are those of `make_vec`."""
 
     def __init__(
         self,
@@ -49,7 +49,7 @@ class HostEnvs(VectorTensors):
     ) -> None:
         self._turns = Turns() if backend == "thread" else None
         self._kept, self._shared, self._raced = Kept(), Streams(), False
-        with self._apart():
+        with self._separate_streams():
             self._vec = vec = make_vec(
                 [partial(restorable, env, self._turns)] * checks.whole("num_envs", num_envs),
                 backend=backend,
@@ -57,8 +57,9 @@ class HostEnvs(VectorTensors):
                 timeout=timeout,
                 max_restarts=max_restarts,
             )
-        vec.raises_own_kinds = False  # An env's OSError must not pass for one of the run's own.
-        self._harmless = backend == "subproc" or all(vec.get_attr("quiet"))  # To this process's streams.
+        vec.raises_original_types = False  # An env's OSError must not look like one that the run raised.
+        # Envs in other processes, and known envs, cannot disturb this process's random streams.
+        self._leaves_streams_alone = backend == "subproc" or all(vec.get_attr("quiet"))
         seen: Any = vec.single_observation_space
         if team := vec.metadata.get("team"):
             spec = EnvSpec.of_team(team, vec.num_envs, seen.spaces.get("state"))
@@ -74,8 +75,8 @@ class HostEnvs(VectorTensors):
         return self._vec.restarts
 
     @contextlib.contextmanager
-    def _apart(self) -> Iterator[None]:
-        """Around whatever runs the envs' code, which must leave our global random streams as they are."""
+    def _separate_streams(self) -> Iterator[None]:
+        """Keeps the envs' code from changing the run's global random streams."""
         with self._kept if self._turns is None else self._shared:
             yield
         if self._turns is not None and not self._raced and self._turns.raced(self._shared):
@@ -87,7 +88,7 @@ class HostEnvs(VectorTensors):
         self._vec.set_attr("info_shapes", shapes)
 
     def reset(self, seeds: list[int]) -> Tensors:
-        with self._apart():
+        with self._separate_streams():
             observations, infos = self._vec.reset(seed=seeds)
         self._steps = 0
         return self._tensors(self._first_arrays(observations, infos))
@@ -99,10 +100,10 @@ class HostEnvs(VectorTensors):
 
     def step_arrays(self, actions: np.ndarray) -> dict[str, np.ndarray]:
         actions = actions if self.spec.team else actions[:, 0]
-        if self._harmless:
+        if self._leaves_streams_alone:
             step = self._vec.step(actions)
         else:
-            with self._kept if self._turns is None else self._apart():
+            with self._kept if self._turns is None else self._separate_streams():
                 step = self._vec.step(actions)
         observations, rewards, terminated, truncated, infos = step
         first, self._finished = self._finished, terminated | truncated
@@ -118,7 +119,7 @@ class HostEnvs(VectorTensors):
         return self._arrays(observations, rewards, terminated, truncated, first, infos)
 
     def call(self, method: str, /, *args: Any, **kwargs: Any) -> list[Any]:
-        with self._apart():
+        with self._separate_streams():
             results = list(self._vec.call("call_method", method, args, kwargs))
         for result in results:
             if isinstance(result, ConfigError):
@@ -126,7 +127,7 @@ class HostEnvs(VectorTensors):
         return results
 
     def state_dict(self) -> dict[str, Any]:
-        with self._apart():
+        with self._separate_streams():
             snapshots = list(self._vec.call("take_snapshot"))
         successes = list(self._successes.open.items())
         return {"steps": self._steps, "snapshots": snapshots, "raced": self._raced, "successes": successes}
@@ -134,14 +135,14 @@ class HostEnvs(VectorTensors):
     def restore(self, state: dict[str, Any], seeds: list[int]) -> list[str]:
         snapshots = state["snapshots"]
         restore = Restore(dict(zip(seeds, snapshots, strict=True)))
-        with self._apart():
+        with self._separate_streams():
             self._vec.reset(seed=seeds, options={"restore": restore})
         goes_on, reasons = zip(*self._vec.get_attr("restored"), strict=True)
         self._finished = np.array([not on or s["finished"] for on, s in zip(goes_on, snapshots, strict=True)])
         self._steps, self._successes.open = state["steps"], dict(state.get("successes", ()))
         if state.get("raced") or self._raced:
             return [not_restored(_RACE)]
-        return list(dict.fromkeys(reason for own in reasons for reason in own))
+        return list(dict.fromkeys(reason for of_env in reasons for reason in of_env))
 
     def close(self) -> None:
         with self._kept:

@@ -1,4 +1,4 @@
-"""`make_vec`: the one way to a vector env."""
+"""`make_vec`, which checks its arguments and builds a vector env on the chosen backend."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -36,8 +36,8 @@ def make_vec(
     Args:
         env: A Gymnasium id, a function that returns a new env, or one such function per sub-env.
         num_envs: How many sub-envs. Default: the length of the list, or else 1.
-        backend: "sync" steps them in turn, "thread" each in its own thread, "subproc" in blocks
-            in child processes.
+        backend: "sync" steps the sub-envs one after another, "thread" gives each a thread, and "subproc"
+            steps blocks of them in child processes.
         autoreset_mode: As in Gymnasium.
         join_spaces: Allow sub-envs with different spaces. A batch is then a tuple with one
             observation or action per sub-env.
@@ -45,7 +45,7 @@ def make_vec(
         timeout: For "subproc" and "thread": seconds before one sub-env's call counts as hung.
         max_restarts: For "subproc": how many crashed or hung children to replace, in all.
         observation_mode: As in Gymnasium: "same", "different" bounds, or the batched and the single space.
-        copy, shared_memory: Gymnasium's. Neither changes a result there, and neither has an effect here.
+        copy, shared_memory: Accepted as in Gymnasium, and ignored. Results are always copies.
     """
     factories = _factories(env, num_envs)
     if backend == "async":

@@ -23,13 +23,15 @@ _STATE = ("time", "qpos", "qvel", "qacc_warmstart")
 
 
 class _Task(NamedTuple):
-    """With any limit, the body earns 1 for each step inside them all, and falls outside."""
+    """A task's constants. With `heights`, the body earns 1 for each step within all limits, and falls
+    outside.
+    """
 
     control_cost: float
-    fastest_seen: float = math.inf
+    velocity_clip: float = math.inf
     heights: tuple[float, float] | None = None
-    steepest: float = math.inf
-    largest: float = math.inf  # Of any other position or velocity.
+    max_angle: float = math.inf
+    largest: float = math.inf  # The limit on every other position and velocity.
 
 
 TASKS = {
@@ -40,7 +42,7 @@ TASKS = {
 
 
 class Locomotion(VectorEnv[Any, Any, Any]):
-    """It gives the bits of Gymnasium's `SyncVectorEnv`, in the infos too."""
+    """Gives the same bits as Gymnasium's `SyncVectorEnv`, in the infos too."""
 
     metadata = {"autoreset_mode": AutoresetMode.NEXT_STEP}  # noqa: RUF012
 
@@ -48,7 +50,7 @@ class Locomotion(VectorEnv[Any, Any, Any]):
         self._task = TASKS[id]
         self.max_episode_steps = checks.whole("kwargs.max_episode_steps", max_episode_steps)
         single: Any = gymnasium.make(id).unwrapped
-        self._single = single  # It draws the starts.
+        self._single = single  # This Gymnasium env draws the initial states.
         self.num_envs, self._batch = num_envs, Batch(self._single.model, num_envs, min(threads, num_envs))
         self.single_observation_space = self._single.observation_space
         self.single_action_space = self._single.action_space
@@ -64,7 +66,7 @@ class Locomotion(VectorEnv[Any, Any, Any]):
             self._generators = [np.random.default_rng(seed + index) for index in range(self.num_envs)]
         self._start(np.arange(self.num_envs))
         self._arrays["finished"][:] = False
-        return self._observations(), self._whereabouts()
+        return self._observations(), self._position_infos()
 
     def _start(self, indices: np.ndarray) -> None:
         for index in indices:
@@ -75,10 +77,10 @@ class Locomotion(VectorEnv[Any, Any, Any]):
         self._arrays["clocks"][indices] = 0
 
     def _observations(self) -> np.ndarray:
-        fastest = self._task.fastest_seen
+        fastest = self._task.velocity_clip
         return np.concatenate([self._arrays["qpos"][:, 1:], self._arrays["qvel"].clip(-fastest, fastest)], 1)
 
-    def _whereabouts(self) -> dict[str, np.ndarray]:
+    def _position_infos(self) -> dict[str, np.ndarray]:
         positions = self._arrays["qpos"]
         infos = {"x_position": positions[:, 0].copy()}
         if self._task.heights is not None:
@@ -93,19 +95,21 @@ class Locomotion(VectorEnv[Any, Any, Any]):
         arrays["clocks"] += 1
         rewards = speeds = (positions[:, 0] - before) / self._single.dt
         terminated = np.zeros(self.num_envs, np.bool_)
-        paid = {"x_velocity": speeds, "reward_forward": speeds}
+        step_infos = {"x_velocity": speeds, "reward_forward": speeds}
         if task.heights is not None:
             upright = (task.heights[0] < positions[:, 1]) & (positions[:, 1] < task.heights[1])
-            upright &= abs(positions[:, 2]) < task.steepest
+            upright &= abs(positions[:, 2]) < task.max_angle
             upright &= (abs(np.concatenate([positions[:, 2:], arrays["qvel"]], 1)) < task.largest).all(1)
             rewards, terminated = rewards + upright, ~upright & ~starting
-            paid["reward_survive"] = upright * 1.0
-        paid["reward_ctrl"] = -task.control_cost * np.square(actions).sum(1)
-        rewards = np.where(starting, 0.0, rewards + paid["reward_ctrl"])
+            step_infos["reward_survive"] = upright * 1.0
+        step_infos["reward_ctrl"] = -task.control_cost * np.square(actions).sum(1)
+        rewards = np.where(starting, 0.0, rewards + step_infos["reward_ctrl"])
         self._start(starting.nonzero()[0])
         truncated = arrays["clocks"] >= self.max_episode_steps
         arrays["finished"][:] = terminated | truncated
-        infos = self._whereabouts() | paid | dict.fromkeys((f"_{key}" for key in paid), ~starting)
+        infos = (
+            self._position_infos() | step_infos | dict.fromkeys((f"_{key}" for key in step_infos), ~starting)
+        )
         return self._observations(), rewards, terminated, truncated, infos
 
     def state_dict(self) -> dict[str, Any]:
@@ -115,8 +119,8 @@ class Locomotion(VectorEnv[Any, Any, Any]):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for name, array in self._arrays.items():
             array[...] = state[name]
-        for generator, own in zip(self._generators, state["generators"], strict=True):
-            generator.bit_generator.state = own
+        for generator, saved in zip(self._generators, state["generators"], strict=True):
+            generator.bit_generator.state = saved
 
 
 class MujocoEnvs(ExternalEnvs):
@@ -130,7 +134,7 @@ class MujocoEnvs(ExternalEnvs):
 
 
 def locomotion(keys: dict[str, Any]) -> Callable[..., Any]:
-    """For the keys of an env that is named by its id."""
+    """The factory for an env config, which must name one of `TASKS` by its id."""
     kwargs = dict(keys.get("kwargs") or {})
     plain = (
         kwargs.keys() <= {"max_episode_steps"}

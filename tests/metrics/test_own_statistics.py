@@ -119,7 +119,7 @@ def pendulum(change, **state):
 def test_statistics_are_told_from_other_state_and_the_trial_leaves_no_trace(
     change, state, found, monkeypatch
 ):
-    monkeypatch.setattr("rl.envs.checks.statistics_trial._PATIENCE", np.inf)
+    monkeypatch.setattr("rl.envs.checks.statistics_trial._TIME_BUDGET", np.inf)
     env, stream = pendulum(change, **state), np.random.get_state()[1].copy()
     assert running_in(env) == found
     assert found != "reward" or running_in(env, rewards=False) is None

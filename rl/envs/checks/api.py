@@ -1,4 +1,4 @@
-"""What `reset` and `step` must take and return."""
+"""Checks that an env's `reset` and `step` take and return what Gymnasium's API says."""
 
 import inspect
 from collections.abc import Mapping
@@ -19,7 +19,7 @@ _FIXES = {
 
 
 class BreachError(ManyfoldError, ValueError):
-    """An env broke the rules. `what` goes on from the env's name, which the catcher knows."""
+    """An env broke Gymnasium's API. `what` completes a sentence that starts with the env's name."""
 
     def __init__(self, what: str) -> None:
         super().__init__(what)
@@ -30,7 +30,7 @@ class BreachError(ManyfoldError, ValueError):
 
 
 def as_array(value: Any) -> np.ndarray:
-    """Also of a torch tensor on any device, or a list of them."""
+    """Like `np.asarray`, but also takes torch tensors on any device, and lists of them."""
     if type(value) in (list, tuple):
         return np.array([as_array(item) for item in value])
     if hasattr(value, "detach"):
@@ -40,7 +40,7 @@ def as_array(value: Any) -> np.ndarray:
 
 
 def numbers(name: str, value: Any, shape: tuple[int, ...] | None = None) -> np.ndarray:
-    """`value` as an array of real numbers with this shape; without one, with one element in any shape."""
+    """`value` as an array of real numbers with this shape. Without a `shape`, it must have one element."""
     try:
         array = as_array(value)
     except ValueError:  # Ragged.
@@ -75,21 +75,25 @@ def wrong_step(result: Any) -> BreachError:
 
 
 def watch_first_calls(env: Any) -> None:
-    """Have the first reset and step checked where they return, before a wrapper stumbles over them."""
-    # PettingZoo's turn-based envs, which it can make parallel, return nothing.
-    every = [layer for layer in layers(env) if not hasattr(type(layer), "agent_iter")]
+    """Checks the first `reset` and `step` of each user-written layer, before a wrapper fails on the result."""
+    # A turn-based PettingZoo env inside a parallel one returns nothing, and is not checked.
+    stack = [layer for layer in layers(env) if not hasattr(type(layer), "agent_iter")]
     for method in _FIXES:
-        own = [layer for layer in every if not is_library(layer, method)]
-        if own and not any(isinstance(getattr(layer, method, None), FirstCall) for layer in every):
-            if method == "reset" and (breach := _wrong_parameters(own[0].reset)):
+        watched = [layer for layer in stack if not is_library(layer, method)]
+        if watched and not any(isinstance(getattr(layer, method, None), FirstCall) for layer in stack):
+            if method == "reset" and (breach := _wrong_parameters(watched[0].reset)):
                 raise breach
             found: list[BreachError] = []
-            for layer in own:
-                setattr(layer, method, FirstCall(layer, method, found, outermost=layer is own[0]))
+            for layer in watched:
+                setattr(layer, method, FirstCall(layer, method, found, outermost=layer is watched[0]))
 
 
 class FirstCall:
-    """Stands in for a method once. A wrapper may adapt an old env, so only the outermost one objects."""
+    """Replaces a method for one call, and checks that call.
+
+    A wrapper may adapt an env with the old API, so only the outermost layer raises. It reports the innermost
+    fault.
+    """
 
     def __init__(self, layer: Any, method: str, found: list[BreachError], outermost: bool) -> None:
         self._layer, self._method, self._found, self._outermost = layer, method, found, outermost
@@ -130,7 +134,7 @@ class FirstCall:
 def _wrong_parameters(reset: Any) -> BreachError | None:
     try:
         parameters = inspect.signature(reset).parameters
-    except (TypeError, ValueError):  # Compiled code may have none to show.
+    except (TypeError, ValueError):  # A compiled function may have no signature.
         return None
     lacking = [name for name in ("seed", "options") if name not in parameters]
     if not lacking or any(each.kind is each.VAR_KEYWORD for each in parameters.values()):

@@ -1,4 +1,4 @@
-"""`check_env=true`: the faults in an env that would spoil training without an error."""
+"""`check_env=true`: plays the env at random, to find faults that would spoil training without an error."""
 
 import contextlib
 import copy
@@ -26,8 +26,8 @@ def check_env(make: Callable[[], gymnasium.Env[Any, Any]]) -> None:
     with Streams():  # As in training, the global streams follow the env's seed.
         first = list(_played(make))
     with Streams(), contextlib.closing(_played(make)) as second:
-        for step, (ours, theirs) in enumerate(zip(first, second, strict=True)):
-            if not data_equivalence(ours, theirs, exact=True):
+        for step, (one, other) in enumerate(zip(first, second, strict=True)):
+            if not data_equivalence(one, other, exact=True):
                 raise _fault(
                     step,
                     "two envs with the same seed and actions differ. Call super().reset(seed=seed), "
@@ -55,7 +55,7 @@ def _results(env: gymnasium.Env[Any, Any]) -> Iterator[Any]:
         result = env.reset(seed=None if step else 0) if ended else env.step(_allowed(actions, result[0]))
         if not isinstance(result, (tuple, list)) or len(result) != (2 if ended else 5):
             raise old_api("reset", "returns no info") if ended else wrong_step(result)
-        if isinstance(env, TeamEnv):  # Its slots' padding may lie outside the agents' own bounds.
+        if isinstance(env, TeamEnv):  # A slot's padding may lie outside the agent's bounds.
             for agent, observation in env.shown.items():
                 _check_observation(Layout(env.parallel_env.observation_space(agent)), observation, step)
         else:
@@ -66,7 +66,7 @@ def _results(env: gymnasium.Env[Any, Any]) -> Iterator[Any]:
 
 
 def _allowed(actions: gymnasium.Space[Any], observation: Any) -> Any:
-    """A random action that the observation's mask allows, or for a team, each agent's."""
+    """A random action that the observation's mask allows. For a team, one such action for each agent."""
     seen = observation.get("agents", observation) if isinstance(observation, dict) else None
     mask = np.ravel(seen[MASK]).astype(np.int8) if isinstance(seen, dict) and MASK in seen else None
     if mask is None or mask.size != mask_size(actions) or isinstance(actions, spaces.MultiBinary):

@@ -22,9 +22,9 @@ def statistics_message(wrapper: str, what: str) -> str:
     )
 
 
-def refuse_running_statistics(every: Iterable[Any], strict: bool) -> None:
-    """Of Gymnasium's normalisers. Evaluation's envs would start with none, and a saved policy have none."""
-    for layer in every:
+def refuse_running_statistics(stack: Iterable[Any], strict: bool) -> None:
+    """Refuses Gymnasium's `NormalizeObservation` and `NormalizeReward` among these layers."""
+    for layer in stack:
         if what := normalized_by(layer):
             _refuse(layer, what, strict)
 
@@ -37,6 +37,7 @@ def _refuse(layer: Any, what: str, strict: bool) -> None:
 
 
 def normalized_by(layer: Any) -> str | None:
+    """ "observation" or "reward", if the layer is a Gymnasium normaliser that still updates its statistics."""
     if isinstance(layer, (wrappers.NormalizeObservation, wrappers.vector.NormalizeObservation)):
         return "observation" if layer.update_running_mean else None
     if isinstance(layer, (wrappers.NormalizeReward, wrappers.vector.NormalizeReward)):
@@ -45,22 +46,22 @@ def normalized_by(layer: Any) -> str | None:
 
 
 class StatisticsCheck:
-    """Refuses running statistics in anyone else's wrappers. It tries one env in each process."""
+    """Refuses running statistics in wrappers that are not Gymnasium's. It tries one env in each process."""
 
     def __init__(self, strict: bool) -> None:
         self._strict, self._tried = strict, False
 
     def refuse(self, env: Any, evaluated: Any) -> None:
-        """The layers outside `evaluated` are for training, and may do to rewards what they like."""
+        """The layers outside `evaluated` serve training only, so they may normalise rewards."""
         with _one_trial_at_a_time:
             for layer in () if self._tried else _all_layers(env):
-                is_evaluated = any(layer is own for own in _all_layers(evaluated))
+                is_evaluated = any(layer is other for other in _all_layers(evaluated))
                 if what := running_in(layer, rewards=is_evaluated):
                     _refuse(layer, what, self._strict)
             self._tried = True
 
     def checked(self, make: Callable[..., Any], **keys: Any) -> Any:
-        """A vector env from outside."""
+        """Makes an external vector env, and refuses it if a wrapper keeps running statistics."""
         envs = make(**keys)
         try:
             self.refuse(envs, envs)
@@ -71,7 +72,7 @@ class StatisticsCheck:
 
 
 def _all_layers(env: Any) -> Iterator[Any]:
-    """Of a vector env too, with its first sub-env's if that is in this process."""
+    """Like `layers`, but also through a vector env's wrappers and its first sub-env in this process."""
     while isinstance(env, gymnasium.vector.VectorWrapper):
         yield env
         env = env.env

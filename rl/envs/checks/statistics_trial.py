@@ -1,8 +1,8 @@
-"""Finding out by trial whether a wrapper keeps running statistics.
+"""Finds out by trial whether a wrapper keeps running statistics.
 
-A copy of the wrapper plays made-up episodes that differ only in the values of their distant past. Frame
-stacks forget those, counters never read them, and a curriculum's thresholds make jumps. Only statistics give
-a slightly other output for each slightly other past.
+Copies of the wrapper play synthetic episodes that differ only in the values of their distant past. A frame
+stack forgets that past, a counter never reads it, and a curriculum with thresholds changes in jumps. Only
+running statistics give a slightly different output for each slightly different past.
 """
 
 import contextlib
@@ -22,17 +22,17 @@ from rl.envs.wrapper_stack import is_known, layers
 from rl.state.global_streams import Kept
 from rl.state.memento import Memento, undone
 
-_EPISODE, _FIRST_LOOK, _PAST, _PRESENT = 20, 4, 2000, 100  # In steps.
-_PATIENCE = 0.5  # Seconds. A slow wrapper gets a shorter past.
-_SMALL, _LARGE = (0.01, 0.02, 0.03), (10.0, 20.0, 30.0)  # Only a large one moves a running maximum.
+_EPISODE, _SHORT_PAST, _PAST, _PRESENT = 20, 4, 2000, 100  # In steps.
+_TIME_BUDGET = 0.5  # Seconds. A slow wrapper gets a shorter past.
+_SMALL, _LARGE = (0.01, 0.02, 0.03), (10.0, 20.0, 30.0)  # Only a large shift moves a running maximum.
 
 
 def running_in(layer: Any, rewards: bool = True) -> str | None:
-    """Which of "observation" and "reward" it changes by such statistics. The env itself is never played."""
+    """ "observation" or "reward", if the wrapper changes it by running statistics. The real env never runs."""
     if not hasattr(layer, "env") or is_known(layer):
         return None
     for what in ("observation", "reward") if rewards else ("observation",):
-        # It may need more of its env than made-up steps.
+        # A wrapper that needs more than synthetic steps may raise, and then passes.
         with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"):
             if _remembers(layer, what) and _depends_on_the_past(layer, what):
                 return what
@@ -40,20 +40,23 @@ def running_in(layer: Any, rewards: bool = True) -> str | None:
 
 
 def _remembers(layer: Any, what: str) -> bool:
-    """A first look, which spares most wrappers the long trial. One that only sums rewards is among those."""
-    one, other = (_Trial(layer, what, shift, _FIRST_LOOK, 0) for shift in (_SMALL[0], _LARGE[-1]))
-    passes_on = what == "reward" and _alike(one.outputs, one.paid)
+    """A short trial: does the wrapper's state depend on the values? Most wrappers need no long trial.
+
+    A wrapper that only sums the rewards, and passes them on unchanged, needs none either.
+    """
+    one, other = (_Trial(layer, what, shift, _SHORT_PAST, 0) for shift in (_SMALL[0], _LARGE[-1]))
+    passes_on = what == "reward" and _alike(one.outputs, one.given_rewards)
     return one.state != other.state and not passes_on
 
 
 def _depends_on_the_past(layer: Any, what: str) -> bool:
     for shifts in (_SMALL, _LARGE) if what == "observation" else (_SMALL,):
-        trials = [first := _Trial(layer, what, shifts[0], _PAST, _PRESENT, _PATIENCE)]
+        trials = [first := _Trial(layer, what, shifts[0], _PAST, _PRESENT, _TIME_BUDGET)]
         for shift in shifts[1:]:
             trials.append(_Trial(layer, what, shift, first.past, _PRESENT))
             if any(_alike(a.outputs, b.outputs) for a, b in itertools.combinations(trials, 2)):
                 break
-        else:  # Unless it never gives the same twice.
+        else:  # Every past gave a different output. A random wrapper does that too, so repeat one trial.
             return _alike(first.outputs, _Trial(layer, what, shifts[0], first.past, _PRESENT).outputs)
     return False
 
@@ -62,29 +65,31 @@ class _Trial:
     """`outputs` are the wrapper's last observations or rewards, after `past` steps with shifted values."""
 
     def __init__(
-        self, layer: Any, what: str, shift: float, past: int, present: int, patience: float = np.inf
+        self, layer: Any, what: str, shift: float, past: int, present: int, seconds: float = np.inf
     ) -> None:
-        script, outputs, self.paid = _Script(layer.env, what, shift), [], []
+        synthetic, outputs, self.given_rewards = _SyntheticEnv(layer.env, what, shift), [], []
         with Kept(), undone(layer):
-            wrapper, ended, deadline = _copy_around(layer, script), True, time.monotonic() + patience
+            wrapper, ended, deadline = _copy_around(layer, synthetic), True, time.monotonic() + seconds
             action, count = _action(layer), 0
             while count < past + present:
                 if ended:
                     wrapper.reset()
                 if time.monotonic() > deadline:
                     past = min(past, count)
-                script.is_past = count < past
+                synthetic.is_past = count < past
                 observation, reward, terminated, truncated, _ = wrapper.step(copy.deepcopy(action))
                 ended, count = any(flag.any() for flag in _arrays((terminated, truncated))), count + 1
                 if count > past + present - _EPISODE:
                     outputs += _arrays(observation if what == "observation" else reward)
-                    self.paid += _arrays(script.reward)
-            self.state = Memento(wrapper, but=[script], foreign=True).numbers()
+                    self.given_rewards += _arrays(synthetic.reward)
+            self.state = Memento(wrapper, but=[synthetic], foreign=True).numbers()
         self.outputs, self.past = outputs, past
 
 
-class _Script:
-    """Stands in for an env, a vector env or a parallel env. It shows that env's data, and runs none of it."""
+class _SyntheticEnv:
+    """Replaces an env, a vector env or a parallel env. It has that env's attributes, and runs none of its
+    code.
+    """
 
     def __init__(self, env: Any, what: str, shift: float) -> None:
         self._env, self._shift = env, shift if what == "reward" else 0.0
@@ -93,15 +98,15 @@ class _Script:
         self._team = list(env.possible_agents) if callable(env.observation_space) else None
         self._shape = (env.num_envs,) if hasattr(type(env), "num_envs") or "num_envs" in vars(env) else ()
         self.agents = self._team
-        own = {agent: env.observation_space(agent) for agent in self._team or ()}
-        layout = Layout(spaces.Dict(own) if self._team else env.observation_space)
+        by_agent = {agent: env.observation_space(agent) for agent in self._team or ()}
+        layout = Layout(spaces.Dict(by_agent) if self._team else env.observation_space)
         self._observations = {
-            is_past: _made_up(layout, shift if is_past and what == "observation" else 0.0)
+            is_past: _synthetic_observations(layout, shift if is_past and what == "observation" else 0.0)
             for is_past in (True, False)
         }
 
     def __getattr__(self, name: str) -> Any:
-        value = getattr(next((own for own in layers(self._env) if hasattr(own, name)), None), name)
+        value = getattr(next((layer for layer in layers(self._env) if hasattr(layer, name)), None), name)
         return value if not callable(value) or name.endswith("_space") else lambda *_, **__: None
 
     def _each(self, value: Any) -> Any:
@@ -128,7 +133,7 @@ class _Script:
         return self._observation(), copy.copy(self.reward), *flags, self._info()
 
 
-def _made_up(layout: Layout, shift: float) -> list[Any]:
+def _synthetic_observations(layout: Layout, shift: float) -> list[Any]:
     random = np.random.default_rng(0)
 
     def values(space: Any) -> Any:
@@ -141,13 +146,13 @@ def _made_up(layout: Layout, shift: float) -> list[Any]:
             return np.asarray(drawn * (1 + shift) + shift, space.dtype)
         return np.asarray((drawn + low) // 2 + (shift * 100 if shift < 1 else shift), space.dtype)
 
-    return [layout.join([values(leaf.space) for leaf in layout.leaves]) for _ in range(_FIRST_LOOK + 1)]
+    return [layout.join([values(leaf.space) for leaf in layout.leaves]) for _ in range(_SHORT_PAST + 1)]
 
 
 def _sample(space: Any) -> Any:
-    own = copy.deepcopy(space)
-    own.seed(0)
-    return own.sample()
+    seeded = copy.deepcopy(space)
+    seeded.seed(0)
+    return seeded.sample()
 
 
 def _action(layer: Any) -> Any:
@@ -156,9 +161,9 @@ def _action(layer: Any) -> Any:
     return _sample(layer.action_space)
 
 
-def _copy_around(layer: Any, script: _Script) -> Any:
+def _copy_around(layer: Any, synthetic: _SyntheticEnv) -> Any:
     made = object.__new__(type(layer))
-    memo = {id(inner): script for inner in (layer.env, *layers(layer.env))} | {id(layer): made}
+    memo = {id(inner): synthetic for inner in (layer.env, *layers(layer.env))} | {id(layer): made}
     for name, value in vars(layer).items():
         try:
             vars(made)[name] = copy.deepcopy(value, memo)

@@ -14,7 +14,7 @@ from gymnasium.vector.utils import batch_differing_spaces, batch_space
 from rl.core.errors import SubEnvContractError, SubEnvError
 from rl.core.layout import Layout, MisfitError, difference
 from rl.system.shared import Arrays, Shapes
-from rl.vec.backends.block import Description, Extras, Factory, Loose
+from rl.vec.backends.block import Description, Extras, Factory, Ragged
 from rl.vec.backends.faults import as_raised
 from rl.vec.backends.infos import Infos, merged, merged_tables, table_rows
 
@@ -25,7 +25,7 @@ _NEW, _READY, _BROKEN, _CLOSED = range(4)
 
 
 class Batching(NamedTuple):
-    """Those of `make_vec`'s arguments that every backend has."""
+    """The arguments of `make_vec` that every backend takes."""
 
     autoreset_mode: AutoresetMode
     join_spaces: bool
@@ -33,19 +33,20 @@ class Batching(NamedTuple):
 
 
 class _MaskError(TypeError, ValueError):
-    """Gymnasium raises the one for a wrong dtype, and the other for a wrong shape."""
+    """A bad `reset_mask`. Gymnasium raises `TypeError` for its dtype, and `ValueError` for its shape."""
 
 
 class BlockVectorEnv(VectorEnv[Any, Any, np.ndarray]):
     """What `make_vec` returns."""
 
     restarts = 0  # Child processes replaced so far.
-    copy = True  # What it returns is never written again.
-    raises_own_kinds = True  # Whether a `SubEnvError` is also of the class that the sub-env raised.
-    _survives_faults = False  # Whether a full reset may follow one.
+    copy = True  # Gymnasium's flag: returned arrays are never written again.
+    # Whether a `SubEnvError` is also an instance of the class that the sub-env raised.
+    raises_original_types = True
+    _survives_faults = False  # Whether a full reset makes the vector env usable after a fault.
 
     def _start(self, method: str, arguments: Arguments) -> None:
-        """Have every block begin one of its methods."""
+        """Has every block start the named method."""
         raise NotImplementedError
 
     def _finish(self, timeout: float | None = None) -> list[Any]:
@@ -60,11 +61,12 @@ class BlockVectorEnv(VectorEnv[Any, Any, np.ndarray]):
         raise NotImplementedError
 
     def _open(self, factories: Sequence[Factory], rows: list[slice], batching: Batching) -> None:
-        """Build the sub-envs, of which block i has `rows[i]`. Ends a backend's constructor."""
+        """Builds the sub-envs, of which block i has `rows[i]`. A backend's constructor calls this last."""
         self._rows, self.env_fns, self.num_envs = rows, factories, len(factories)
         self.autoreset_mode, join_spaces, self.observation_mode = batching
         self._no_arguments: Arguments = [()] * len(rows)
-        self._state, self._pending = _NEW, ""  # The method that was started and not yet waited for.
+        # `_pending` names the method that has started and has not been waited for.
+        self._state, self._pending = _NEW, ""
         try:
             built = self._run("build", self._no_arguments)
             self._describe([description for block in built for description in block], join_spaces)
@@ -77,8 +79,8 @@ class BlockVectorEnv(VectorEnv[Any, Any, np.ndarray]):
         first = envs[0]
         seen: dict[tuple[int, int], int] = {}
         for index, env in enumerate(envs):
-            if (twin := seen.setdefault(env.identity, index)) != index:
-                cause = f"is the same object as sub-env {twin}. Make a new env in every call."
+            if (earlier := seen.setdefault(env.identity, index)) != index:
+                cause = f"is the same object as sub-env {earlier}. Make a new env in every call."
                 raise SubEnvContractError(index, cause)
             for name in () if join_spaces else ("observation_space", "action_space"):
                 bounds = self.observation_mode == "same" or name == "action_space"
@@ -92,12 +94,12 @@ class BlockVectorEnv(VectorEnv[Any, Any, np.ndarray]):
         self.render_mode, self.spec = first.render_mode, first.spec
         self.single_observation_space = first.observation_space
         self.single_action_space = first.action_space
-        self._joined: list[Layout] | None = None
+        self._joined_actions: list[Layout] | None = None
         if join_spaces:
             self.observation_space = spaces.Tuple([env.observation_space for env in envs])
             self.action_space = spaces.Tuple([env.action_space for env in envs])
             self._layouts = [Layout(env.observation_space, whole=True) for env in envs]
-            self._joined = [Layout(env.action_space, whole=True) for env in envs]
+            self._joined_actions = [Layout(env.action_space, whole=True) for env in envs]
         else:
             self.observation_space = batch_space(first.observation_space, self.num_envs)
             self.action_space = batch_space(first.action_space, self.num_envs)
@@ -139,8 +141,8 @@ class BlockVectorEnv(VectorEnv[Any, Any, np.ndarray]):
         try:
             return self._finish(timeout)
         except SubEnvError as fault:
-            if self.raises_own_kinds and (own := as_raised(fault)) is not fault:
-                raise own from fault.__cause__
+            if self.raises_original_types and (original := as_raised(fault)) is not fault:
+                raise original from fault.__cause__
             raise
 
     def reset(
@@ -149,7 +151,7 @@ class BlockVectorEnv(VectorEnv[Any, Any, np.ndarray]):
         seed: int | Sequence[int | None] | None = None,
         options: dict[str, Any] | None = None,
     ) -> tuple[Any, dict[str, Any]]:
-        """With one seed, sub-env i gets `seed + i`. `options["reset_mask"]` picks whom to reset."""
+        """With one seed, sub-env i gets `seed + i`. `options["reset_mask"]` picks the sub-envs to reset."""
         self.reset_async(seed, options)
         return self.reset_wait()
 
@@ -171,8 +173,8 @@ class BlockVectorEnv(VectorEnv[Any, Any, np.ndarray]):
 
     def reset_wait(self, timeout: float | None = None) -> tuple[Any, dict[str, Any]]:
         self._require_pending("reset")
-        self._state, self._pending = _BROKEN, ""  # Stays so if anything below fails.
-        infos = self._gathered(self._results(timeout))
+        self._state, self._pending = _BROKEN, ""  # It stays broken if anything below raises.
+        infos = self._merge_extras(self._results(timeout))
         self._state = _READY
         return self._batch(), infos
 
@@ -205,7 +207,7 @@ class BlockVectorEnv(VectorEnv[Any, Any, np.ndarray]):
             plain[...] = actions
             self._start("step", self._no_arguments)
         else:
-            self._start("step", self._written(actions))
+            self._start("step", self._write_actions(actions))
         self._pending = "step"
 
     def _refuse_finished(self) -> None:
@@ -216,40 +218,40 @@ class BlockVectorEnv(VectorEnv[Any, Any, np.ndarray]):
                 "Call reset(options={'reset_mask': terminated | truncated}) first."
             )
 
-    def _written(self, actions: Any) -> Arguments:
-        """Check the actions and write them to the arrays. Returns those that fit no array."""
-        loose: Loose = {}
+    def _write_actions(self, actions: Any) -> Arguments:
+        """Checks the actions and writes them to the arrays. Returns the parts that have no fixed size."""
+        ragged: Ragged = {}
         try:
-            if self._joined is not None:
+            if self._joined_actions is not None:
                 if not isinstance(actions, (tuple, list)) or len(actions) != self.num_envs:
                     raise MisfitError(f" must be a tuple of {self.num_envs} actions")
-                pairs = zip(self._joined, actions, strict=True)
-                loose[0] = [layout.leaves[0].checked(action) for layout, action in pairs]
+                pairs = zip(self._joined_actions, actions, strict=True)
+                ragged[0] = [layout.leaves[0].checked(action) for layout, action in pairs]
             else:
                 for place, part in enumerate(self._action_layout.split(actions)):
                     checked = self._action_layout.leaves[place].checked(part, self.num_envs)
                     if (array := self._actions[place]) is None:
-                        loose[place] = checked
+                        ragged[place] = checked
                     else:
                         array[...] = checked
         except MisfitError as misfit:
             raise ValueError(f"For {self.num_envs} sub-envs, actions{misfit}.") from None
-        if not loose:
+        if not ragged:
             return self._no_arguments
-        return [({place: values[rows] for place, values in loose.items()},) for rows in self._rows]
+        return [({place: values[rows] for place, values in ragged.items()},) for rows in self._rows]
 
     def step_wait(self, timeout: float | None = None) -> Step:
-        """Finish the step. `timeout` replaces the vector env's own for this call."""
+        """Finishes the step. `timeout` replaces the vector env's timeout for this call."""
         if self._pending != "step":
             self._require_pending("step")
-        self._state, self._pending = _BROKEN, ""  # Stays so if anything below fails.
+        self._state, self._pending = _BROKEN, ""  # It stays broken if anything below raises.
         results = self._results(timeout)
-        infos = self._gathered(results) if any(results) else {}
+        infos = self._merge_extras(results) if any(results) else {}
         self._state = _READY
         terminated, truncated = self._terminated.copy(), self._truncated.copy()
         return self._batch(), self._rewards.copy(), terminated, truncated, infos
 
-    def _gathered(self, results: list[Extras]) -> dict[str, Any]:
+    def _merge_extras(self, results: list[Extras]) -> dict[str, Any]:
         if dense := merged_tables(results, self.num_envs):
             return dense
         infos: Infos = []
@@ -284,7 +286,7 @@ class BlockVectorEnv(VectorEnv[Any, Any, np.ndarray]):
     def call_wait(self, timeout: float | None = None) -> tuple[Any, ...]:
         self._require_pending("call")
         self._pending = ""
-        with self._asking():
+        with self._breaks_if_unanswered():
             return tuple(result for block in self._results(timeout) for result in block)
 
     def get_attr(self, name: str) -> tuple[Any, ...]:
@@ -297,12 +299,12 @@ class BlockVectorEnv(VectorEnv[Any, Any, np.ndarray]):
         if len(values) != self.num_envs:
             raise ValueError(f"set_attr needs {self.num_envs} values, not {len(values)}.")
         self._require("set_attr", _NEW, _READY)
-        with self._asking():
+        with self._breaks_if_unanswered():
             self._run("set_attr", [(name, values[rows]) for rows in self._rows])
 
     @contextlib.contextmanager
-    def _asking(self) -> Iterator[None]:
-        """An exception in `call` or `set_attr` leaves the vector env usable; a lost block does not."""
+    def _breaks_if_unanswered(self) -> Iterator[None]:
+        """An exception in `call` or `set_attr` leaves the vector env usable, unless a block has not answered."""
         try:
             yield
         finally:
@@ -310,7 +312,7 @@ class BlockVectorEnv(VectorEnv[Any, Any, np.ndarray]):
                 self._state = _BROKEN
 
     def _is_idle(self) -> bool:
-        """Whether every block has answered all that it was asked."""
+        """Whether every block has answered its last command."""
         return True
 
     def render(self) -> tuple[Any, ...]:

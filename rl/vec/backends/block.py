@@ -1,4 +1,4 @@
-"""A block: neighbouring sub-envs that one thread or process steps in turn, into common arrays."""
+"""A block: consecutive sub-envs that one thread or process steps in order, writing to common arrays."""
 
 import itertools
 import os
@@ -20,10 +20,10 @@ from rl.vec.backends.infos import Infos, Table, detached, table
 
 Env = gymnasium.Env[Any, Any]
 Factory = Callable[[], Env]
-# Values of leaves that fit no array: {leaf's place in the layout: one value per sub-env}.
-Loose = dict[int, list[Any]]
-# What a reset or step gives besides the arrays. Usually nothing, which is cheapest to send.
-Extras = Table | tuple[Infos, Loose] | None
+# The values of leaves that have no fixed size: {leaf's index in the layout: one value for each sub-env}.
+Ragged = dict[int, list[Any]]
+# What a reset or step returns besides the arrays. Usually None, which is cheapest to send.
+Extras = Table | tuple[Infos, Ragged] | None
 
 _NUMBERS = {float, int, np.float64, np.float32}
 
@@ -38,7 +38,7 @@ class Description(NamedTuple):
 
 
 class Block:
-    """Sub-envs `start` onwards. `cursor[0]` names the one at work, so that a fault can be placed."""
+    """The sub-envs from index `start` on. `cursor[0]` holds the running one's index, to name it in a fault."""
 
     def __init__(
         self, factories: Sequence[Factory], start: int, mode: AutoresetMode, cursor: np.ndarray
@@ -52,7 +52,7 @@ class Block:
         self._finished = [False] * len(factories)
 
     def run(self, method: str, arguments: tuple[Any, ...]) -> Any:
-        """Call one of the methods below; whatever goes wrong becomes a `SubEnvError`."""
+        """Calls one of the methods below, and turns any exception into a `SubEnvError`."""
         try:
             return getattr(self, method)(*arguments)
         except SubEnvContractError:
@@ -66,9 +66,8 @@ class Block:
             raise SubEnvError(self._cursor[0], f"exited with exit code {error.code}.") from error
         except Exception as error:
             if method == "build" and isinstance(error, (ManyfoldError, ImportError, gymnasium.error.Error)):
-                raise SubEnvError(self._cursor[0], f"could not be made. {error}").of_kind(
-                    type(error)
-                ) from error
+                fault = SubEnvError(self._cursor[0], f"could not be made. {error}")
+                raise fault.of_kind(type(error)) from error
             missing = method == "call" and isinstance(error, AttributeError)
             trace = "".join(traceback.format_exception(error)).rstrip()
             raise (SubEnvAttributeError if missing else SubEnvError)(
@@ -88,27 +87,26 @@ class Block:
             self.envs.append(env)
             identity = (os.getpid(), id(env.unwrapped))
             spaces = (env.observation_space, env.action_space)
-            spec = env.spec
-            descriptions.append(Description(*spaces, env.metadata, env.render_mode, spec, identity))
+            descriptions.append(Description(*spaces, env.metadata, env.render_mode, env.spec, identity))
         return descriptions
 
     def attach(self, arrays: Arrays, observations: list[Layout], actions: Layout) -> None:
-        """Take this block's rows of the arrays, and a layout for each sub-env's observations."""
+        """Takes this block's rows of the arrays, and a layout for each sub-env's observations."""
         rows = slice(self._indices.start, self._indices.stop)
-        own = {name: array[rows] for name, array in arrays.items()}
+        views = {name: array[rows] for name, array in arrays.items()}
         # A memoryview takes a scalar several times faster than an array does.
-        self._rewards: Any = own["rewards"].data
-        self._terminated, self._truncated = own["terminated"].data, own["truncated"].data
+        self._rewards: Any = views["rewards"].data
+        self._terminated, self._truncated = views["terminated"].data, views["truncated"].data
         self._layouts, self._action_layout = observations, actions
         leaves = observations[0].leaves
-        self._loose: Loose = {
+        self._ragged: Ragged = {
             place: [None] * len(self.envs) for place, leaf in enumerate(leaves) if not leaf.fixed
         }
-        self._columns = [own.get(f"observation{p}", self._loose.get(p)) for p in range(len(leaves))]
-        self._actions = [own.get(f"action{place}") for place in range(len(actions.leaves))]
-        # The usual case, one array for each, has a shorter way.
-        self._plain_actions = None if actions.nested else own.get("action0")
-        plain = None if observations[0].nested else own.get("observation0")
+        self._columns = [views.get(f"observation{p}", self._ragged.get(p)) for p in range(len(leaves))]
+        self._actions = [views.get(f"action{place}") for place in range(len(actions.leaves))]
+        # The usual case, one array of observations and one of actions, has a fast path.
+        self._plain_actions = None if actions.nested else views.get("action0")
+        plain = None if observations[0].nested else views.get("observation0")
         self._plain: tuple[Any, Any, Any] = (
             (None, None, None) if plain is None else (plain, plain.shape[1:], plain.dtype)
         )
@@ -125,13 +123,13 @@ class Block:
                     infos.append((index, info.copy()))
         return self._extras(infos)
 
-    def step(self, loose_actions: Loose | None = None) -> Extras:
-        # Copies, because an env may keep its action and the arrays are written again.
+    def step(self, ragged_actions: Ragged | None = None) -> Extras:
+        # The actions are copied, because an env may keep its action and the next step overwrites the arrays.
         if self._plain_actions is not None:
             actions: Any = self._plain_actions.copy()
         else:
             columns = [
-                (loose_actions or {})[place] if column is None else column.copy()
+                (ragged_actions or {})[place] if column is None else column.copy()
                 for place, column in enumerate(self._actions)
             ]
             actions = self._action_layout.unbatched(columns, len(self.envs))
@@ -139,7 +137,7 @@ class Block:
         cursor, finished = self._cursor, self._finished
         rewards, terminations, truncations = self._rewards, self._terminated, self._truncated
         plain, shape, dtype = self._plain
-        if self._same_step:  # Otherwise a sub-env's flags are cleared by its reset.
+        if self._same_step:  # In the other modes, a sub-env's reset clears its flags.
             terminations[:] = truncations[:] = np.zeros(len(finished), np.bool_).data
         for row, index, env, action in zip(itertools.count(), self._indices, self.envs, actions):
             cursor[0] = index
@@ -169,12 +167,12 @@ class Block:
                 self._write(row, observation)
             if info:
                 infos.append((index, info.copy()))
-        return self._extras(infos) if infos or self._loose else None
+        return self._extras(infos) if infos or self._ragged else None
 
     def _extras(self, infos: Infos) -> Extras:
-        if len(infos) == len(self.envs) and not self._loose and (dense := table(infos)):
+        if len(infos) == len(self.envs) and not self._ragged and (dense := table(infos)):
             return dense
-        return detached(infos), self._loose
+        return detached(infos), self._ragged
 
     def _write(self, row: int, observation: Any) -> None:
         layout = self._layouts[row]

@@ -16,14 +16,16 @@ from gymnasium.vector import AutoresetMode
 from rl.core.errors import SubEnvContractError, SubEnvError
 from rl.system.channel import Channel, encoded
 from rl.system.shared import Shapes, SharedMemory
-from rl.vec.backends.mailbox import Mailbox, Watch
+from rl.vec.backends.mailbox import Mailbox, Poller
 from rl.vec.backends.restart import ChildBlock
 
 _STEP: tuple[str, tuple[Any, ...]] = ("step", ())
 
 
 class Assignment(NamedTuple):
-    factories: bytes  # Pickled apart, so that a failure to load them can be reported.
+    """A child's first message. `place` is its index among the children, and `cells` hold its mailbox."""
+
+    factories: bytes  # Pickled separately, so that the child can report a failure to load them.
     registry: dict[str, bytes]
     start: int
     mode: AutoresetMode
@@ -35,10 +37,11 @@ class Assignment(NamedTuple):
 
 
 def packed_registry() -> dict[str, bytes]:
-    """The ids that this process knows, so that one registered at run time works in a child too."""
+    """Pickles Gymnasium's registry, so that an id registered at run time also works in a child."""
     registry = {}
     for name, spec in gymnasium.registry.items():
-        with contextlib.suppress(Exception):  # Only a child that makes this id would miss it.
+        # An id that cannot be pickled matters only to a child that makes it.
+        with contextlib.suppress(Exception):
             entry_point = _Lazy(spec.entry_point) if callable(spec.entry_point) else spec.entry_point
             registry[name] = encoded(
                 dataclasses.replace(spec, entry_point=entry_point, vector_entry_point=None)
@@ -65,35 +68,36 @@ class _Lazy:
 
 
 def serve(channel: Channel) -> None:
-    """Answer commands until the parent hangs up. The empty command is a step."""
+    """Answers commands until the parent closes the channel. An empty message means a step."""
     job: Assignment = channel.receive()
     cells = job.cells.arrays(job.cell_shapes)
     mailbox = Mailbox(channel, cells, job.place, is_parent=False)
-    watch = Watch({0: mailbox})
-    block = ChildBlock(_loaded(job), job.start, job.mode, cells[f"cursor{job.place}"])
+    poller = Poller({0: mailbox})
+    block = ChildBlock(_load_factories(job), job.start, job.mode, cells[f"cursor{job.place}"])
     _register(job.registry)
     try:
         while True:
-            if watch.all_empty():
+            if poller.all_empty():
                 method, arguments = _STEP
             else:
-                watch.next(None)
+                poller.next(None)
                 method, arguments = mailbox.receive() or _STEP
             if method == "attach":
-                if job.core is not None:  # Only now, so that threads which the envs made stay free.
+                # Pinned after the build, so that the envs' threads can use any core.
+                if job.core is not None:
                     os.sched_setaffinity(0, {job.core})
                 arguments = (job.memory.arrays(arguments[0]), *arguments[1:])
             try:
                 result = block.run(method, arguments)
             except SubEnvError as error:
                 result = error
-            mailbox.send_bytes(b"" if result is None else _answer(result))
+            mailbox.send_bytes(b"" if result is None else _encode_result(result))
     finally:
         block.close()
 
 
-def _loaded(job: Assignment) -> Any:
-    """The factories; if they cannot be loaded, one that says so."""
+def _load_factories(job: Assignment) -> Any:
+    """Unpickles the factories. If that fails, returns one factory that raises the reason."""
     try:
         return pickle.loads(job.factories)
     except Exception:
@@ -105,13 +109,13 @@ def _loaded(job: Assignment) -> Any:
     return [refuse]
 
 
-def _answer(result: Any) -> bytes:
+def _encode_result(result: Any) -> bytes:
     if type(result) is tuple and len(result) == 3:  # A table, which needs no cloudpickle.
         return pickle.dumps(result)
     try:
         return encoded(result)
     except Exception:
-        return encoded(_portable(result))
+        return encoded(_picklable(result))
 
 
 def _register(registry: dict[str, bytes]) -> None:
@@ -122,15 +126,15 @@ def _register(registry: dict[str, bytes]) -> None:
                 gymnasium.registry[name] = pickle.loads(pickled)
 
 
-def _portable(value: Any) -> Any:
-    """`value`, with text in place of whatever cannot leave the process, such as a lock."""
+def _picklable(value: Any) -> Any:
+    """`value`, with a repr in place of whatever cannot leave the process, such as a lock."""
     with contextlib.suppress(Exception):
         encoded(value)
         return value
     if isinstance(value, dict):
-        return {key: _portable(item) for key, item in value.items()}
+        return {key: _picklable(item) for key, item in value.items()}
     if isinstance(value, (list, tuple)):
-        return getattr(type(value), "_make", type(value))(map(_portable, value))
+        return getattr(type(value), "_make", type(value))(map(_picklable, value))
     kind = type(value).__name__
     warnings.warn(f"A {kind} cannot be pickled, so its repr is sent in its place.", stacklevel=1)
     return repr(value)

@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
-Infos = list[tuple[int, dict[Any, Any]]]  # (sub-env, info), for those that have one.
-# A block's infos when each has the same numbers, as in MuJoCo: keys, struct codes, packed records.
+Infos = list[tuple[int, dict[Any, Any]]]  # (sub-env's index, info), for the sub-envs that gave an info.
+# A block's infos when all have the same keys and scalar types, as in MuJoCo: (keys, struct codes, packed
+# records).
 Table = tuple[tuple[str, ...], str, bytes]
 
 _SCALARS = (bool, int, float, np.bool_, np.number)
@@ -35,7 +36,7 @@ def detached(value: Any) -> Any:
 
 
 def table(infos: Infos) -> Table | None:
-    """These infos as a table, which is far cheaper to send and merge, if they fit one."""
+    """Packs the infos into a table, which is far cheaper to send and merge. None if they do not fit one."""
     keys = tuple(infos[0][1])
     values: list[Any] = []
     for _, info in infos:
@@ -96,7 +97,7 @@ def merged(infos: Iterable[tuple[int, dict[Any, Any]]], num_envs: int) -> dict[A
         mask = np.zeros(num_envs, np.bool_)
         mask[list(column)] = True
         result[key] = _objects(column, num_envs) if key == "final_obs" else _batched(column, mask)
-        result.setdefault(f"_{key}", mask)  # An env's own `_key` wins over our mask.
+        result.setdefault(f"_{key}", mask)  # If the env itself gave `_key`, its value wins over the mask.
     return result
 
 
@@ -113,7 +114,7 @@ def _batched(column: dict[int, Any], mask: np.ndarray) -> Any:
     if len({array.shape for array in arrays}) > 1 or (len(dtypes) > 1 and not numeric):
         return _objects(column, len(mask))
     dense = np.array(arrays)
-    # A shared dtype must change nothing, and a float64 cannot hold every large integer.
+    # The common dtype must keep every value, and float64 cannot hold every large integer.
     if len(dtypes) > 1 and any(
         array.dtype.kind in "iu" and array.tolist() != row.tolist()
         for array, row in zip(arrays, dense, strict=True)

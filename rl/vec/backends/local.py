@@ -12,7 +12,7 @@ import numpy as np
 from rl.system.shared import Arrays, Shapes
 from rl.vec.backends.base import Arguments, Batching, BlockVectorEnv
 from rl.vec.backends.block import Block, Env, Factory
-from rl.vec.backends.faults import hung, patience
+from rl.vec.backends.faults import hung, timeout_for
 
 
 class _LocalVectorEnv(BlockVectorEnv):
@@ -49,7 +49,7 @@ class SyncVectorEnv(_LocalVectorEnv):
 
 
 class ThreadVectorEnv(_LocalVectorEnv):
-    """A thread for each sub-env, which builds, steps and closes it."""
+    """Gives each sub-env a thread, which builds, steps and closes it."""
 
     def __init__(self, factories: Sequence[Factory], batching: Batching, timeout: float | None) -> None:
         self._timeout, mode = timeout, batching.autoreset_mode
@@ -64,17 +64,17 @@ class ThreadVectorEnv(_LocalVectorEnv):
         ]
         for thread in self._threads:
             thread.start()
-        self._dismiss = weakref.finalize(self, _dismiss, self._commands)
+        self._stop_threads = weakref.finalize(self, _stop_threads, self._commands)
         self._open(factories, [slice(i, i + 1) for i in range(len(factories))], batching)
 
     def _start(self, method: str, arguments: Arguments) -> None:
         self._method = method
         self._waiting = set(range(self.num_envs))
-        for commands, own in zip(self._commands, arguments, strict=True):
-            commands.put((method, own))
+        for commands, block_arguments in zip(self._commands, arguments, strict=True):
+            commands.put((method, block_arguments))
 
     def _finish(self, timeout: float | None = None) -> list[Any]:
-        seconds = patience(self._method, self._timeout if timeout is None else timeout)
+        seconds = timeout_for(self._method, self._timeout if timeout is None else timeout)
         deadline = time.monotonic() + (seconds or 0)
         results: list[Any] = [None] * self.num_envs
         errors: dict[int, BaseException] = {}
@@ -89,7 +89,7 @@ class ThreadVectorEnv(_LocalVectorEnv):
             if error is not None:
                 errors[index] = error
                 if self._method in ("build", "reset", "step"):
-                    break  # The others may be waiting for this one, for ever.
+                    break  # The other threads may be waiting for the failed one for ever.
         if errors:
             raise errors[min(errors)]
         return results
@@ -98,7 +98,7 @@ class ThreadVectorEnv(_LocalVectorEnv):
         return not self._waiting
 
     def _shut_down(self, grace: float) -> None:
-        self._dismiss()
+        self._stop_threads()
         deadline = time.monotonic() + grace
         for thread in self._threads:
             thread.join(max(deadline - time.monotonic(), 0))
@@ -115,6 +115,6 @@ def _serve(
     block.close()
 
 
-def _dismiss(commands: list[queue.SimpleQueue[Any]]) -> None:
-    for own in commands:
-        own.put(None)
+def _stop_threads(commands: list[queue.SimpleQueue[Any]]) -> None:
+    for thread_commands in commands:
+        thread_commands.put(None)

@@ -1,9 +1,9 @@
 """Commands and answers between the parent and an env process, most of them without a system call.
 
-Through a pipe, a step's command and answer cost more than a cheap env's step. So each side counts
-what it sends in shared memory, and the other watches that count for a moment before it falls asleep
-on the pipe. The pipe carries the messages that have content, and wakes a sleeper. At most one
-message is under way in each direction.
+Sending a step's command and answer through a pipe costs more than a cheap env's step. So each side counts its
+messages in shared memory, and the other side spins on that count for a moment before it sleeps on the pipe.
+The pipe carries the messages that have content, and wakes a sleeping side. At most one message is under way
+in each direction.
 """
 
 import os
@@ -23,7 +23,7 @@ from rl.system.shared import Arrays, Shapes
 # Python has no memory fences, and only x86 shows one core's writes to another in their order.
 # Elsewhere every message takes the pipe.
 COUNTED = sys.platform != "win32" and platform.machine() in ("x86_64", "amd64")
-_WATCH_SECONDS, _MOST_SLEEPS = 1e-3, 500
+_SPIN_SECONDS, _MOST_SLEEPS = 1e-3, 500
 _COUNT, _HAS_CONTENT, _ASLEEP = range(3)
 
 
@@ -33,41 +33,41 @@ def cell_shapes(num_children: int) -> Shapes:
 
 
 class Mailbox:
-    """One side's end. Each side writes only its own cells."""
+    """One end of the connection. Each side writes only its `local` cells, and reads the `remote` ones."""
 
     def __init__(self, channel: Channel, cells: Arrays, place: int, is_parent: bool) -> None:
         self.channel = channel
-        own, other = ("parent", "child") if is_parent else ("child", "parent")
-        self.own, self.other = cells[f"{own}{place}"].data, cells[f"{other}{place}"].data
+        local, remote = ("parent", "child") if is_parent else ("child", "parent")
+        self.local, self.remote = cells[f"{local}{place}"].data, cells[f"{remote}{place}"].data
         self.taken = 0
 
     def send_bytes(self, data: bytes) -> None:
-        own = self.own
-        own[_HAS_CONTENT] = 1 if data else 0
-        own[_COUNT] += 1
-        if data or self.other[_ASLEEP] or not COUNTED:
+        local = self.local
+        local[_HAS_CONTENT] = 1 if data else 0
+        local[_COUNT] += 1
+        if data or self.remote[_ASLEEP] or not COUNTED:
             self.channel.send_bytes(data)
 
     def receive(self, timeout: float | None = None) -> Any:
-        """Call only after a `Watch` has named this mailbox. `timeout` is as for a channel."""
-        count = self.other[_COUNT]
+        """Call this only after a `Poller` has returned this mailbox's key. `timeout` is as for a channel."""
+        count = self.remote[_COUNT]
         if not COUNTED:
             return self.channel.receive(timeout)
         if count == self.taken:
             raise EOFError
         self.taken = count
-        if not self.other[_HAS_CONTENT]:
+        if not self.remote[_HAS_CONTENT]:
             return None
         while not (data := self.channel.receive_bytes(timeout)):
-            pass  # A wake-up call that was not needed.
+            pass  # An empty message is a wake-up that was not needed.
         return pickle.loads(data)
 
 
-class Watch:
-    """Waits on several mailboxes: awake while that pays, otherwise asleep.
+class Poller:
+    """Waits on several mailboxes, by spinning while that is faster, and otherwise by sleeping.
 
-    Staying awake fails when the other side is slow, and when another program wants the core: each
-    yield then costs a whole time slice. After each failure it sleeps through ever more waits.
+    Spinning fails when the other side is slow, and when another program wants the core, since each yield then
+    costs a whole time slice. After each failure, exponentially more waits sleep.
     """
 
     def __init__(self, mailboxes: Mapping[int, Mailbox]) -> None:
@@ -77,24 +77,24 @@ class Watch:
         self._sleeps, self._back_off = 0, 0.0
         self._fence = threading.Lock()
 
-    def _failed(self) -> None:
+    def _spin_less(self) -> None:
         self._back_off = min(2 * self._back_off + 1, _MOST_SLEEPS)
         self._sleeps = int(self._back_off)
 
     def all_empty(self) -> bool:
-        """The short way through a step: whether all soon send an empty message. If so, takes them."""
+        """The fast path of a step. If every mailbox soon holds an empty message, takes them and returns True."""
         if self._sleeps or not COUNTED:
             return False
-        limit = perf_counter() + _WATCH_SECONDS
+        limit = perf_counter() + _SPIN_SECONDS
         for _, box in self._items:
-            while box.other[_COUNT] == box.taken:
+            while box.remote[_COUNT] == box.taken:
                 os.sched_yield()  # The process that we wait for may need this core.
                 if perf_counter() > limit:
-                    self._failed()
+                    self._spin_less()
                     return False
         self._back_off *= 0.99
         for _, box in self._items:
-            if box.other[_HAS_CONTENT]:
+            if box.remote[_HAS_CONTENT]:
                 return False
         for _, box in self._items:
             box.taken += 1
@@ -105,34 +105,34 @@ class Watch:
         if not COUNTED:
             return next(iter(self._waiter.ready(seconds)), None)
         for place, box in self._items:
-            if box.other[_COUNT] != box.taken:
+            if box.remote[_COUNT] != box.taken:
                 return place
         self._sleeps = max(self._sleeps - 1, 0)
         for _, box in self._items:
-            box.own[_ASLEEP] = 1
+            box.local[_ASLEEP] = 1
         try:
             with self._fence:  # Publishes the flags before the counts are read one last time.
                 pass
-            return self._asleep(seconds)
+            return self._sleep(seconds)
         finally:
             for _, box in self._items:
-                box.own[_ASLEEP] = 0
+                box.local[_ASLEEP] = 0
 
-    def _asleep(self, seconds: float | None) -> int | None:
+    def _sleep(self, seconds: float | None) -> int | None:
         while True:
             for place, box in self._items:
-                if box.other[_COUNT] != box.taken:
+                if box.remote[_COUNT] != box.taken:
                     return place
-            # A sender may have read the flag just before it was set, and so never ring.
+            # A sender may have read the flag just before it was set, and then sends no wake-up.
             ready = self._waiter.ready(0.01)
-            if not ready and all(box.other[_COUNT] == box.taken for _, box in self._items):
+            if not ready and all(box.remote[_COUNT] == box.taken for _, box in self._items):
                 ready = self._waiter.ready(seconds)
                 if not ready:
                     return None
             for place in ready:
                 box = self._mailboxes[place]
-                if box.other[_COUNT] == box.taken or not box.other[_HAS_CONTENT]:
+                if box.remote[_COUNT] == box.taken or not box.remote[_HAS_CONTENT]:
                     try:
-                        box.channel.receive()  # A wake-up call, or the other side hanging up.
+                        box.channel.receive()  # This is a wake-up, or the other side has closed the channel.
                     except EOFError:
                         return place

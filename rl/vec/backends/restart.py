@@ -1,4 +1,4 @@
-"""How a new env process goes on from where a dead one was."""
+"""`max_restarts`: how a new env process continues where a dead one stopped."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ from rl.vec.backends.block import Block, Env
 
 
 class ChildBlock(Block):
-    """A block in a child process, which may be taking over from one that died."""
+    """A block in a child process, which may replace a block that died."""
 
     def take_over(self, observations: list[Any], finished: list[bool], seeds: list[int | None]) -> None:
         self._finished = finished
@@ -20,7 +20,7 @@ class ChildBlock(Block):
 
 
 class _Replacement(gymnasium.Wrapper[Any, Any, Any, Any]):
-    """Ends the lost episode at its last observation, then starts from a seed of its own."""
+    """Truncates the lost episode at its last observation, and then resets with a new seed."""
 
     def __init__(self, env: Env, last_observation: Any, seed: int | None) -> None:
         super().__init__(env)

@@ -18,8 +18,8 @@ from rl.system.stalls import Stalls
 from rl.vec.backends import child
 from rl.vec.backends.base import Arguments, Batching, BlockVectorEnv
 from rl.vec.backends.block import Factory
-from rl.vec.backends.faults import hung, patience
-from rl.vec.backends.mailbox import Mailbox, Watch, cell_shapes
+from rl.vec.backends.faults import hung, timeout_for
+from rl.vec.backends.mailbox import Mailbox, Poller, cell_shapes
 
 log = logging.getLogger(__name__)
 
@@ -44,7 +44,7 @@ class SubprocVectorEnv(BlockVectorEnv):
         edges = [len(factories) * place // num_processes for place in range(num_processes + 1)]
         rows = [slice(*pair) for pair in itertools.pairwise(edges)]
         try:
-            pickled = [encoded(list(factories[own])) for own in rows]
+            pickled = [encoded(list(factories[block])) for block in rows]
         except Exception as error:
             raise ArgumentError(
                 f"env cannot be sent to a child process ({error}). "
@@ -58,24 +58,27 @@ class SubprocVectorEnv(BlockVectorEnv):
         self._release = weakref.finalize(self, _release, self._children, self._memories)
         self._children += (Child("env", child.serve, self._memories) for _ in rows)
         registry = child.packed_registry()
-        mode, cores = batching.autoreset_mode, _own_cores(num_processes)
+        mode, cores = batching.autoreset_mode, _pinned_cores(num_processes)
         self._assignments = [
-            child.Assignment(pickled[p], registry, own.start, mode, p, cores[p], cells, shapes, self._memory)
-            for p, own in enumerate(rows)
+            child.Assignment(
+                pickled[p], registry, block.start, mode, p, cores[p], cells, shapes, self._memory
+            )
+            for p, block in enumerate(rows)
         ]
         for place in range(len(rows)):
             self._assign(place)
         self._waiting: set[int] = set()
-        # What a replacement child needs; kept up to date only when there may be one.
+        # What a replacement child needs. These are kept up to date only with `max_restarts`.
         self._seeds_in_use: list[int | None] = [None] * len(factories)
-        self._changes: dict[str | int, list[bytes]] = {}  # What was set, by name, and called, in order.
+        # The messages of `set_attr` by attribute name, and of `call` by number, in their order.
+        self._changes: dict[str | int, list[bytes]] = {}
         self._before: tuple[list[Any], list[bool]] | None = None
         self._has_observations = False
         self._open(factories, rows, batching)
 
     @property
     def processes(self) -> list[Child]:
-        """One for each block, with `pid` and `is_alive()`."""
+        """The child processes, one for each block, with `pid` and `is_alive()`."""
         return self._children[:]
 
     def _assign(self, place: int) -> None:
@@ -84,18 +87,20 @@ class SubprocVectorEnv(BlockVectorEnv):
         self._cells[f"cursor{place}"][0] = self._assignments[place].start
         channel.send(self._assignments[place])
         self._mailboxes[place] = Mailbox(channel, self._cells, place, is_parent=True)
-        self._watch = Watch(self._mailboxes)
+        self._poller = Poller(self._mailboxes)
 
     def _attach(self, shapes: Shapes) -> Arrays:
         arrays = self._memory.arrays(shapes)
-        self._attachments = [(shapes, self._layouts[own], self._action_layout) for own in self._rows]
+        self._attachments = [(shapes, self._layouts[block], self._action_layout) for block in self._rows]
         self._run("attach", self._attachments)
         return arrays
 
     def _start(self, method: str, arguments: Arguments) -> None:
-        # All are pickled before any is sent, so that a failure to pickle leaves the children alone.
+        # All messages are pickled before any is sent, so that a failure to pickle reaches no child.
         plain_step = arguments is self._no_arguments and method == "step"
-        messages = None if plain_step else [encoded((method, own)) for own in arguments]
+        messages = (
+            None if plain_step else [encoded((method, block_arguments)) for block_arguments in arguments]
+        )
         if self._max_restarts:
             self._remember(method, arguments)
         for place, mailbox in self._mailboxes.items():
@@ -105,7 +110,7 @@ class SubprocVectorEnv(BlockVectorEnv):
 
     def _finish(self, timeout: float | None = None) -> list[Any]:
         results: list[Any] = [None] * len(self._children)
-        if self._watch.all_empty():
+        if self._poller.all_empty():
             self._waiting.clear()
             if self._max_restarts:
                 self._remember_change()
@@ -113,7 +118,7 @@ class SubprocVectorEnv(BlockVectorEnv):
         stalls, waiting, timeout = Stalls(), self._waiting, self._timeout if timeout is None else timeout
         while waiting:
             try:
-                place, result = self._answer(self._watch, waiting, self._method, timeout, stalls)
+                place, result = self._answer(self._poller, waiting, self._method, timeout, stalls)
             except _LostChildError as lost:
                 place, result = lost.place, self._replace(lost.place, lost.fault)
             results[place] = result
@@ -127,17 +132,17 @@ class SubprocVectorEnv(BlockVectorEnv):
 
     def _answer(
         self,
-        watch: Watch,
+        poller: Poller,
         places: set[int],
         method: str,
         timeout: float | None,
         stalls: Stalls,
     ) -> tuple[int, Any]:
         """The next child to answer, and its result."""
-        seconds = patience(method, timeout)
-        while (answered := watch.next(_CHECK_SECONDS)) is None:
+        seconds = timeout_for(method, timeout)
+        while (answered := poller.next(_CHECK_SECONDS)) is None:
             for place in sorted(places):
-                # A fork of a dead child may hold its pipe open, so the pipe alone does not tell.
+                # A dead child's fork may hold its pipe open, so an open pipe proves nothing.
                 if not self._children[place].is_alive():
                     raise self._death(place)
                 index = self._cursor(place)
@@ -155,29 +160,32 @@ class SubprocVectorEnv(BlockVectorEnv):
         return answered, result
 
     def _cursor(self, place: int) -> int:
-        """The sub-env that this child is at."""
+        """The index of the sub-env that this child is running."""
         return int(self._cells[f"cursor{place}"][0])
 
     def _death(self, place: int) -> _LostChildError:
-        own = self._rows[place]
-        envs = "it" if own.stop - own.start == 1 else f"sub-envs {own.start} to {own.stop - 1}"
+        block = self._rows[place]
+        envs = "it" if block.stop - block.start == 1 else f"sub-envs {block.start} to {block.stop - 1}"
         cause = f"died: the process that ran {envs} {self._children[place].cause_of_death()}."
         return _LostChildError(place, SubEnvError(self._cursor(place), cause))
 
     def _remember(self, method: str, arguments: Arguments) -> None:
+        """Before a command: records the observations and seeds that a replacement child would start from."""
         if self._has_observations:
             finished = self._terminated | self._truncated
             finished &= self.autoreset_mode is not AutoresetMode.SAME_STEP
             self._before = ([column.copy() for column in self._observations], finished.tolist())
         if method == "reset":
             self._has_observations = True
-            for own, (seeds, _, mask) in zip(self._rows, arguments, strict=True):
-                for index, (seed, chosen) in enumerate(zip(seeds, mask, strict=True), own.start):
+            for block, (seeds, _, mask) in zip(self._rows, arguments, strict=True):
+                for index, (seed, chosen) in enumerate(zip(seeds, mask, strict=True), block.start):
                     if chosen and seed is not None:
                         self._seeds_in_use[index] = seed
 
     def _remember_change(self) -> None:
-        """Of a command that has succeeded. A call without arguments counts as reading, as `get_attr` does."""
+        """Records a successful `set_attr` or `call`. A call without arguments counts as a read, like
+        `get_attr`.
+        """
         if self._method == "set_attr" and self._messages:
             self._changes.pop(name := self._arguments[0][0], None)
             self._changes[name] = self._messages
@@ -185,7 +193,7 @@ class SubprocVectorEnv(BlockVectorEnv):
             self._changes[len(self._changes)] = self._messages
 
     def _replace(self, place: int, fault: SubEnvError) -> Any:
-        """Start a new child, bring it to where the old one was, and repeat the failed command."""
+        """Starts a new child, brings it to the old child's state, and repeats the failed command."""
         self._waiting.add(place)
         incurable = isinstance(fault, SubEnvContractError) or self._method in ("build", "attach")
         if incurable or not self._max_restarts:
@@ -198,24 +206,21 @@ class SubprocVectorEnv(BlockVectorEnv):
         end_children([self._children[place]], grace=0.5)
         self._children[place] = Child("env", child.serve, self._memories)
         self._assign(place)
-        watch = Watch({place: self._mailboxes[place]})
+        poller = Poller({place: self._mailboxes[place]})
 
         def ask(method: str, message: bytes) -> Any:
             self._mailboxes[place].send_bytes(message)
-            return self._answer(watch, {place}, method, self._timeout, Stalls())[1]
+            return self._answer(poller, {place}, method, self._timeout, Stalls())[1]
 
         last, finished, seeds = self._handover(place)
         try:
             ask("build", encoded(("build", ())))
             ask("attach", encoded(("attach", self._attachments[place])))
-            if self._before and any(
-                type(key) is int for key in self._changes
-            ):  # A method may need an episode.
+            if self._before and int in map(type, self._changes):  # A replayed call may need an episode.
                 ask("reset", encoded(("reset", (seeds, None, [True] * len(seeds)))))
             for key, messages in self._changes.items():
-                if isinstance(
-                    error := ask("call" if type(key) is int else "set_attr", messages[place]), SubEnvError
-                ):
+                error = ask("call" if type(key) is int else "set_attr", messages[place])
+                if isinstance(error, SubEnvError):
                     raise SubEnvError(error.index, f"could not be brought to where it was. It {error.cause}")
             ask("take_over", encoded(("take_over", (last, finished, seeds))))
             return ask(self._method, encoded((self._method, self._arguments[place])))
@@ -223,17 +228,20 @@ class SubprocVectorEnv(BlockVectorEnv):
             return self._replace(place, lost.fault)
 
     def _handover(self, place: int) -> tuple[list[Any], list[bool], list[int | None]]:
-        own = self._rows[place]
-        indices = range(own.start, own.stop)
+        """The arguments of `take_over`: each sub-env's last observation, whether it had finished, and a new
+        seed.
+        """
+        block = self._rows[place]
+        indices = range(block.start, block.stop)
         seeds = [
             None if seed is None else derived_seed(seed, Role.RESTART, self.restarts)
-            for seed in self._seeds_in_use[own]
+            for seed in self._seeds_in_use[block]
         ]
         if self._before is None:
             return [None] * len(indices), [False] * len(indices), seeds
         columns, finished = self._before
         last = [self._layouts[i].join([column[i] for column in columns]) for i in indices]
-        return last, finished[own], seeds
+        return last, finished[block], seeds
 
     def _is_idle(self) -> bool:
         return not self._waiting
@@ -243,11 +251,11 @@ class SubprocVectorEnv(BlockVectorEnv):
         self._release()
 
 
-def _own_cores(num_processes: int) -> Sequence[int | None]:
-    """A core for each child when they fill all cores evenly; otherwise the system places them.
+def _pinned_cores(num_processes: int) -> Sequence[int | None]:
+    """A core for each child if the children fill all cores evenly. Otherwise the scheduler places them.
 
-    With the parent there are then more processes than cores, and the scheduler cannot tell that
-    two children on one core are far worse than a child and the parent.
+    With the parent there are then more processes than cores, and the scheduler cannot tell that two children
+    on one core are far slower than a child and the parent on one core.
     """
     cores = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
     if not cores or num_processes % len(cores):

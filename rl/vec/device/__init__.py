@@ -22,19 +22,21 @@ def make_device_envs(
     """`env` makes a `TorchEnv` or a `TorchSimulator`."""
     num_envs, target = checks.whole("num_envs", num_envs), getattr(env, "target", env)
     simulates = inspect.isclass(target) and issubclass(target, TorchSimulator)
-    make = partial(env, num_envs=num_envs, device=device) if simulates else partial(_rules, env, device)
+    make = (
+        partial(env, num_envs=num_envs, device=device) if simulates else partial(_make_torch_env, env, device)
+    )
     if device.type == "cuda":
-        torch.cuda.init()  # So that its stream is among the env's own.
+        torch.cuda.init()  # CUDA's random stream must exist, to be among the env's streams.
     with Streams() as streams:
         made: Any = make()
-    # No seed is known yet. So if the constructor drew, the first seed builds the env again.
+    # No seed is known yet. If the constructor drew random numbers, the first reset builds the env again.
     rebuild = make if streams.used() else None
     if simulates:
         return SimulatorEnvs(made, num_envs, device, rebuild)
     return AutoresetEnvs(made, num_envs, device, checks.flag("stagger", stagger), rebuild)
 
 
-def _rules(env: Callable[..., Any], device: torch.device) -> TorchEnv:
+def _make_torch_env(env: Callable[..., Any], device: torch.device) -> TorchEnv:
     with device:
         rules = env()
     if not isinstance(rules, TorchEnv):

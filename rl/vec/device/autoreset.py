@@ -21,8 +21,8 @@ from rl.vec.snapshots.calls import find_method, listed, not_restored
 class AutoresetEnvs(DeviceEnvs):
     """A `TorchEnv` with Gymnasium's next-step autoreset, done by masks.
 
-    With `stagger`, each first episode is cut short by a random amount. Otherwise all sub-envs
-    would share one clock, and a short rollout would see only one phase of an episode.
+    With `stagger`, each first episode is cut short by a random amount. Otherwise all sub-envs would reach
+    their time limits together, and a short rollout would see only one phase of an episode.
     """
 
     def __init__(
@@ -39,7 +39,7 @@ class AutoresetEnvs(DeviceEnvs):
         self._attributes: Attributes | None = None
         self._called = False
         self._scan: Scan | None = None
-        self._ahead: list[Tensor] = []  # Uniforms for the next steps, the last first.
+        self._ahead: list[Tensor] = []  # Uniforms already drawn for the next steps, in reverse order.
         self._accelerated: Callable[..., Any] = self._advance
         self._generator, self._host_generator = torch.Generator(device), np.random.default_rng(0)
 
@@ -48,7 +48,7 @@ class AutoresetEnvs(DeviceEnvs):
         return self._env
 
     def _uniforms(self, *counts: int) -> Tensor:
-        """[..., count, env], so that each of an env's draws is one dense column once transposed."""
+        """Draws [*counts, env]. The env axis is last, so that each column of the transpose is contiguous."""
         shape = (*counts, self.spec.num_envs)
         if self._device.type == "cpu":  # Torch's generator would take a third of a step.
             return torch.from_numpy(self._host_generator.random(shape, np.float32))
@@ -99,9 +99,10 @@ class AutoresetEnvs(DeviceEnvs):
         return step
 
     def unroll(self, act: Callable[..., Any], step: Tensors, carry: Tensors, noises: Tensor) -> Any:
-        """A whole rollout in one call: the last step and carry, then the earlier ones and the actions.
+        """Runs a whole rollout in one call. Returns the last step and carry, and the stacked earlier ones.
 
-        None if it cannot be traced. The caller then takes those steps one by one.
+        The stacks also hold the actions. Returns None if the rollout cannot be traced, and the caller then
+        takes the steps one by one.
         """
         uniforms = self._uniforms(len(noises), self._rules.num_uniforms)
         held = self._state, self._clocks, self._finished, step, carry
@@ -115,19 +116,18 @@ class AutoresetEnvs(DeviceEnvs):
     def _scan_step(
         self, held: tuple[Any, ...], draws: list[Tensor], act: Callable[..., Any]
     ) -> tuple[Any, Any]:
+        """One step of `unroll`: act, then advance. `draws` are the policy's noise and the env's uniforms."""
         state, clocks, finished, step, carry = held
         actions, env_actions, next_carry = act(step, carry, draws[0])
-        return (*self._advance(state, clocks, finished, env_actions, draws[1]), next_carry), (
-            step,
-            carry,
-            actions,
-        )
+        advanced = self._advance(state, clocks, finished, env_actions, draws[1])
+        return (*advanced, next_carry), (step, carry, actions)
 
     def _advance(
         self, state: Tensors, clocks: Tensor, finished: Tensor, actions: Tensor, uniforms: Tensor
     ) -> tuple[Tensors, Tensor, Tensor, Tensors]:
-        # A sub-env either starts or advances, so the two can share the draws.
-        fresh, actions = self._rules.start(uniforms.T), self._actions(actions.clone())  # It may write there.
+        # A sub-env either starts or advances, so `start` and `advance` can share the draws.
+        # The actions are cloned, because the env may write into them.
+        fresh, actions = self._rules.start(uniforms.T), self._actions(actions.clone())
         moved, rewards, terminated = self._rules.advance(state, actions, uniforms.T)
         state = {
             name: torch.where(finished.view(-1, *[1] * (field.ndim - 1)), field, moved[name])
@@ -143,9 +143,8 @@ class AutoresetEnvs(DeviceEnvs):
 
     def accelerate(self, wrap: Accelerate) -> None:
         self._accelerated = wrap(self._advance)
-        self._scan = as_scan(
-            wrap, self._scan_step, may_draw=False
-        )  # The env and the policy have different streams.
+        # The env and the policy have different random streams, so the scan must not draw.
+        self._scan = as_scan(wrap, self._scan_step, may_draw=False)
 
     def call(self, method: str, /, *args: Any, **kwargs: Any) -> list[Any]:
         function = find_method(self._env, method)
@@ -184,13 +183,11 @@ class AutoresetEnvs(DeviceEnvs):
             unsaved = self._rebuild is not None and "first_seed" not in state
             return [not_restored("the checkpoint lacks what the env's constructor drew")] if unsaved else []
         self._attributes.load(dict(state["attributes"]))
-        now = scan(self._env)  # What cannot be read is constant by contract, unless a call changed it.
+        # An unreadable attribute counts as constant, unless a `call` may have changed it.
+        now = scan(self._env)
         lost = differences(state["digests"], now.digests()) + (now.opaque if self._called else [])
-        return (
-            [not_restored(f"{listed(lost)}. Keep what changes in the state, or in plain data")]
-            if lost
-            else []
-        )
+        fix = "Keep what changes in the state, or in plain data"
+        return [not_restored(f"{listed(lost)}. {fix}")] if lost else []
 
     def close(self) -> None:
         pass

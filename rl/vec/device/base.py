@@ -18,10 +18,10 @@ from rl.state.env_streams import Streams
 
 
 class DeviceEnvs:
-    """`rebuild` builds the env anew, once its seed is known."""
+    """The base of both kinds. `rebuild`, if given, builds the env again once its seed is known."""
 
     restarts = 0
-    outcomes: dict[int, Outcome] = {}  # noqa: RUF012  They have no infos.
+    outcomes: dict[int, Outcome] = {}  # noqa: RUF012  Batched envs have no infos.
     outcome_keys: Sequence[str] = ()
 
     def __init__(
@@ -39,14 +39,15 @@ class DeviceEnvs:
         if isinstance(env, TorchEnv) and (count := len(env.agents)):
             team = Team(env.agents, (env.observation_space,) * count, (env.action_space,) * count)
             self.spec = EnvSpec.of_team(team, num_envs, env.state_space)
-        self._device, self._action_layout = device, self.spec.action_layout  # Not first made inside a trace.
+        # The cached layout is read here, because its first read must not happen inside a trace.
+        self._device, self._action_layout = device, self.spec.action_layout
         dtypes = self.spec.observation_dtypes | self.spec.state_dtypes
         self._dtypes = {name: getattr(torch, kind.name) for name, kind in dtypes.items()}
         self._no = torch.zeros(num_envs, dtype=torch.bool, device=device)
         self._steps = 0
 
     def _start(self, seed: int, first_seed: int | None = None) -> None:
-        """With the env's own streams in place."""
+        """Seeds the env's global random streams. Call this inside `with self._streams`."""
         if self._first_seed is None:
             self._first_seed = seed if first_seed is None else first_seed
             if self._rebuild is not None:
@@ -88,7 +89,7 @@ class DeviceEnvs:
         return layout.join([part.to(getattr(torch, str(leaf.space.dtype))) for leaf, part in parts])
 
     def _checked(self, step: Tensors) -> Tensors:
-        """Broadcasting would let a wrong shape through in silence."""
+        """Refuses a field of the wrong shape, which broadcasting would otherwise hide."""
         for name, field in step.items():
             leaf = self.spec.observation_fields.get(name) or self.spec.state_fields.get(name)
             by_agent = self.spec.team is not None and name not in self.spec.state_fields
@@ -108,5 +109,5 @@ class DeviceEnvs:
 
 
 def cloned(step: Tensors) -> Tensors:
-    """An env may write each step into the same tensors."""
+    """Copies the fields, because an env may write each step into the same tensors."""
     return {name: field.clone() for name, field in step.items()}

@@ -11,7 +11,7 @@ from rl.vec.device import make_device_envs
 
 
 class EnvsOnHost:
-    """Batched envs for the evaluator, which acts on the CPU. A simulator may need its device."""
+    """Steps the envs on `device`, which a simulator may need, and returns their steps on the CPU."""
 
     def __init__(self, env: Callable[..., Any], device: torch.device, num_envs: int) -> None:
         self._envs, self._device = make_device_envs(env, device, num_envs), device

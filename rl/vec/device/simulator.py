@@ -15,7 +15,7 @@ from rl.vec.tensors.checks import MaskedRewards
 
 
 class SimulatorEnvs(DeviceEnvs):
-    """A `TorchSimulator`. It shows no last observation, so the step into a time-out is masked."""
+    """A `TorchSimulator` shows no episode's last observation, so the step into a time-out is masked."""
 
     def __init__(
         self,
@@ -28,10 +28,10 @@ class SimulatorEnvs(DeviceEnvs):
         self._touched = Touched()
         fix = "Report that end as terminated, or write the env as a TorchEnv."
         self._masked = MaskedRewards(type(simulator).__name__, fix)
-        self._spare_seeds: list[int] | None = None
+        self._pending_reset: list[int] | None = None  # Its seeds, after a restore that had no state.
 
     def reset(self, seeds: list[int]) -> Tensors:
-        self._spare_seeds = None
+        self._pending_reset = None
         with self._streams:
             self._start(seeds[0])
             no, observations = self._no, self._env.reset(seeds[0])
@@ -39,9 +39,9 @@ class SimulatorEnvs(DeviceEnvs):
 
     def step(self, env_actions: Tensor) -> Tensors:
         self._steps += 1
-        if self._spare_seeds is not None:
-            return self.reset(self._spare_seeds)
-        actions = self._actions(env_actions.clone())  # It may keep them, or write into them.
+        if self._pending_reset is not None:
+            return self.reset(self._pending_reset)
+        actions = self._actions(env_actions.clone())  # The simulator may keep or edit its actions.
         with self._streams:
             observations, rewards, terminated, truncated = self._env.step(actions)
         terminated, truncated = terminated.bool(), truncated.bool()
@@ -52,7 +52,7 @@ class SimulatorEnvs(DeviceEnvs):
         self._masked.check(rows)
 
     def accelerate(self, wrap: Accelerate) -> None:
-        """The simulator's speed is its own affair."""
+        """A simulator's step is not compiled."""
 
     def call(self, method: str, /, *args: Any, **kwargs: Any) -> list[Any]:
         function = find_method(self._env, method)
@@ -60,17 +60,17 @@ class SimulatorEnvs(DeviceEnvs):
             return [function(*args, **kwargs)]
 
     def state_dict(self) -> dict[str, Any]:
-        saves = hasattr(self._env, "state_dict") and self._spare_seeds is None
+        saves = hasattr(self._env, "state_dict") and self._pending_reset is None
         with self._streams:
-            own = {"state": self._env.state_dict() if saves else None}
-            return own | self._common_state() | {"touched": self._touched.state_dict(self._env)}
+            saved = {"state": self._env.state_dict() if saves else None}
+            return saved | self._common_state() | {"touched": self._touched.state_dict(self._env)}
 
     def restore(self, state: dict[str, Any], seeds: list[int]) -> list[str]:
         self._steps = state["steps"]
         with self._streams:
             self._start(state.get("seed", seeds[0]), state.get("first_seed"))
             if state["state"] is None:
-                self._spare_seeds = seeds
+                self._pending_reset = seeds
                 return [not_restored(f"{type(self._env).__name__} saved no state. {FIX}")]
             self._env.reset(seeds[0])
             self._env.load_state_dict(state["state"])

@@ -20,9 +20,11 @@ from rl.vec.tensors import VectorTensors
 
 
 def bare_step(pool: Any, limit: int = NO_LIMIT) -> Callable[[np.ndarray], Any] | None:
-    """`pool.step` without infos, if its observation is one array. A `limit` is for a pool that keeps none.
+    """A faster `pool.step` without infos, or None unless the observation is one array and no info is a
+    success.
 
-    It goes by EnvPool's private names, as the Python around them takes longer than a few cheap envs.
+    `limit` is the time limit, for a pool that does not apply one. This uses EnvPool's private names, because
+    its public `step` takes longer than a few cheap envs do.
     """
     keys, ids = list(pool._state_keys), pool.all_env_ids
     if "obs" not in keys or any("success" in key for key in keys):
@@ -65,14 +67,15 @@ class EnvPoolEnvs(VectorTensors):
         limit = min(env.limit, keys["max_episode_steps"] or NO_LIMIT)
         self.time_limit = None if limit == NO_LIMIT else limit
         self._nested = self.spec.action_layout.nested
-        self._spare_seeds: list[int] | None = None
+        self._pending_reset: list[int] | None = None  # Its seeds, after a restore.
 
     def reset(self, seeds: list[int]) -> Tensors:
-        task, self._spare_seeds = self._task, None
+        task, self._pending_reset = self._task, None
         self._pool = make_pool(task.id, task.kwargs, seed=[seed % 2**31 for seed in seeds], **self._settings)
-        self._scores = np.zeros(self.spec.num_envs)  # Of the games in play, where the rewards are shaped.
+        self._scores = np.zeros(self.spec.num_envs)  # Each running game's unshaped return.
         self._ages = np.zeros(self.spec.num_envs, int)  # Steps since the last lost life.
-        self._cut: np.ndarray | None = None  # The sub-envs that we cut off, and the pool would go on with.
+        # The sub-envs that reached our time limit, which the pool would not reset.
+        self._cut: np.ndarray | None = None
         reads_infos = self.outcome_keys or self._info_shapes or self._shaped or task.family == "minigrid"
         outlasts = self._pool.config["max_episode_steps"] > task.limit or task.limit == NO_LIMIT
         bare = outlasts and not reads_infos and not self._nested and bare_step(self._pool, task.limit)
@@ -81,8 +84,8 @@ class EnvPoolEnvs(VectorTensors):
 
     def step(self, env_actions: torch.Tensor) -> Tensors:
         self._steps += 1
-        if self._spare_seeds is not None:
-            return self.reset(self._spare_seeds)
+        if self._pending_reset is not None:
+            return self.reset(self._pending_reset)
         actions = (env_actions if self._upload is None else env_actions.cpu()).numpy()[:, 0]
         step = self._step(actions) if self._cut is None else self._full_step(actions)
         observations, rewards, terminated, truncated, infos = step
@@ -97,22 +100,22 @@ class EnvPoolEnvs(VectorTensors):
         observations, rewards, terminated, truncated, infos = self._stepped_or_reset(actions)
         if "terminated" in infos:
             terminated = terminated | (infos["terminated"] != 0)
-        if task.family == "minigrid":  # It pays only for a termination.
+        if task.family == "minigrid":  # MiniGrid gives a reward only at a termination.
             terminated = terminated | (rewards != 0)
         if task.horizon:
             used = infos["elapsed_step"].astype(np.float32) / np.float32(task.horizon)
             rewards = np.where(rewards > 0, 1 - 0.9 * used, rewards)
         truncated = truncated | (infos["elapsed_step"] >= task.limit)
         if self._by_life and self.spec.frame_stack:
-            self._forget_last_life(observations)
+            self._restart_frame_stacks(observations)
         if self._shaped:
             over, scores = truncated | (infos["terminated"] != 0), self._scores + infos["reward"]
             infos |= {UNSHAPED_RETURN: scores, f"_{UNSHAPED_RETURN}": over}
             self._scores = np.where(over, 0, scores)
         return observations, rewards, terminated, truncated, infos
 
-    def _forget_last_life(self, stacks: np.ndarray) -> None:
-        """EnvPool keeps its frames, where any other episode's first frame is repeated."""
+    def _restart_frame_stacks(self, stacks: np.ndarray) -> None:
+        """Overwrites the frames from before a lost life with the new life's first frame, as after a reset."""
         self._ages = np.where(self._finished, 0, self._ages + 1)
         for index in np.flatnonzero(self._ages < stacks.shape[1] - 1):
             start = -1 - self._ages[index]
@@ -140,7 +143,7 @@ class EnvPoolEnvs(VectorTensors):
         return {"steps": self._steps}
 
     def restore(self, state: dict[str, Any], seeds: list[int]) -> list[str]:
-        self._steps, self._spare_seeds = state["steps"], seeds
+        self._steps, self._pending_reset = state["steps"], seeds
         return [not_restored("EnvPool saves no state, and starts new episodes")]
 
     def close(self) -> None:
@@ -148,7 +151,7 @@ class EnvPoolEnvs(VectorTensors):
 
 
 def _joined(one: Any, other: Any, order: np.ndarray) -> Any:
-    """Two nests of batches as one, with its rows in this order."""
+    """Concatenates two nested batches, and puts the rows in this order."""
     if isinstance(one, dict):
         return {key: _joined(one[key], other[key], order) for key in one}
     if isinstance(one, tuple):

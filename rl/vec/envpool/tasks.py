@@ -1,7 +1,7 @@
-"""The keys that make EnvPool play the episodes of `vec=sync`.
+"""The settings that make EnvPool play the same episodes as `vec=sync`.
 
-EnvPool has one flag for any end, and calls every end on the last allowed step a time-out, even a fall.
-So where no info tells the two apart, it is allowed one step more, and the time limit is ours to keep.
+EnvPool has one flag for any end, and reports every end on the last allowed step as a time-out, even a fall.
+So unless an info tells the two apart, EnvPool is allowed one more step, and Manyfold applies the time limit.
 """
 
 from collections.abc import Mapping
@@ -17,7 +17,8 @@ with needs_extra("vec=envpool", "envpool"):
 NO_LIMIT = 2**31 - 1
 _LIMIT = "max_episode_steps"
 _SIZES = (_LIMIT, "frame_skip", "frame_stack", "stack_num", "img_height", "img_width", "noop_max")
-# Their games end at a fixed count, which EnvPool reports as a time-out only if its own limit is the same.
+# These games end after a fixed number of steps. EnvPool reports that as a time-out only under its default
+# limit.
 _FIXED_LENGTH = ("procgen", "gfootball", "LevelBasedForaging")
 
 
@@ -26,7 +27,7 @@ class PoolTask(NamedTuple):
     family: str  # Such as atari or mujoco.gym.
     kwargs: dict[str, Any]  # As EnvPool is given them.
     limit: int = NO_LIMIT  # The step at which we cut an episode off.
-    horizon: int = 0  # MiniGrid's own limit, by which it scales a success's reward.
+    horizon: int = 0  # MiniGrid's step limit, by which it scales the reward for a success.
 
 
 def make_pool(id: str, kwargs: Mapping[str, Any], **settings: Any) -> Any:
@@ -34,7 +35,7 @@ def make_pool(id: str, kwargs: Mapping[str, Any], **settings: Any) -> Any:
 
 
 def pool_task(id: str, kwargs: Mapping[str, Any], stored: bool = False) -> PoolTask:
-    """`stored` is true for a run that has begun, which goes on with a key that has no effect."""
+    """`stored` is true for a run that has begun. Such a run may keep the keys that a new run refuses."""
     if id not in (known := envpool.list_all_envs()):
         raise ConfigError(f"EnvPool has no {id}. {suggestion(id, known, most=0)} Or use vec=subproc.")
     spec, family = envpool.make_spec(id), registry.specs[id][0].removeprefix("envpool.")
@@ -42,17 +43,20 @@ def pool_task(id: str, kwargs: Mapping[str, Any], stored: bool = False) -> PoolT
     kwargs = _checked(id, kwargs, defaults)
     if not stored:
         _refuse_unscored(id, family, kwargs)
-    keys, own = defaults | kwargs, defaults[_LIMIT]
+    keys, default_limit = defaults | kwargs, defaults[_LIMIT]
     if "info:terminated" in spec.state_array_spec:
         return PoolTask(id, family, kwargs)
     if family == "highway":
         limit = min(keys["duration"] * keys["policy_frequency"], kwargs.get(_LIMIT, NO_LIMIT))
         return PoolTask(id, family, kwargs | {"duration": keys["duration"] + 1, _LIMIT: NO_LIMIT}, limit)
-    if own == 0 or any(name in f"{family}.{id}" for name in _FIXED_LENGTH):  # BabyAI's is set by each level.
-        return PoolTask(id, family, kwargs | {_LIMIT: own}, kwargs.get(_LIMIT, NO_LIMIT))
+    # A default of 0 is BabyAI's, whose levels each set a limit.
+    if default_limit == 0 or any(name in f"{family}.{id}" for name in _FIXED_LENGTH):
+        return PoolTask(id, family, kwargs | {_LIMIT: default_limit}, kwargs.get(_LIMIT, NO_LIMIT))
     limit = keys[_LIMIT]
-    if family == "minigrid":  # A shorter limit leaves its rewards alone, as Gymnasium's TimeLimit does.
-        return PoolTask(id, family, kwargs | {_LIMIT: max(own, limit) + 1}, limit, max(own, limit))
+    if family == "minigrid":  # As with Gymnasium's TimeLimit, a shorter limit must not change the rewards.
+        return PoolTask(
+            id, family, kwargs | {_LIMIT: max(default_limit, limit) + 1}, limit, max(default_limit, limit)
+        )
     return PoolTask(id, family, kwargs | {_LIMIT: min(limit + 1, NO_LIMIT)}, limit)
 
 

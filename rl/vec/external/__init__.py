@@ -1,4 +1,4 @@
-"""`vec=external`: a vector env that is not ours, in any autoreset mode."""
+"""`vec=external`: any Gymnasium vector env that the user supplies, in any autoreset mode."""
 
 import contextlib
 import copy
@@ -25,28 +25,29 @@ from rl.envs.wrappers import frame_stack
 from rl.state.env_streams import Streams
 from rl.vec.backends.base import BlockVectorEnv
 from rl.vec.backends.infos import detached
-from rl.vec.external.final_steps import MaskOption, as_columns, entry, of_the_step, overlaid
-from rl.vec.external.gymnasium_patches import copying_in_children, keep_what_is_given
+from rl.vec.external.final_steps import MaskOption, as_columns, entry, infos_before_reset, overlaid
+from rl.vec.external.gymnasium_patches import patch_vector_env, patching_async_children
 from rl.vec.snapshots.calls import FIX, not_restored
 from rl.vec.tensors import VectorTensors
 from rl.vec.tensors.checks import MaskedRewards
 from rl.vec.tensors.from_infos import info_fields
 
-_OF_SINGLE_ENVS = (SyncVectorEnv, gymnasium.vector.AsyncVectorEnv, BlockVectorEnv)
+_MADE_OF_SINGLE_ENVS = (SyncVectorEnv, gymnasium.vector.AsyncVectorEnv, BlockVectorEnv)
 _STATELESS = (wrappers.ClipAction, wrappers.RescaleAction, wrappers.ClipReward, wrappers.FlattenObservation)
 
 
 def autoreset_mode_of(value: Any) -> AutoresetMode:
-    """By any of its spellings, such as SameStep or same_step."""
+    """The mode for any of its spellings, such as SameStep or same_step."""
     modes = {mode.name.lower(): mode for mode in AutoresetMode}
     spelt = {spelling: name for name, mode in modes.items() for spelling in (mode, mode.value, mode.name)}
     return modes[checks.one_of("autoreset_mode", spelt.get(value, value), modes)]
 
 
 class ExternalEnvs(VectorTensors):
-    """`env(num_envs=...)` makes the vector env. `autoreset_mode` is for one that does not state its own.
+    """`env(num_envs=...)` makes the vector env. Give `autoreset_mode` if the vector env does not state one.
 
-    One that is reset within the step, by itself or by us, gives rows with `final` fields.
+    With same-step or disabled autoreset, an episode's last observation has no row, so the rows have `final`
+    fields.
     """
 
     restarts = 0
@@ -56,7 +57,7 @@ class ExternalEnvs(VectorTensors):
     ) -> None:
         wanted = None if autoreset_mode is None else autoreset_mode_of(autoreset_mode)
         self._streams = Streams()
-        with self._streams, copying_in_children(), needs_older_mujoco():
+        with self._streams, patching_async_children(), needs_older_mujoco():
             self._vec: Any = env(num_envs=checks.whole("num_envs", num_envs))
         try:
             self._check(num_envs, wanted)
@@ -64,7 +65,7 @@ class ExternalEnvs(VectorTensors):
             getattr(self._vec, "close", bool)()
             raise
         vec, finals = self._vec, self._mode is not AutoresetMode.NEXT_STEP
-        keep_what_is_given(vec.unwrapped)
+        patch_vector_env(vec.unwrapped)
         stacks = set(map(frame_stack, vec.envs)) if type(vec) is SyncVectorEnv and not finals else set()
         spaces = vec.single_observation_space, vec.single_action_space
         stack = stacks.pop() if len(stacks) == 1 else None
@@ -72,7 +73,7 @@ class ExternalEnvs(VectorTensors):
         self.time_limit = time_limit(vec.unwrapped) or _inner_time_limit(vec.unwrapped)
         fix = "Use next-step autoreset, give info['final_obs'] as observations are given, or terminate there."
         self._masked = MaskedRewards(self._name, fix) if self._mode is AutoresetMode.SAME_STEP else None
-        self._spare_seeds: list[int] | None = None
+        self._pending_reset: list[int] | None = None  # Its seeds, after a restore that had no state.
         self._probed = self._wrapper_changes = False
         self._reset_keys: set[str] = set()
 
@@ -98,29 +99,32 @@ class ExternalEnvs(VectorTensors):
                 f"{self._name} states the autoreset mode {mode.value}. Leave out vec.autoreset_mode."
             )
         self._mode = mode
-        every = [vec]
-        while isinstance(every[-1], gymnasium.vector.VectorWrapper):
-            every.append(every[-1].env)
-        refuse_running_statistics(every + _inner_layers(vec.unwrapped), strict=True)
-        self._saver: Any = next(layer for layer in every if type(layer) not in _STATELESS)
+        stack = [vec]
+        while isinstance(stack[-1], gymnasium.vector.VectorWrapper):
+            stack.append(stack[-1].env)
+        refuse_running_statistics(stack + _inner_layers(vec.unwrapped), strict=True)
+        self._saver: Any = next(layer for layer in stack if type(layer) not in _STATELESS)
 
-    def _seeded(self, vec: Any, seeds: list[int]) -> Any:
-        each = isinstance(vec.unwrapped, _OF_SINGLE_ENVS)
+    def _seeded_reset(self, vec: Any, seeds: list[int]) -> Any:
+        each = isinstance(vec.unwrapped, _MADE_OF_SINGLE_ENVS)
         with self._streams:
             self._streams.seed(seeds[0])
             observations, infos = vec.reset(seed=seeds if each else seeds[0] % 2**31)
         return copy.deepcopy(observations), as_columns(infos)
 
     def _probe(self, seeds: list[int]) -> None:
-        """Finds out by resets whether it follows its seed, and whether its `final_obs` can be believed."""
+        """Resets a few times, to learn whether the env follows its seed and whether wrappers change its
+        observations.
+        """
         vec, self._probed = self._vec, True
-        (first, infos), (second, _) = (self._seeded(vec, seeds) for _ in range(2))
+        (first, infos), (second, _) = (self._seeded_reset(vec, seeds) for _ in range(2))
         self._reset_keys = set(infos)
         if not data_equivalence(self._copied(first), self._copied(second), exact=True):
             warn_once(f"{self._name} does not follow its seed, so this run cannot be repeated.")
         elif self._mode is AutoresetMode.SAME_STEP and vec is not vec.unwrapped:
-            inner, self._wrapper_changes = self._seeded(vec.unwrapped, seeds)[0], True
-            with contextlib.suppress(ConfigError):  # It does not even fit the wrapper's space.
+            inner, self._wrapper_changes = self._seeded_reset(vec.unwrapped, seeds)[0], True
+            # The inner observation may not even fit the wrapper's space.
+            with contextlib.suppress(ConfigError):
                 self._wrapper_changes = not data_equivalence(
                     self._copied(first), self._copied(inner), exact=True
                 )
@@ -128,13 +132,13 @@ class ExternalEnvs(VectorTensors):
     def reset(self, seeds: list[int]) -> Tensors:
         if not self._probed:
             self._probe(seeds)
-        observations, infos = self._seeded(self._vec, seeds)
-        self._spare_seeds = None
+        observations, infos = self._seeded_reset(self._vec, seeds)
+        self._pending_reset = None
         arrays = self._first_arrays(self._copied(observations), infos)
         return self._tensors(arrays | self._finals({}, infos) if self.spec.finals else arrays)
 
     def _copied(self, observations: Any) -> Any:
-        """It may write its next step into the same arrays, or give tensors."""
+        """Copies the observations into new arrays. The vector env may reuse its arrays, or give tensors."""
         layout, count = self.spec.layout, self.spec.num_envs
         try:
             parts = zip(layout.leaves, layout.split(observations), strict=True)
@@ -142,7 +146,7 @@ class ExternalEnvs(VectorTensors):
         except MisfitError as misfit:
             raise ConfigError(f"{self._name} gave a batch that does not fit: observation{misfit}.") from None
 
-    def _stepped(self, actions: Any) -> Any:
+    def _step_vec(self, actions: Any) -> Any:
         with self._streams:
             observations, *outcome, infos = self._vec.step(actions)
         rewards, terminated, truncated = (as_array(each).reshape(self.spec.num_envs) for each in outcome)
@@ -151,11 +155,11 @@ class ExternalEnvs(VectorTensors):
 
     def step(self, env_actions: torch.Tensor) -> Tensors:
         self._steps += 1
-        if self._spare_seeds is not None:
-            return self.reset(self._spare_seeds)
+        if self._pending_reset is not None:
+            return self.reset(self._pending_reset)
         actions, layout = env_actions.cpu().numpy()[:, 0], self.spec.action_layout
         actions = layout.from_flat(actions.copy()) if layout.nested else actions.astype(layout.space.dtype)
-        observations, rewards, terminated, truncated, infos = self._stepped(actions)
+        observations, rewards, terminated, truncated, infos = self._step_vec(actions)
         ended = terminated | truncated
         if self._mode is AutoresetMode.NEXT_STEP:
             first, self._finished = self._finished, ended
@@ -165,10 +169,10 @@ class ExternalEnvs(VectorTensors):
         last, last_infos, timeouts = observations, infos, np.flatnonzero(truncated & ~terminated).tolist()
         if self._mode is AutoresetMode.SAME_STEP:
             last = self._final_observations(infos) if timeouts else None
-            last_infos = of_the_step(infos, ended, self._reset_keys)
+            last_infos = infos_before_reset(infos, ended, self._reset_keys)
         elif ended.any():
             last_infos = detached(infos)
-            observations, infos = self._partly_reset(observations, ended)
+            observations, infos = self._reset_ended(observations, ended)
             infos = overlaid(last_infos, infos, ended)
         finals = {} if last is None else {index: entry(last, index, self.spec.layout) for index in timeouts}
         self._note_outcomes(last_infos, ended)
@@ -191,10 +195,10 @@ class ExternalEnvs(VectorTensors):
         super().check(rows)
         if self._masked is not None:
             self._masked.check(rows)
-            if rows[FINAL].any():  # It gives its last observations, so nothing is masked.
+            if rows[FINAL].any():  # The env gives its last observations, so nothing is masked.
                 self._masked = None
 
-    def _partly_reset(self, before: Any, ended: np.ndarray) -> tuple[Any, dict[str, Any]]:
+    def _reset_ended(self, before: Any, ended: np.ndarray) -> tuple[Any, dict[str, Any]]:
         with self._streams:
             observations, infos = self._vec.reset(options=MaskOption(reset_mask=ended.copy()))
         observations, split = self._copied(observations), self.spec.layout.split
@@ -208,6 +212,7 @@ class ExternalEnvs(VectorTensors):
         return observations, as_columns(infos)
 
     def _finals(self, observations: dict[int, Any], infos: dict[str, Any]) -> dict[str, np.ndarray]:
+        """The `final` fields, from the last observations of the sub-envs that timed out."""
         spec = self.spec
         known = np.zeros((spec.num_envs, 1), np.bool_)
         fields = {
@@ -226,19 +231,21 @@ class ExternalEnvs(VectorTensors):
         return fields | {FINAL: known} | {f"{FINAL}.{name}": field for name, field in of_infos.items()}
 
     def call(self, method: str, /, *args: Any, **kwargs: Any) -> list[Any]:
-        """A method of the vector env itself, with one result, or else of its sub-envs."""
+        """Calls the vector env's method, which gives one result, or else the method of each sub-env."""
         with self._streams:
-            if callable(own := getattr(self._vec, method, None)):
-                return [own(*args, **kwargs)]
+            if callable(function := getattr(self._vec, method, None)):
+                return [function(*args, **kwargs)]
             if not hasattr(self._vec.unwrapped, "call"):
                 raise ConfigError(f"{self._name} has no method {method!r}, and cannot call its sub-envs.")
             return list(self._vec.unwrapped.call(method, *args, **kwargs))
 
     def state_dict(self) -> dict[str, Any]:
         with self._streams:
-            saves = saves_itself(self._saver) and self._spare_seeds is None
-            own = {"state": self._saver.state_dict(), "streams": self._streams.state_dict()} if saves else {}
-        return own | {
+            saves = saves_itself(self._saver) and self._pending_reset is None
+            saved = (
+                {"state": self._saver.state_dict(), "streams": self._streams.state_dict()} if saves else {}
+            )
+        return saved | {
             "steps": self._steps,
             "finished": self._finished,
             "successes": list(self._successes.open.items()),
@@ -247,7 +254,7 @@ class ExternalEnvs(VectorTensors):
     def restore(self, state: dict[str, Any], seeds: list[int]) -> list[str]:
         self._steps = state["steps"]
         if "state" not in state:
-            self._spare_seeds = seeds
+            self._pending_reset = seeds
             return [
                 not_restored(f"{type(self._saver).__name__} saves no state, and starts new episodes. {FIX}")
             ]
@@ -260,15 +267,15 @@ class ExternalEnvs(VectorTensors):
         return []
 
     def close(self) -> None:
-        with self._streams, contextlib.suppress(Exception):  # One that has failed may fail again.
+        with self._streams, contextlib.suppress(Exception):  # A vector env that has failed may fail again.
             self._vec.close()
 
 
 def _inner_layers(vec: Any) -> list[Any]:
-    """Its first sub-env's. Of one in another process, only Gymnasium's statistics can be found."""
+    """The first sub-env's layers. If it is in another process, only refuses Gymnasium's normalisers."""
     if hasattr(vec, "envs"):
         return list(layers(vec.envs[0]))
-    if isinstance(vec, _OF_SINGLE_ENVS) and any(vec.call("has_wrapper_attr", "update_running_mean")):
+    if isinstance(vec, _MADE_OF_SINGLE_ENVS) and any(vec.call("has_wrapper_attr", "update_running_mean")):
         what = "observation" if any(vec.call("has_wrapper_attr", "obs_rms")) else "reward"
         if any(vec.get_attr("update_running_mean")):
             raise ConfigError(statistics_message(f"Normalize{what.title()}", what))
@@ -276,8 +283,10 @@ def _inner_layers(vec: Any) -> list[Any]:
 
 
 def _inner_time_limit(vec: Any) -> int | None:
-    """Its first sub-env's. Of one in another process, only Gymnasium's `TimeLimit` can be found."""
+    """The first sub-env's time limit. In another process, only Gymnasium's `TimeLimit` can be found."""
     if hasattr(vec, "envs"):
         return time_limit(vec.envs[0])
-    limited = isinstance(vec, _OF_SINGLE_ENVS) and all(vec.call("has_wrapper_attr", "_max_episode_steps"))
+    limited = isinstance(vec, _MADE_OF_SINGLE_ENVS) and all(
+        vec.call("has_wrapper_attr", "_max_episode_steps")
+    )
     return vec.get_attr("_max_episode_steps")[0] if limited else None

@@ -1,4 +1,4 @@
-"""Telling an episode's last step from the reset that an outside vector env joins to it."""
+"""Separates an episode's last step from the reset that an external vector env merges into it."""
 
 from collections.abc import Container
 from typing import Any
@@ -17,26 +17,33 @@ def entry(batch: Any, index: int, layout: Layout) -> Any:
 
 
 def as_columns(infos: Any) -> dict[str, Any]:
-    """From one dict for each sub-env, as `DictInfoToList` and Gymnasium before 1.0 give."""
+    """Infos in Gymnasium's vector format, also from a list of dicts, as `DictInfoToList` gives."""
     if isinstance(infos, dict):
         return infos
     return merged([(index, info) for index, info in enumerate(infos) if info], len(infos))
 
 
-def of_the_step(infos: dict[str, Any], ended: np.ndarray, reset_keys: Container[str]) -> dict[str, Any]:
-    """From a same-step env's infos. A key that no reset gives is a vector wrapper's, and of the step."""
+def infos_before_reset(
+    infos: dict[str, Any], ended: np.ndarray, reset_keys: Container[str]
+) -> dict[str, Any]:
+    """The infos of the step itself, where same-step autoreset has replaced them with the reset's.
+
+    A key that no reset gives comes from a vector wrapper, and belongs to the step.
+    """
     if infos.get("final_info") is None:
         return infos
     last = as_columns(infos["final_info"])
-    own = {key: value for key, value in infos.items() if key.lstrip("_") not in ("final_obs", "final_info")}
-    return overlaid(own, {key: value for key, value in own.items() if key not in reset_keys} | last, ended)
+    outer = {key: value for key, value in infos.items() if key.lstrip("_") not in ("final_obs", "final_info")}
+    return overlaid(
+        outer, {key: value for key, value in outer.items() if key not in reset_keys} | last, ended
+    )
 
 
 def overlaid(infos: dict[str, Any], others: dict[str, Any], where: np.ndarray) -> dict[str, Any]:
-    """`others` for the sub-envs that `where` marks, and `infos` for the rest."""
+    """Takes `others` for the sub-envs that `where` marks, and `infos` for the rest."""
     found: dict[str, Any] = {}
     for key in (key for key in infos | others if not (key.startswith("_") and key[1:] in infos | others)):
-        masks = [own.get(f"_{key}", np.full(len(where), key in own)) for own in (infos, others)]
+        masks = [source.get(f"_{key}", np.full(len(where), key in source)) for source in (infos, others)]
         found[f"_{key}"] = np.where(where, masks[1], masks[0])
         if key not in infos or key not in others:
             found[key] = (infos | others)[key]
@@ -48,7 +55,9 @@ def overlaid(infos: dict[str, Any], others: dict[str, Any], where: np.ndarray) -
 
 
 class MaskOption(dict[str, Any]):
-    """Gymnasium pops `reset_mask`, and its vector wrappers would then reset every sub-env's counts."""
+    """Options that keep `reset_mask` when Gymnasium pops it. Vector wrappers would reset all sub-envs'
+    counts.
+    """
 
     def pop(self, key: str, *default: Any) -> Any:
         return self.get(key, *default)

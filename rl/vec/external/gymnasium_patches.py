@@ -1,7 +1,7 @@
-"""Gymnasium's own vector envs, made to keep what their sub-envs give.
+"""Patches two ways in which Gymnasium's `SyncVectorEnv` and `AsyncVectorEnv` lose what a sub-env gave.
 
-With same-step autoreset they hold on to an episode's last observation and info while they reset the env,
-which may write into both. And an info's column takes the type of its first value, so 0.7 after 0 becomes 0.
+With same-step autoreset, they keep an episode's last observation and info uncopied while the env resets, and
+the env may write into both. And an info's column takes the type of its first value, so 0.7 after 0 becomes 0.
 """
 
 import contextlib
@@ -20,8 +20,8 @@ _PACKING = threading.RLock()
 
 
 @contextlib.contextmanager
-def copying_in_children() -> Iterator[None]:
-    """Around whatever may build an `AsyncVectorEnv`, whose sub-envs are out of reach afterwards."""
+def patching_async_children() -> Iterator[None]:
+    """Patches the sub-envs of any `AsyncVectorEnv` built inside. They are out of reach once it is built."""
     module: Any = async_vector_env
     with _PACKING:
         pack = module.CloudpickleWrapper
@@ -32,13 +32,13 @@ def copying_in_children() -> Iterator[None]:
             module.CloudpickleWrapper = pack
 
 
-def keep_what_is_given(vec: Any) -> None:
-    """`vec` is unwrapped."""
+def patch_vector_env(vec: Any) -> None:
+    """Patches an unwrapped vector env in place, if it is one of Gymnasium's."""
     if isinstance(vec, SyncVectorEnv) and vec.autoreset_mode is AutoresetMode.SAME_STEP:
         for env in vec.envs:
             _copy_last_steps(env)
     if isinstance(vec, (SyncVectorEnv, AsyncVectorEnv)):
-        vars(vec)["_add_info"] = partial(_add_info_whole, vec._add_info)
+        vars(vec)["_add_info"] = partial(_add_info_promoted, vec._add_info)
 
 
 def _made_in_child(make: Callable[[], Any]) -> Any:
@@ -46,7 +46,7 @@ def _made_in_child(make: Callable[[], Any]) -> Any:
 
 
 def _copy_last_steps(env: Any) -> Any:
-    """In place, so that whoever holds the env finds its attributes as before."""
+    """Patches `step` in place. A wrapper would hide the env's attributes from code that holds the env."""
     env.step = partial(_step, env.step)
     return env
 
@@ -58,7 +58,7 @@ def _step(step: Callable[[Any], Any], action: Any) -> Any:
     return result
 
 
-def _add_info_whole(
+def _add_info_promoted(
     add: Callable[..., Any], columns: dict[str, Any], info: dict[str, Any], index: int
 ) -> Any:
     for key, value in info.items():

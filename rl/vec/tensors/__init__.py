@@ -21,7 +21,7 @@ from rl.vec.tensors.from_infos import Successes, info_fields, outcomes
 
 
 class VectorTensors:
-    """What our own vector envs and those from outside share."""
+    """The base of `HostEnvs`, `EnvPoolEnvs` and `ExternalEnvs`: turns their steps into checked tensors."""
 
     def __init__(self, spec: EnvSpec, device: torch.device) -> None:
         self.spec = spec
@@ -30,7 +30,7 @@ class VectorTensors:
         self.time_limit: int | None = None
         self._successes = Successes()
         self._info_shapes: InfoShapes = {}
-        self._infos: dict[str, Any] = {}  # The last step's.
+        self._infos: dict[str, Any] = {}  # The last step's infos.
         self._upload = None if device.type == "cpu" else _Upload(device)
         self._finished = np.zeros(spec.num_envs, np.bool_)
         self._dtypes = list(spec.observation_dtypes.items())
@@ -43,6 +43,7 @@ class VectorTensors:
         self._info_shapes = shapes
 
     def _first_arrays(self, observations: Any, infos: Any) -> dict[str, np.ndarray]:
+        # Only a warning: in Gymnasium's API every action of the space is legal, and Taxi is scored unmasked.
         if MASK in infos and self.spec.mask_field is None:
             warn_once(
                 f"The env gives info[{MASK!r}], which is not used. "
@@ -62,6 +63,7 @@ class VectorTensors:
     def _arrays(
         self, observations: Any, rewards: np.ndarray, terminated: Any, truncated: Any, first: Any, infos: Any
     ) -> dict[str, np.ndarray]:
+        """A step's fields, [env, agent, ...]."""
         if self._infos or self._successes.open:
             self._successes.step(self._infos, first, terminated, truncated, self.outcomes)
         if self._steps < WATCHED_STEPS:
@@ -78,7 +80,7 @@ class VectorTensors:
             parts = self.spec.layout.split(observations) if self.spec.layout.nested else (observations,)
             for (name, dtype), part in zip(self._dtypes, parts, strict=True):
                 arrays[name] = part.astype(dtype, copy=False)[:, None]
-        for name in self._floats:  # Checked at once, before an action made from it can upset the env.
+        for name in self._floats:  # Checked at every step, before a NaN action can upset the env.
             if not isfinite(np.vdot(array := arrays[name], array)):
                 refuse_non_finite({n: torch.from_numpy(a[None]) for n, a in arrays.items()}, self._steps)
         if self._info_shapes:
@@ -91,7 +93,7 @@ class VectorTensors:
         return dict(zip(arrays, map(torch.from_numpy, arrays.values()), strict=True))
 
     def _team_arrays(self, step: dict[str, Any], first: np.ndarray) -> dict[str, np.ndarray]:
-        """From the observation of a `TeamEnv`."""
+        """Unpacks the observation of a `TeamEnv` into a step's fields."""
         spec = self.spec
         arrays = {name: step[name].astype(np.bool_) for name in FLAGS}
         arrays |= {"rewards": step["rewards"], "first": first[:, None].repeat(spec.num_agents, 1)}
@@ -103,7 +105,7 @@ class VectorTensors:
         }
 
     def check(self, rows: Tensors) -> None:
-        """The rest was checked as each step came."""
+        """Only precision is left to check. NaN and infinity were refused at each step."""
         self._precision.check()
 
     def accelerate(self, wrap: Accelerate) -> None:

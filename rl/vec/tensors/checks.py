@@ -11,11 +11,14 @@ from rl.core.rows import Tensors, real_steps, valid_or_timed_out
 from rl.core.spec import EnvSpec
 
 WATCHED_STEPS = 64
-_FAR = 4096.0  # Nearer to 0, float32 loses no change of a size that networks would notice.
+_FAR = 4096.0  # Nearer to 0 than this, float32 loses no change that a network would notice.
 
 
 class Precision:
-    """A space's bounds may not tell, so `watch` takes the observations of the first `WATCHED_STEPS`."""
+    """Refuses float64 observations whose changes are too small for float32, in which training stores them.
+
+    A space's bounds may not show this, so `watch` takes the observations of the first `WATCHED_STEPS` steps.
+    """
 
     def __init__(self, spec: EnvSpec) -> None:
         self._spec, self._steps = spec, 0
@@ -30,7 +33,8 @@ class Precision:
         parts = spec.layout.split(observations["agents"] if spec.team else observations)
         for (name, leaf), part in zip(spec.observation_fields.items(), parts, strict=True):
             if name in self._ranges:
-                values = np.where(part == 0, np.nan, part).reshape(-1, *leaf.space.shape or ())  # Padding.
+                # Zeros may be a team's padding, so they are left out.
+                values = np.where(part == 0, np.nan, part).reshape(-1, *leaf.space.shape or ())
                 least, most = self._ranges[name]
                 self._ranges[name] = (
                     np.fmin(least, np.fmin.reduce(values)),
@@ -43,7 +47,7 @@ class Precision:
         while self._ranges:
             name, (least, most) = self._ranges.popitem()
             size, spread = np.abs(most), most - least
-            # More than float64's own rounding, and less than a few of float32's steps.
+            # The spread is above float64's rounding error, and below a few float32 steps.
             merged = np.ravel((size > _FAR) & (spread > 1e-14 * size) & (spread < 2.0**-21 * size))
             if merged.any():
                 at = merged.argmax()
@@ -54,17 +58,19 @@ class Precision:
                 )
 
 
-_ENOUGH = 10  # Fewer may be a rare reward that happened to come on a last step.
+_MOST_OUTLIERS = 10  # Fewer such rewards may be rare ones that came on a last step by chance.
 
 
 class MaskedRewards:
-    """Leaving such a step out costs one sample, if it is a step like any other. If the env pays for the
-    time-out itself, it costs the task. So this stops the run once those rewards lie far outside all others.
+    """Watches the rewards of time-outs whose last observation is unknown. No agent learns from those steps.
+
+    Masking an ordinary step costs one sample. But if the env rewards the time-out itself, masking it changes
+    the task. So the run stops once such rewards lie far outside all others.
     """
 
     def __init__(self, env: str, fix: str) -> None:
         self._env, self._fix = env, fix
-        self._low, self._high, self._unlike = math.inf, -math.inf, 0
+        self._low, self._high, self._outliers = math.inf, -math.inf, 0
 
     def check(self, rows: Tensors) -> None:
         rewards, learned = rows["rewards"][1:], valid_or_timed_out(rows)
@@ -76,11 +82,11 @@ class MaskedRewards:
 
     def _count(self, masked: Tensor) -> None:
         margin = max(self._high - self._low, 0)
-        unlike = masked[(masked < self._low - margin) | (masked > self._high + margin)]
-        self._unlike += int(unlike.count_nonzero())  # To miss a reward of 0 loses nothing.
-        if self._unlike >= _ENOUGH:
+        outliers = masked[(masked < self._low - margin) | (masked > self._high + margin)]
+        self._outliers += int(outliers.count_nonzero())  # Missing a reward of 0 loses nothing.
+        if self._outliers >= _MOST_OUTLIERS:
             raise TrainingError(
-                f"{self._env} pays rewards at its time-outs, such as {unlike[unlike != 0][0]:g}, that no "
+                f"{self._env} pays rewards at its time-outs, such as {outliers[outliers != 0][0]:g}, that no "
                 "other step comes near. They cannot be learned from without the episode's last observation. "
                 f"{self._fix}"
             )

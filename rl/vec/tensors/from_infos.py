@@ -12,42 +12,42 @@ from rl.core.outcomes import SUCCESS_KEYS, SUCCESS_ONCE_RATE, SUCCESS_RATE, UNSH
 from rl.core.spec import EnvSpec
 from rl.envs.checks.api import BreachError, numbers
 
-_UNASKED = {"success": SUCCESS_RATE, "is_success": SUCCESS_RATE, UNSHAPED_RETURN: UNSHAPED_RETURN}
+_ALWAYS_READ = {"success": SUCCESS_RATE, "is_success": SUCCESS_RATE, UNSHAPED_RETURN: UNSHAPED_RETURN}
 
 
 def info_fields(infos: dict[str, Any], shapes: InfoShapes, spec: EnvSpec) -> dict[str, np.ndarray]:
-    """[env, agent, ...] from a vector env's infos, and NaN where a sub-env gave none."""
+    """A field [env, agent, ...] for each key of `shapes`, with NaN where a sub-env gave no value."""
     fields = {}
     for key, shape in shapes.items():
         fields[INFO + key] = field = np.full((spec.num_envs, spec.num_agents, *shape), np.nan, np.float32)
         if key not in infos:
             continue
         values, given = infos[key], np.asarray(infos.get(f"_{key}", np.ones(spec.num_envs, bool)))
-        if f"__{key}" in infos:  # It has taken the place of the mask.
+        if f"__{key}" in infos:  # A sub-env's `_key` has replaced the mask of `key`.
             cause = f"gave info[{'_' + key!r}], which hides who gave info[{key!r}]. Rename one."
             raise SubEnvContractError(int(infos[f"__{key}"].argmax()), cause)
-        own = field if spec.team else field[:, 0]
-        if type(values) is np.ndarray and values.dtype.kind in "biuf" and values.shape == own.shape:
-            own[given] = values[given]
+        target = field if spec.team else field[:, 0]
+        if type(values) is np.ndarray and values.dtype.kind in "biuf" and values.shape == target.shape:
+            target[given] = values[given]
             continue
         for index in np.flatnonzero(given).tolist():
             value = dict.fromkeys(values, ...) if isinstance(values, dict) else values[index]
             try:
-                own[index] = numbers(f"info[{key!r}]", value, own.shape[1:])
+                target[index] = numbers(f"info[{key!r}]", value, target.shape[1:])
             except BreachError as breach:
                 raise SubEnvContractError(index, f"{breach.what}.") from None
     return fields
 
 
 def outcomes(infos: dict[str, Any], ended: np.ndarray, keys: Sequence[str]) -> dict[int, Outcome]:
-    """For the sub-envs whose episodes have ended."""
-    if not keys and infos.keys().isdisjoint(_UNASKED):
+    """The success flag, the unshaped return and the `keys`, for each sub-env whose episode has ended."""
+    if not keys and infos.keys().isdisjoint(_ALWAYS_READ):
         return {}
     found: dict[int, Outcome] = {}
     for index in np.flatnonzero(ended).tolist():
         outcome = found.setdefault(index, {})
-        for key, name in _UNASKED.items():
-            with contextlib.suppress(BreachError):  # It may mean something else in this env.
+        for key, name in _ALWAYS_READ.items():
+            with contextlib.suppress(BreachError):  # The key may mean something else in this env.
                 outcome |= _number(infos, key, index, name)
         try:
             for key in keys:
@@ -58,14 +58,14 @@ def outcomes(infos: dict[str, Any], ended: np.ndarray, keys: Sequence[str]) -> d
 
 
 def _number(infos: Any, key: str, index: int, name: str) -> Outcome:
-    """A key with dots may also be a path into nested infos."""
+    """`{name: number}` from one sub-env's info, or nothing. A dotted key may be a path into nested infos."""
     for part in [key] if key in infos else key.split("."):
         if not isinstance(infos, dict) or part not in infos:
             return {}
         if f"_{part}" in infos and not infos[f"_{part}"][index]:
             return {}
         infos = infos[part]
-    if np.isscalar(infos):  # Of the whole batch, and of no episode.
+    if np.isscalar(infos):  # A scalar describes the whole batch, and no episode.
         return {}
     value: Any = dict.fromkeys(infos, ...) if isinstance(infos, dict) else infos[index]
     if value is None:
@@ -73,12 +73,16 @@ def _number(infos: Any, key: str, index: int, name: str) -> Outcome:
     return {name: float(numbers(f"info[{key!r}]", value).item())}
 
 
-_KEYS = (*SUCCESS_KEYS, SUCCESS_ONCE_RATE)  # A team gives the last: the share of its agents that succeeded.
+# A team reports SUCCESS_ONCE_RATE itself: the share of its agents that succeeded.
+_SUCCESS_FLAGS = (*SUCCESS_KEYS, SUCCESS_ONCE_RATE)
 
 
 class Successes:
+    """Tracks whether an episode was a success at any of its steps, which is how Meta-World counts."""
+
     def __init__(self) -> None:
-        self.open: dict[int, float] = {}  # The open episodes that have had one, by sub-env.
+        # By sub-env: the highest flag of each running episode that has had one.
+        self.open: dict[int, float] = {}
 
     def step(
         self,
@@ -89,13 +93,13 @@ class Successes:
         outcomes: dict[int, Outcome],
     ) -> None:
         """Takes a step's infos, and adds to the `outcomes` of the episodes that it ended."""
-        for key in _KEYS:
+        for key in _SUCCESS_FLAGS:
             if key in infos:
                 self._note(infos[key], infos.get(f"_{key}"))
         if not (self.open or outcomes) or b"\1" not in (marked := first | terminated | truncated).tobytes():
             return
         self.add_to(outcomes, terminated | truncated)
-        for index in marked.nonzero()[0].tolist():  # A reset's info is of no step.
+        for index in marked.nonzero()[0].tolist():  # A flag in a reset's info does not count.
             self.open.pop(index, None)
 
     def add_to(self, outcomes: dict[int, Outcome], ended: np.ndarray) -> dict[int, Outcome]:
@@ -110,7 +114,7 @@ class Successes:
         else:
             found = []
             for index, value in enumerate(values if isinstance(values, list) or np.ndim(values) else ()):
-                with contextlib.suppress(BreachError):  # It may mean something else in this env.
+                with contextlib.suppress(BreachError):  # The key may mean something else in this env.
                     found += [] if value is None else [(index, numbers("", value).item())]
         for index, value in found:
             if value > self.open.get(index, 0) and (given is None or given[index]):
