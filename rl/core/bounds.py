@@ -70,21 +70,27 @@ def nearest_to_zero(space: Space[Any]) -> np.ndarray:
 
 
 def brightest(space: Space[Any]) -> float | None:
-    """The upper bound of an image: a Box of two or more axes, all from 0 to that bound. Otherwise None."""
+    """The upper bound of an image, or None for any other space.
+
+    An image is a Box of two or more axes whose elements all range from 0 to one bound. A `uint8` Box may have
+    any bounds, as with video's range of 16 to 235 or a mask channel. Its highest bound is returned.
+    """
     if len(space.shape or ()) < 2 or not isinstance(space, spaces.Box) or not space.low.size:
         return None
     if is_read_by_dtype(space):
         return 255.0 if space.dtype == np.uint8 else None
     top = float(space.high.max())
     alike = (space.low == 0).all() and (space.high == space.high.max()).all() and is_bounded(space).all()
-    return top if alike and top > _MOST_LEVELS else None
+    return top if (alike or space.dtype == np.uint8) and top > _MOST_LEVELS else None
 
 
 def is_picture(space: Space[Any]) -> bool:
     """Whether the space is a `uint8` image too large to be a game board, so that 255 is its true bound."""
     shape = space.shape or ()
     large = math.prod(shape) > (512 if shape[-1:] == (3,) else 4096)
-    return space.dtype == np.uint8 and brightest(space) == 255 and (large or is_read_by_dtype(space))
+    if space.dtype != np.uint8 or not isinstance(space, spaces.Box) or brightest(space) != 255:
+        return False
+    return is_read_by_dtype(space) or (large and bool((space.high == 255).all()))
 
 
 def needs_float64(space: Space[Any]) -> bool:

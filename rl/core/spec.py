@@ -144,7 +144,7 @@ class EnvSpec:
         else:
             both = (space_from_json(data["observation_space"]), space_from_json(data["action_space"]))
             spec = cls(*both, data["num_envs"], data["num_agents"])
-        return spec.read_by_dtype() if data.get("read_by_dtype", True) else spec
+        return spec.read_by_dtype() if data["read_by_dtype"] else spec
 
 
 def compare_spaces(trained: EnvSpec, other: EnvSpec, what: str) -> None:
@@ -178,7 +178,8 @@ def compare_spaces(trained: EnvSpec, other: EnvSpec, what: str) -> None:
             and other_space.high.max() <= 1
         ):
             raise ConfigError(
-                f"{what} has {name} in {other_space}, and the policy is for {trained_space}. Scale it as in training."
+                f"{what} has {name} in {other_space}, and the policy is for {trained_space}. "
+                "Scale it as in training."
             )
 
 

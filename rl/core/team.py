@@ -49,7 +49,7 @@ class Team:
 
     @cached_property
     def _mask_width(self) -> int:
-        """The length of a slot's action mask, or 0. Agents with unequal numbers of choices need a mask too."""
+        """The length of a slot's action mask, or 0. Unequal numbers of choices need a mask too."""
         sizes = [mask_size(space) for space in self.action_spaces]
         given = self.masks_in_infos or any(map(_has_mask, self.observation_spaces))
         return max(sizes) if given or (len(set(sizes)) > 1 and not self.mixed) else 0
@@ -75,7 +75,7 @@ class Team:
 
     @cached_property
     def _common(self) -> Space[Any]:
-        """The observation space that all agents share. Spaces that padding cannot match are flattened first."""
+        """The observation space of all slots. Spaces that padding cannot match are flattened first."""
         if self._padded is None:
             return spaces.Box(-np.inf, np.inf, (max(map(spaces.flatdim, self._unmasked_spaces)),))
         return self._padded

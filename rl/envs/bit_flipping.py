@@ -10,7 +10,7 @@ from rl.core import checks
 
 
 class BitFlipping(gymnasium.Env[Any, Any]):
-    """An action flips one bit. Each step costs 1 until the goal is met. The time limit is the number of bits."""
+    """An action flips one bit. Each step costs 1 until the goal is met, for at most `bits` steps."""
 
     def __init__(self, bits: int = 15) -> None:
         self._size = checks.whole("bits", bits)

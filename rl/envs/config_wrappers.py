@@ -69,7 +69,7 @@ class WithUnshapedReturn(Bookkeeping):
 
 @dataclass(frozen=True)
 class Wrapped:
-    """Makes the wrapped env. With `strict=False`, for a stored run, running statistics only cause a warning."""
+    """Makes the wrapped env. `strict` is false for a stored run, where running statistics only warn."""
 
     make: Callable[..., Any]
     wrappers: tuple[Recipe, ...] = ()

@@ -108,7 +108,7 @@ def _only_out_of_time(events: Any) -> bool:
 
 
 def _features(observation: Any, metres: float, width: int) -> np.ndarray:
-    """The car's state in its lane, then for each neighbour: present, metres ahead and left, relative speed."""
+    """The car's state in its lane, then each neighbour's: present, metres ahead and left, relative speed."""
     ego, features = observation.ego_vehicle_state, np.zeros(width, np.float32)
     here = np.array(ego.position[:2])
     features[:3] = ego.speed, ego.steering, metres

@@ -8,6 +8,7 @@ import gymnasium
 from gymnasium import wrappers
 
 from rl.envs.wrappers import Bookkeeping, Copies, FlatActions, Hidden, WithActionMask
+from rl.system.authorship import is_shipped
 
 ONLY_ITSELF = "_saves_only_itself"  # Marks a config's wrapper, whose `state_dict` omits the layers inside.
 # These wrappers keep nothing that a later step depends on, apart from `TimeLimit`'s clock.
@@ -102,7 +103,7 @@ def is_known(layer: Any) -> bool:
 def is_library(layer: Any, method: str) -> bool:
     """Whether the layer's method comes from Gymnasium, a known simulator or Manyfold."""
     module = getattr(getattr(layer, method, None), "__module__", "")
-    return f"{module}.".startswith(("gymnasium.", "rl.", *_KNOWN))
+    return is_shipped(module) or f"{module}.".startswith(("gymnasium.", *_KNOWN))
 
 
 def saves_itself(value: Any) -> bool:

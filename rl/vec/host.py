@@ -18,8 +18,8 @@ from rl.core.rows import Tensors
 from rl.core.spec import EnvSpec
 from rl.envs.teams import FLAGS
 from rl.state.env_streams import Streams
-from rl.state.global_streams import Kept
-from rl.state.thread_turns import Turns
+from rl.state.random_streams import global_streams_kept
+from rl.state.stream_lock import StreamLock
 from rl.vec.backends.block import Factory
 from rl.vec.make import make_vec
 from rl.vec.snapshots.calls import not_restored
@@ -47,11 +47,11 @@ class HostEnvs(VectorTensors):
         timeout: float | None = None,
         max_restarts: int = 0,
     ) -> None:
-        self._turns = Turns() if backend == "thread" else None
-        self._kept, self._shared, self._raced = Kept(), Streams(), False
+        self._stream_lock = StreamLock() if backend == "thread" else None
+        self._kept, self._shared, self._raced = global_streams_kept(), Streams(), False
         with self._separate_streams():
             self._vec = vec = make_vec(
-                [partial(restorable, env, self._turns)] * checks.whole("num_envs", num_envs),
+                [partial(restorable, env, self._stream_lock)] * checks.whole("num_envs", num_envs),
                 backend=backend,
                 num_processes=num_processes,
                 timeout=timeout,
@@ -77,9 +77,9 @@ class HostEnvs(VectorTensors):
     @contextlib.contextmanager
     def _separate_streams(self) -> Iterator[None]:
         """Keeps the envs' code from changing the run's global random streams."""
-        with self._kept if self._turns is None else self._shared:
+        with self._kept if self._stream_lock is None else self._shared:
             yield
-        if self._turns is not None and not self._raced and self._turns.raced(self._shared):
+        if self._stream_lock is not None and not self._raced and self._stream_lock.raced(self._shared):
             self._raced = True
             log.warning("This run cannot be repeated: %s.", _RACE)
 
@@ -103,7 +103,7 @@ class HostEnvs(VectorTensors):
         if self._leaves_streams_alone:
             step = self._vec.step(actions)
         else:
-            with self._kept if self._turns is None else self._separate_streams():
+            with self._kept if self._stream_lock is None else self._separate_streams():
                 step = self._vec.step(actions)
         observations, rewards, terminated, truncated, infos = step
         first, self._finished = self._finished, terminated | truncated
@@ -139,8 +139,8 @@ class HostEnvs(VectorTensors):
             self._vec.reset(seed=seeds, options={"restore": restore})
         goes_on, reasons = zip(*self._vec.get_attr("restored"), strict=True)
         self._finished = np.array([not on or s["finished"] for on, s in zip(goes_on, snapshots, strict=True)])
-        self._steps, self._successes.open = state["steps"], dict(state.get("successes", ()))
-        if state.get("raced") or self._raced:
+        self._steps, self._successes.open = state["steps"], dict(state["successes"])
+        if state["raced"] or self._raced:
             return [not_restored(_RACE)]
         return list(dict.fromkeys(reason for of_env in reasons for reason in of_env))
 

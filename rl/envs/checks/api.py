@@ -75,7 +75,7 @@ def wrong_step(result: Any) -> BreachError:
 
 
 def watch_first_calls(env: Any) -> None:
-    """Checks the first `reset` and `step` of each user-written layer, before a wrapper fails on the result."""
+    """Checks the first `reset` and `step` of the user's layers, before a wrapper fails on the result."""
     # A turn-based PettingZoo env inside a parallel one returns nothing, and is not checked.
     stack = [layer for layer in layers(env) if not hasattr(type(layer), "agent_iter")]
     for method in _FIXES:

@@ -37,7 +37,7 @@ def _refuse(layer: Any, what: str, strict: bool) -> None:
 
 
 def normalized_by(layer: Any) -> str | None:
-    """ "observation" or "reward", if the layer is a Gymnasium normaliser that still updates its statistics."""
+    """Returns "observation" or "reward" for a Gymnasium normaliser that still updates its statistics."""
     if isinstance(layer, (wrappers.NormalizeObservation, wrappers.vector.NormalizeObservation)):
         return "observation" if layer.update_running_mean else None
     if isinstance(layer, (wrappers.NormalizeReward, wrappers.vector.NormalizeReward)):

@@ -18,9 +18,11 @@ from gymnasium import spaces
 
 from rl.core.layout import Layout
 from rl.envs.checks.api import as_array
+from rl.envs.checks.side_effects import SideEffect, call_without_side_effects
 from rl.envs.wrapper_stack import is_known, layers
-from rl.state.global_streams import Kept
-from rl.state.memento import Memento, undone
+from rl.state.random_streams import global_streams_kept
+from rl.state.rollback import Rollback, undone
+from rl.system.authorship import is_users
 
 _EPISODE, _SHORT_PAST, _PAST, _PRESENT = 20, 4, 2000, 100  # In steps.
 _TIME_BUDGET = 0.5  # Seconds. A slow wrapper gets a shorter past.
@@ -28,12 +30,17 @@ _SMALL, _LARGE = (0.01, 0.02, 0.03), (10.0, 20.0, 30.0)  # Only a large shift mo
 
 
 def running_in(layer: Any, rewards: bool = True) -> str | None:
-    """ "observation" or "reward", if the wrapper changes it by running statistics. The real env never runs."""
+    """Returns "observation" or "reward" if the wrapper changes it by running statistics.
+
+    The real env never runs. A wrapper that writes anywhere, such as a recorder, is stopped first, and passes.
+    """
     if not hasattr(layer, "env") or is_known(layer):
         return None
+    if hasattr(type(layer), "__del__") and is_users(layer.__del__.__module__):
+        return None  # A copy's finaliser could write, or close a file that the real wrapper uses.
     for what in ("observation", "reward") if rewards else ("observation",):
         # A wrapper that needs more than synthetic steps may raise, and then passes.
-        with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"):
+        with contextlib.suppress(Exception, SideEffect), warnings.catch_warnings(action="ignore"):
             if _remembers(layer, what) and _depends_on_the_past(layer, what):
                 return what
     return None
@@ -68,28 +75,27 @@ class _Trial:
         self, layer: Any, what: str, shift: float, past: int, present: int, seconds: float = np.inf
     ) -> None:
         synthetic, outputs, self.given_rewards = _SyntheticEnv(layer.env, what, shift), [], []
-        with Kept(), undone(layer):
+        with global_streams_kept(), undone(layer):
             wrapper, ended, deadline = _copy_around(layer, synthetic), True, time.monotonic() + seconds
             action, count = _action(layer), 0
             while count < past + present:
                 if ended:
-                    wrapper.reset()
+                    call_without_side_effects(wrapper.reset)
                 if time.monotonic() > deadline:
                     past = min(past, count)
                 synthetic.is_past = count < past
-                observation, reward, terminated, truncated, _ = wrapper.step(copy.deepcopy(action))
+                step = call_without_side_effects(wrapper.step, copy.deepcopy(action))
+                observation, reward, terminated, truncated, _ = step
                 ended, count = any(flag.any() for flag in _arrays((terminated, truncated))), count + 1
                 if count > past + present - _EPISODE:
                     outputs += _arrays(observation if what == "observation" else reward)
                     self.given_rewards += _arrays(synthetic.reward)
-            self.state = Memento(wrapper, but=[synthetic], foreign=True).numbers()
+            self.state = Rollback(wrapper, but=[synthetic], foreign=True).numbers()
         self.outputs, self.past = outputs, past
 
 
 class _SyntheticEnv:
-    """Replaces an env, a vector env or a parallel env. It has that env's attributes, and runs none of its
-    code.
-    """
+    """Replaces an env, vector env or parallel env. It shows that env's attributes, and runs no method."""
 
     def __init__(self, env: Any, what: str, shift: float) -> None:
         self._env, self._shift = env, shift if what == "reward" else 0.0

@@ -304,7 +304,7 @@ class BlockVectorEnv(VectorEnv[Any, Any, np.ndarray]):
 
     @contextlib.contextmanager
     def _breaks_if_unanswered(self) -> Iterator[None]:
-        """An exception in `call` or `set_attr` leaves the vector env usable, unless a block has not answered."""
+        """After an exception in `call` or `set_attr`, the vector env is usable if every block answered."""
         try:
             yield
         finally:

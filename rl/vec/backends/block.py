@@ -38,7 +38,7 @@ class Description(NamedTuple):
 
 
 class Block:
-    """The sub-envs from index `start` on. `cursor[0]` holds the running one's index, to name it in a fault."""
+    """The sub-envs from index `start` on. `cursor[0]` is the running one's index, to name it in a fault."""
 
     def __init__(
         self, factories: Sequence[Factory], start: int, mode: AutoresetMode, cursor: np.ndarray

@@ -15,7 +15,7 @@ def hung(index: int, method: str, seconds: float) -> SubEnvError:
 
 
 def timeout_for(method: str, timeout: float | None) -> float | None:
-    """The timeout for a method. Building loads libraries and simulators, so it gets far longer than a step."""
+    """A method's timeout. Building loads libraries and simulators, so it gets far longer than a step."""
     return max(10 * timeout, 30.0) if timeout is not None and method == "build" else timeout
 
 

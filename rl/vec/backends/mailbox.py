@@ -82,7 +82,7 @@ class Poller:
         self._sleeps = int(self._back_off)
 
     def all_empty(self) -> bool:
-        """The fast path of a step. If every mailbox soon holds an empty message, takes them and returns True."""
+        """A step's fast path. If every mailbox soon holds an empty message, takes them and returns True."""
         if self._sleeps or not COUNTED:
             return False
         limit = perf_counter() + _SPIN_SECONDS

@@ -170,17 +170,17 @@ class AutoresetEnvs(DeviceEnvs):
 
     def restore(self, state: dict[str, Any], seeds: list[int]) -> list[str]:
         with self._streams:
-            self._start(state.get("seed", seeds[0]), state.get("first_seed"))
-            self._streams.load_state_dict(state.get("streams", {}))
+            self._start(state["seed"], state["first_seed"])
+            self._streams.load_state_dict(state["streams"])
         self._steps = state["steps"]
         self._state = {name: field.to(self._device) for name, field in state["state"].items()}
         self._clocks, self._finished = state["clocks"].to(self._device), state["finished"].to(self._device)
         restore_generator(self._generator, state["generator"])
         self._host_generator.bit_generator.state = state["host_generator"]
-        self._called = state.get("called", False)
+        self._called = state["called"]
         self._watch_attributes()
         if self._attributes is None or "attributes" not in state:
-            unsaved = self._rebuild is not None and "first_seed" not in state
+            unsaved = self._rebuild is not None and state["first_seed"] is None
             return [not_restored("the checkpoint lacks what the env's constructor drew")] if unsaved else []
         self._attributes.load(dict(state["attributes"]))
         # An unreadable attribute counts as constant, unless a `call` may have changed it.

@@ -68,16 +68,16 @@ class SimulatorEnvs(DeviceEnvs):
     def restore(self, state: dict[str, Any], seeds: list[int]) -> list[str]:
         self._steps = state["steps"]
         with self._streams:
-            self._start(state.get("seed", seeds[0]), state.get("first_seed"))
+            self._start(state["seed"], state["first_seed"])
             if state["state"] is None:
                 self._pending_reset = seeds
                 return [not_restored(f"{type(self._env).__name__} saved no state. {FIX}")]
             self._env.reset(seeds[0])
             self._env.load_state_dict(state["state"])
-            if "streams" not in state and (self._rebuild or self._streams.state_dict()):
+            if state["first_seed"] is None and (self._rebuild or self._streams.state_dict()):
                 return [not_restored("the checkpoint lacks the global random streams, which they use")]
-            self._streams.load_state_dict(state.get("streams", {}))
-        return self._touched.restore(self._env, state.get("touched", {}))
+            self._streams.load_state_dict(state["streams"])
+        return self._touched.restore(self._env, state["touched"])
 
     def close(self) -> None:
         with self._streams:

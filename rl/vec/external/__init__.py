@@ -263,7 +263,7 @@ class ExternalEnvs(VectorTensors):
             self._saver.load_state_dict(state["state"])
             self._streams.load_state_dict(state["streams"])
         self._finished = np.array(state["finished"])
-        self._successes.open = dict(state.get("successes", ()))
+        self._successes.open = dict(state["successes"])
         return []
 
     def close(self) -> None:
