@@ -17,7 +17,7 @@ from rl.config.composing import initialized
 from rl.core.errors import ConfigError
 from rl.nets.actions import BoxScaler
 from rl.state import random_streams
-from rl.state.values import attributes
+from rl.state.module_trees import attributes
 from rl.study.search import reopened
 
 aten = torch.ops.aten

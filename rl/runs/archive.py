@@ -22,8 +22,9 @@ import torch
 from rl.core.errors import ManyfoldError
 from rl.system.files import atomic
 
-FORMAT = 1
+FORMAT = 2
 _CHUNK = 1 << 24
+_INLINE_BYTES = 256  # A ZIP member for each of many short byte strings would be slow.
 _NUMERIC = "biufcSU"
 
 
@@ -45,6 +46,8 @@ def _encoded(value: Any, archive: zipfile.ZipFile, where: str) -> Any:
         return {"$": kind, "member": _write_array(value, archive, where)}
     if value is None or isinstance(value, (bool, int, float, str)):
         return value
+    if isinstance(value, bytes) and len(value) <= _INLINE_BYTES:
+        return {"$": "bytes", "hex": value.hex()}
     if isinstance(value, bytes):
         return {"$": "bytes", "member": _write_array(np.frombuffer(value, np.uint8), archive, where)}
     if isinstance(value, (list, tuple)):
@@ -83,7 +86,7 @@ def _write_array(value: Any, archive: zipfile.ZipFile, where: str) -> str:
 
 
 def read(path: Path, parts: Collection[str] | None = None) -> dict[str, Any]:
-    """The named parts, or all, with their checksums verified. Large arrays are mapped, not loaded."""
+    """The named parts and `format`, or all parts, with checksums verified. Large arrays are only mapped."""
     try:
         with zipfile.ZipFile(path) as archive:
             found = json.loads(archive.read("format.json"))["format"]
@@ -93,6 +96,7 @@ def read(path: Path, parts: Collection[str] | None = None) -> dict[str, Any]:
                     "Upgrade Manyfold."
                 )
             names = parts or [n.removesuffix(".json") for n in archive.namelist() if "/" not in n]
+            names = ["format", *names]
             return {n: _decoded(json.loads(archive.read(f"{n}.json")), archive, path) for n in names}
     except (ManyfoldError, MemoryError):
         raise
@@ -111,6 +115,8 @@ def _decoded(value: Any, archive: zipfile.ZipFile, path: Path) -> Any:
         return value
     if "$" not in value:
         return {key: _decoded(item, archive, path) for key, item in value.items()}
+    if "hex" in value:
+        return bytes.fromhex(value["hex"])
     if "items" in value:
         items = _decoded(value["items"], archive, path)
         return tuple(items) if value["$"] == "tuple" else dict(items)

@@ -118,7 +118,57 @@ def migrate_checkpoint(saved: Stored) -> Stored:
                 _rename_functions(worker)
         for collector in source.get("workers", [source]):
             _migrate_envs(collector)
+    if saved["format"]["format"] < 2:
+        _migrate_attributes(saved)
     return saved
+
+
+def _migrate_attributes(saved: Stored) -> None:
+    """In format 1, the attributes of agents, policies and callbacks had a tree format of their own."""
+    run = saved.get("run") or {}
+    unscored = (weights for _, weights in run.get("unscored", ()))
+    holders = [saved.get("policy"), saved.get("best"), *unscored]
+    every = [run.get("attributes"), *(weights.get("_attributes") for weights in holders if weights)]
+    for state in run.get("callbacks", {}).values():
+        match state:  # Anything else is from a callback's `state_dict`.
+            case tuple([{"": dict()} as changes, list()]):
+                every.append(changes)
+    for attributes in (attributes for changes in every if changes for attributes in changes.values()):
+        attributes.update({name: _tree(state) for name, state in attributes.items()})
+
+
+def _tree(state: Any) -> Any:
+    """The tree that a `ModuleReader` gives for the value whose state in format 1 was `state`."""
+    from rl.state.trees import Reader, array_tree
+
+    match state:
+        case "known", name:
+            return "same", name
+        case "bytes", digits:
+            return bytes.fromhex(digits)
+        case "number", dtype, digits:
+            return "number", dtype, bytes.fromhex(digits)
+        case "array", values:
+            return array_tree(values)
+        case "tensor", values, *details:
+            return "tensor", array_tree(values.numpy()), *details
+        case "mapping", kind, pairs, factory:
+            return "mapping", kind, tuple((_tree(key), _tree(item)) for key, item in pairs), factory, None
+        case "sequence", kind, items, maxlen:
+            trees = sorted(map(_tree, items), key=repr) if kind in ("set", "frozenset") else map(_tree, items)
+            return "sequence", kind, tuple(trees), maxlen, None
+        case "random", "RandomState", (bits, key, position, has_gauss, gauss):
+            named = {"bit_generator": bits, "state": {"key": key, "pos": position}}
+            return "random", "RandomState", Reader()(named | {"has_gauss": has_gauss, "gauss": gauss})
+        case "random", _, inner if hasattr(inner, "numpy"):
+            return "torch_random", array_tree(inner.numpy())
+        case "random", kind, inner:
+            return "random", kind, Reader()(inner)
+        case "state_dict", inner, beside:
+            return "state_dict", _tree(inner), _tree(beside)
+        case "object", kind, fields:
+            return "object", kind, tuple((name, _tree(field)) for name, field in fields.items())
+    return state
 
 
 def _rename_functions(state: Stored) -> None:

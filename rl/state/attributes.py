@@ -1,8 +1,5 @@
-"""State that ordinary Python code keeps in attributes, outside any `state_dict`."""
+"""The state that an agent, a policy or a callback keeps in plain attributes, outside any `state_dict`."""
 
-import contextlib
-import sys
-import types
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,103 +7,112 @@ from torch import nn
 
 from rl.core.agent import Policy
 from rl.core.errors import ConfigError, warn_once
+from rl.state.module_trees import ModuleReader, ModuleWriter, attributes, is_machinery
 from rl.state.probes import misfit
-from rl.state.values import SCALARS, Reader, State, UnrestorableError, Writer, attributes, digest, is_ours
+from rl.state.shared_variables import is_framework, shared_digests
+from rl.state.trees import SCALARS, OpaqueError, Tree, digest
+from rl.system.authorship import is_shipped
 
-Changes = dict[str, dict[str, State]]  # By their owner's path and their name.
+Changes = dict[str, dict[str, Tree]]  # By the path of the attribute's module, and then by its name.
 
-IN_WEIGHTS = "_attributes"  # The entry of a policy's weights that holds its attributes,
-PROBE = "_probe"  # and the one that says how it acted.
+# Besides its `state_dict`, a policy's saved weights have these two entries.
+IN_WEIGHTS = "_attributes"  # The policy's changed attributes.
+PROBE = "_probe"  # Some observations, with the actions that the policy took for them.
 
 
 class Attributes:
-    """Finds the attributes of an object and its modules that have changed since now.
+    """Tracks which attributes of `root` and of its submodules change after this object is made.
 
-    `saved` is a module that the object may refer to, and that is saved by other means.
+    `saved` is a module to which `root` may refer, and which is saved by other means.
     """
 
     def __init__(self, root: object, saved: nn.Module | None = None) -> None:
         self._root, self._saved = root, saved
-        self._first = {(path, name): digest(state) for path, name, state, _ in self._states()}
-        self._shared = _shared_digests(root)
+        self._unchanged = self._digests()
+        self._shared = self._shared_digests()
 
-    def _states(self) -> Iterator[tuple[str, str, State, Reader]]:
+    def _trees(self) -> Iterator[tuple[str, str, Tree, ModuleReader]]:
+        """Each attribute's module path, name and tree, with the reader that made the tree."""
         known: dict[int, str] | None = None
-        scalars = Reader({})
+        unused = ModuleReader()
         for path, owner in _owners(self._root).items():
-            ours = _package(owner) == "rl"
+            # Manyfold's modules keep their tensors in their `state_dict`, and all else but scalars is fixed.
+            shipped = is_shipped(type(owner).__module__)
             for name, value in attributes(owner).items():
                 if type(value) in SCALARS:
-                    yield path, name, value, scalars
-                elif (not ours or _is_users(value)) and not _is_accelerated(owner, name, value):
+                    yield path, name, value, unused
+                elif not (shipped and is_framework(type(value))) and not _is_accelerated(owner, name, value):
                     known = known or {id(v): key for key, v in _known(self._saved or self._root).items()}
-                    reader = Reader(known)
+                    reader = ModuleReader(known)
                     yield path, name, reader(value), reader
 
-    def changes(self, and_arrays: bool = False) -> Changes:
-        """One that has ever been found changed is always among them, so the last changes stand for all.
+    def _digests(self) -> dict[tuple[str, str], str]:
+        return {(path, name): digest(tree) for path, name, tree, _ in self._trees()}
 
-        `and_arrays` adds those that hold a tensor or an array, which another seed might draw otherwise.
+    def _shared_digests(self) -> dict[str, str]:
+        return shared_digests(_owners(self._root).values(), lambda: ModuleReader(max_nodes=10_000))
+
+    def changes(self, and_arrays: bool = False) -> Changes:
+        """The attributes that any call has ever found changed, so the latest result replaces earlier ones.
+
+        `and_arrays` adds the attributes that hold a tensor or an array, whose values may depend on the seed.
         """
         found: Changes = {}
-        for path, name, state, reader in self._states():
-            if self._first.get((path, name)) != digest(state):
-                self._first.pop((path, name), None)
-            if (path, name) not in self._first or (and_arrays and reader.has_arrays):
-                found.setdefault(path, {})[name] = state
+        for path, name, tree, reader in self._trees():
+            if self._unchanged.get((path, name)) != digest(tree):
+                self._unchanged.pop((path, name), None)
+            if (path, name) not in self._unchanged or (and_arrays and reader.has_arrays):
+                found.setdefault(path, {})[name] = tree
         return found
 
     def note_unlike(self, fresh: object) -> None:
-        """What a newly built one has otherwise counts as changed, such as a number that a warm start gave."""
-        theirs = Attributes(fresh)._first
-        self._first = {key: own for key, own in self._first.items() if theirs.get(key) == own}
+        """Counts as changed each attribute that differs in a newly built object, as after a warm start."""
+        theirs = Attributes(fresh)._unchanged
+        self._unchanged = {key: ours for key, ours in self._unchanged.items() if theirs.get(key) == ours}
 
     def unsaved(self) -> list[str]:
-        """The state that `changes` lacks."""
-        found = [
-            f"{_dotted(p, n)} ({reader.unreadable})"
-            for p, n, _, reader in self._states()
-            if reader.unreadable
-        ]
-        now = _shared_digests(self._root)
+        """Describes what `changes` misses: unreadable values, and changed class or global variables."""
+        found = [f"{_dotted(p, n)} ({r.unreadable})" for p, n, _, r in self._trees() if r.unreadable]
+        now = self._shared_digests()
         return found + [name for name, before in self._shared.items() if now.get(name) != before]
 
     def load(self, changes: Changes) -> list[str]:
-        """Returns those that did not come back the same."""
+        """Restores the attributes, and returns the names of any that did not come back the same."""
         lost = apply(self._root, changes, self._saved)
-        now = {(path, name): digest(state) for path, name, state, _ in self._states()}
-        for path, own in changes.items():
-            for name, state in own.items():
-                self._first.pop((path, name), None)
-                lost += [] if now.get((path, name)) == digest(state) else [_dotted(path, name)]
+        now = self._digests()
+        for path, trees in changes.items():
+            for name, tree in trees.items():
+                self._unchanged.pop((path, name), None)
+                if now.get((path, name)) != digest(tree):
+                    lost.append(_dotted(path, name))
         return list(dict.fromkeys(lost))
 
 
 def apply(root: object, changes: Changes, saved: nn.Module | None = None) -> list[str]:
-    """Returns those that could not be set. They stay as they are."""
+    """Sets the attributes, and returns the names of any that could not be set."""
     if not changes:
         return []
-    owners, writer, lost = _owners(root), Writer(_known(saved or root)), []
-    for path, own in changes.items():
-        for name, state in own.items():
+    owners, writer, lost = _owners(root), ModuleWriter(_known(saved or root).__getitem__), []
+    for path, trees in changes.items():
+        for name, tree in trees.items():
             try:
-                writer.set(owners[path], name, state)
-            except (UnrestorableError, KeyError, ValueError, RuntimeError, AttributeError):
+                writer.set(owners[path], name, tree)
+            except (OpaqueError, KeyError, TypeError, ValueError, RuntimeError, AttributeError):
                 lost.append(_dotted(path, name))
     return lost
 
 
 def set_weights(policy: nn.Module, weights: dict[str, Any]) -> list[str]:
-    """Returns the attributes that could not be set."""
+    """Loads saved weights with their attributes, and returns the attributes that could not be set."""
     policy.load_state_dict({n: value for n, value in weights.items() if n not in (IN_WEIGHTS, PROBE)})
     return apply(policy, weights.get(IN_WEIGHTS, {}))
 
 
 def load_weights(policy: Policy, weights: dict[str, Any]) -> None:
-    """Into a copy in evaluation mode, which must then act as the policy did."""
+    """Loads saved weights into a policy in evaluation mode, and checks that it acts as the saved one did."""
     lost = ", ".join(set_weights(policy, weights))
     if PROBE not in weights:
-        if lost:  # It must still open.
+        if lost:  # An old checkpoint must still open.
             warn_once(f"The policy lacks its {lost}, and its checkpoint is too old to show if that matters.")
     elif found := misfit(policy, weights[PROBE]):
         cause = (
@@ -127,7 +133,7 @@ def _owners(root: object) -> dict[str, Any]:
 
 
 def _known(root: object) -> dict[str, Any]:
-    """A module's parts that its `state_dict` covers."""
+    """The submodules, parameters and buffers that a module's `state_dict` covers, by name."""
     if not isinstance(root, nn.Module):
         return {"": root}
     modules = _owners(root)
@@ -137,34 +143,6 @@ def _known(root: object) -> dict[str, Any]:
 
 
 def _is_accelerated(owner: object, name: str, value: object) -> bool:
-    """Whether it is what `accelerate` puts in a method's place: that method, or our wrapper of it."""
+    """Whether `value` is what `accelerate` puts in a method's place: that method, or its compiled form."""
     method = getattr(type(owner), name, None)
-    return callable(method) and (is_ours(value) or getattr(value, "__func__", None) is method)
-
-
-def _package(value: object) -> str:
-    return type(value).__module__.partition(".")[0]
-
-
-def _is_users(value: object) -> bool:
-    return _package(value) not in {"rl", "torch", "numpy", "gymnasium", *sys.stdlib_module_names}
-
-
-def _shared_digests(root: object) -> dict[str, bytes]:
-    """Of the data in the user's classes, and in the global variables that their methods name."""
-    found: dict[str, Any] = {}
-    kinds = {kind for owner in _owners(root).values() if _is_users(owner) for kind in type(owner).__mro__}
-    for kind in (
-        kind for kind in kinds if kind.__module__.partition(".")[0] not in ("rl", "torch", "builtins")
-    ):
-        for name, value in vars(kind).items():
-            if isinstance(value, types.FunctionType):
-                names = value.__globals__.keys() & value.__code__.co_names
-                found |= {f"global variable {own}": value.__globals__[own] for own in names}
-            elif not name.startswith("__"):
-                found[f"class attribute {kind.__name__}.{name}"] = value
-    digests = {}
-    for name, value in found.items():
-        with contextlib.suppress(Exception):
-            digests[name] = digest(Reader({}, most_values=10_000)(value))
-    return digests
+    return callable(method) and (is_machinery(value) or getattr(value, "__func__", None) is method)

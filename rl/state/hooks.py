@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from rl.system.authorship import is_shipped
+
 _TENSOR_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 _FUNCTIONS = (types.FunctionType, types.MethodType, functools.partial)
 
@@ -60,4 +62,4 @@ def _name(function: Any) -> str:
 
 
 def _is_shipped(function: Any) -> bool:
-    return str(getattr(getattr(function, "func", function), "__module__", "")).startswith("rl.")
+    return is_shipped(getattr(getattr(function, "func", function), "__module__", None))

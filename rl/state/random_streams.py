@@ -75,9 +75,8 @@ def restore_global_streams(state: dict[str, Any]) -> None:
     for generator, saved in zip(torch_generators(), (state["random"], state["cuda_random"]), strict=False):
         if saved is not None:
             generator.set_state(saved)
-    if "other_random" in state:  # The oldest checkpoints hold only torch's streams.
-        random.setstate(state["other_random"][0])
-        np.random.set_state(state["other_random"][1])
+    random.setstate(state["other_random"][0])
+    np.random.set_state(state["other_random"][1])
 
 
 class global_streams_kept(contextlib.ContextDecorator):  # In lower case, like torch.no_grad.

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from rl.core.errors import ConfigError
-from rl.state.values import attributes
+from rl.state.module_trees import attributes
 
 Module = TypeVar("Module", bound=nn.Module)
 

@@ -4,6 +4,8 @@ import contextlib
 from traceback import walk_tb
 from types import FrameType
 
+from rl.system.authorship import is_shipped
+
 
 def forget_locals(error: BaseException) -> None:
     """Those of Manyfold's finished functions, and of the user's that hold the buffer.
@@ -33,5 +35,5 @@ def _clear(frame: FrameType | None) -> None:
 
 def _holds_the_run(frame: FrameType) -> bool:
     kinds = {base.__module__ for value in frame.f_locals.values() for base in type(value).__mro__}
-    ours = frame.f_globals.get("__name__", "").partition(".")[0] == "rl"
+    ours = is_shipped(frame.f_globals.get("__name__"))
     return ours or any(kind.startswith(("rl.buffers.", "rl.training.run")) for kind in kinds)

@@ -11,8 +11,9 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 from rl.envs.gym import make_gym
+from rl.runs.migrations import migrate_checkpoint
 from rl.state.random_streams import restore_generator
-from rl.state.trees import Freezer, Thawer, digest
+from rl.state.trees import Reader, Writer, digest
 from tests.commands import SMALL, slow
 from tests.envs.playing import assert_same, opened, played, resumed, steps, stored
 from tests.habits import Lasting, Plain, SavesTime
@@ -113,7 +114,10 @@ def test_a_snapshot_of_the_first_release_goes_on(make, exact):
             snapshot["random_at_reset"] = np.random.default_rng(snapshot["seed"]).bit_generator.state
         keys = ("seed", "random", "finished", "random_at_reset", "actions", "observation")
         old = [{key: snapshot[key] for key in keys} for snapshot in state["snapshots"]]
-        assert (cut.restore({"steps": 2, "snapshots": old}, [7, 8]) == []) == exact
+        saved = migrate_checkpoint(
+            {"format": {"format": 1}, "source": {"envs": {"steps": 2, "snapshots": old}}}
+        )
+        assert (cut.restore(saved["source"]["envs"], [7, 8]) == []) == exact
         assert_same(steps(cut, 9), steps(whole, 9))
 
 
@@ -138,9 +142,9 @@ _LEAVES |= arrays.arrays(arrays.integer_dtypes() | arrays.floating_dtypes(), arr
     st.recursive(_LEAVES, lambda v: st.lists(v) | st.tuples(v, v) | st.dictionaries(_KEYS, v), max_leaves=6)
 )
 def test_plain_data_comes_back_from_a_checkpoint_as_it_was(value):
-    tree = Freezer()([value, value])
-    first, second = back = Thawer()(stored(tree))
-    assert digest(Freezer()(back)) == digest(tree)
+    tree = Reader()([value, value])
+    first, second = back = Writer()(stored(tree))
+    assert digest(Reader()(back)) == digest(tree)
     assert type(first) is type(value)
     np.testing.assert_equal(second, value)
     assert first is second or not isinstance(value, (list, dict, set, np.ndarray))

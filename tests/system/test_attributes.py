@@ -158,7 +158,7 @@ def test_it_goes_on_as_if_never_stopped(method):
         ("iterator", "late (a count)"),
         ("late_optimizer", "late"),
         ("class_attribute", "class attribute Learner.rounds"),
-        ("global_variable", "global variable CALLS"),
+        ("global_variable", f"global variable {__name__}.CALLS"),
     ],
 )
 def test_what_does_not_come_back_is_named_and_left_alone(method, name):

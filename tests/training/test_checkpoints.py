@@ -87,9 +87,9 @@ def test_a_damaged_checkpoint_falls_back_to_the_one_before(run, damage, capsys):
 
 
 def test_a_newer_format_is_refused_and_nothing_changes(run):
-    rewrite(newest(run), "format.json", lambda _: '{"format": 2}')
+    rewrite(newest(run), "format.json", lambda _: '{"format": 3}')
     before = contents(run)
-    assert "format 2" in refusal(resume, run)
+    assert "format 3" in refusal(resume, run)
     assert contents(run) == before
 
 

@@ -7,7 +7,8 @@ from typing import Any
 
 from rl.core.errors import ConfigError, suggestion
 from rl.envs.wrapper_stack import layers
-from rl.vec.snapshots.attributes import differences, scan
+from rl.state.shared_variables import differences
+from rl.vec.snapshots.attributes import scan
 
 FIX = "Give the env state_dict() and load_state_dict(state) that cover this"
 
@@ -65,4 +66,4 @@ class Touched:
 
 
 def _digests(env: Any) -> dict[str, str]:
-    return scan(env, whole=False, by_state_dict=False).digests()
+    return scan(env, hash_large=False, by_state_dict=False).digests()

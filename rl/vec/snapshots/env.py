@@ -19,15 +19,18 @@ from rl.envs.wrapper_stack import (
     is_simulator,
     layers,
     saves_all_inside,
-    saves_itself,
     time_limit,
 )
 from rl.envs.wrappers import frame_stack
+from rl.state.introspection import saves_itself
+from rl.state.random_streams import generator_state, set_generator_state
+from rl.state.shared_variables import differences, shared_digests
 from rl.state.stream_lock import StreamLock
-from rl.state.trees import Freezer, OpaqueError, Thawer, digest, random_state, set_random_state
+from rl.state.trees import OpaqueError, Writer, digest
 from rl.vec.isolated import Isolation
-from rl.vec.snapshots.attributes import Attributes, differences, scan, shared_digests
+from rl.vec.snapshots.attributes import Attributes, scan
 from rl.vec.snapshots.calls import FIX, Touched, copied, find_method, listed, not_restored
+from rl.vec.snapshots.env_trees import EnvReader
 
 _LONGEST_REPLAY = 100_000  # Steps. The record of an endless episode would otherwise grow for ever.
 # Reading the attributes at every reset would slow short episodes, so a record may span this much more.
@@ -136,7 +139,11 @@ class Restorable(gymnasium.Wrapper[Any, Any, Any, Any]):
             self._adopt()
             for _, name, arguments in self._record.events:
                 self._call(name, *copied(arguments))
-        self._shared = {} if self._native or self._episodic else shared_digests(self.env)
+        self._shared = {} if self._native or self._episodic else self._shared_digests()
+
+    def _shared_digests(self) -> dict[str, str]:
+        readable = (layer for layer in layers(self.env) if not is_simulator(layer))
+        return shared_digests(readable, lambda: EnvReader(hash_large=False))
 
     @property
     def _waits(self) -> bool:
@@ -179,7 +186,7 @@ class Restorable(gymnasium.Wrapper[Any, Any, Any, Any]):
         """None for an env that has never used its `np_random`."""
         inner = self._inner
         unused = type(inner).np_random is gymnasium.Env.np_random and inner._np_random is None
-        return None if unused else random_state(inner.np_random)
+        return None if unused else generator_state(inner.np_random)
 
     def call_method(self, name: str, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
         """Its result, or the refusal: that is no fault of the env."""
@@ -222,8 +229,8 @@ class Restorable(gymnasium.Wrapper[Any, Any, Any, Any]):
         record, unknown, events = self._record, [], []
         for place, name, arguments in record.events:
             try:
-                events.append((place, name, tree := Freezer()(arguments)))
-                Thawer()(tree)
+                events.append((place, name, tree := EnvReader()(arguments)))
+                Writer()(tree)
             except OpaqueError as error:
                 unknown.append(f"{name} was called with {error}, which cannot be saved. Pass plain data")
         if self._attributes is not None:
@@ -238,14 +245,14 @@ class Restorable(gymnasium.Wrapper[Any, Any, Any, Any]):
             "attributes": record.attributes,
             "events": events,
             "streams": streams.state_dict(marked) if streams and type(marked) is tuple else marked,
-            "streams_after": streams and digest(Freezer()(streams.state_dict())),
+            "streams_after": streams and digest(EnvReader()(streams.state_dict())),
             "unknown": unknown,
         }
 
     def _unknown(self, opaque: list[str]) -> list[str]:
         """Why even a replay that comes out the same would not prove the env restored."""
         found = [f"{listed(opaque)}, whose state cannot be read. {FIX}"] if opaque else []
-        if not self._episodic and (shared := differences(self._shared, shared_digests(self.env))):
+        if not self._episodic and (shared := differences(self._shared, self._shared_digests())):
             found.append(f"{listed(shared)} changed, outside the env's own attributes. {FIX}")
         simulators = [type(layer).__name__ for layer in layers(self.env) if is_simulator(layer)]
         if simulators and self._called:
@@ -255,8 +262,7 @@ class Restorable(gymnasium.Wrapper[Any, Any, Any, Any]):
     def _restore(self, snapshot: Snapshot, spare_seed: int) -> Any:
         goes_on, causes = False, [f"their episodes were too long to play again, or had just been lost. {FIX}"]
         if self._first_seed is None:
-            seeds: Any = snapshot or {"seed": spare_seed}
-            self._begin(seeds.get("first_seed", seeds["seed"]))
+            self._begin(snapshot["first_seed"] if snapshot else spare_seed)
         if snapshot is not None:
             try:
                 goes_on, causes = self._load(snapshot) if "state" in snapshot else self._replay(snapshot)
@@ -267,8 +273,8 @@ class Restorable(gymnasium.Wrapper[Any, Any, Any, Any]):
             self._reset(spare_seed, None)
             self._next_reset = {"seed": spare_seed}
         else:
-            reasons += self._touched.restore(self.env, snapshot.get("touched", {}))
-            self._called.update(snapshot.get("called", ()))
+            reasons += self._touched.restore(self.env, snapshot["touched"])
+            self._called.update(snapshot["called"])
             self._next_reset = {} if snapshot["finished"] else None
         self.restored = goes_on, reasons
         return self._last[0], {}
@@ -279,24 +285,28 @@ class Restorable(gymnasium.Wrapper[Any, Any, Any, Any]):
 
     def _set_random(self, state: Any, streams: Any) -> None:
         if state is not None:
-            set_random_state(self._inner.np_random, state)
+            set_generator_state(self._inner.np_random, state)
         if streams is not None and self._isolation.has_streams:
             self._isolation.streams.load_state_dict(streams)
 
     def _load(self, snapshot: dict[str, Any]) -> tuple[bool, list[str]]:
         self._reset(snapshot["seed"], None)
         self.env.get_wrapper_attr("load_state_dict")(snapshot["state"])
-        self._set_random(snapshot["random"], snapshot.get("streams"))
+        self._set_random(snapshot["random"], snapshot["streams"])
         for limit, clock in zip(self._time_limits(), snapshot["clocks"], strict=True):
             limit._elapsed_steps = clock
-        if "streams" not in snapshot and self._isolation.has_streams and self._isolation.streams.state_dict():
-            return True, ["the checkpoint is from a release that did not save the global random streams"]
+        if (
+            snapshot["streams"] is None
+            and self._isolation.has_streams
+            and self._isolation.streams.state_dict()
+        ):
+            return True, ["the checkpoint lacks the global random streams"]
         return True, []
 
     def _replay(self, snapshot: dict[str, Any]) -> tuple[bool, list[str]]:
-        seeded = snapshot.get("seeded", snapshot["random_at_reset"] is None)
+        seeded = snapshot["seeded"]
         self._rewind(snapshot, seeded)
-        events = [(place, name, Thawer()(tree)) for place, name, tree in snapshot.get("events", ())]
+        events = [(place, name, Writer()(tree)) for place, name, tree in snapshot["events"]]
         actions, waiting = list(np.array(snapshot["actions"])), events[::-1]
         for place in range(len(actions) + 1):
             while waiting and waiting[-1][0] == place:
@@ -307,14 +317,14 @@ class Restorable(gymnasium.Wrapper[Any, Any, Any, Any]):
                     self._call(name, *copied(arguments))
             if place < len(actions):
                 self._last = self.env.step(copied(actions[place]) if actions[place].ndim else actions[place])
-        attributes, streams = snapshot.get("attributes"), snapshot.get("streams")
+        attributes, streams = snapshot["attributes"], snapshot["streams"]
         self._record = _Record(seeded, snapshot["random_at_reset"], attributes, streams, events)
         self._actions = actions
         return self._verdict(snapshot)
 
     def _rewind(self, snapshot: dict[str, Any], seeded: bool) -> None:
         """To just after the reset with which the record began."""
-        fields = dict(snapshot.get("attributes") or ())
+        fields = dict(snapshot["attributes"] or ())
         if "digests" in snapshot:
             self._attributes = self._attributes or Attributes(self.env)
         if not seeded:
@@ -326,16 +336,16 @@ class Restorable(gymnasium.Wrapper[Any, Any, Any, Any]):
         if seeded:
             self._reset(snapshot["seed"], None)
         else:
-            self._set_random(snapshot["random_at_reset"], snapshot.get("streams"))
+            self._set_random(snapshot["random_at_reset"], snapshot["streams"])
             self._last = self.env.reset()
 
     def _verdict(self, snapshot: dict[str, Any]) -> tuple[bool, list[str]]:
         """Whether the episode goes on, and what keeps that from being exact."""
         same = self._fingerprint() == snapshot["observation"]
         same &= self._random() is None or repr(self._random()) == repr(snapshot["random"])
-        if snapshot.get("streams_after") and self._isolation.has_streams:
-            same &= digest(Freezer()(self._isolation.streams.state_dict())) == snapshot["streams_after"]
-        causes = list(snapshot.get("unknown", ()))
+        if snapshot["streams_after"] and self._isolation.has_streams:
+            same &= digest(EnvReader()(self._isolation.streams.state_dict())) == snapshot["streams_after"]
+        causes = list(snapshot["unknown"])
         if "digests" in snapshot:
             now = scan(self.env)
             if lost := differences(snapshot["digests"], now.digests()):
@@ -343,10 +353,10 @@ class Restorable(gymnasium.Wrapper[Any, Any, Any, Any]):
             elif now.opaque:
                 causes = causes or self._unknown(now.opaque)
         elif not self._episodic:
-            if opaque := scan(self.env, whole=False).opaque:
+            if opaque := scan(self.env, hash_large=False).opaque:
                 causes = self._unknown(opaque)
             elif snapshot["random_at_reset"] is not None:
-                causes = [f"the checkpoint is from a release that did not save {self._name}'s attributes"]
+                causes = [f"the checkpoint lacks {self._name}'s attributes"]
         if not same and not causes:
             causes = [f"{self._name} played its episode otherwise the second time. {FIX}"]
         return same, causes
