@@ -1,4 +1,7 @@
-"""The commands that the README and the manual show, at a small budget, and their links."""
+"""The commands that the README and the manual show, at a small budget, and their links.
+
+A block that follows a line ending in "`mine/PATH`:" is a file, which the page's commands may use.
+"""
 
 import re
 import shlex
@@ -12,6 +15,7 @@ from tests.training.test_ranks import finished
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 COMMAND = re.compile(r"python (train|-m rl)|torchrun")
+FILE = re.compile(r"`(mine/[^`]+)`:\n\n```(?:python|yaml)\n(.*?)```", re.DOTALL)
 TINY = (
     "logger=none",
     "total_steps=1",
@@ -40,17 +44,24 @@ HEAVY = (
 
 
 def blocks():
-    """A block's commands run in order, in one folder."""
+    """A block's commands run in order, in one folder. So do all of the tutorial's."""
     for page in PAGES:
-        for number, text in enumerate(re.findall(r"```bash\n(.*?)```", page.read_text(), re.DOTALL)):
+        texts = re.findall(r"```bash\n(.*?)```", page.read_text(), re.DOTALL)
+        for number, text in enumerate(["".join(texts)] if page.stem == "tutorial" else texts):
             lines = [line for line in text.splitlines() if COMMAND.match(line)]
             light = [line for line in lines if not any(word in line for word in HEAVY)]
             if "train.py -m" in text or page.stem not in ("README",):
                 light = []  # A report needs the sweep before it, and other tests cover the other pages' keys.
             if light:
-                yield pytest.param(light, id=f"{page.stem}-{number}")
+                yield pytest.param(page, light, id=f"{page.stem}-{number}")
             if light != lines:
-                yield pytest.param(lines, id=f"{page.stem}-{number}-whole", marks=pytest.mark.slow)
+                yield pytest.param(page, lines, id=f"{page.stem}-{number}-whole", marks=pytest.mark.slow)
+
+
+def write_files(page):
+    for name, text in FILE.findall(page.read_text()):
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        Path(name).write_text(text)
 
 
 def shrunk(words):
@@ -65,6 +76,8 @@ def shrunk(words):
         if (ppo or "minibatch" not in o) and (("search" in text and "best" not in text) or "sweeper" not in o)
     ]
     tiny += ["buffer.capacity=999"] * bool(replay) + ["agent.sequence_length=4"] * ("memory" in text)
+    if "penalized_dqn" in text:  # The tutorial reports on a metric of the loss, so there must be an update.
+        tiny += ["agent.learning_starts=1", "agent.batch_size=2"]
     if "ppo,a2c" in text:  # A2C has no minibatch size to lower.
         tiny = [*(o for o in tiny if "minibatch" not in o), "agent.rollout_steps=64"]
     words = [re.sub(r"^seed=0,1,.*", "seed=0,1", word) for word in words]
@@ -72,8 +85,9 @@ def shrunk(words):
     return merged(*shlex.split(flags.replace("--config-dir ", "--config-dir=")), *tiny)
 
 
-@pytest.mark.parametrize("lines", list(blocks()))
-def test_the_commands_run(lines):
+@pytest.mark.parametrize(("page", "lines"), list(blocks()))
+def test_the_commands_run(page, lines):
+    write_files(page)
     for line in lines:
         if "RUN_DIR" in line and not Path("RUN_DIR").exists():
             run_here("train.py", *shrunk(["hydra.run.dir=RUN_DIR"]))
@@ -94,11 +108,12 @@ def test_the_commands_run(lines):
 
 def test_every_link_leads_somewhere():
     for page in PAGES:
-        for target, anchor in re.findall(r'(?:\]\(|src=")([^)#"]*)#?([^)"]*)', page.read_text()):
+        for target, anchor in re.findall(r'(?:\]\(|src=")(?!https:)([^)#"]*)#?([^)"]*)', page.read_text()):
             path = page.parent / target if target else page
             assert path.exists(), (page.name, target)
             if anchor:
-                titles = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
+                prose = re.sub(r"```.*?```", "", path.read_text(), flags=re.DOTALL)
+                titles = re.findall(r"^#+ (.*)", prose, re.MULTILINE)
                 assert anchor in [
                     re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles
-                ], anchor
+                ], (page.name, target, anchor)

@@ -13,7 +13,7 @@ from torch import nn
 
 import rl
 from tests.commands import QUICK, ROOT, SMALL, merged, summary, train
-from tests.test_manual import COMMAND, PAGES
+from tests.test_manual import COMMAND, FILE, PAGES
 
 # The commands that test_manual.py leaves out, by how they start, and what runs each.
 ELSEWHERE = {
@@ -32,7 +32,8 @@ ELSEWHERE = {
 
 
 def blocks(page, language):
-    return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
+    """Without the files, which the page's commands use."""
+    return re.findall(rf"```{language}\n(.*?)```", FILE.sub("", page.read_text()), re.DOTALL)
 
 
 def test_every_block_is_of_a_kind_that_a_test_runs():
@@ -43,7 +44,15 @@ def test_every_block_is_of_a_kind_that_a_test_runs():
     for file, text in ELSEWHERE.values():
         assert text in (ROOT / file).read_text()
     # The one in agents.md is test_own_files.py's.
-    assert [page.stem for page in PAGES for _ in blocks(page, "yaml")] == ["agents", "configuration", "envs"]
+    assert [page.stem for page in PAGES for _ in blocks(page, "yaml")] == ["agents", "configuration"]
+
+
+def test_each_file_is_named_by_a_command_or_by_another_file():
+    for page in PAGES:
+        files = FILE.findall(page.read_text())
+        uses = "".join([*blocks(page, "bash"), *(text for _, text in files)])
+        for name, _ in files:
+            assert re.search(rf"(=|_target_: ){Path(name).stem}\b", uses), (page.name, name)
 
 
 class MyEnv(gymnasium.Wrapper):
@@ -89,7 +98,6 @@ def test_the_python_runs(page, finished_run, monkeypatch):
     ("page", "file", "overrides", "agent"),
     [
         ("configuration", "experiment/long.yaml", ("experiment=long", "buffer.capacity=999"), "DQN"),
-        ("envs", "env/mine.yaml", ("env=mine", "vec=external", "agent.rollout_steps=16"), "PPO"),
     ],
 )
 def test_the_yaml_trains(page, file, overrides, agent):
