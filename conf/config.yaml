@@ -37,7 +37,7 @@ rank_timeout: 600     # Under torchrun: seconds that a rank waits for the others
 resume: null          # A run folder to continue.
 repeat: null          # A run folder to train again from scratch, with its saved config, in a new folder.
 init_from: null       # A run folder whose networks and normalisers this run starts from.
-check_env: false      # Check the env against Gymnasium's API before training.
+check_env: false      # Before training, play random actions to look for faults in the env.
 save_diff: false      # Save the uncommitted git diff in provenance.json. The diff may contain secrets.
 preset: null          # The name of the preset in use. The preset's file sets this key.
 

@@ -1,4 +1,7 @@
-"""Manyfold's sweepers. Hydra accepts a plugin only from this package, which it imports at every start."""
+"""Manyfold's sweepers. Hydra accepts plugins only from this package.
+
+Hydra imports this module at every start, so the sweepers import their code only when a sweep runs.
+"""
 
 from typing import Any
 
@@ -13,7 +16,7 @@ class _Sweeper(Sweeper):
         self._setup = hydra_context, task_function, config
 
     def _opened(self, arguments: list[str]) -> tuple[Any, list[Any]]:
-        """The sweep's folder, and the parsed overrides. The command line's beat the config's."""
+        """The sweep and its parsed overrides. The command line's overrides replace the config's `params`."""
         from hydra.core.override_parser.overrides_parser import OverridesParser
 
         from rl.config.overrides import AS_TYPED

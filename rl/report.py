@@ -41,8 +41,8 @@ def _measure(groups: list[Group], metric: str, step: str | None) -> None:
         raise ConfigError(f"No run has logged {metric}. {suggestion(metric, logged)}")
     for group in groups:
         group.leave_out([run for run in group.runs if run.value(metric) is None], f"no {metric}")
-    for _, own in itertools.groupby(groups if step != "final" else (), lambda group: group.env):
-        choose_steps(list(own), metric, int(step) if step else None)
+    for _, in_env in itertools.groupby(groups if step != "final" else (), lambda group: group.env):
+        choose_steps(list(in_env), metric, int(step) if step else None)
 
 
 def _report(options: argparse.Namespace) -> None:
@@ -74,7 +74,7 @@ def _report(options: argparse.Namespace) -> None:
         for suffix, text in (("md", tables.markdown), ("csv", tables.comma_separated), ("tex", tables.latex)):
             if table:
                 write_text(output / f"{name}.{suffix}", text(table))
-            else:  # An earlier report's would pass for this one's.
+            else:  # An earlier report's table would be mistaken for this report's.
                 (output / f"{name}.{suffix}").unlink(missing_ok=True)
     for name in figures.AXES:
         figures.save(drawn.get(name), output / name)

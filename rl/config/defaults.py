@@ -21,9 +21,10 @@ _SHIPPED_NET_KEYS = {"_target_", "hidden", "activation", "convolutions"}
 
 
 def settle_networks(config: Any, choices: Any, overrides: Sequence[str], given: Any = None) -> None:
-    """Give `config.net` only what is meant for the network that was chosen. `given` is `rl.fit`'s network.
+    """Removes from `config.net` and `config.critic_net` the values that were meant for another network.
 
-    A preset is tuned for the network that its env and agent get by default.
+    A preset is tuned for the usual network: the one that its env and agent get by default. `given` is the
+    network that `rl.fit` was given.
     """
     if (name := choices.get("critic_net", "same")) != "same" and "_target_" not in config.critic_net:
         options = GlobalHydra.instance().config_loader().get_group_options("net")
@@ -39,17 +40,18 @@ def settle_networks(config: Any, choices: Any, overrides: Sequence[str], given: 
     usual: Any = hydra.compose(
         "config", [*paths, *(f"{g}={choices[g]}" for g in ("env", "agent", "vec"))], True
     )
-    same = (usual.hydra.runtime.choices.net, usual.net.get("_target_")) == (
-        choices["net"],
-        config.net.get("_target_"),
-    )
+    usual_name = usual.hydra.runtime.choices.net
+    same = usual_name == choices["net"] and usual.net.get("_target_") == config.net.get("_target_")
     if not same or "_target_" in config.critic_net:
         _settle_critic(
             config.critic_net, usual.critic_net, {} if name == "same" else _file(name, paths), keys
         )
-    if same or usual.net.keys() - _SHIPPED_NET_KEYS - _file_keys(usual.hydra.runtime.choices.net, paths):
-        return  # The second is a user's preset for a network that each command chooses.
+    if same:
+        return
+    if (extra := usual.net.keys() - _SHIPPED_NET_KEYS) and extra - _file(usual_name, paths).keys():
+        return  # The preset sets keys that the usual network lacks, so it is meant for another network.
 
+    # Take the presets' values out of `net`, and keep the typed ones.
     chosen = [override for override in overrides if key_of(override) in CHOICES]
     bare: Any = OmegaConf.to_container(
         hydra.compose("config", [*paths, *chosen, "tuned=none", "tuned_vec=none"]).net
@@ -58,10 +60,8 @@ def settle_networks(config: Any, choices: Any, overrides: Sequence[str], given: 
     typed = {key.split(".")[1] for key in keys if key.startswith("net.")}
     net = {key: now[key] if key in typed else bare[key] for key in now if key in typed or key in bare}
     if net != now:
-        log.info(
-            "The preset's net values are left out, as they were tuned for net=%s.",
-            usual.hydra.runtime.choices.net,
-        )
+        log.info("The preset's net values are left out, as they were tuned for net=%s.", usual_name)
+    # If `net._target_` differs from the chosen file's, pass on only the keys that suit that class.
     if (file := _file(choices["net"], paths)).get("_target_") != net.get("_target_"):
         target = given or located(config.net.get("_target_"), "net")
         inherited = {
@@ -78,7 +78,7 @@ def settle_networks(config: Any, choices: Any, overrides: Sequence[str], given: 
 
 
 def keep_bound_keys(node: Any, group: str, target: Any, overrides: Sequence[str]) -> None:
-    """A partial's keywords go before the files' values. Only an override changes them."""
+    """The keywords of a `functools.partial` replace the files' values. An override replaces both."""
     typed = {".".join(key_of(override).split(".")[:2]) for override in overrides}
     bound = target.keywords if isinstance(target, functools.partial) else {}
     with open_dict(node):
@@ -90,10 +90,13 @@ def keep_bound_keys(node: Any, group: str, target: Any, overrides: Sequence[str]
 
 
 def with_stagger_settled(config: Config, overrides: Sequence[str], given: Given) -> Config:
-    """A `TorchSimulator` keeps its own clocks. So the default is turned off for it, and a request refused."""
+    """Turns `vec.stagger` off for a `TorchSimulator`, which counts its episodes' steps itself.
+
+    An override that asks for staggering is refused.
+    """
     if config["vec"].get("stagger") is not True:
         return config
-    from rl.envs.batched import TorchSimulator
+    from rl.envs.batched import TorchSimulator  # Only here, since torch is slow to import.
 
     node = config["env"].get("batched") or config["env"]
     if not isinstance(node, dict) or "_target_" not in node:
@@ -110,7 +113,7 @@ def with_stagger_settled(config: Config, overrides: Sequence[str], given: Given)
 
 
 def _settle_critic(node: Any, suggested: Any, file: dict[str, Any], typed: list[str]) -> None:
-    """What an agent's file or a preset sets of the critic is meant for the usual network."""
+    """Removes the critic's values that an agent's file or a preset chose for the usual network."""
     with open_dict(node):
         for key in suggested if "_target_" not in suggested else ():
             if f"critic_net.{key}" not in typed and node.get(key) == suggested[key]:
@@ -118,16 +121,17 @@ def _settle_critic(node: Any, suggested: Any, file: dict[str, Any], typed: list[
 
 
 def _file(name: str, paths: list[str]) -> dict[str, Any]:
+    """The `net` node that `net=NAME` gives without any preset."""
     config = hydra.compose("config", [*paths, f"net={name}", "tuned=none", "tuned_vec=none"])
     return dict(OmegaConf.to_container(config.net))  # type: ignore[arg-type]
 
 
-def _file_keys(name: str, paths: list[str]) -> set[str]:
-    return set() if name in ("mlp", "mlp_wide", "cnn", "cnn_small") else set(_file(name, paths))
-
-
 def _wanted(target: Any, keys: set[str]) -> set[str]:
-    """Which keys of another network's file a network gets: those it needs, or all if it is of their kind."""
+    """Which `keys` of another network's file `target` gets.
+
+    A network that is built like the shipped ones gets every key that it accepts. Any other network gets only
+    the keys that it has no default for.
+    """
     parameters = inspect.signature(target).parameters
     if (
         any(base.__module__.startswith("rl.nets") for base in getattr(unwrapped(target), "__mro__", ()))

@@ -38,7 +38,10 @@ _CPU = torch.device("cpu")
 
 
 class EnvRecipes:
-    """The `env` and `vec` groups together, with the wrappers. `stored` is true for a run that has begun."""
+    """Recipes for a run's envs, from the `env` and `vec` groups and the wrappers.
+
+    `stored` is true for a run that has started before. `key` is the env's place in the config, for errors.
+    """
 
     def __init__(
         self,
@@ -67,9 +70,7 @@ class EnvRecipes:
             for section in ("wrappers", "train_wrappers")
         )
         strict = not stored
-        self.single = Wrapped(
-            self._bare, wrappers, (), strict, StatisticsCheck(strict)
-        )  # As it is evaluated.
+        self.single = Wrapped(self._bare, wrappers, (), strict, StatisticsCheck(strict))  # For evaluation.
         shaped = Wrapped(self._bare, wrappers, train_wrappers, strict, StatisticsCheck(strict))
         self.for_training = self._batch() or (shaped if train_wrappers else self.single)
         self._is_batch = not isinstance(self.for_training, Wrapped)
@@ -84,7 +85,7 @@ class EnvRecipes:
             )
 
     def _batch(self) -> Callable[..., Any] | None:
-        """What makes all the sub-envs at once, for a `vec` that takes them so."""
+        """The function that makes all sub-envs at once, or None if `vec` makes them one by one."""
         if self.on_device:
             return self._in_torch(self._config["env"])
         if self._vec.target is ExternalEnvs:
@@ -126,7 +127,7 @@ class EnvRecipes:
         return self.single
 
     def goal_rules(self) -> GoalRules:
-        """From a further copy of the training env."""
+        """The rules that `buffer=her` relabels with, from an extra copy of the training env."""
         if not self.has_single:
             raise ConfigError(
                 "buffer=her needs the compute_reward and compute_terminated of one Gymnasium env, and this "
@@ -147,17 +148,20 @@ class EnvRecipes:
         log.info("The env passed its check.")
 
     def for_workers(self) -> Callable[[torch.device], TensorEnvs]:
-        """Makes one worker's envs. Workers share the cores."""
+        """The function that makes one worker's envs. The cores are divided among the workers."""
         share, given = max(own_cores() // self._settings.num_workers, 1), self._vec.arguments
         shares = {key: share for key in ("num_processes", "num_threads") if given.get(key, 0) is None}
         return partial(dataclasses.replace(self._vec, arguments=given | shares), self.for_training)
 
     def for_evaluation(self, device: torch.device, count: int | None = None) -> Callable[[], PlayableEnvs]:
-        """Always the real env, if there is one; on the same backend, since it may need that."""
+        """The function that makes the evaluation envs.
+
+        Evaluation uses the Gymnasium env if there is one, and the training backend, which the env may need.
+        """
         evaluation = self._settings.eval
         count = count or evaluation.num_envs or min(self._count, evaluation.episodes)
         if self._vec.arguments.get("backend") == "thread":
-            count = evaluation.num_envs or self._count  # They may be the players of one game.
+            count = evaluation.num_envs or self._count  # The sub-envs may be the players of one game.
         if self.only_batched:
             return partial(EnvsOnHost, self._bare, device, count)
         if self.on_device:
@@ -166,11 +170,11 @@ class EnvRecipes:
             task = for_envpool(self._bare, training=False, stored=self._stored)
             return partial(self._vec, task, _CPU, num_envs=count)
         if self._vec.target is ExternalEnvs:
-            count = evaluation.num_envs or self._count  # It may come in one size only.
+            count = evaluation.num_envs or self._count  # The vector env may have a fixed size.
         return partial(self._vec, self.for_training if self._is_batch else self.single, _CPU, num_envs=count)
 
     def changed(self, changes: Config, key: str) -> "EnvRecipes":
-        """With these keys merged over `env`. Another `_target_` takes none of the old keys."""
+        """The recipes with `changes` merged over `env`. A new `_target_` gets none of the old keys."""
         before = self._config["env"]
         same = changes.get("_target_", before["_target_"]) == before["_target_"]
         if "batched" in changes:
@@ -179,12 +183,12 @@ class EnvRecipes:
             )
         env = _merged(before if same else {}, changes)
         config = followed(self._config, env, changes, self._links, key)
-        if self.on_device and not self.only_batched:  # Only the real env is evaluated.
+        if self.on_device and not self.only_batched:  # Evaluation uses the Gymnasium env.
             config["vec"] = {"_target_": HostEnvs, "backend": "sync", "num_envs": self._count}
         return EnvRecipes(config, self._settings, self._stored, key)
 
     def further(self, spec: EnvSpec, device: torch.device) -> dict[str, Callable[[], PlayableEnvs]]:
-        """`eval.envs`. Each is tried now, so that a mistake does not wait for the first evaluation."""
+        """The makers of `eval.envs`. Each env is built once now, so that a mistake shows before training."""
         makers = {}
         for name, changes in self._settings.eval.envs.items():
             recipes = self.changed(changes, key := f"eval.envs.{name}")

@@ -1,4 +1,4 @@
-"""Bad input ends in one message, and not in a traceback."""
+"""Turning bad input into one error message, in place of a traceback."""
 
 import contextlib
 import re
@@ -22,6 +22,7 @@ from rl.system.messages import outlive_the_readers, show_messages
 
 @contextlib.contextmanager
 def plain_errors() -> Iterator[None]:
+    """Wraps a command, which then exits with the message of any error that Manyfold has explained."""
     outlive_the_readers()
     show_messages()
     try:
@@ -41,7 +42,7 @@ def _one_line(error: OmegaConfBaseException) -> str:
 
 @contextlib.contextmanager
 def explaining(overrides: Sequence[str], config_dir: Path, own_folders: list[Path]) -> Iterator[None]:
-    """Around composing: Hydra's errors become ours, with the fix."""
+    """Wraps composing a config, and turns Hydra's errors into a `ConfigError` that names the fix."""
     try:
         yield
     except HydraException as error:

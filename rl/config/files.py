@@ -1,4 +1,4 @@
-"""Reading config files: as editors save them, within limits, and with errors that name the file."""
+"""Reading config files, with limits on their size and with errors that name the file."""
 
 import copy
 import functools
@@ -20,11 +20,11 @@ from rl.config.limits import MOST_DEPTH, MOST_VALUES
 from rl.config.nodes import CHOICES, NAMED_SECTIONS
 from rl.core.errors import ConfigError
 
-_includes: dict[Path, list[str]] = {}  # What the defaults of each file that was read name.
+_includes: dict[Path, list[str]] = {}  # For each file that was read, the files in its defaults list.
 
 
 def load(path: Path) -> tuple[Any, str | None]:
-    """The file's config and its `# @package`, which Hydra overlooks behind a `---` or another comment."""
+    """The file's config and its `# @package`, which Hydra would miss after a `---` or another comment."""
     try:
         stream = io.StringIO(text := path.read_text("utf-8-sig"))
     except UnicodeDecodeError:
@@ -37,7 +37,7 @@ def load(path: Path) -> tuple[Any, str | None]:
         config = OmegaConf.load(stream)
     except yaml.YAMLError as error:
         raise ConfigError(_invalid_yaml(error, path, text)) from None
-    except (OmegaConfBaseException, OSError) as error:  # The second is for a file of one number.
+    except (OmegaConfBaseException, OSError) as error:  # OmegaConf raises OSError for a lone number.
         raise ConfigError(f"{path} is no config: {str(error).splitlines()[0]}") from None
     opening = itertools.takewhile(
         lambda line: line[:1] in "#" or line == "---", map(str.strip, text.splitlines())
@@ -58,7 +58,7 @@ def _invalid_yaml(error: yaml.YAMLError, path: Path, text: str) -> str:
 
 
 def load_choice(path: Path) -> tuple[Any, str | None]:
-    """A file that Hydra composes. A key such as `agent.batch_size` means what it does on the command line."""
+    """Loads a group's file. A dotted key such as `agent.batch_size` is nested, as on the command line."""
     config, package = load(path)
     plain: Any = OmegaConf.to_container(config)
     if isinstance(plain, dict) and (package == "_global_" or (not package and path.parent.name in CHOICES)):
@@ -71,7 +71,7 @@ def load_choice(path: Path) -> tuple[Any, str | None]:
 
 
 def _nested(node: dict[Any, Any], path: Path, prefix: str = "") -> dict[Any, Any]:
-    """With its own dotted keys taken apart. Those further in, such as a sweeper's params, may need dots."""
+    """Splits this node's dotted keys. Deeper keys, such as a sweeper's params, may need their dots."""
 
     def put(into: dict[Any, Any], name: Any, value: Any, where: str) -> None:
         if name not in into:
@@ -90,9 +90,9 @@ def _nested(node: dict[Any, Any], path: Path, prefix: str = "") -> dict[Any, Any
 
 
 def _refuse_endless(stream: io.StringIO, path: Path) -> None:
-    """From the parser's events, since building what they describe may never end."""
-    sizes: dict[str | None, tuple[int, int]] = {}  # Each anchor's values and depth.
-    opened: list[list[Any]] = [[None, 0, 0]]  # The same for the nodes that are not closed yet.
+    """Checks the size and depth from YAML's events, since building a huge document may never end."""
+    sizes: dict[str | None, tuple[int, int]] = {}  # For each anchor: its number of values, and its depth.
+    opened: list[list[Any]] = [[None, 0, 0]]  # For each open node: its anchor, values and depth so far.
     for event in yaml.parse(stream, yaml.CSafeLoader if yaml.__with_libyaml__ else yaml.SafeLoader):
         values, depth = 0, 0
         if isinstance(event, yaml.CollectionStartEvent):
@@ -118,7 +118,7 @@ def _refuse_endless(stream: io.StringIO, path: Path) -> None:
 
 
 def endless_includes() -> ConfigError | None:
-    """After Hydra has run out of stack: the file that includes itself, if there is one."""
+    """Explains a `RecursionError` in Hydra: an error that names the file that includes itself, if any."""
 
     def included(file: Path) -> Iterator[Path]:
         yield from (other for other in _includes if other.as_posix().endswith(tuple(_includes[file])))
@@ -150,7 +150,7 @@ def _note_includes(path: Path, config: Any) -> None:
 
 
 class FileConfigSource(file_config_source.FileConfigSource):
-    """Under Hydra's name for it, or Hydra would refuse it when it next looks for plugins."""
+    """Hydra's file reader, through `load_choice`. Hydra's plugin scan refuses any other class name."""
 
     def load_config(self, config_path: str) -> ConfigResult:
         path = Path(self.path, config_path.removesuffix(".yaml") + ".yaml")
@@ -160,6 +160,6 @@ class FileConfigSource(file_config_source.FileConfigSource):
         return ConfigResult(self.provider, f"file://{self.path}", config, {"package": package})
 
 
-def read_with_care() -> None:
-    """Have Hydra read its files through `load`. It has no public way to replace its reader."""
+def install_reader() -> None:
+    """Makes Hydra read its files through `load_choice`. Hydra has no public way to replace its reader."""
     SourcesRegistry.instance().types["file"] = FileConfigSource

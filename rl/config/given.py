@@ -1,25 +1,31 @@
-"""The objects that `rl.fit` is given, and the names that stand for them in a config."""
+"""The objects that `rl.fit` is given: their names in a config, and their fingerprints in a run's record."""
 
 import contextlib
 import functools
 import json
+import re
 import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 from rl.config.keys import essentials
-from rl.config.nodes import Config
+from rl.config.nodes import Config, leaves, unwrapped
 from rl.core.errors import ConfigError
+from rl.system.authorship import is_users
 
-Given = dict[str, Any]  # By their nodes' keys, such as "net" and "callbacks.Curriculum".
-Fingerprints = dict[str, str]  # By path, such as "env/gravity".
+Given = dict[str, Any]  # The objects by their config keys, such as "net" and "callbacks.Curriculum".
+Fingerprints = dict[str, str]  # A short text for each path, such as "env/gravity".
 
-_last_start: dict[Path, tuple[Fingerprints, Fingerprints]] = {}  # By run folder: before it, and after.
+CODE_SETTINGS = "code/"  # The prefix of the paths that `_code_settings` returns.
+_PLAIN_VALUE = re.compile(r"None|True|False|-?(inf|\d[\d.e+-]*)|'.*'")
+
+# The fingerprints before and after this process's last start: for each run folder, and for the user's code.
+_last_start: dict[Path | str, tuple[Fingerprints, Fingerprints]] = {}
 
 
 def name_of(value: Any) -> str:
-    """A name that imports it if there is one, and otherwise a description in angle brackets."""
+    """The object's import path, or a description in angle brackets if it cannot be imported."""
     if isinstance(value, functools.partial):
         arguments = [*map(_shown, value.args), *(f"{key}={_shown(v)}" for key, v in value.keywords.items())]
         return f"<{name_of(value.func).strip('<>')}({', '.join(arguments)})>"
@@ -41,7 +47,7 @@ def _shown(value: Any) -> str:
 
 
 def with_objects(config: Config, given: Given) -> Config:
-    """A copy in which each given object is its node's `_target_`."""
+    """A copy of the config in which each given object is its node's `_target_`."""
     config = config | {"callbacks": dict(config.get("callbacks", {}))}
     for key, value in given.items():
         section, _, name = key.rpartition(".")
@@ -50,45 +56,97 @@ def with_objects(config: Config, given: Given) -> Config:
             raise ConfigError(
                 f"The run has {saved or 'nothing'} as its {key}, not {name_of(value)}. Give the same."
             )
-        holder[name] = holder[name] | {"_target_": (lambda own=value: own) if section else value}
+        holder[name] = holder[name] | {"_target_": (lambda target=value: target) if section else value}
     return config
 
 
 @contextlib.contextmanager
-def fingerprinted(given: Given, config: Config, folder: Path, resuming: bool) -> Iterator[Fingerprints]:
-    """Around a start of a run: what it rests on that neither its config nor its modules' hashes show."""
-    found = _fingerprints(given, config, folder)
-    if resuming and folder in _last_start:
-        # What the run itself did to an object, such as a callback's count, is no change by the user.
-        before, after = _last_start[folder]
-        merged = {k: (before if found.get(k) == after.get(k) else found).get(k) for k in before | found}
-        found = {key: text for key, text in merged.items() if text is not None}
+def fingerprinted(
+    given: Given | None, config: Config, folder: Path, resuming: bool
+) -> Iterator[Fingerprints]:
+    """Wraps one start of a run, and yields what the run depends on besides its config and source files.
+
+    `given` is None for a command. Only a script that calls `rl.fit` can change a module after importing it.
+    """
+
+    def of_objects() -> Fingerprints:
+        return _fingerprints(_defined_in_main(config) | (given or {}), config, folder)
+
+    def of_code() -> Fingerprints:
+        return {} if given is None else _code_settings(config, given, folder)
+
+    objects = _without_side_effects(of_objects(), folder) if resuming else of_objects()
+    code = _without_side_effects(of_code(), CODE_SETTINGS) if given is not None else {}
     try:
-        yield found if resuming else found | _source(config)
+        yield objects | code | ({} if resuming else _source_weights(config))
     finally:
         if given:
-            _last_start[folder] = found, _fingerprints(given, config, folder)
+            _last_start[folder] = objects, of_objects()
+        (before, after), now = _last_start.get(CODE_SETTINGS, ({}, {})), of_code()
+        _last_start[CODE_SETTINGS] = {p: t for p, t in before.items() if p not in now} | code, after | now
 
 
-def _fingerprints(given: Given, config: Config, folder: Path) -> Fingerprints:
-    named = {}  # By the config, in the script or notebook.
+def _without_side_effects(found: Fingerprints, key: Path | str) -> Fingerprints:
+    """Undoes the changes that the last start itself made, such as to a callback's counter."""
+    before, after = _last_start.get(key, ({}, {}))
+    merged = {
+        path: (before if found.get(path) == after.get(path) else found).get(path) for path in before | found
+    }
+    return {path: text for path, text in merged.items() if text is not None}
+
+
+def _fingerprints(objects: Given, config: Config, folder: Path) -> Fingerprints:
+    if not objects:
+        return {}
+    from rl.config.fingerprints import fingerprint  # Only here, since NumPy is slow to import.
+
+    each = (fingerprint(key, value, config["seed"], folder) for key, value in objects.items())
+    return {path: text for paths in each for path, text in paths.items()}
+
+
+def _defined_in_main(config: Config) -> Given:
+    """The objects that the config names in the running script or notebook, which no module hash covers."""
+    named = {}
     for key, text in essentials(config).items():
         name, node = str(text).strip("<>"), key.removesuffix("._target_")
         if name.startswith("__main__.") and hasattr(sys.modules["__main__"], name[9:]):
             named[node] = getattr(sys.modules["__main__"], name[9:])
-    spec = getattr(sys.modules.get("gymnasium"), "registry", {}).get(str(config["env"].get("id")))
+    spec = _registration(config)
     if spec and getattr(spec.entry_point, "__module__", str(spec.entry_point)).startswith("__main__"):
         named["env.id"] = spec.id
-    if not named | given:
-        return {}
-    from rl.config.fingerprints import fingerprint  # It imports NumPy.
-
-    each = (fingerprint(key, own, config["seed"], folder) for key, own in (named | given).items())
-    return {path: text for own in each for path, text in own.items()}
+    return named
 
 
-def _source(config: Config) -> Fingerprints:
-    """`init_from`'s weights: its folder may hold others by the time of the next run."""
+def _registration(config: Config) -> Any:
+    env_id = str(config["env"].get("id")).rpartition(":")[2]
+    return getattr(sys.modules.get("gymnasium"), "registry", {}).get(env_id)
+
+
+def _code_settings(config: Config, given: Given, folder: Path) -> Fingerprints:
+    """The plain values that the user's imported modules read, for the classes and the env id in the config.
+
+    A script can set a module's global or register an id again, and neither changes the module's hash.
+    Other kinds of value are left out, since a cache or a random stream may differ between equal runs.
+    """
+
+    def imported(name: str) -> Any:
+        module, _, member = name.replace(":", ".").rpartition(".")
+        is_covered = module == "__main__" or module not in sys.modules or not is_users(module)
+        return None if is_covered else getattr(sys.modules[module], member, None)
+
+    not_given = {key: node for key, node in config.items() if key not in given}
+    targets = (str(name) for key, name in leaves(not_given).items() if key.endswith("._target_"))
+    named = {name: value for name in targets if (value := imported(name)) is not None}
+    if spec := _registration(config):
+        entry = imported(spec.entry_point) if isinstance(spec.entry_point, str) else spec.entry_point
+        if entry is not None and is_users(getattr(unwrapped(entry), "__module__", None)):
+            named[spec.id] = {"entry": entry, "kwargs": spec.kwargs, "steps": spec.max_episode_steps}
+    found = _fingerprints(named, config, folder)
+    return {CODE_SETTINGS + path: text for path, text in found.items() if _PLAIN_VALUE.fullmatch(text)}
+
+
+def _source_weights(config: Config) -> Fingerprints:
+    """Identifies `init_from`'s weights, since that folder may hold other weights by the next run."""
     if not config.get("init_from"):
         return {}
     try:
@@ -102,9 +160,9 @@ def _source(config: Config) -> Fingerprints:
 
 
 def changed_objects(starts: Iterable[dict[str, Any]]) -> str:
-    """The paths that differ among these entries of provenance.json, as text; empty if none do.
+    """The paths whose fingerprints differ among these entries of provenance.json, as text.
 
-    An object counts only for the starts that were given it: a command may resume what `rl.fit` began.
+    An object counts only for the starts that were given the object: a command may resume what `rl.fit` began.
     """
     records, changed = [start.get("given", {}) for start in starts], []
     for path in sorted({path for record in records for path in record}):

@@ -2,8 +2,7 @@
 
 from typing import Any
 
-from rl.config.nodes import LATER_DQN_KEYS, NAMED_SECTIONS, Config
-from rl.core.settings import ENDLESS_STEPS
+from rl.config.nodes import NAMED_SECTIONS, Config
 
 # A resume may change these, since training's results do not depend on them.
 _FREE = (
@@ -13,18 +12,6 @@ _FREE = (
 )
 # And these, which change the rounding but not the experiment. The run says so.
 NUMERICS = ("device", "threads", "compile", "buffer.storage")
-# Keys that earlier releases lack, with the values at which their runs behaved.
-_ADDED: dict[str, Any] = {
-    **dict.fromkeys(("clip_rewards", "env.action_mask", "agent.action_masks"), False),
-    **dict.fromkeys(("agent.normalize_values", "agent.center_images"), False),
-    "env.frame_stack": 1,
-    "init_from": None,
-    "precision": "fp32",
-    **dict.fromkeys(("env.odometer", "env.mission", "env.notifications"), False),
-    "team_reward": 0.0,
-    "eval.stochastic": False,
-    **{f"agent.{key}": value for key, value in LATER_DQN_KEYS.items()},  # PPO has two of them too.
-}
 
 
 def key_of(override: str) -> str:
@@ -47,16 +34,3 @@ def essentials(config: Config, prefix: str = "") -> dict[str, Any]:
         elif not is_free(key := f"{prefix}{name}") and key not in ("preset", "resume", "repeat"):
             found[key] = value
     return found
-
-
-def completed(values: dict[str, Any]) -> dict[str, Any]:
-    """`essentials`, with the keys that the run's release lacked."""
-    return _ADDED | values
-
-
-def differing_keys(one: dict[str, Any], other: dict[str, Any]) -> list[str]:
-    one, other = completed(one), completed(other)
-    for values in (one, other):  # It was the default, and cuts off the same where the env has no time limit.
-        if values.get("eval.max_steps") == ENDLESS_STEPS:
-            values["eval.max_steps"] = None
-    return [key for key in one | other if key not in one or key not in other or one[key] != other[key]]

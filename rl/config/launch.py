@@ -1,4 +1,4 @@
-"""From the command line to Hydra."""
+"""The command line of train.py: its help, and the arguments that Hydra gets."""
 
 import os
 import re
@@ -35,13 +35,13 @@ Override any key of the config as KEY=VALUE:
 
 
 def launch(main: Callable[[], object], config_dir: Path) -> None:
-    """Run a `hydra.main` function."""
-    os.environ["HYDRA_FULL_ERROR"] = "1"  # Or Hydra prints the errors that are put better here.
+    """Runs a `hydra.main` function on the corrected command line."""
+    os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then raises its errors, and `explaining` rewords them.
     with plain_errors():
         overrides, flags = separated(sys.argv[1:])
         folders = own_folders(flags)
         overrides = as_meant(overrides, multirun=bool({"-m", "--multirun"} & {*flags}))
-        if {"-h", "--help"} & {*flags}:  # Hydra's own takes seconds to list the groups.
+        if {"-h", "--help"} & {*flags}:  # Hydra's help takes seconds to list the groups.
             print(_help(config_dir, folders))
             flags = [*(flag for flag in flags if flag not in ("-h", "--help")), "--cfg", "job"]
         if {"-m", "--multirun"} & {*flags}:
@@ -50,12 +50,13 @@ def launch(main: Callable[[], object], config_dir: Path) -> None:
             overrides = [*_parents_file(overrides, config_dir, folders), *overrides]
             if {"--cfg", "-c", "--cfg=job", "--cfg=all"} & {*flags} and not {"-m", "--multirun"} & {*flags}:
                 overrides += _settled(overrides, config_dir, folders)
-            sys.argv[1:] = [*overrides, *search_path(folders[:-1]), *flags]  # Hydra takes only the last.
+            # Hydra reads only the last --config-dir, so the other folders go on its search path.
+            sys.argv[1:] = [*overrides, *search_path(folders[:-1]), *flags]
             main()
 
 
 def _parents_file(overrides: list[str], config_dir: Path, folders: list[Path]) -> list[str]:
-    """The override that gives a class in `agent._target_` its parent's settings, if it needs one."""
+    """The `agent=` override that gives the class in `agent._target_` its parent's settings, if needed."""
     values = {key_of(override): override.partition("=")[2] for override in overrides}
     target = values.get("agent._target_", "").strip("'\"")
     if not re.fullmatch(r"[\w.]+", target) or {"agent", "resume", "repeat"} & values.keys():
@@ -67,7 +68,7 @@ def _parents_file(overrides: list[str], config_dir: Path, folders: list[Path]) -
 
 
 def _settled(overrides: list[str], config_dir: Path, folders: list[Path]) -> list[str]:
-    """The further overrides with which Hydra prints the `net` that a run would have."""
+    """The extra overrides that make `--cfg` print the `net` that a run would have."""
     if not any(
         override.lstrip("+").startswith(("net", "experiment", "critic_net")) for override in overrides
     ):

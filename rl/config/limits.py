@@ -1,21 +1,21 @@
-"""The sizes past which a run is refused, at once and by name. docs/configuration.md lists them."""
+"""The sizes beyond which a run is refused before it starts. The manual lists them."""
 
 import math
 from typing import TYPE_CHECKING, Any
 
 from rl.core.errors import ConfigError
+from rl.core.settings import Settings
 from rl.system import ranks
 from rl.system.resources import usable_memory
 
-if TYPE_CHECKING:
-    from rl.core.settings import Settings
+if TYPE_CHECKING:  # Gymnasium is slow to import, and --help loads this module.
     from rl.core.spec import EnvSpec
 
 MOST_HOST_ENVS, MOST_THREAD_ENVS, MOST_BATCHED_ENVS = 65_536, 4_096, 1_048_576
 MOST_ROWS = 1_000_000_000
 MOST_PARAMETERS = 2_000_000_000
 MOST_JOBS = 10_000
-MOST_DEPTH, MOST_VALUES = 32, 100_000  # Of a config.
+MOST_DEPTH, MOST_VALUES = 32, 100_000  # Of a config file.
 MOST = {
     "num_workers": 1_024,
     "threads": 1_024,
@@ -25,7 +25,7 @@ MOST = {
     "env.frame_stack": 1_024,
     "agent.critics": 1_024,
 }
-# The least bytes that each takes.
+# Lower bounds on the bytes of a worker, an env process, a Gymnasium env, and a rollout's row and step.
 _WORKER, _ENV_PROCESS, _HOST_ENV, _ROW, _STEP = 150 << 20, 20 << 20, 8 << 10, 200, 2_000
 
 
@@ -43,7 +43,7 @@ def refuse_past_memory(what: str, size: float, free: int | None = None) -> None:
 
 
 def refuse_large_sizes(config: dict[str, Any], resuming: bool) -> None:
-    """All that the config alone can tell. Values of another type are left to their own checks."""
+    """Checks the sizes that the config alone shows. Other checks refuse values of the wrong type."""
 
     def size(key: str, default: int = 1) -> int:
         section, _, name = key.rpartition(".")
@@ -66,9 +66,12 @@ def refuse_large_sizes(config: dict[str, Any], resuming: bool) -> None:
 
 
 def refuse_large_round(
-    settings: "Settings", spec: "EnvSpec", steps: int, on_host: bool, resuming: bool
+    settings: Settings, spec: "EnvSpec", steps: int, on_host: bool, resuming: bool
 ) -> None:
-    """Again, now that the observations' size is known. A round is held as steps, as rows and as a batch."""
+    """Checks a rollout's memory again, now that the observations' size is known.
+
+    Each observation is held three times: in the env steps, in the rows and in the batch.
+    """
     leaves = spec.observation_fields.items()
     size = sum(math.prod(leaf.space.shape or ()) * spec.observation_dtypes[n].itemsize for n, leaf in leaves)
     row = spec.num_agents * (3 * size + _ROW) * on_host
@@ -79,7 +82,7 @@ def _check_round(steps: int, envs: int, row_bytes: int, total_steps: int | None)
     what, rows = f"agent.rollout_steps x vec.num_envs ({steps:,} x {envs:,})", steps * envs
     refuse_past(what, rows, MOST_ROWS)
     refuse_past_memory(f"A round of {what}", rows * row_bytes + steps * _STEP)
-    # A small overshoot is how a quick trial works, with a total_steps of 1.
+    # A small overshoot is allowed, so that total_steps=1 works as a quick test.
     if total_steps is not None and rows * ranks.count() > 2 * total_steps + 100_000:
         raise ConfigError(
             f"One round takes {rows * ranks.count():,} env steps, far over total_steps={total_steps}: "

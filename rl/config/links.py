@@ -1,32 +1,35 @@
-"""Interpolations such as ${env.size}, which must follow the env when evaluation changes that."""
+"""Links: interpolations such as ${env.size}, which are resolved again when evaluation changes the env."""
 
 import contextlib
-from collections.abc import Iterator
+import functools
 from typing import Any
 
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from rl.config.nodes import Config
+from rl.config.nodes import Config, walk
 from rl.config.secrets import scrubbed_config
 from rl.core.errors import ConfigError
 
-Links = dict[str, str]  # As written, by dotted key.
+Links = dict[str, str]  # The text of each interpolation, by its dotted key.
+_nodes = functools.partial(walk, into=(dict, list))
 
 
 def links_of(composed: Any) -> Links:
-    """Those in the env, its wrappers, and the user's own top-level keys. None holds a credential."""
+    """The links in `env`, in `wrappers` and in the user's top-level keys, unless they hold a credential."""
     written: Any = OmegaConf.to_container(composed)
-    own = {key: node for key, node in written.items() if key in ("env", "wrappers") or key.startswith("_")}
+    sections = {
+        key: node for key, node in written.items() if key in ("env", "wrappers") or key.startswith("_")
+    }
     return {
         key: text
-        for key, text in _nodes(own)
+        for key, text in _nodes(sections)
         if isinstance(text, str) and "${" in text and scrubbed_config(text, key) == text.replace("${", r"\${")
     }
 
 
 def followed(before: Config, env: Config, changes: Config, links: Links, what: str) -> Config:
-    """The config with this `env`, and with new values for the links, but for those that `changes` sets."""
+    """The config with `env` in place and its links resolved again. A key that `changes` sets is kept."""
     keys = {key for key, _ in _nodes(before | {"env": env})} - {key for key, _ in _nodes({"env": changes})}
     holding = {key: text for key, text in links.items() if key in keys and _holds(before, key, text)}
     if not holding:
@@ -43,7 +46,7 @@ def followed(before: Config, env: Config, changes: Config, links: Links, what: s
 
 
 def _holds(config: Config, key: str, text: str) -> bool:
-    """A later start may have overridden it, and some, such as ${now:}, never give the same twice."""
+    """Whether the link still gives the saved value. An override or a ${now:} breaks a link."""
     with contextlib.suppress(OmegaConfBaseException):
         return bool(
             OmegaConf.select(_linked(config, {key: text}), key) == OmegaConf.select(_linked(config, {}), key)
@@ -56,11 +59,3 @@ def _linked(config: Config, links: Links) -> Any:
     for key, text in links.items():
         OmegaConf.update(linked, key, text, merge=False)
     return linked
-
-
-def _nodes(node: Any, path: str = "") -> Iterator[tuple[str, Any]]:
-    """Each value by its dotted key, and each section too."""
-    for name, value in node.items() if isinstance(node, dict) else enumerate(node):
-        yield f"{path}{name}", value
-        if isinstance(value, (dict, list)):
-            yield from _nodes(value, f"{path}{name}.")

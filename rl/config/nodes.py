@@ -1,4 +1,4 @@
-"""From config nodes to calls, with a check of every key on the way."""
+"""Turning config nodes into calls, and checking their keys."""
 
 import contextlib
 import dataclasses
@@ -21,25 +21,19 @@ from rl.system.recipe import Recipe
 Config = dict[str, Any]
 
 GROUPS = ("env", "vec", "agent", "buffer", "net", "logger")
-# With the groups that a run may do without.
+# All groups that a command can choose from, including the optional ones.
 CHOICES = (*GROUPS, "critic_net", "optimizer", "experiment", "sweep")
-OPEN_SECTIONS = ("critic_net", "optimizer")  # Their keys are a class's own, and need no plus.
-NAMED_SECTIONS = ("callbacks", "wrappers", "train_wrappers")  # They hold any number of nodes, in order.
+OPEN_SECTIONS = ("critic_net", "optimizer")  # Their keys are a class's arguments, and need no plus.
+NAMED_SECTIONS = ("callbacks", "wrappers", "train_wrappers")  # Each holds named nodes, in order.
 PRESET_GROUPS = ("tuned", "tuned_vec")
-# Arguments that a run supplies.
-_FACTS = {"spec", "needs", "device", "seed", "inputs", "outputs", "images", "net", "critic_net", "goal_rules"}
-LATER_DQN_KEYS = {
-    "share_parameters": True,
-    "agent_id": True,
-    "memory": 0,
-    "sequence_length": 16,
-    "burn_in": 4,
-}
+# The constructor arguments that the run supplies, and the config does not.
+_SUPPLIED = {"spec", "needs", "device", "seed", "inputs", "outputs", "images", "net", "critic_net"}
+_SUPPLIED |= {"goal_rules"}
 _HYDRA_KEYS = ("_target_", "_partial_", "_args_", "_convert_", "_recursive_")
 
 
 def recipe(node: Any, key: str) -> Recipe:
-    """The call that a node with a `_target_` describes. `key` is where it stands in the config."""
+    """The call that a node with a `_target_` describes. `key` is the node's place in the config."""
     if not isinstance(node, dict) or "_target_" not in node:
         raise ConfigError(f"{key} needs a _target_ that names the class or function to call.")
     target = located(node["_target_"], key)
@@ -50,14 +44,15 @@ def recipe(node: Any, key: str) -> Recipe:
             if key.startswith("eval.envs."):
                 fix = f"For the env's constructor, write +{key}.kwargs.{name}." if "kwargs" in known else ""
                 raise ConfigError(f"{key}.{name} is no key of env. {fix or suggestion(name, known)}")
-            raise ConfigError(unknown_key(f"{key}.{name}", {key: dict.fromkeys(sorted({*known} - _FACTS))}))
+            settable = dict.fromkeys(sorted({*known} - _SUPPLIED))
+            raise ConfigError(unknown_key(f"{key}.{name}", {key: settable}))
     if node.get("_recursive_", True):
         arguments = _nested(arguments, key)
     return Recipe(target, arguments, tuple(_nested(node.get("_args_", []), key)), key)
 
 
 def parameters(target: Callable[..., Any]) -> list[str] | None:
-    """The names that `target` takes; None if it takes any."""
+    """The names of `target`'s parameters, or None if `target` accepts any keyword."""
     try:
         found = inspect.signature(target).parameters
     except ValueError:
@@ -71,7 +66,7 @@ def unwrapped(target: Any) -> Any:
 
 
 def inherited_parameters(target: Any) -> set[str]:
-    """The names that `target` takes, also those that a class hands up to its bases in `**kwargs`."""
+    """The names of `target`'s parameters, with those that a class passes to its bases in `**kwargs`."""
     names: set[str] = set()
     target = unwrapped(target)
     for base in getattr(target, "__mro__", [target]):
@@ -90,37 +85,37 @@ def agent_node(config: Config) -> Config:
 
 
 def partials(config: Config) -> Any:
-    """The nodes that are built in this process, checked, for `hydra.utils.instantiate` to fill in."""
+    """The nodes that the learner's process builds, checked and marked as partials for `instantiate`."""
 
     def node(value: Any, key: str) -> Config:
         target = recipe(value, key).target
-        return {**_as_text(value), "_target_": target, "_partial_": True, "_convert_": "all"}
+        return {**_escaped(value), "_target_": target, "_partial_": True, "_convert_": "all"}
 
     nodes = {key: node(config[key], key) for key in ("logger", "vec", "buffer")}
     nodes["agent"] = node(agent_node(config), "agent")
-    nodes["callbacks"] = {name: node(own, f"callbacks.{name}") for name, own in config["callbacks"].items()}
+    nodes["callbacks"] = {
+        name: node(callback, f"callbacks.{name}") for name, callback in config["callbacks"].items()
+    }
     return OmegaConf.create(nodes, flags={"allow_objects": True})
 
 
-def _as_text(value: Any) -> Any:
-    """Values that are resolved already, kept from the two further passes of `instantiate`."""
-    if isinstance(value, (dict, list)):
-        return (
-            list(map(_as_text, value))
-            if isinstance(value, list)
-            else {k: _as_text(v) for k, v in value.items()}
-        )
+def _escaped(value: Any) -> Any:
+    """Escapes `${` in resolved values, because `instantiate` resolves its argument twice more."""
+    if isinstance(value, list):
+        return list(map(_escaped, value))
+    if isinstance(value, dict):
+        return {key: _escaped(item) for key, item in value.items()}
     return value.replace("${", r"\\\${") if isinstance(value, str) else value
 
 
 @contextlib.contextmanager
 def keys_of(section: str) -> Iterator[None]:
-    """Around a call with a section's keys, so that its complaints name them in full."""
+    """Wraps a constructor call, so that an error about an argument names the full config key."""
     try:
         yield
     except ArgumentError as error:
         raise ConfigError(f"{section}.{error}") from None
-    except InstantiationException as error:  # Of a node inside it.
+    except InstantiationException as error:  # From a nested node.
         raise error.__cause__ or error from None
     except TypeError as error:
         if not re.match(r"\S*__init__\(\) (got an unexpected keyword|missing \d+ required)", str(error)):
@@ -139,11 +134,12 @@ def _nested(value: Any, key: str) -> Any:
 
 
 def add_import_paths(paths: Iterable[str]) -> None:
-    """At the end, so that a user's file cannot hide an installed package."""
+    """Appends to `sys.path`, so that a user's file cannot hide an installed package."""
     sys.path += [path for path in paths if path not in sys.path]
 
 
 def located(name: Any, key: str) -> Callable[..., Any]:
+    """Imports the class or function that a `_target_` names. `key` is the node's place in the config."""
     if callable(name):  # Given to `rl.fit`.
         return name
     match = re.fullmatch(r"<__main__\.(\w+)>", str(name))
@@ -174,19 +170,9 @@ def located(name: Any, key: str) -> Callable[..., Any]:
 
 
 def refuse_unknown_keys(config: Config) -> None:
-    """A misspelt key in a preset or an experiment file would otherwise do nothing, in silence."""
-    known: Config = dict.fromkeys(
-        (
-            *GROUPS,
-            *OPEN_SECTIONS,
-            *NAMED_SECTIONS,
-            "preset",
-            "resume",
-            "repeat",
-            "init_from",
-            *_names(Settings),
-        )
-    )
+    """Without this check, a misspelt key in a preset or an experiment file would silently do nothing."""
+    sections = (*GROUPS, *OPEN_SECTIONS, *NAMED_SECTIONS)
+    known: Config = dict.fromkeys((*sections, "preset", "resume", "repeat", "init_from", *_names(Settings)))
     del known["log_every"], known["log_info"]
     known |= {
         "log": dict.fromkeys(("every", "info")),
@@ -198,7 +184,7 @@ def refuse_unknown_keys(config: Config) -> None:
             raise ConfigError(lacks_package(f"The chosen file in {key}/"))
         if key not in known and not str(key).startswith("_"):
             raise ConfigError(unknown_key(str(key), known | {group: config[group] for group in GROUPS}))
-        if key in (*GROUPS, *OPEN_SECTIONS, *NAMED_SECTIONS) and not isinstance(value, dict):
+        if key in sections and not isinstance(value, dict):
             raise ConfigError(
                 f"{key} is a section, and cannot be {value!r}. Set its keys, or choose its file."
             )
@@ -226,13 +212,13 @@ def _names(section: type) -> Config:
 
 
 def unknown_key(key: str, config: Config) -> str:
-    """A message that offers the key that was probably meant."""
+    """The error message for an unknown key, with the key that was probably meant."""
     section, _, name = key.rpartition(".")
     if section == "env.kwargs" or key.startswith((*(f"{name}." for name in NAMED_SECTIONS), "eval.envs.")):
         return f"{key} is a new key, so it needs a plus: +{key}=VALUE."
     if section == "buffer" and name in ("alpha", "beta", "final_beta", "epsilon"):
         return f"{key} belongs to prioritized replay. Add buffer=per."
-    keys = [known for known in _keys(config, "") if not known.rpartition(".")[2].startswith("_")]
+    keys = [known for known, _ in walk(config) if not known.rpartition(".")[2].startswith("_")]
     if key in keys:
         return f"{key} is written as one name, with dots in it. Nest it, with a line for each of its parts."
     siblings = [known for known in keys if known.rpartition(".")[0] == section]
@@ -249,16 +235,14 @@ def unknown_key(key: str, config: Config) -> str:
     )
 
 
+def walk(node: Any, prefix: str = "", into: Any = dict) -> Iterator[tuple[str, Any]]:
+    """Each value and each section, with its dotted key. `into=(dict, list)` also enters lists."""
+    for name, value in node.items() if isinstance(node, dict) else enumerate(node):
+        yield f"{prefix}{name}", value
+        if isinstance(value, into):
+            yield from walk(value, f"{prefix}{name}.", into)
+
+
 def leaves(node: Config, prefix: str = "") -> dict[str, Any]:
     """Each value that is not a section, by its dotted key."""
-    found: dict[str, Any] = {}
-    for name, value in node.items():
-        found |= leaves(value, f"{prefix}{name}.") if isinstance(value, dict) else {f"{prefix}{name}": value}
-    return found
-
-
-def _keys(node: Config, prefix: str) -> Iterator[str]:
-    for name, value in node.items():
-        yield f"{prefix}{name}"
-        if isinstance(value, dict):
-            yield from _keys(value, f"{prefix}{name}.")
+    return {key: value for key, value in walk(node, prefix) if not isinstance(value, dict)}

@@ -1,4 +1,4 @@
-"""The command line as people type it, turned into what Hydra reads."""
+"""Turning overrides as people type them into Hydra's override grammar."""
 
 import functools
 import itertools
@@ -23,12 +23,12 @@ _TAKE_A_VALUE = ("--cfg", "-c", "--package", "-p", "--experimental-rerun", "-cp"
 _TAKE_A_VALUE_TOO = ("--config-path", "--config-name", "--config-dir")
 _PATH_KEYS = ("resume", "repeat", "init_from", "hydra.run.dir", "hydra.sweep.dir")
 
-# For the sweeper: the overrides that were forced only to get past Hydra's first composition, as typed.
+# Maps each override that `as_meant` forced with ++ for a sweep to its typed form, which the sweeper restores.
 AS_TYPED: dict[str, str] = {}
 
 
 def separated(arguments: Sequence[str]) -> tuple[list[str], list[str]]:
-    """The overrides, and the flags with their values, which may stand anywhere among them."""
+    """Splits the arguments into the overrides, and the flags with their values."""
     overrides: list[str] = []
     flags: list[str] = []
     for before, word in itertools.pairwise(["", *arguments]):
@@ -45,6 +45,7 @@ def separated(arguments: Sequence[str]) -> tuple[list[str], list[str]]:
 
 
 def own_folders(flags: Sequence[str]) -> list[Path]:
+    """The user's `--config-dir` folders."""
     words = [part for word in flags for part in re.split(r"(?<=^--config-dir)=", word)]
     given = [value for flag, value in itertools.pairwise([*words, ""]) if flag in ("--config-dir", "-cd")]
     for value in (value for value in given if not value or not Path(value).is_dir()):
@@ -53,7 +54,7 @@ def own_folders(flags: Sequence[str]) -> list[Path]:
 
 
 def as_meant(overrides: Sequence[str], multirun: bool) -> list[str]:
-    """Quote text that Hydra's grammar would reject, and add the pluses that nobody could be asked for."""
+    """Quotes text that Hydra's grammar would reject, and adds pluses where a user could not know to."""
     saved_run = any(override.startswith(("resume=", "repeat=")) for override in overrides)
     sweep = multirun or any(override.startswith(("sweep=", "hydra.mode=MULTIRUN")) for override in overrides)
     AS_TYPED.clear()
@@ -71,7 +72,7 @@ def as_meant(overrides: Sequence[str], multirun: bool) -> list[str]:
             ):
                 prefix = "++"
             elif sweep and prefix in ("", "+") and ((dot and section in GROUPS) or key.startswith("_")):
-                # Hydra first composes without the swept groups, whose keys it then lacks.
+                # Hydra first composes without the swept groups, and would not find their keys.
                 AS_TYPED[f"++{key}={value}"], prefix = f"{prefix}{key}={value}", "++"
             override = f"{prefix}{key}={value}"
         meant.append(override)
@@ -79,7 +80,7 @@ def as_meant(overrides: Sequence[str], multirun: bool) -> list[str]:
 
 
 def refuse_other_modes_keys(overrides: Sequence[str], multirun: bool) -> None:
-    """Hydra takes a sweep's keys for one run, and a run's folder for a sweep, and does nothing with them."""
+    """Hydra silently ignores a sweep's keys in a single run, and `hydra.run.dir` in a sweep."""
     for override in overrides:
         key = override.lstrip("+~").partition("=")[0].replace("/", ".")
         if multirun and key == "hydra.run.dir":
@@ -99,18 +100,18 @@ def _refuse_deep(key: str, value: str) -> None:
 
 
 def quoted(text: str) -> str:
-    """As a value in Hydra's override grammar."""
+    """`text` as a quoted value in Hydra's override grammar."""
     return "'" + re.sub(r"(\\*)('|$)", lambda m: m[1] * 2 + "\\'" * len(m[2]), text) + "'"
 
 
 def unescaped(override: str) -> str:
-    """Hydra's sweepers write `${seed}` and `module:ID` with backslashes."""
+    """Removes the backslashes that Hydra's sweepers put into `${seed}` and `module:ID`."""
     override = override if "'" in override or '"' in override else override.replace("\\:", ":")
     return re.sub(r"\$\\\{.*\\\}", lambda match: re.sub(r"\\([{}:,])", r"\1", match[0]), override)
 
 
 def env_changes(overrides: Sequence[str]) -> dict[str, Any]:
-    """`env.KEY=VALUE` overrides, with or without a plus, as a node to merge over `env`."""
+    """Parses `env.KEY=VALUE` overrides, with or without a plus, into a node to merge over `env`."""
     changes: dict[str, Any] = {}
     for text in as_meant(overrides, multirun=False):
         try:

@@ -14,7 +14,7 @@ _PRIVATE_KEY = re.compile(r"-----BEGIN [A-Z ]*PRIVATE KEY-----.*?(-----END [A-Z 
 
 
 def _environment() -> dict[str, str]:
-    """The values of variables that are named like credentials, each with its name."""
+    """Maps the value of each environment variable that is named like a credential to its name."""
     named = re.compile(rf"{_NAME}|_KEY$", re.IGNORECASE)
     return {value: name for name, value in os.environ.items() if len(value) >= 8 and named.search(name)}
 
@@ -27,7 +27,7 @@ def scrubbed_text(text: str) -> str:
 
 
 def scrubbed_config(value: Any, key: str = "") -> Any:
-    """For OmegaConf to read back: a credential becomes its variable's name, or else `???`."""
+    """A config to save: each credential becomes a reference to its environment variable, or else `???`."""
     if isinstance(value, dict):
         return {name: scrubbed_config(item, str(name)) for name, item in value.items()}
     if isinstance(value, list):

@@ -1,4 +1,7 @@
-"""The `env` group as the vector env that `vec=external`, `vec=envpool` or `vec=mujoco` steps."""
+"""Translating the `env` group for `vec=external`, `vec=envpool` and `vec=mujoco`.
+
+EnvPool and MuJoCo are optional, so only the functions that need them import them.
+"""
 
 import math
 from collections.abc import Callable
@@ -15,7 +18,7 @@ from rl.envs.gym import make_gym
 from rl.system.recipe import Recipe
 from rl.vec.external import autoreset_mode_of
 
-# env=atari's sizes by EnvPool's names.
+# EnvPool's names for the keys of env=atari.
 _ATARI = {
     "noop_max": ("noop_max",),
     "frame_skip": ("frame_skip",),
@@ -23,13 +26,13 @@ _ATARI = {
     "frame_stack": ("stack_num",),
 }
 _ATARI_FRAMES = 108_000  # A game's time limit.
-_SHAPING = ("episodic_life", "reward_clip")  # EnvPool's keys that only training gets.
+_SHAPING = ("episodic_life", "reward_clip")  # These keys of EnvPool apply only in training.
 
 
 def for_external(env: Recipe, autoreset_mode: Any) -> Callable[..., Any]:
     if env.target is make_gym:
         with keys_of("vec"):
-            return partial(_gymnasiums_own, env, autoreset_mode_of(autoreset_mode or "next_step"))
+            return partial(_sync_vector_env, env, autoreset_mode_of(autoreset_mode or "next_step"))
     if (known := parameters(env.target)) is not None and "num_envs" not in known:
         raise ConfigError(
             "vec=external needs an env._target_ that takes num_envs and returns a Gymnasium VectorEnv. "
@@ -40,7 +43,7 @@ def for_external(env: Recipe, autoreset_mode: Any) -> Callable[..., Any]:
     return env
 
 
-def _gymnasiums_own(env: Recipe, mode: AutoresetMode, num_envs: int) -> SyncVectorEnv:
+def _sync_vector_env(env: Recipe, mode: AutoresetMode, num_envs: int) -> SyncVectorEnv:
     return SyncVectorEnv([Wrapped(env)] * num_envs, autoreset_mode=mode)
 
 
@@ -51,7 +54,7 @@ def for_mujoco(env: Recipe) -> Callable[..., Any]:
 
 
 def for_envpool(env: Recipe, training: bool = True, stored: bool = False) -> Any:
-    """Evaluation plays whole games for their own rewards. `stored` is true for a run that has begun."""
+    """EnvPool's task. Evaluation plays whole games with unclipped rewards. `stored`: see `EnvRecipes`."""
     from rl.vec.envpool.tasks import pool_task
 
     keys, kwargs = env.arguments, dict(env.arguments.get("kwargs") or {})
@@ -76,8 +79,12 @@ def _atari_keys(keys: Config) -> dict[str, Any]:
         }
         sticky = checks.number("sticky_actions", keys.get("sticky_actions", 0.25), 0, 1)
     steps = math.ceil(_ATARI_FRAMES / sizes.get("frame_skip", 4))
-    own = {theirs: size for ours, size in sizes.items() for theirs in _ATARI[ours]}
-    return own | {"repeat_action_probability": sticky, "max_episode_steps": steps, "use_fire_reset": False}
+    renamed = {theirs: size for ours, size in sizes.items() for theirs in _ATARI[ours]}
+    return renamed | {
+        "repeat_action_probability": sticky,
+        "max_episode_steps": steps,
+        "use_fire_reset": False,
+    }
 
 
 def is_shaped(config: Config) -> bool:

@@ -19,11 +19,11 @@ with needs_extra("logger=tensorboard", "tensorboard"):
     from tensorboard.compat.proto.summary_pb2 import Summary
     from torch.utils.tensorboard import SummaryWriter
 
-_MOST_FRAMES = 200  # Of a clip, which TensorBoard takes only as a GIF.
+_MOST_FRAMES = 200  # In a clip. TensorBoard takes clips only as GIFs, which are large.
 
 
 class TensorBoardLogger(Logger):
-    """Each start writes the whole run anew from its folder, so rows that a resume has dropped are gone."""
+    """Each start rewrites the event files from `metrics.jsonl`, without the rows that a resume dropped."""
 
     def __init__(self) -> None:
         self._writer: Any = None
@@ -32,7 +32,7 @@ class TensorBoardLogger(Logger):
         self._run_dir, self._config = run_dir, config
 
     def _open(self, new_rows: int) -> None:
-        """Writes all that the run folder holds. The last `new_rows` are this start's."""
+        """Writes the config and the rows of `metrics.jsonl`, except the last `new_rows`."""
         times = _wall_times(folder := self._run_dir / "tensorboard")
         shutil.rmtree(folder, ignore_errors=True)
         self._writer, began = SummaryWriter(str(folder), flush_secs=10), _first_start(self._run_dir)
@@ -41,7 +41,7 @@ class TensorBoardLogger(Logger):
         metrics = self._run_dir / "metrics.jsonl"
         lines = metrics.read_bytes().splitlines() if metrics.exists() else []
         for row in map(json.loads, lines[: len(lines) - new_rows]):
-            # A row that TensorBoard never had is timed from the one before it.
+            # A row with no earlier event gets its time from the previous row.
             when = times.get((row["env_steps"], float(np.float32(row["seconds"]))), began + row["seconds"])
             began = when - row["seconds"]
             self._write(row, when)
@@ -83,7 +83,7 @@ class TensorBoardLogger(Logger):
 
 
 def _wall_times(folder: Path) -> dict[tuple[float, float], float]:
-    """Of the rows that earlier starts wrote, by their env step and `seconds`."""
+    """The wall time of each row that earlier starts wrote, by the row's env step and `seconds`."""
     events = (event for file in folder.glob("events.*") for event in LegacyEventFileLoader(str(file)).Load())
     return {
         (event.step, value.simple_value): event.wall_time

@@ -16,7 +16,7 @@ _LINE_SECONDS = 5.0
 
 class Terminal:
     def __init__(self, total_steps: int, name: str | None = None, outcomes: Sequence[str] = ()) -> None:
-        """A run that shares the terminal with others prints lines, and its `name` before each.
+        """`name` is for a run that shares the terminal: such a run prints lines that start with its name.
 
         `outcomes` name the metrics to show beside the returns.
         """

@@ -1,4 +1,4 @@
-"""Weights & Biases. Whatever its client or its server does, the run goes on and no row is lost."""
+"""Logging to Weights & Biases. If the client or the server fails, training continues and no row is lost."""
 
 import hashlib
 import itertools
@@ -24,9 +24,9 @@ from rl.system.files import write_text
 log = logging.getLogger(__name__)
 
 _ADDRESS = "address.json"
-_CLIENT_SECONDS = 10.0  # For the client's own work in one call, on top of its wait for the server.
-_POLL_SECONDS = 1.0  # Between two looks at the Stop button, while no row comes.
-_INTERRUPTED_SECONDS = 60.0  # Half of Slurm's notice: submitit requeues a job only after `close`.
+_CLIENT_SECONDS = 10.0  # Allowed for the client's work in one call, in addition to the timeout.
+_POLL_SECONDS = 1.0  # How often to check W&B's Stop button.
+_INTERRUPTED_SECONDS = 60.0  # Half of Slurm's warning time. submitit requeues a job only after `close`.
 
 
 class WandbLogger(Logger):
@@ -48,11 +48,11 @@ class WandbLogger(Logger):
         self._options: dict[str, Any] = {k: str(v) for k, v in given.items() if v is not None}
         if tags:
             self._options["tags"] = [str(tag) for tag in (tags if isinstance(tags, list) else [tags])]
-        self._delivery = _Delivery(checks.positive("timeout", timeout))
+        self._uploader = _Uploader(checks.positive("timeout", timeout))
 
     @property
     def asks_to_stop(self) -> bool:
-        return self._delivery.stopped
+        return self._uploader.stopped
 
     def begin(self, run_dir: Path, run_id: str, label: str, config: dict[str, Any]) -> None:
         self._run_dir = run_dir.absolute()
@@ -66,24 +66,24 @@ class WandbLogger(Logger):
         defaults |= {"id": run_id} | (
             {"entity": entity} if (entity := os.environ.get("WANDB_ENTITY")) else {}
         )
-        if "WANDB_SWEEP_ID" in os.environ:  # Its agent has chosen the id, and looks for the result there.
+        if "WANDB_SWEEP_ID" in os.environ:  # A W&B sweep's agent chose the id, and reads the result there.
             defaults["id"] = os.environ.get("WANDB_RUN_ID", run_id)
         options = defaults | _earlier_address(self._run_dir, run_id) | self._options
-        self._delivery.begin(options | {"dir": str(self._run_dir), "config": config}, run_id)
+        self._uploader.begin(options | {"dir": str(self._run_dir), "config": config}, run_id)
 
     def log(self, row: dict[str, float]) -> None:
         clip = video_path(self._run_dir, row["env_steps"]) if "eval/return" in row else None
-        self._delivery.add(row | {"eval/video": str(clip)} if clip and clip.exists() else row)
+        self._uploader.add(row | {"eval/video": str(clip)} if clip and clip.exists() else row)
 
     def finish(self, summary: dict[str, Any]) -> None:
-        self._delivery.finish(summary)
+        self._uploader.finish(summary)
 
     def close(self) -> None:
-        self._delivery.close()
+        self._uploader.close()
 
 
 def _earlier_address(run_dir: Path, run_id: str) -> dict[str, str]:
-    """Where earlier starts logged. The variables that chose it, as a sweep agent's, may be gone."""
+    """The id, project and entity that earlier starts logged to. Their environment variables may be gone."""
     try:
         return dict(json.loads((run_dir / "wandb" / _ADDRESS).read_bytes()).get(run_id, {}))
     except (OSError, ValueError):
@@ -93,24 +93,25 @@ def _earlier_address(run_dir: Path, run_id: str) -> dict[str, str]:
         return {"id": parts[0].stem.removeprefix("run-")} if parts else {}
 
 
-class _Delivery:
-    """A thread that hands one start's rows to a client, and to a new client if that one fails.
+class _Uploader:
+    """A thread that sends one start's rows to a W&B client, and to a new client if the first one fails.
 
-    What may not have reached the server ends up in an offline part. So one `wandb sync` of the
-    folder, which takes the offline parts and skips the online ones, always completes the run.
+    Each client writes one part: a folder under `wandb/`. Rows that may not have reached the server end up in
+    an offline part. `wandb sync` uploads the offline parts and skips the online ones, so one sync of the
+    folder always completes the run.
     """
 
     def __init__(self, timeout: float) -> None:
         self._timeout = timeout
-        self._client = Client()  # Now, so that it imports while the run is built.
+        self._client = Client()  # Started now, so that wandb is imported while the run is built.
         self._inbox: queue.SimpleQueue[str | None] = queue.SimpleQueue()
         self._rows: list[str] = []  # As JSON, which is smaller than a dict and cannot change.
         self._has_all = False
-        self._summary: dict[str, Any] = {"status": "failed"}  # If it is closed without one.
+        self._summary: dict[str, Any] = {"status": "failed"}  # Used if `close` comes without `finish`.
         self._thread: threading.Thread | None = None
         self._answered = time.monotonic()
         self._abandoned = False
-        self.stopped = False  # From W&B's side.
+        self.stopped = False  # Whether W&B asked the run to stop.
 
     def begin(self, options: dict[str, Any], run_id: str) -> None:
         self._options, self._folder, self._run_id = options, Path(options["dir"], "wandb"), run_id
@@ -126,7 +127,7 @@ class _Delivery:
         self._inbox.put(None)
 
     def close(self) -> None:
-        """Waits for as long as a client makes progress. One that makes none is killed."""
+        """Waits as long as the client makes progress, and kills a client that hangs."""
         if self._thread is None:
             self._client.close()
             return
@@ -144,7 +145,7 @@ class _Delivery:
         try:
             part = self._deliver()
             if part and part.url and self._has_offline_parts():
-                # Their upload will bring back an old summary and config, unless a newer part follows.
+                # Syncing those parts would restore their old summary and config, so add a newer part.
                 self._replace_client()
                 self._call("start", self._options | {"mode": "offline"}, self._timeout, os.getpid())
                 self._call("finish", self._summary)
@@ -157,7 +158,10 @@ class _Delivery:
             self._client.close()
 
     def _deliver(self) -> Part | None:
-        """Twice as the user chose, and then offline. A scheduler's SIGTERM ends W&B's core, for one."""
+        """Sends all rows. Tries twice in the user's mode, and then offline.
+
+        A client can fail in an ordinary run: a scheduler's SIGTERM, for example, ends W&B's core process.
+        """
         first: int | None = None  # The server's number for this start's first row.
         part, offline, reason = None, False, ""
         for attempt in itertools.count(1):
@@ -169,11 +173,11 @@ class _Delivery:
                 address = {key: options[key] for key in ("id", "project", "entity") if key in options}
                 write_text(self._folder / _ADDRESS, json.dumps({self._run_id: address}) + "\n")
                 if broken and not broken.url:
-                    shutil.rmtree(broken.folder, ignore_errors=True)  # This part will have its rows.
+                    shutil.rmtree(broken.folder, ignore_errors=True)  # The new part gets all the rows again.
                 if not broken or broken.url != part.url:
                     self._announce(part, part.reason or reason)
                 for place, row in enumerate(self._every_row()):
-                    # With their numbers, a new client skips the rows that have arrived.
+                    # Rows are numbered, so that W&B skips the rows that the server already has.
                     self._call(
                         "log", json.loads(row), first + place if part.url and first is not None else None
                     )
@@ -190,7 +194,7 @@ class _Delivery:
         return part
 
     def _every_row(self) -> Iterator[str]:
-        """From the first of this start, and waiting for new ones until the run ends."""
+        """Yields this start's rows from the first one, and waits for new rows until the run ends."""
         yield from self._rows
         looked = time.monotonic()
         while not self._has_all:

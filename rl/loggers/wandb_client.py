@@ -1,4 +1,4 @@
-"""W&B's client, in a process of its own. Each process writes one part of a run."""
+"""W&B's client, in a separate process. Each such process writes one part of a W&B run."""
 
 import contextlib
 import gc
@@ -12,21 +12,21 @@ import psutil
 from rl.system.channel import Channel
 from rl.system.process import Child
 
-_EXIT_CODES = {"finished": 0, "failed": 1, "interrupted": 255}  # W&B's own client gives 255 after Ctrl-C.
+_EXIT_CODES = {"finished": 0, "failed": 1, "interrupted": 255}  # W&B itself reports 255 after Ctrl-C.
 
 
 class Part(NamedTuple):
     folder: Path
     url: str | None = None  # None: offline.
-    reason: str = ""  # Why it is offline, unless that was asked for.
+    reason: str = ""  # Why the part is offline. Empty if the user chose offline mode.
 
 
 class ClientError(Exception):
-    """The client is of no further use. `TimeoutError` says the same of one that waited in vain."""
+    """The client has failed and must be replaced. A client that hangs raises `TimeoutError` instead."""
 
 
 class Client:
-    """Calls the methods of a `_Session` in a new process, and waits for each until `kill`."""
+    """Calls the methods of a `_Session` in a child process. `kill` ends a call that hangs."""
 
     def __init__(self) -> None:
         self._child = Child("wandb", _serve)
@@ -46,7 +46,7 @@ class Client:
         return answer
 
     def kill(self) -> None:
-        """From any thread. W&B's core leads a session of its own, so it has to be found."""
+        """Safe from any thread. W&B's core leaves the process group, so each child is killed by pid."""
         self._killed = True
         with contextlib.suppress(psutil.NoSuchProcess):
             for process in (*self._process.children(recursive=True), self._process):
@@ -59,7 +59,7 @@ class Client:
 
 
 def _serve(channel: Channel) -> None:
-    import wandb  # noqa: F401  Now, while the run is built.
+    import wandb  # noqa: F401  Imported now, while the learner builds the run.
 
     gc.freeze()
     session = _Session()
@@ -78,7 +78,7 @@ def _first_line(error: Exception) -> str:
 
 
 class _Output:
-    """Takes what W&B would print. Only there does it say that the server has refused some rows."""
+    """Receives W&B's terminal output, the only place where W&B reports that the server refused rows."""
 
     gave_up = False
 
@@ -93,7 +93,7 @@ class _Session:
         self._stopped = threading.Event()
 
     def start(self, options: dict[str, Any], timeout: float, learner: int) -> Part | None:
-        """None if W&B is disabled. `learner` is the id of the process that trains."""
+        """Returns None if W&B is disabled. `learner` is the pid of the process that trains."""
         import wandb
 
         if os.environ.get("WANDB_RUN_ID") != options["id"]:  # Under a sweep's agent W&B would ignore our id.
@@ -105,7 +105,7 @@ class _Session:
             return None
         self._output = _Output()
         wandb.termsetup(chosen, self._output)
-        # Its own notes on the machine and the code would describe this process; the run folder has ours.
+        # W&B's metadata would describe this process, not the learner. provenance.json has the learner's.
         settings: dict[str, Any] = {
             "silent": True,
             "console": "off",
@@ -113,7 +113,7 @@ class _Session:
             "x_disable_meta": True,
         }
         settings |= {"x_stats_pid": learner, "x_stats_track_process_tree": True, "stop_fn": self._stopped.set}
-        options["resume"] = "allow"  # Offline too: `wandb sync` needs it to join the parts.
+        options["resume"] = "allow"  # Offline too: `wandb sync` needs this option to join the parts.
         if mode not in ("offline", "dryrun"):
             limits = {"init_timeout": timeout, "finish_timeout": timeout, "finish_timeout_raises": True}
             try:
@@ -132,15 +132,15 @@ class _Session:
         return Part(folder) if run.offline else Part(folder, run.url)
 
     def was_stopped(self) -> bool:
-        """By the Stop button, or by a sweep's early termination."""
+        """Whether the Stop button, or a W&B sweep's early termination, has stopped the run."""
         return self._stopped.is_set()
 
     def next_step(self) -> int:
-        """Until a first `log`, W&B gives 0 also for a resumed run."""
+        """W&B's number for the next row. Before the first `log`, the number is 0 even for a resumed run."""
         return int(self._run.step)
 
     def log(self, row: dict[str, Any], step: int | None) -> None:
-        """`step` counts rows, not env steps. W&B drops a row whose step it has passed."""
+        """`step` counts rows, not env steps. W&B drops a row whose step is below the last one logged."""
         import wandb
 
         if "eval/video" in row:

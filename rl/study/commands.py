@@ -12,7 +12,7 @@ from omegaconf.errors import OmegaConfBaseException
 import rl.train
 from rl.config.composing import initialized, missing_presets, search_path
 from rl.config.keys import essentials, is_free, key_of
-from rl.config.nodes import NAMED_SECTIONS
+from rl.config.nodes import NAMED_SECTIONS, leaves
 from rl.config.overrides import as_meant, quoted
 from rl.core.errors import ConfigError
 from rl.runs.migrations import with_added_keys
@@ -20,27 +20,27 @@ from rl.runs.past_run import resolved
 from rl.study.groups import Group, Run, is_under
 
 _CONFIG_DIR = Path(rl.train.__file__).with_name("conf")
-_MEASURING = ("log", "eval.every")  # They change no result, but decide what a report can show.
+_MEASURING = ("log", "eval.every")  # These keys change no result, but they decide what a report can show.
 
 
 def command(group: Group) -> str:
     seeds = ",".join(map(str, sorted({run.seed for run in group.runs} or group.left_out)))
-    words = group.overrides if group.example is None else _words(group.example)
-    looks_like_a_formula = words and words[0][0] in "+-"  # To a spreadsheet, so the CSV would escape it.
+    words = group.overrides if group.example is None else _overrides(group.example)
+    looks_like_a_formula = words and words[0][0] in "+-"  # The CSV would escape a leading + or -.
     return shlex.join([f"seed={seeds}", *words] if looks_like_a_formula else [*words, f"seed={seeds}"])
 
 
-def _words(run: Run) -> list[str]:
-    """What was typed, and then whatever today's config files would set otherwise than the run had it."""
+def _overrides(run: Run) -> list[str]:
+    """The run's overrides, plus one for each key that today's config files would set differently."""
     typed = [o for o in run.past.overrides() if not is_free(o) or is_under(key_of(o), _MEASURING)]
     typed = [override for override in typed if key_of(override) not in ("seed", "sweep")]
     folders = run.past.record["import_paths"][:-1]
     flags = [word for folder in folders for word in ("--config-dir", folder)]
     with initialized(_CONFIG_DIR):
         gone = missing_presets([*typed, *search_path(list(map(Path, folders)))])
-    typed = [override for override in typed if override not in gone]  # Its values are pinned below.
+    typed = [override for override in typed if override not in gone]  # The preset's values are pinned below.
     try:
-        keys = [] if run.has_objects else _otherwise(run, typed, folders)
+        keys = [] if run.has_objects else _differences_today(run, typed, folders)
     except (HydraException, OmegaConfBaseException, yaml.YAMLError, ConfigError) as error:
         if gone or (isinstance(error, MissingConfigException) and not folders):
             return [f"repeat={run.path}"]  # A shipped file that the run named has been deleted since.
@@ -49,17 +49,17 @@ def _words(run: Run) -> list[str]:
         return [*flags, *typed]
     stored = with_added_keys(essentials(run.config)) | _measuring(run.config) | run.past.templates()
     pinned = [override for override in typed if key_of(override) not in keys]
-    pinned += [f"++{key}={_written(stored[key])}" if key in stored else f"~{key}" for key in keys]
+    pinned += [f"++{key}={_as_override(stored[key])}" if key in stored else f"~{key}" for key in keys]
     try:
         removes_a_node = any(is_under(key, NAMED_SECTIONS) and key not in stored for key in keys)
-        if not removes_a_node and not _otherwise(run, pinned, folders):
+        if not removes_a_node and not _differences_today(run, pinned, folders):
             return [*flags, *pinned]
     except (HydraException, OmegaConfBaseException, ConfigError):
         pass
     return [f"repeat={run.path}"]
 
 
-def _otherwise(run: Run, overrides: list[str], folders: list[str]) -> list[str]:
+def _differences_today(run: Run, overrides: list[str], folders: list[str]) -> list[str]:
     """The keys in which the config that these overrides give today differs from the run's."""
     words = [*as_meant(overrides, multirun=False), f"seed={run.seed}", *search_path(list(map(Path, folders)))]
     with initialized(_CONFIG_DIR):
@@ -69,13 +69,13 @@ def _otherwise(run: Run, overrides: list[str], folders: list[str]) -> list[str]:
 
 
 def _measuring(config: dict[str, Any]) -> dict[str, Any]:
-    return {f"log.{key}": own for key, own in config["log"].items()} | {"eval.every": config["eval"]["every"]}
+    return {key: value for key, value in leaves(config).items() if is_under(key, _MEASURING)}
 
 
-def _written(value: Any) -> str:
-    """In Hydra's override grammar."""
+def _as_override(value: Any) -> str:
+    """`value` in Hydra's override grammar."""
     if isinstance(value, list):
-        return f"[{','.join(map(_written, value))}]"
+        return f"[{','.join(map(_as_override, value))}]"
     if isinstance(value, dict):
-        return "{" + ",".join(f"{key}:{_written(item)}" for key, item in value.items()) + "}"
+        return "{" + ",".join(f"{key}:{_as_override(item)}" for key, item in value.items()) + "}"
     return quoted(value) if isinstance(value, str) else "null" if value is None else str(value)

@@ -16,7 +16,7 @@ from rl.system.files import atomic
 
 AXES = {"steps": ("env_steps", "Environment steps"), "time": ("train_seconds", "Training time (s)")}
 _METRICS = {"eval/return": "Evaluation return", "train/return": "Training return"}
-_COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")  # Okabe and Ito's.
+_COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")  # Okabe-Ito.
 _STYLE: Any = {
     "font.size": 9,
     "text.parse_math": False,
@@ -32,24 +32,24 @@ Rows = list[dict[str, float]]
 
 
 def curve(runs: list[Rows], axis: str, metric: str) -> tuple[np.ndarray, statistics.Estimate] | None:
-    """The runs' mean where all of them have data. None if one has none."""
+    """The runs' mean over the range in which all have data. None if a run never logged the metric."""
     series = [np.array(sorted((row[axis], row[metric]) for row in rows if metric in row)) for rows in runs]
     if not all(map(len, series)):
         return None
     count = min(max(map(len, series)), _MOST_POINTS)
-    start, end = max(own[0, 0] for own in series), min(own[-1, 0] for own in series)
+    start, end = max(points[0, 0] for points in series), min(points[-1, 0] for points in series)
     if count == 1 or start > end:
-        grid = np.array([np.mean([own[-1, 0] for own in series])])
-        values = np.array([[own[-1, 1] for own in series]])
+        grid = np.array([np.mean([points[-1, 0] for points in series])])
+        values = np.array([[points[-1, 1] for points in series]])
     else:
         grid = np.linspace(start, end, count)
-        values = np.stack([np.interp(grid, *own.T) for own in series], -1)
+        values = np.stack([np.interp(grid, *points.T) for points in series], -1)
     return grid, statistics.mean([values])
 
 
 @matplotlib.rc_context(_STYLE)
 def figures(groups: list[Group], metric: str) -> dict[str, Figure]:
-    """By the name of their horizontal axis."""
+    """One figure for each of `AXES`."""
     groups = [group for group in groups if group.runs]
     rows = [[run.rows for run in group.runs] for group in groups]
     return {name: _figure(groups, rows, metric, *axis) for name, axis in AXES.items() if groups}
@@ -90,7 +90,7 @@ def _figure(groups: list[Group], rows: list[list[Rows]], metric: str, axis: str,
 
 @matplotlib.rc_context(_STYLE)
 def save(figure: Figure | None, stem: Path) -> None:
-    """None removes an earlier report's, which would pass for this one's."""
+    """Writes a PNG and a PDF. With no figure, removes an earlier report's files, which would mislead."""
     for kind, metadata in (("png", {}), ("pdf", {"CreationDate": None})):
         if figure is None:
             stem.with_suffix(f".{kind}").unlink(missing_ok=True)

@@ -20,15 +20,13 @@ def run_grid(sweep: Sweep, overrides: list[Any], max_batch_size: int | None = No
     for override in overrides:
         if override.is_interval_sweep():
             raise ConfigError(f"{override.input_line} is no list. To search it, add hydra/sweeper=optuna.")
-    values = [values_of(override) for override in overrides]
-    if (count := math.prod(map(len, values))) > MOST_JOBS:
-        swept = " x ".join(o.key_or_group for o, own in zip(overrides, values, strict=True) if len(own) > 1)
+    values = {override.get_key_element(): values_of(override) for override in overrides}
+    if (count := math.prod(map(len, values.values()))) > MOST_JOBS:
+        swept = " x ".join(key.lstrip("+~") for key, options in values.items() if len(options) > 1)
         raise ConfigError(
             f"The sweep over {swept} has {count:,} jobs, and the limit is {MOST_JOBS:,}. Split it."
         )
-    lines = [
-        [f"{o.get_key_element()}={value}" for value in own] for o, own in zip(overrides, values, strict=True)
-    ]
+    lines = [[f"{key}={value}" for value in options] for key, options in values.items()]
     jobs = [list(job) for job in itertools.product(*lines)]
     if not jobs:
         raise ConfigError("The sweep has no jobs: one of its ranges is empty.")
@@ -46,7 +44,7 @@ def run_grid(sweep: Sweep, overrides: list[Any], max_batch_size: int | None = No
 
 
 def values_of(override: Any) -> list[str]:
-    """As text. A range is measured before it is listed."""
+    """The override's values as text. A range's length is checked before the range is listed."""
     if not override.is_sweep_override():
         return [override.get_value_element_as_str()]
     if override.is_range_sweep():
@@ -59,8 +57,9 @@ def values_of(override: Any) -> list[str]:
 
 
 def show(outcomes: list[Outcome]) -> None:
+    """Logs a line for each job, with the overrides that set it apart and its score."""
     shared = set.intersection(*(set(outcome.overrides) for outcome in outcomes))
     for folder, overrides, score, problem in outcomes:
-        own = scrubbed_text(" ".join(unescaped(override) for override in overrides if override not in shared))
+        varied = scrubbed_text(" ".join(unescaped(o) for o in overrides if o not in shared))
         result = f"FAILED. {problem.splitlines()[0]}" if problem else shown(score or 0.0)
-        log.info("%s  %s: %s", folder.name, own, result)
+        log.info("%s  %s: %s", folder.name, varied, result)

@@ -1,4 +1,4 @@
-"""A run as a report sees it, and the runs that differ only in their seed."""
+"""A run as a report sees it, and a group: the runs that differ only in their seed."""
 
 import functools
 import itertools
@@ -8,27 +8,19 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from rl.config.given import CODE_SETTINGS
 from rl.config.keys import essentials, is_free, key_of
 from rl.config.overrides import unescaped
 from rl.runs.folder import final_value, read_rows, read_summary
 from rl.runs.migrations import differing_keys, with_added_keys
 from rl.runs.past_run import PastRun
 
-CODE, FOLDER, EXTENDED = "code", "folder", "extended"  # What tells runs apart, besides keys and objects.
-# Another version of one of these may be another task.
+CODE, FOLDER, EXTENDED = "code", "folder", "extended"  # Traits that are not config keys.
+# A new version of one of these packages may change the task.
 _SIMULATORS = (
     *("gymnasium", "gymnasium-robotics", "mujoco", "dm-control", "dm_control", "box2d", "box2d-py", "ale-py"),
-    *(
-        "envpool",
-        "minatar",
-        "minigrid",
-        "pettingzoo",
-        "mpe2",
-        "lbforaging",
-        "highway-env",
-        "vizdoom",
-        "smarts",
-    ),
+    *("envpool", "minatar", "minigrid", "pettingzoo", "mpe2", "lbforaging", "highway-env", "vizdoom"),
+    "smarts",
 )
 
 
@@ -38,29 +30,31 @@ class Run:
         record, templates = self.past.record, self.past.templates()
         self.config = self.past.saved()
         self.choices: dict[str, str | None] = record["choices"]
-        self.overrides = cited(self.past.overrides())
+        self.overrides = variant_overrides(self.past.overrides())
         self.starts = [start for start in record["starts"] if not start.get("idle")]
         self.code = _history(map(_code, self.starts))
 
-        # All else that decides its results, by name.
+        # Traits are everything but the seed and the code that decides the run's results.
         self.traits: dict[str, Any] = (
             with_added_keys(essentials(self.config)) | templates | {"ranks": record["ranks"]}
         )
         self.seed = int(self.traits.pop("seed"))
         self.has_objects = any(k.endswith("._target_") and str(v)[:1] == "<" for k, v in self.traits.items())
-        self.traits |= _history(start.get("given", {}) for start in self.starts)
-        if "init_from" in templates:  # Each seed is meant to have a source of its own.
+        for name, text in _history(start.get("given", {}) for start in self.starts).items():
+            kind = self.code if name.startswith(CODE_SETTINGS) else self.traits
+            kind[name.removeprefix(CODE_SETTINGS)] = text
+        if "init_from" in templates:  # Each seed is meant to start from different weights.
             self.traits.pop("init_from/weights", None)
         if self.has_objects and not any("given" in start for start in self.starts[:1]):
-            self.traits[FOLDER] = path  # It has no fingerprints, so nothing shows that it is like another.
+            self.traits[FOLDER] = path  # Without fingerprints, the run cannot be matched with another.
         if budgets := _earlier_budgets(self.starts, self.config["total_steps"]):
-            self.traits[EXTENDED] = ",".join(budgets)  # Its schedules were stretched over those.
+            self.traits[EXTENDED] = ",".join(budgets)  # The schedules first ran over these budgets.
 
         score = self.summary.get("eval_return")
         self.finished = (
             self.summary.get("status") == "finished" and score is not None and math.isfinite(score)
         )
-        self.step: int | None = None  # Where the tables take its values. None: at its end.
+        self.step: int | None = None  # The env step whose values the tables show. None: the last one.
 
     @functools.cached_property
     def rows(self) -> list[dict[str, float]]:
@@ -79,29 +73,31 @@ class Run:
         return differing_keys(self.traits, other.traits) + [CODE] * bool(self.other_code(other))
 
     def other_code(self, other: "Run") -> list[str]:
-        """The modules and simulators of which the two ran different versions."""
-        return sorted(name for name, own in self.code.items() if other.code.get(name, own) != own)
+        """The modules and simulators whose versions differ between the two runs."""
+        return sorted(name for name, version in self.code.items() if other.code.get(name, version) != version)
 
 
 def _code(start: dict[str, Any]) -> dict[str, str]:
-    packages = {name: own for name, own in start.get("packages", {}).items() if name in _SIMULATORS}
+    packages = {name: version for name, version in start.get("packages", {}).items() if name in _SIMULATORS}
     no_result = ("rl.study", "rl.loggers", "rl.report")
-    return {name: own for name, own in start["code"].items() if not name.startswith(no_result)} | packages
+    return packages | {name: sha for name, sha in start["code"].items() if not name.startswith(no_result)}
 
 
 def _history(starts: Iterable[dict[str, str]]) -> dict[str, str]:
-    """Each name's value, or its values in turn if it changed between a run's starts."""
+    """Each name's value. A value that changed between a run's starts is written as `old>new`."""
     values: dict[str, list[str]] = {}
     for start in starts:
         for name, value in start.items():
             values.setdefault(name, []).append(value)
-    return {name: ">".join(value for value, _ in itertools.groupby(own)) for name, own in values.items()}
+    return {
+        name: ">".join(value for value, _ in itertools.groupby(history)) for name, history in values.items()
+    }
 
 
 def _earlier_budgets(starts: list[dict[str, Any]], total_steps: int) -> list[str]:
     """The `total_steps` that a run had before a resume raised it."""
     typed = [{key_of(o): o.partition("=")[2] for o in start["overrides"]} for start in starts]
-    raised = [own["total_steps"] for own in typed[1:] if {"resume", "total_steps"} <= own.keys()]
+    raised = [keys["total_steps"] for keys in typed[1:] if {"resume", "total_steps"} <= keys.keys()]
     budgets = dict.fromkeys([typed[0].get("total_steps", "preset"), *raised] if raised else [])
     return [text for text in budgets if not _is_number(text, total_steps)]
 
@@ -114,12 +110,12 @@ def _is_number(text: str, number: float) -> bool:
 
 
 def is_under(key: str, names: Iterable[str]) -> bool:
-    """Whether it is one of them, or a part of one."""
+    """Whether `key` is one of `names`, or lies inside one."""
     return any(key == name or key.startswith((f"{name}.", name.rstrip("/") + "/")) for name in names)
 
 
-def cited(overrides: Iterable[str]) -> list[str]:
-    """Those that define the variant."""
+def variant_overrides(overrides: Iterable[str]) -> list[str]:
+    """The overrides that define the variant: all but the seed and the keys that change no result."""
     return [unescaped(o) for o in overrides if key_of(o) not in ("seed", "sweep") and not is_free(o)]
 
 
@@ -128,12 +124,12 @@ class Group:
     """The runs of one variant in one env."""
 
     overrides: list[str]
-    members: list[Run] = field(default_factory=list)  # Empty if no job of it ever started.
-    runs: list[Run] = field(default_factory=list)  # Those that count, in the order of their seeds.
-    left_out: dict[int, str] = field(default_factory=dict)  # The other seeds, and why.
+    members: list[Run] = field(default_factory=list)  # Empty if none of the group's jobs started.
+    runs: list[Run] = field(default_factory=list)  # The members that count, sorted by seed.
+    left_out: dict[int, str] = field(default_factory=dict)  # Each other seed, with the reason.
     env: str = ""
     variant: str = ""
-    code: int = 0  # Which of the report's versions of the code it ran.
+    code: int = 0  # The number of the group's code version in this report.
 
     @property
     def example(self) -> Run | None:
@@ -144,7 +140,7 @@ class Group:
         self.runs = [run for run in self.runs if run not in runs]
 
     def differences(self, other: "Group") -> list[str]:
-        """Those between its first run and the other's runs, and the other way round."""
+        """The traits in which either group's first run differs from any run of the other group."""
         pairs = [
             (one.members[0], run)
             for one, two in ((self, other), (other, self))
@@ -154,7 +150,7 @@ class Group:
         return list(dict.fromkeys(key for ours, theirs in pairs for key in ours.differences(theirs)))
 
     def setting(self, key: str) -> Any:
-        """A group's choice, or a trait's value."""
+        """The choice for a config group, or the value of a trait."""
         if not self.members:
             return next((o.partition("=")[2] for o in self.overrides if key_of(o) == key), None)
         first = self.members[0]

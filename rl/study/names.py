@@ -13,28 +13,28 @@ from rl.study.groups import CODE, EXTENDED, FOLDER, Group, is_under
 
 log = logging.getLogger(__name__)
 
-_ALWAYS_NAMED = ("buffer", "vec", "ranks")  # Other keys name only the variants that override them.
-_THE_TASK = ("env.id", "env._target_", "env.kwargs", "env/")  # A preset may suit other env keys to its agent.
+_ALWAYS_NAMED = ("buffer", "vec", "ranks")  # Any other key names only the variants that override it.
+_THE_TASK = ("env.id", "env._target_", "env.kwargs", "env/")  # These keys define the task itself.
 
 
 def name_groups(groups: list[Group], pooled: Sequence[str]) -> None:
-    """An env's and a variant's names hold what was chosen or overridden, as far as it tells groups apart.
+    """Sets each group's `env` and `variant` to the choices and overrides that tell the groups apart.
 
-    Where that is not enough, they also hold what else differs.
+    If two groups would still share a name, the names also show the other traits that differ.
     """
     started = [group for group in groups if group.members]
     _number_versions(started)
     keys = list(dict.fromkeys([*_ALWAYS_NAMED, *(key_of(o) for group in groups for o in group.overrides)]))
     keys = [key for key in keys if not is_under(key, pooled)]
-    # What `rl.fit` was given is named below, by its parts.
+    # An object that `rl.fit` was given is named below, by its fingerprints.
     keys = [key for key in keys if not any(str(group.setting(key))[:1] == "<" for group in started)]
     of_env = [key for key in keys if key.startswith("env.")]
     for group in groups:
         choice = group.setting("env") or started[0].setting("env")
         peers = [peer for peer in groups if peer.setting("env") in (choice, None)]
-        own = [key for key in of_env if _varies(key, peers) and (key, choice) != ("env.id", "gym")]
+        shown = [key for key in of_env if _varies(key, peers) and (key, choice) != ("env.id", "gym")]
         group.env = " ".join(
-            [str(group.setting("env.id") if choice == "gym" else choice), *_settings(group, own)]
+            [str(group.setting("env.id") if choice == "gym" else choice), *_settings(group, shown)]
         )
     for peers in _by(started, lambda group: group.env):
         of_task = [key for key in _differences(peers, pooled) if is_under(key, _THE_TASK)]
@@ -49,8 +49,8 @@ def name_groups(groups: list[Group], pooled: Sequence[str]) -> None:
     for peers in by_env:
         for group in peers:
             agent = group.setting("agent") or started[0].setting("agent")
-            own = [key for key in varied if key in (*_ALWAYS_NAMED, *map(key_of, group.overrides))]
-            group.variant = " ".join([str(agent), *_settings(group, own)])
+            shown = [key for key in varied if key in (*_ALWAYS_NAMED, *map(key_of, group.overrides))]
+            group.variant = " ".join([str(agent), *_settings(group, shown)])
         for namesakes in _by(peers, lambda group: group.variant):
             for group in namesakes if _varies("experiment", namesakes) else ():
                 group.variant = " ".join([group.variant, *_settings(group, ["experiment"])])
@@ -59,7 +59,7 @@ def name_groups(groups: list[Group], pooled: Sequence[str]) -> None:
 
 
 def _rename(namesakes: list[Group], pooled: Sequence[str]) -> None:
-    """Across envs a variant may have other settings, but not other code or objects."""
+    """Tells apart groups of one name. A variant's settings may vary by env, but not its code or objects."""
     by_env = _by(namesakes, lambda group: group.env)
     keys = [key for peers in by_env for key in _differences(peers, pooled)]
     across = (key for key in _differences(namesakes, pooled) if key == CODE or "/" in key)
@@ -94,14 +94,14 @@ def _explain(name: str, keys: list[str], reasons: list[str]) -> None:
 
 
 def _number_versions(groups: list[Group]) -> None:
-    """From the oldest."""
+    """Numbers the versions of the code, starting from the oldest."""
     versions: list[list[Group]] = []
     for group in sorted(groups, key=lambda g: [start.get("started", "") for start in g.members[0].starts]):
-        same = (own for own in versions if not any(CODE in group.differences(other) for other in own))
+        same = (known for known in versions if not any(CODE in group.differences(other) for other in known))
         if (version := next(same, None)) is None:
             versions.append(version := [])
         version.append(group)
-        group.code = next(number for number, own in enumerate(versions, 1) if own is version)
+        group.code = next(number for number, known in enumerate(versions, 1) if known is version)
 
 
 def _by(groups: Iterable[Group], name: Callable[[Group], str]) -> list[list[Group]]:
@@ -117,7 +117,7 @@ def _differences(groups: list[Group], pooled: Sequence[str]) -> list[str]:
 
 
 def _telling_apart(groups: list[Group], keys: list[str]) -> list[str]:
-    """For each group, the settings of as few of the keys as it takes: short ones first, and hashes last."""
+    """A suffix for each group's name, from as few of `keys` as needed. Short values come before hashes."""
     values = {key: [group.setting(key) for group in groups] for key in keys}
     if folders := [folder for folder in values.get(FOLDER, ()) if folder]:
         top = os.path.commonpath([folder.parent for folder in folders])
@@ -130,15 +130,15 @@ def _telling_apart(groups: list[Group], keys: list[str]) -> list[str]:
     names = [""] * len(groups)
     for key in sorted(keys, key=effort):
         longer = [
-            name + f" {_setting(key, own)}" * (own is not None)
-            for name, own in zip(names, values[key], strict=True)
+            name + f" {_setting(key, value)}" * (value is not None)
+            for name, value in zip(names, values[key], strict=True)
         ]
         names = longer if len({*longer}) > len({*names}) else names
     return names
 
 
 def _varies(key: str, groups: list[Group]) -> bool:
-    """A job that never started has only the text of its overrides."""
+    """Whether `key` differs among the groups. An unstarted group counts only if it overrides `key`."""
     known = [g.setting(key) for g in groups if g.members or g.setting(key) is not None]
     return len(set(map(str, known))) > 1
 

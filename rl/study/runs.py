@@ -7,14 +7,14 @@ from pathlib import Path
 
 from rl.core.errors import ConfigError, suggestion
 from rl.runs.sweep_plan import PLAN, Plan
-from rl.study.groups import CODE, EXTENDED, FOLDER, Group, Run, cited, is_under
+from rl.study.groups import CODE, EXTENDED, FOLDER, Group, Run, is_under, variant_overrides
 from rl.study.names import name_groups
 
 log = logging.getLogger(__name__)
 
 
 def grouped(folders: Sequence[Path], pooled: Sequence[str] = ()) -> list[Group]:
-    """Sorted by env and variant. Runs that differ only in what is `pooled` share a group."""
+    """The groups, sorted by env and variant. Runs that differ only in `pooled` traits share a group."""
     paths: set[Path] = set()
     for folder in folders:
         found = {
@@ -31,14 +31,16 @@ def grouped(folders: Sequence[Path], pooled: Sequence[str] = ()) -> list[Group]:
         if not any(is_under(key, [name]) for key in known):
             raise ConfigError(f"--pool names {name}, which these runs do not have. {suggestion(name, known)}")
     if FOLDER not in pooled:
-        for alike in _sorted_out(runs, pooled):
+        for alike in _partition(runs, pooled):
             _mark_unexplained(alike)
-    groups = list(map(_group, _sorted_out(runs, pooled)))
+    groups = list(map(_group, _partition(runs, pooled)))
     for path in sorted({path.resolve() for folder in folders for path in folder.rglob(PLAN)}):
         plan = Plan.read(path)
         for name, job in plan.jobs.items():
-            if (own := (path.parent / name).resolve()) not in paths and not _is_trial(own, folders):
-                _note_runless(job, "failed" if name in plan.errors else "missing", groups)
+            if (run_folder := (path.parent / name).resolve()) not in paths and not _is_trial(
+                run_folder, folders
+            ):
+                _note_missing_job(job, "failed" if name in plan.errors else "missing", groups)
     name_groups(groups, pooled)
     for group in groups:
         for other in (other for other in groups if other.env == group.env):
@@ -47,7 +49,7 @@ def grouped(folders: Sequence[Path], pooled: Sequence[str] = ()) -> list[Group]:
     return sorted(groups, key=lambda group: (group.env, group.variant))
 
 
-def _sorted_out(runs: list[Run], pooled: Sequence[str]) -> list[list[Run]]:
+def _partition(runs: list[Run], pooled: Sequence[str]) -> list[list[Run]]:
     kinds: list[list[Run]] = []
     for run in runs:
         for kind in kinds:
@@ -64,7 +66,7 @@ def _result(run: Run) -> tuple[object, ...]:
 
 
 def _contradict(runs: list[Run]) -> bool:
-    """Whether two that seem alike, down to their seed, ended differently."""
+    """Whether two runs with the same traits and seed ended with different results."""
     return any(
         one.seed == other.seed and _result(one) != _result(other) and not one.differences(other)
         for one, other in itertools.combinations([run for run in runs if run.finished], 2)
@@ -72,7 +74,7 @@ def _contradict(runs: list[Run]) -> bool:
 
 
 def _mark_unexplained(alike: list[Run]) -> None:
-    """Something that is not recorded has changed among them, so only their folders can sort them."""
+    """If runs contradict each other, something unrecorded changed. Their folders then tell them apart."""
     if _contradict(alike):
         parents = {run.path.parent for run in alike}
         suffice = not any(_contradict([run for run in alike if run.path.parent == p]) for p in parents)
@@ -93,16 +95,17 @@ def _group(members: list[Run]) -> Group:
 
 
 def _is_trial(run: Path, folders: Sequence[Path]) -> bool:
-    """A search's trials picked its winner, and would flatter it. They count only if their folder is given."""
+    """A search's trials chose its winner, so their scores are biased. They count only if asked for."""
     trials = run.parent.parent
     given = any(folder.resolve().is_relative_to(trials) for folder in folders)
     return trials.name == "trials" and trials.with_name("study.db").exists() and not given
 
 
-def _note_runless(job: list[str], why: str, groups: list[Group]) -> None:
-    group = next((group for group in groups if set(group.overrides) == set(cited(job))), None)
+def _note_missing_job(job: list[str], why: str, groups: list[Group]) -> None:
+    """Lists the seed of a planned job that left no run folder as left out."""
+    group = next((group for group in groups if set(group.overrides) == set(variant_overrides(job))), None)
     if group is None:
-        groups.append(group := Group(cited(job)))
+        groups.append(group := Group(variant_overrides(job)))
     seed = next((value for key, _, value in (o.partition("=") for o in job) if key == "seed"), "0")
     if seed.isdigit() and int(seed) not in [run.seed for run in group.runs]:
         group.left_out.setdefault(int(seed), why)

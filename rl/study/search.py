@@ -34,7 +34,7 @@ log = logging.getLogger(__name__)
 
 @dataclass
 class Settings:
-    """conf/hydra/sweeper/optuna.yaml explains them."""
+    """conf/hydra/sweeper/optuna.yaml explains these keys."""
 
     n_trials: int
     n_jobs: int
@@ -104,6 +104,7 @@ def run_search(sweep: Sweep, overrides: list[Any], settings: Settings) -> None:
 
 
 def _scored(outcome: Outcome, metric: str) -> Outcome:
+    """The outcome, with the final value of `metric` as its score."""
     if outcome.score is None:
         return outcome
     if (score := final_value(outcome.folder, read_summary(outcome.folder), metric)) is None:
@@ -117,7 +118,7 @@ def _scored(outcome: Outcome, metric: str) -> Outcome:
 
 def _distribution(override: Any) -> distributions.BaseDistribution:
     if not override.is_interval_sweep():
-        # As text, which holds a list or a group's choice as well as a number.
+        # The choices are text, so that they can be lists or group names as well as numbers.
         return distributions.CategoricalDistribution(values_of(override))
     interval = override.value()
     whole = isinstance(interval.start, int) and isinstance(interval.end, int)
@@ -129,6 +130,7 @@ def _distribution(override: Any) -> distributions.BaseDistribution:
 
 
 def _study(sweep: Sweep, space: dict[str, Any], fixed: list[str], settings: Settings) -> optuna.Study:
+    """Creates or loads the study. A stored study must have the same ranges, overrides, seeds and goal."""
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     warnings.filterwarnings("ignore", category=optuna.exceptions.ExperimentalWarning)
     url = sqlalchemy.URL.create("sqlite", database=str(sweep.path / "study.db")).render_as_string()
@@ -155,7 +157,7 @@ def _study(sweep: Sweep, space: dict[str, Any], fixed: list[str], settings: Sett
 
 
 def _next_trials(study: optuna.Study, space: dict[str, Any], settings: Settings) -> list[optuna.Trial]:
-    """Those that were interrupted, or else new ones."""
+    """The trials that were interrupted, or else new trials."""
     trials = [reopened(study, trial) for trial in study.get_trials(states=[TrialState.RUNNING])]
     trials = trials or [
         study.ask() for _ in range(min(settings.n_jobs, settings.n_trials - len(study.trials)))
@@ -180,11 +182,11 @@ def reopened(study: optuna.Study, trial: optuna.trial.FrozenTrial) -> optuna.Tri
 
 
 def _proposal(study: optuna.Study, space: dict[str, Any], settings: Settings, number: int) -> dict[str, Any]:
-    """From a copy of the study in which a crashed trial ranks last.
+    """Samples a trial's values from a copy of the study in which crashed trials rank last.
 
-    TPE ignores failed trials, so it would take their region for unexplored and return there for ever.
+    TPE ignores failed trials, so it would take their region for unexplored and keep returning there.
     """
-    # A stream for each trial, so a continued study draws as an unbroken one would.
+    # Each trial has a separate seed, so a continued study samples what an uninterrupted one would.
     seed = derived_seed(settings.sampler_seed, Role.SEARCH, number)
     startup = settings.startup_trials if settings.sampler == "tpe" else settings.n_trials
     sampler = optuna.samplers.TPESampler(seed=seed, n_startup_trials=startup)
@@ -197,7 +199,7 @@ def _proposal(study: optuna.Study, space: dict[str, Any], settings: Settings, nu
 
 
 def _goes_on(trial: optuna.Trial, outcome: Outcome, scores: list[float], settings: Settings) -> bool:
-    """Tells the study of one more seed's result."""
+    """Reports one seed's result to the study, and returns whether the trial should run its next seed."""
     study, about = trial.study, " ".join(f"{key}={value}" for key, value in trial.params.items())
     if outcome.score is None:
         trial.set_user_attr("error", outcome.problem)
@@ -208,7 +210,7 @@ def _goes_on(trial: optuna.Trial, outcome: Outcome, scores: list[float], setting
     mean, complete = statistics.fmean(scores), len(scores) == len(settings.seeds)
     if len(scores) not in study.trials[trial.number].intermediate_values:
         trial.report(mean, len(scores))
-    if not complete and not (settings.prune and _lags(study, mean, len(scores), settings)):
+    if not complete and not (settings.prune and _is_below_median(study, mean, len(scores), settings)):
         return True
     study.tell(trial, mean if complete else None, TrialState.COMPLETE if complete else TrialState.PRUNED)
     log.info(
@@ -217,10 +219,11 @@ def _goes_on(trial: optuna.Trial, outcome: Outcome, scores: list[float], setting
     return False
 
 
-def _lags(study: optuna.Study, mean: float, seeds: int, settings: Settings) -> bool:
-    """Whether a mean over the first seeds is worse than the median of the completed trials' over the same.
+def _is_below_median(study: optuna.Study, mean: float, seeds: int, settings: Settings) -> bool:
+    """Whether a mean over the first `seeds` seeds is worse than the completed trials' median over them.
 
-    Optuna's `MedianPruner` takes a trial's best value so far, so one lucky seed would carry it to the end.
+    Optuna's `MedianPruner` uses a trial's best value so far, so one lucky seed would carry a trial to the
+    end.
     """
     others = [trial.intermediate_values[seeds] for trial in study.get_trials(states=[TrialState.COMPLETE])]
     if len(others) < max(settings.startup_trials, 1):
@@ -232,7 +235,7 @@ def _lags(study: optuna.Study, mean: float, seeds: int, settings: Settings) -> b
 def _conclude(
     sweep: Sweep, best: optuna.trial.FrozenTrial, outcomes: list[Outcome], settings: Settings
 ) -> None:
-    """Writes the winner's whole config as an experiment, so that later presets cannot change it."""
+    """Writes the best trial's whole config as an experiment file, which later presets cannot change."""
     show(outcomes)
     scores = [outcome.score for outcome in outcomes if outcome.score is not None]
     past = PastRun(sweep.path / f"trials/{best.number}/seed{settings.seeds[0]}")
@@ -250,8 +253,8 @@ def _conclude(
     text = OmegaConf.to_yaml({"defaults": choices} | pinned)
     write_text(folder / "best.yaml", f"# @package _global_\n# {verdict}\n{text}")
     log.info("%s Its config is %s", verdict, folder / "best.yaml")
-    if own := past.record["import_paths"][:-1]:
-        log.info("To train it, copy that to %s/experiment/ and add experiment=best.", own[0])
+    if folders := past.record["import_paths"][:-1]:
+        log.info("To train it, copy that to %s/experiment/ and add experiment=best.", folders[0])
     else:
         log.info("To train it: python train.py --config-dir %s experiment=best", sweep.path)
     if failed := [outcome for outcome in outcomes if outcome.problem]:

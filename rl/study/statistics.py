@@ -1,6 +1,6 @@
 """The aggregates of Agarwal et al. (2021), with 95% intervals that hold for a few runs.
 
-Their bootstrap does not: from three runs it covers a mean 75% of the time.
+The paper's bootstrap is not used: with three runs, its interval covers the true mean only 75% of the time.
 Each function takes one array of scores for each env, with the runs on its last axis.
 """
 
@@ -16,7 +16,7 @@ from rl.core.numbers import CONFIDENCE, margin, t_quantile
 
 class Estimate(NamedTuple):
     value: Any
-    low: Any = math.nan  # NaN where the runs say nothing of the spread: an env has one, or all are equal.
+    low: Any = math.nan  # NaN if the spread is unknown: an env has one run, or all scores are equal.
     high: Any = math.nan
 
 
@@ -26,7 +26,7 @@ def _around(value: Any, half_width: Any) -> Estimate:
 
 
 def _across(half_widths: list[Any]) -> Any:
-    """Of the mean over envs, whatever their variances are (Banerjee's interval)."""
+    """The half-width for the mean over envs, valid for unequal variances (Banerjee's interval)."""
     return np.sqrt(np.sum(np.square(half_widths), 0)) / len(half_widths)
 
 
@@ -35,16 +35,16 @@ def _has_spread(envs: Sequence[np.ndarray]) -> bool:
 
 
 def mean(envs: Sequence[np.ndarray]) -> Estimate:
-    """With Student's t interval."""
+    """The mean over envs of each env's mean score, with Student's t interval."""
     value = np.mean([scores.mean(-1) for scores in envs], 0)
     return _around(value, _across(list(map(margin, envs))) if _has_spread(envs) else np.nan)
 
 
 def interquartile_mean(envs: Sequence[np.ndarray]) -> Estimate:
-    """Of all runs together. Every env weighs the same, also if some have fewer runs.
+    """The interquartile mean of all runs together. Every env weighs the same, even with fewer runs.
 
-    The interval is Tukey and McLaughlin's, from the scores clipped to their quartiles. With few runs
-    that is too narrow too often, so it is at least as wide as the mean's.
+    The interval is Tukey and McLaughlin's, from the scores clipped to their quartiles. With few runs that
+    interval is often too narrow, so it is widened to at least the mean's interval.
     """
     common = math.lcm(*(scores.shape[-1] for scores in envs))
     pooled = np.sort(np.concatenate([scores.repeat(common // scores.shape[-1], -1) for scores in envs], -1))
@@ -61,10 +61,10 @@ def interquartile_mean(envs: Sequence[np.ndarray]) -> Estimate:
 
 
 def probability_of_improvement(one: Sequence[np.ndarray], other: Sequence[np.ndarray]) -> Estimate:
-    """That a run of one variant beats a run of the other in the same env; a tie counts half.
+    """The probability that a run of `one` beats a run of `other` in the same env. A tie counts half.
 
-    It varies at most as the share of wins among disjoint pairs of runs would, so it gets that share's
-    Clopper-Pearson interval.
+    The estimate's variance is at most that of the share of wins among disjoint pairs of runs, so the interval
+    is the Clopper-Pearson interval of that share.
     """
     signs = [
         np.sign(x[..., :, None] - y[..., None, :]).mean((-2, -1)) for x, y in zip(one, other, strict=True)

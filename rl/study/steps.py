@@ -8,12 +8,12 @@ from rl.study.groups import Group, Run
 
 log = logging.getLogger(__name__)
 
-_NEAR = 1.02  # Rounds differ in size, so a row this little past a step stands for it.
+_NEAR = 1.02  # Rollouts differ in size, so a row up to 2% past a step counts as that step.
 
 
 def choose_steps(groups: list[Group], metric: str, wanted: int | None) -> None:
-    """Sets `step` for one env's runs: `wanted`, or else the last that all have reached and measured."""
-    runs = [_Measured(run, group, metric) for group in groups for run in group.runs]
+    """Sets `step` for one env's runs: `wanted`, or else the last step at which every run has `metric`."""
+    runs = [_LoggedSteps(run, group, metric) for group in groups for run in group.runs]
     if not runs or (wanted is None and len({run.budget for run in runs}) == 1):
         return
     least = min(runs, key=lambda run: run.budget)
@@ -37,16 +37,20 @@ def choose_steps(groups: list[Group], metric: str, wanted: int | None) -> None:
     )
 
 
-class _Measured:
+class _LoggedSteps:
+    """The env steps at which one run logged the metric."""
+
     def __init__(self, run: Run, group: Group, metric: str) -> None:
         self.run, self.end = run, int(run.summary["env_steps"])
-        # A seed that a callback stopped early keeps its last policy for as long as another seed trained.
-        self.budget = min(int(run.config["total_steps"]), max(own.summary["env_steps"] for own in group.runs))
+        # A seed that a callback stopped early counts with its last policy up to the other seeds' end.
+        self.budget = min(
+            int(run.config["total_steps"]), max(member.summary["env_steps"] for member in group.runs)
+        )
         self.every = int(run.config["eval" if metric.startswith("eval/") else "log"]["every"] or 0)
         self.steps = sorted({int(row["env_steps"]) for row in run.rows if metric in row})
 
     def at(self, step: int) -> int | None:
-        """The env step of the value that stands for `step`: what is due then comes at that round's end."""
+        """The env step of the row that counts as `step`. Rows are logged only at a rollout's end."""
         if min(self.budget, self.end) <= step <= max(self.budget, self.end):
             return self.end
         if (place := bisect.bisect_left(self.steps, step)) == len(self.steps):

@@ -42,7 +42,7 @@ log = logging.getLogger(__name__)
 class Outcome(NamedTuple):
     folder: Path
     overrides: list[str]
-    score: float | None  # None unless it finished.
+    score: float | None  # None unless the job finished.
     problem: str | None
 
 
@@ -63,7 +63,7 @@ class Sweep:
 
     @contextlib.contextmanager
     def opened(self) -> Iterator[None]:
-        """Locks the folder, and turns a stop signal into a request that all jobs meet."""
+        """Locks the folder, and passes a stop signal on to all jobs through the stop file."""
         with contextlib.ExitStack() as cleanup:
             try:
                 self.path.mkdir(parents=True, exist_ok=True)
@@ -74,7 +74,7 @@ class Sweep:
                 raise write_error(self.path, error) from error
             self._plan = Plan.read(self.path / PLAN)
             self._stop.clear()
-            if "submitit" not in type(self._launcher).__module__:  # Its jobs go on without this process.
+            if "submitit" not in type(self._launcher).__module__:  # Slurm jobs outlive this process.
                 for number in STOP_SIGNALS:
                     cleanup.callback(signal.signal, number, signal.signal(number, self._handle))
             cleanup.callback(os.environ.pop, PARALLEL_JOBS, None)
@@ -88,7 +88,7 @@ class Sweep:
         self._stop.write(number)
 
     def composed(self, overrides: Sequence[str]) -> Any:
-        """A job's config. It raises where the overrides are bad."""
+        """A job's config from today's files. Bad overrides raise a `ConfigError`."""
         try:
             return self._context.config_loader.load_sweep_config(self._config, list(overrides))
         except HydraException as error:
@@ -97,10 +97,10 @@ class Sweep:
     def run(
         self, jobs: Sequence[list[str]], names: Sequence[str] | None = None, batch: int | None = None
     ) -> list[Outcome]:
-        """Skips the finished jobs and resumes the others. Exits if it is asked to stop.
+        """Skips the finished jobs, and starts or resumes the others. Exits after a stop signal.
 
-        `names` are the jobs' subfolders. Without them a job keeps the number that it first had here.
-        The launcher gets `batch` jobs at a time.
+        `names` are the jobs' subfolders. Without `names`, each job keeps the number that it first got in this
+        sweep. The launcher gets `batch` jobs at a time.
         """
         if "submitit" in type(self._launcher).__module__:
             for override in (o for job in jobs for o in job if _holds_a_credential(o)):
@@ -108,7 +108,7 @@ class Sweep:
                     f"{key_of(override)} holds a credential, which submitit would save in its folder. Put it "
                     f"in an environment variable, and write {key_of(override)}='${{oc.env:NAME}}'."
                 )
-        # Bad overrides show before any job starts. Composing is slow, so one seed stands for all.
+        # Find bad overrides before any job starts. Composing is slow, so each variant is tried with one seed.
         variants = [tuple(o for o in job if key_of(o) != "seed") for job in jobs]
         examples = {key: self.composed(job) for key, job in dict(zip(variants, jobs, strict=True)).items()}
 
@@ -152,14 +152,14 @@ class Sweep:
             task = OmegaConf.masked_copy(config, [key for key in config if key != "hydra"])
             task = with_sweep_settings(task, config.hydra, past.path, {"choices": {}}, self._warn_once)
             return not past.differences(resolved(task))
-        except InterpolationResolutionError:  # Such as ${hydra:job.num}. The job itself will tell.
+        except InterpolationResolutionError:  # As for ${hydra:job.num}. The job then checks its own config.
             return False
 
     def _launch(self, jobs: dict[str, list[str]]) -> dict[str, list[str]]:
-        """Returns the jobs that are still to run."""
+        """Runs the jobs, and returns the ones that must be launched again."""
         os.environ[PARALLEL_JOBS] = str(self._at_a_time(len(jobs)))
         folder = f"hydra.sweep.dir={quoted(str(self.path))}"
-        batch = [[*own, folder, f"hydra.sweep.subdir={quoted(name)}"] for name, own in jobs.items()]
+        batch = [[*job, folder, f"hydra.sweep.subdir={quoted(name)}"] for name, job in jobs.items()]
         try:
             results = self._launcher.launch(batch, initial_job_idx=0)
         except (Exception, SystemExit) as error:
@@ -174,7 +174,7 @@ class Sweep:
         return {}
 
     def _after_a_death(self, jobs: dict[str, list[str]]) -> dict[str, list[str]]:
-        """When one of joblib's processes dies, it kills the others. Each suspect is then tried alone."""
+        """When one of joblib's processes dies, joblib kills the others. Running jobs are retried alone."""
         if len(jobs) == 1:
             self._ends[next(iter(jobs))] = TrainingError(
                 "Its process died; the machine may be out of memory."
@@ -188,7 +188,7 @@ class Sweep:
         return {name: jobs[name] for name in open_jobs if name not in suspects}
 
     def _at_a_time(self, jobs: int) -> int:
-        """On this machine. Slurm gives each job cores of its own."""
+        """How many jobs share this machine's cores. Slurm gives each job separate cores."""
         kind = type(self._launcher).__name__
         if kind == "JoblibLauncher":
             wanted = int(self._config.hydra.launcher.n_jobs)
@@ -220,7 +220,10 @@ def _returned(result: Any) -> Any:
 
 
 def _all_slurm_results(error: BaseException) -> list[Any]:
-    """The submitit launcher stops waiting at the first job that dies. Only its frame knows of the others."""
+    """Every job's result, after the submitit launcher has raised at the first job that died.
+
+    Only the launcher's stack frame still refers to the other jobs.
+    """
     for frame, _ in traceback.walk_tb(error.__traceback__):
         if "submitit" in frame.f_globals["__name__"] and (jobs := frame.f_locals.get("jobs")):
             deaths = [job.exception() for job in jobs]
@@ -232,5 +235,5 @@ def _all_slurm_results(error: BaseException) -> list[Any]:
 
 
 def _traced(error: BaseException) -> str:
-    """One line, and then the traceback if it has survived the way from the job's process."""
+    """The error's repr, followed by its traceback if that survived the transfer from the job's process."""
     return "\n".join([repr(error), *(line.rstrip() for line in traceback.format_tb(error.__traceback__))])

@@ -20,7 +20,7 @@ Table = list[dict[str, Any]]
 Ranges = dict[str, tuple[float, float]]
 
 ALL_ENVS = "all (normalised)"
-_MOST_DIGITS = 7  # Of a float32.
+_MOST_DIGITS = 7  # The precision of a float32.
 
 
 def _scores(group: Group, metric: str) -> np.ndarray:
@@ -30,32 +30,32 @@ def _scores(group: Group, metric: str) -> np.ndarray:
 def score_ranges(groups: list[Group], metric: str, given: Ranges) -> Ranges:
     """The scores that count as 0 and 1 in each env: by default, its lowest and highest run's."""
     by_env = itertools.groupby((group for group in groups if group.runs), lambda group: group.env)
-    pooled = {env: np.concatenate([_scores(group, metric) for group in own]) for env, own in by_env}
+    pooled = {env: np.concatenate([_scores(group, metric) for group in in_env]) for env, in_env in by_env}
     return {env: (float(scores.min()), float(scores.max())) for env, scores in pooled.items()} | given
 
 
-def _everywhere(groups: list[Group]) -> dict[str, list[Group]]:
+def _in_every_env(groups: list[Group]) -> dict[str, list[Group]]:
     """The variants that have finished runs in every one of several envs."""
     envs, variants = {group.env for group in groups}, sorted({group.variant for group in groups})
-    own = {variant: [g for g in groups if g.variant == variant and g.runs] for variant in variants}
-    return {variant: each for variant, each in own.items() if len(each) == len(envs) > 1}
+    by_variant = {variant: [g for g in groups if g.variant == variant and g.runs] for variant in variants}
+    return {variant: each for variant, each in by_variant.items() if len(each) == len(envs) > 1}
 
 
 def results(groups: list[Group], metric: str, ranges: Ranges) -> Table:
     commands = {id(group): command(group) for group in groups}
 
-    def row(env: str, own: list[Group], scores: list[np.ndarray]) -> dict[str, Any]:
-        left_out = [f"{seed} ({why})" for group in own for seed, why in sorted(group.left_out.items())]
+    def row(env: str, members: list[Group], scores: list[np.ndarray]) -> dict[str, Any]:
+        left_out = [f"{seed} ({why})" for group in members for seed, why in sorted(group.left_out.items())]
         return {
             "Env": env,
-            "Variant": own[0].variant,
+            "Variant": members[0].variant,
             "Runs": sum(map(len, scores)),
             "Mean": statistics.mean(scores) if len(scores[0]) else Estimate(math.nan),
             "IQM": statistics.interquartile_mean(scores) if len(scores[0]) else Estimate(math.nan),
-            "Env steps": max((r.step or r.summary["env_steps"] for g in own for r in g.runs), default=0),
+            "Env steps": max((r.step or r.summary["env_steps"] for g in members for r in g.runs), default=0),
             "Seeds left out": ", ".join(left_out),
-            "Notes": "; ".join(dict.fromkeys(note for group in own for note in _notes(group))),
-            "Overrides": "; ".join(commands[id(group)] for group in own),
+            "Notes": "; ".join(dict.fromkeys(note for group in members for note in _notes(group))),
+            "Overrides": "; ".join(commands[id(group)] for group in members),
         }
 
     def normalised(group: Group) -> np.ndarray:
@@ -63,13 +63,15 @@ def results(groups: list[Group], metric: str, ranges: Ranges) -> Table:
         return (_scores(group, metric) - low) / (high - low) if high != low else np.ones(len(group.runs))
 
     table = [row(group.env, [group], [_scores(group, metric)]) for group in groups]
-    table += [row(ALL_ENVS, own, list(map(normalised, own))) for own in _everywhere(groups).values()]
+    table += [
+        row(ALL_ENVS, members, list(map(normalised, members))) for members in _in_every_env(groups).values()
+    ]
     noted = any(row["Notes"] for row in table)
     return [{column: cell for column, cell in row.items() if noted or column != "Notes"} for row in table]
 
 
 def _notes(group: Group) -> Iterable[str]:
-    """What its numbers and overrides do not show."""
+    """Caveats that the row's numbers and overrides do not show."""
     if (run := group.example) is None:
         return
     if pooled := group.differences(group):
@@ -87,13 +89,13 @@ def _notes(group: Group) -> Iterable[str]:
 
 
 def outcomes(groups: list[Group]) -> Table:
-    """The means of the further metrics in the runs' summaries, beside the return. Empty if there are none."""
+    """The means of the other `eval/` metrics in the runs' summaries, beside the return. May be empty."""
     names = dict.fromkeys(
         key for g in groups for run in g.runs for key in run.summary if key.startswith("eval/")
     )
 
     def mean(group: Group, metric: str) -> Estimate:
-        """Over fewer seeds than the row states, it would mislead."""
+        """Blank unless every run has the metric, since a mean over fewer seeds would mislead."""
         values = [run.value(metric) for run in group.runs]
         return Estimate(math.nan) if None in values else statistics.mean([np.array(values)])
 
@@ -106,11 +108,11 @@ def outcomes(groups: list[Group]) -> Table:
 
 
 def comparisons(groups: list[Group], metric: str, lower_is_better: bool) -> Table:
-    def merits(own: list[Group]) -> list[np.ndarray]:
-        return [_scores(group, metric) * (-1 if lower_is_better else 1) for group in own]
+    def merits(members: list[Group]) -> list[np.ndarray]:
+        return [_scores(group, metric) * (-1 if lower_is_better else 1) for group in members]
 
     by_env = itertools.groupby((group for group in groups if group.runs), lambda group: group.env)
-    cases = [(env, [[group] for group in own]) for env, own in by_env]
+    cases = [(env, [[group] for group in members]) for env, members in by_env]
     return [
         {
             "Env": env,
@@ -118,13 +120,17 @@ def comparisons(groups: list[Group], metric: str, lower_is_better: bool) -> Tabl
             "Against": other[0].variant,
             "P(beats)": statistics.probability_of_improvement(merits(one), merits(other)),
         }
-        for env, variants in [*cases, ("all", list(_everywhere(groups).values()))]
+        for env, variants in [*cases, ("all", list(_in_every_env(groups).values()))]
         for one, other in itertools.combinations(variants, 2)
     ]
 
 
 def _numbers(cell: Estimate, others: list[float]) -> list[str]:
-    """With three digits, and more to show the interval's width or to tell the value from `others`."""
+    """The value and its interval as text.
+
+    Numbers get three digits, or more if needed to show the interval's width or to tell the value from
+    `others`.
+    """
     numbers = [float(number) for number in cell if not math.isnan(number)]
     if not (size := abs(numbers[0]) or max(map(abs, numbers))):
         return ["0"]
@@ -150,7 +156,7 @@ def _text(table: Table, row: dict[str, Any], column: str, escaped: Callable[[str
 
 
 def _lines(table: Table, escaped: Callable[[str, str], str]) -> list[list[str]]:
-    """The header and the rows, without a column that is empty."""
+    """The header and the rows as text, without the empty columns."""
     columns = [column for column in table[0] if any(row[column] != "" for row in table)]
     return [
         [escaped(column, "header") if "/" in column else column for column in columns],
@@ -182,13 +188,13 @@ _LATEX = {c: f"\\{c}" for c in "&%$#_{}"} | {
 
 
 def latex(table: Table) -> str:
-    """It needs booktabs. The overrides would not fit a page, so they follow each row as a comment."""
+    """A booktabs table. The overrides would not fit on a page, so they follow each row as a comment."""
 
     def escaped(text: str, column: str) -> str:
         if column == "number":
             return re.sub(r"e(-\d+)", r"\\cdot10^{\1}", f"${text}$").replace(" [", "\\;[")
         text = text.translate(str.maketrans(_LATEX)).replace("--", "-{}-")
-        return f"{{}}{text}" if text.startswith(("[", "*")) else text  # They would belong to the \\ before.
+        return f"{{}}{text}" if text.startswith(("[", "*")) else text  # Or the \\ before would take them.
 
     header, *rows = _lines([{k: v for k, v in row.items() if k != "Overrides"} for row in table], escaped)
     layout = "".join("l" if isinstance(table[0].get(column), str) else "r" for column in header)

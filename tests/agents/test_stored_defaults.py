@@ -40,5 +40,7 @@ def test_discrete_sac_starts_with_todays_defaults_and_keeps_them():
 
 @pytest.mark.slow
 def test_a_stored_sweeps_lap_is_the_same_buffer_for_td7():
-    old, new = (train(n, *SMALL["td7"], f"buffer={n}", "total_steps=200") for n in ("edition_2/lap", "lap"))
+    stored = "buffer._target_=rl.buffers.prioritized.PrioritizedBuffer"
+    old = train("old", *SMALL["td7"], "buffer=lap", stored, "total_steps=200")
+    new = train("new", *SMALL["td7"], "buffer=lap", "total_steps=200")
     assert old["weights_sha256"] == new["weights_sha256"]

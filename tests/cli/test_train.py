@@ -139,12 +139,10 @@ def test_every_preset_loads_and_names_real_keys():
     ]
     assert len(presets) > 20
     with hydra.initialize_config_dir(str(ROOT / "conf"), version_base="1.3"):
-        for layer, *parts in presets:
-            choices = [part for part in parts if not part.startswith("edition_")]
+        for _, *choices in presets:
             overrides = [f"{g}={c}" for g, c in zip(("agent", "env", "vec"), reversed(choices), strict=False)]
-            overrides += [f"{layer}={'/'.join(parts)}"] * (parts != choices)
             composed = OmegaConf.to_container(hydra.compose("config", overrides), resolve=True)
-            assert composed["preset"] == "/".join(choices) or (parts != choices and not composed["preset"])
+            assert composed["preset"] == "/".join(choices)
             refuse_unknown_keys(composed)
             composed["agent"].pop("share_parameters", None)
             composed["env"].pop("batched", None)

@@ -48,8 +48,12 @@ def test_an_edited_preset_changes_no_job_of_a_sweep_that_has_begun(edit, capsys)
 
     edit(
         PRESET,
-        "defaults: [{override /net: simba}]\nagent: {gamma: 0.6, value_coef: 0.1, gae_lambda: 0.1}\n"
+        "agent: {gamma: 0.6, value_coef: 0.1, gae_lambda: 0.1}\n"
         "wrappers: {clip: {_target_: gymnasium.wrappers.ClipAction}}",
+    )
+    edit(
+        "config",
+        (ROOT / "conf/config.yaml").read_text().replace("suggested_net: mlp", "suggested_net: simba"),
     )
     sweep("sweep", *SHORT, "agent.gae_lambda=0.7,0.8", "seed=0,1")
     said = capsys.readouterr().err

@@ -1,2 +1,0 @@
-# @package _global_
-# This pair had no preset.

@@ -1,6 +1,0 @@
-# @package _global_
-defaults:
-  - /tuned/edition_1/harvest/ippo
-  - _self_
-
-preset: cleanup/ippo
