@@ -43,6 +43,11 @@ def centred(self, x, reward):
     return x - self.a, reward
 
 
+def reading_the_env(self, x, reward):
+    self.seen = self.unwrapped.state  # Pendulum first sets it in reset.
+    return centred(self, x, reward)
+
+
 def decaying(self, x, reward):
     self.a.lerp_(torch.as_tensor(x), 0.01)
     return x - self.a.numpy(), reward
@@ -105,7 +110,10 @@ def pendulum(change, **state):
     [
         (centred, {"a": 0.0, "lock": threading.Lock()}, "observation"),
         (decaying, {"a": torch.zeros(3)}, "observation"),
-        (after_a_warm_up, {"a": RunningMeanStd(shape=(3,))}, "observation"),
+        pytest.param(
+            after_a_warm_up, {"a": RunningMeanStd(shape=(3,))}, "observation", marks=pytest.mark.slow
+        ),
+        pytest.param(reading_the_env, {"a": 0.0}, "observation", marks=pytest.mark.slow),
         (by_the_largest, {"a": np.full(3, 50.0)}, "observation"),
         (in_a_global, {}, "observation"),
         (scaled_reward, {"a": collections.deque(maxlen=500)}, "reward"),

@@ -25,7 +25,7 @@ from rl.state.rollback import Rollback, undone
 from rl.system.authorship import is_users
 
 _EPISODE, _SHORT_PAST, _PAST, _PRESENT = 20, 4, 2000, 100  # In steps.
-_TIME_BUDGET = 0.5  # Seconds. A slow wrapper gets a shorter past.
+_TIME_BUDGET = 1.0  # Seconds. A slow wrapper gets a shorter past.
 _SMALL, _LARGE = (0.01, 0.02, 0.03), (10.0, 20.0, 30.0)  # Only a large shift moves a running maximum.
 
 
@@ -112,7 +112,10 @@ class _SyntheticEnv:
         }
 
     def __getattr__(self, name: str) -> Any:
-        value = getattr(next((layer for layer in layers(self._env) if hasattr(layer, name)), None), name)
+        owner = next((layer for layer in layers(self._env) if hasattr(layer, name)), None)
+        if owner is None and not name.startswith("_"):
+            return 0.0  # The real env may first set this attribute in `reset`.
+        value = getattr(owner, name)
         return value if not callable(value) or name.endswith("_space") else lambda *_, **__: None
 
     def _each(self, value: Any) -> Any:
@@ -122,7 +125,8 @@ class _SyntheticEnv:
 
     def _observation(self) -> Any:
         every = self._observations[self.is_past]
-        return copy.deepcopy(every[self._count % len(every)])
+        observation = every[self._count % len(every)]
+        return observation.copy() if type(observation) is np.ndarray else copy.deepcopy(observation)
 
     def _info(self) -> Any:
         return {agent: defaultdict(float) for agent in self._team} if self._team else defaultdict(float)
