@@ -14,8 +14,9 @@ from rl.core.layout import difference, encloses
 from rl.core.outcomes import UNSHAPED_RETURN
 from rl.envs.checks.api import one_flag, one_number, watch_first_calls
 from rl.envs.checks.running_statistics import StatisticsCheck, normalized_by, refuse_running_statistics
-from rl.envs.wrapper_stack import ONLY_ITSELF, is_library, layers, saves_itself
+from rl.envs.wrapper_stack import ONLY_ITSELF, is_library, layers
 from rl.envs.wrappers import Bookkeeping
+from rl.state.introspection import saves_itself
 from rl.system.recipe import Recipe
 
 

@@ -27,7 +27,7 @@ _BABYAI_LENGTH = 72
 
 
 def make_minigrid(
-    id: str, kwargs: Mapping[str, Any] | None = None, mission: bool = False
+    id: str, kwargs: Mapping[str, Any] | None = None, mission: bool = True
 ) -> gymnasium.Env[Any, Any]:
     """conf/env/minigrid.yaml explains the arguments."""
     env = make_gym(id, kwargs)

@@ -41,7 +41,7 @@ class Doom(gymnasium.Wrapper[Any, Any, Any, Any]):
         gray: bool = True,
         downscale: int = 2,
         kwargs: Mapping[str, Any] | None = None,
-        notifications: bool = False,
+        notifications: bool = True,
     ) -> None:
         known = [name for name in gymnasium.registry if name.startswith("Vizdoom")]
         if id not in known:

@@ -8,6 +8,7 @@ import gymnasium
 from gymnasium import wrappers
 
 from rl.envs.wrappers import Bookkeeping, Copies, FlatActions, Hidden, WithActionMask
+from rl.state.introspection import saves_itself
 from rl.system.authorship import is_shipped
 
 ONLY_ITSELF = "_saves_only_itself"  # Marks a config's wrapper, whose `state_dict` omits the layers inside.
@@ -104,10 +105,6 @@ def is_library(layer: Any, method: str) -> bool:
     """Whether the layer's method comes from Gymnasium, a known simulator or Manyfold."""
     module = getattr(getattr(layer, method, None), "__module__", "")
     return is_shipped(module) or f"{module}.".startswith(("gymnasium.", *_KNOWN))
-
-
-def saves_itself(value: Any) -> bool:
-    return hasattr(type(value), "state_dict") and hasattr(type(value), "load_state_dict")
 
 
 def saves_all_inside(layer: Any) -> bool:

@@ -12,9 +12,9 @@ _CONTENTS = {
     "rl.agents": "a2c assessment critic crossq discrete_sac distributional dqn droq epochs epsilon_greedy "
     "maddpg off_policy on_policy ppo pqn qmix qrdqn rainbow sac separate td3 td7 tqc vdn",
     "rl.buffers": "frames hindsight kernels memory prioritized ring sum_trees uniform",
-    "rl.envs": "atari batched bit_flipping check checks classic config_wrappers contract dilemmas dmc "
-    "foraging goals gridworld gym highway layers lbf minatar minigrid mpe point_maze smarts smarts_process "
-    "spread team_wrappers teams two_step unbatched vizdoom wrapped wrapper_stack wrappers",
+    "rl.envs": "atari batched bit_flipping checks classic config_wrappers dilemmas dmc foraging goals "
+    "gridworld gym highway lbf minatar minigrid mpe point_maze smarts smarts_process spread team_wrappers "
+    "teams two_step unbatched vizdoom wrapper_stack wrappers",
     "rl.nets": "actions cnn embeddings encoder factory layers memory mixing mlp modes normalizers "
     "preprocessor recurrent residual target teams",
     "rl.ops": "distributional distributions losses returns schedules windows",

@@ -23,8 +23,9 @@ _STATE = ("time", "qpos", "qvel", "qacc_warmstart")
 
 
 class _Task(NamedTuple):
-    """A task's constants. With `heights`, the body earns 1 for each step within all limits, and falls
-    outside.
+    """A task's constants.
+
+    With `heights`, the body earns 1 for each step within all the limits, and terminates outside them.
     """
 
     control_cost: float

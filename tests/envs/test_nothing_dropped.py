@@ -114,7 +114,7 @@ def test_a_kept_agent_learns_from_a_reward_after_leaving():
     "id", ["MiniGrid-GoToDoor-5x5-v0", "MiniGrid-Fetch-5x5-N2-v0", "BabyAI-GoToLocal-v0"]
 )
 def test_each_mission_is_shown_as_its_own_words(id):
-    env, shown = make_minigrid(id, mission=True), set()
+    env, shown = make_minigrid(id), set()
     for seed in range(12):
         observation = env.reset(seed=seed)[0]
         assert observation in env.observation_space
@@ -127,7 +127,7 @@ def test_a_mission_that_varies_undeclared_is_refused(monkeypatch):
     monkeypatch.setattr(
         "minigrid.envs.gotodoor.MissionSpace", lambda **_: MissionSpace(lambda: "go to the door")
     )
-    env = make_minigrid("MiniGrid-GoToDoor-5x5-v0", mission=True)
+    env = make_minigrid("MiniGrid-GoToDoor-5x5-v0")
     with pytest.raises(BreachError, match="does not declare"):
         [env.reset(seed=seed) for seed in range(9)]
 
@@ -136,7 +136,7 @@ def test_a_mission_that_varies_undeclared_is_refused(monkeypatch):
 def test_dooms_notifications_are_shown():
     from rl.envs.vizdoom import Doom
 
-    with Doom("VizdoomBasicNotifications-v1", notifications=True) as env:
+    with Doom("VizdoomBasicNotifications-v1") as env:
         shown = set()
         for seed in range(8):
             seen = [env.reset(seed=seed)[0], *(env.step(0)[0] for _ in range(3))]

@@ -183,9 +183,7 @@ class SubprocVectorEnv(BlockVectorEnv):
                         self._seeds_in_use[index] = seed
 
     def _remember_change(self) -> None:
-        """Records a successful `set_attr` or `call`. A call without arguments counts as a read, like
-        `get_attr`.
-        """
+        """Records a successful `set_attr` or `call`. A call without arguments counts as a read."""
         if self._method == "set_attr" and self._messages:
             self._changes.pop(name := self._arguments[0][0], None)
             self._changes[name] = self._messages
@@ -228,9 +226,7 @@ class SubprocVectorEnv(BlockVectorEnv):
             return self._replace(place, lost.fault)
 
     def _handover(self, place: int) -> tuple[list[Any], list[bool], list[int | None]]:
-        """The arguments of `take_over`: each sub-env's last observation, whether it had finished, and a new
-        seed.
-        """
+        """For `take_over`: each sub-env's last observation, whether it had finished, and a new seed."""
         block = self._rows[place]
         indices = range(block.start, block.stop)
         seeds = [

@@ -42,6 +42,3 @@ def _make_torch_env(env: Callable[..., Any], device: torch.device) -> TorchEnv:
     if not isinstance(rules, TorchEnv):
         raise ConfigError(f"env.batched must name a TorchEnv or TorchSimulator, not {type(rules).__name__}.")
     return rules
-
-
-from rl.vec.device.on_host import EnvsOnHost  # noqa: E402, F401

@@ -20,8 +20,7 @@ from rl.vec.tensors import VectorTensors
 
 
 def bare_step(pool: Any, limit: int = NO_LIMIT) -> Callable[[np.ndarray], Any] | None:
-    """A faster `pool.step` without infos, or None unless the observation is one array and no info is a
-    success.
+    """A faster `pool.step` without infos. None if the observation is nested, or an info reports success.
 
     `limit` is the time limit, for a pool that does not apply one. This uses EnvPool's private names, because
     its public `step` takes longer than a few cheap envs do.

@@ -20,9 +20,10 @@ from rl.core.spec import EnvSpec
 from rl.envs.checks.api import as_array
 from rl.envs.checks.running_statistics import refuse_running_statistics, statistics_message
 from rl.envs.gym import needs_older_mujoco
-from rl.envs.wrapper_stack import layers, saves_itself, time_limit
+from rl.envs.wrapper_stack import layers, time_limit
 from rl.envs.wrappers import frame_stack
 from rl.state.env_streams import Streams
+from rl.state.introspection import saves_itself
 from rl.vec.backends.base import BlockVectorEnv
 from rl.vec.backends.infos import detached
 from rl.vec.external.final_steps import MaskOption, as_columns, entry, infos_before_reset, overlaid
@@ -113,9 +114,7 @@ class ExternalEnvs(VectorTensors):
         return copy.deepcopy(observations), as_columns(infos)
 
     def _probe(self, seeds: list[int]) -> None:
-        """Resets a few times, to learn whether the env follows its seed and whether wrappers change its
-        observations.
-        """
+        """Finds out by resets whether the env follows its seed, and whether wrappers change observations."""
         vec, self._probed = self._vec, True
         (first, infos), (second, _) = (self._seeded_reset(vec, seeds) for _ in range(2))
         self._reset_keys = set(infos)

@@ -55,9 +55,7 @@ def overlaid(infos: dict[str, Any], others: dict[str, Any], where: np.ndarray) -
 
 
 class MaskOption(dict[str, Any]):
-    """Options that keep `reset_mask` when Gymnasium pops it. Vector wrappers would reset all sub-envs'
-    counts.
-    """
+    """Keeps `reset_mask` when Gymnasium pops it, or vector wrappers would reset every sub-env's counts."""
 
     def pop(self, key: str, *default: Any) -> Any:
         return self.get(key, *default)

@@ -1,3 +1,0 @@
-"""Moved. This goes once nothing imports it."""
-
-from rl.envs.checks.random_play import *  # noqa: F403

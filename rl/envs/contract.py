@@ -1,3 +1,0 @@
-"""Moved. This goes once nothing imports it."""
-
-from rl.envs.checks.api import *  # noqa: F403
