@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from rl.core.callback import Callback
 
-if TYPE_CHECKING:  # And otherwise only in the functions: env processes import this package.
+if TYPE_CHECKING:  # At run time the functions import these, since env processes must not load torch.
     from collections.abc import Callable, Sequence
     from os import PathLike
 
@@ -44,8 +44,8 @@ def load_policy(
 ) -> SavedPolicy:
     """A run's policy, as a function from one raw observation to one action for `env.step`.
 
-    `which` is "final", "best", or the env step of a kept checkpoint. `net` and `agent` are for those that
-    `fit` was given in another process, and that cannot be imported.
+    `which` is "final", "best", or the env step of a kept checkpoint. Pass `net` or `agent` if another
+    process gave it to `fit`, and it cannot be imported.
     """
     from rl.runs.loading import open_policy
 

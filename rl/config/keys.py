@@ -10,7 +10,7 @@ _FREE = (
     *("worker_timeout", "rank_timeout", "save_diff"),
     *("vec.num_processes", "vec.timeout", "vec.max_restarts"),
 )
-# And these, which change the rounding but not the experiment. The run says so.
+# A resume may also change these. They change only the rounding, and the run is then marked as not exact.
 NUMERICS = ("device", "threads", "compile", "buffer.storage")
 
 
@@ -19,7 +19,7 @@ def key_of(override: str) -> str:
 
 
 def is_free(key_or_override: str) -> bool:
-    """Whether a setting changes no result."""
+    """Whether the key has no effect on training's results."""
     return f"{key_of(key_or_override)}.".startswith(tuple(f"{key}." for key in _FREE))
 
 
@@ -30,7 +30,7 @@ def essentials(config: Config, prefix: str = "") -> dict[str, Any]:
         if isinstance(value, dict):
             found |= essentials(value, f"{prefix}{name}.")
             if not prefix and name in NAMED_SECTIONS and len(value) > 1:
-                found[name] = list(value)  # Their order matters.
+                found[name] = list(value)  # The order of callbacks and wrappers matters.
         elif not is_free(key := f"{prefix}{name}") and key not in ("preset", "resume", "repeat"):
             found[key] = value
     return found

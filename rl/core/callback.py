@@ -15,7 +15,7 @@ class RunView(Protocol):
 
     @property
     def buffer(self) -> "Buffer":
-        """Until `on_end` has returned. Then its memory is given back."""
+        """Available until `on_end` has returned. The buffer's memory is then freed."""
 
     @property
     def env_steps(self) -> int: ...
@@ -31,19 +31,19 @@ class RunView(Protocol):
 
 
 class Callback:
-    """Every method is optional. Without a `state_dict` of its own, its plain attributes are saved."""
+    """Every method is optional. Checkpoints hold the callback's plain attributes, or its `state_dict`."""
 
     def on_start(self, run: RunView) -> None:
-        """Before the first round. A resumed run calls it too, and then loads the checkpoint over its work."""
+        """Before the first round. A resume calls this too, and then loads the checkpoint over any changes."""
 
     def on_round(self, run: RunView) -> None:
         """After each round's learning."""
 
     def on_evaluation(self, run: RunView, scores: dict[str, float]) -> None:
-        """With an evaluation's row, before the next round."""
+        """After an evaluation and before the next round. `scores` is the evaluation's row."""
 
     def on_end(self, run: RunView) -> None:
-        """After the last checkpoint of a run that has finished; not of one that is interrupted or fails."""
+        """After the last checkpoint of a finished run. An interrupted or failed run does not call this."""
 
     def state_dict(self) -> dict[str, Any]:
         return {}

@@ -1,4 +1,4 @@
-"""Errors whose message is the whole story: commands print them without a traceback."""
+"""Errors whose message says all that the user needs. Commands print them without a traceback."""
 
 import contextlib
 import difflib
@@ -31,7 +31,7 @@ class SubEnvError(ManyfoldError, RuntimeError):
         super().__init__(index, cause)
         self.index = index
         self.cause = cause
-        self.kinds: list[tuple[str, str]] = []  # What was raised and its bases, by module and name.
+        self.kinds: list[tuple[str, str]] = []  # The raised class and its bases, by module and name.
 
     def __str__(self) -> str:
         return f"Sub-env {self.index} {self.cause}"
@@ -51,7 +51,7 @@ class SubEnvAttributeError(SubEnvError, AttributeError):
 
 @functools.cache
 def warn_once(message: str) -> None:
-    """Once in a process, however many sub-envs or episodes have the cause."""
+    """Logs each message once per process, however many sub-envs or episodes cause it."""
     logging.getLogger(__name__).warning("%s", message)
 
 
@@ -63,7 +63,7 @@ def missing_extra(what: str, extra: str) -> ConfigError:
 
 @contextlib.contextmanager
 def needs_extra(what: str, extra: str) -> Iterator[None]:
-    """Around the imports of what an extra installs."""
+    """Wrap it around imports: a missing module becomes a message that names the extra to install."""
     try:
         yield
     except ModuleNotFoundError:
@@ -72,7 +72,7 @@ def needs_extra(what: str, extra: str) -> Iterator[None]:
 
 @contextlib.contextmanager
 def unsuited_kwargs(name: str) -> Iterator[None]:
-    """Around the call that `env.kwargs` goes to."""
+    """Wrap it around the call that gets `env.kwargs`: a wrong keyword becomes a `ConfigError`."""
     try:
         yield
     except TypeError as error:

@@ -10,7 +10,7 @@ CONFIDENCE = 0.95
 
 
 def shown(score: float) -> str:
-    """With one decimal, or with more where it would have fewer than four digits."""
+    """The score with one decimal from 100 up, and with four significant digits below that."""
     return f"{score:.1f}" if abs(score) >= 100 else repr(float(f"{score:.4g}"))
 
 

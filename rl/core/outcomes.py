@@ -1,4 +1,4 @@
-"""What an episode's last info says of it, such as whether it was a success."""
+"""Episodes' outcomes: values from an episode's last info, such as whether it was a success."""
 
 import math
 from collections.abc import Iterable, Mapping
@@ -11,12 +11,12 @@ RATES = SUCCESS_ONCE_RATE, SUCCESS_RATE = "success_once_rate", "success_rate"  #
 UNSHAPED_RETURN, CUT_EPISODES = "unshaped_return", "cut_episodes"
 _TAKEN = ("return", "return_std", "shaped_return", "length", "episodes", "env_restarts", "video")
 
-Outcome = dict[str, float]  # Of one episode: the values that its last info had, by their metrics' names.
-Totals = dict[str, tuple[float, float]]  # Of several: each value's sum, and how many had it.
+Outcome = dict[str, float]  # One episode's values, by their metrics' names.
+Totals = dict[str, tuple[float, float]]  # Each value's sum over episodes, and how many episodes had it.
 
 
 def checked_keys(keys: Any) -> tuple[str, ...]:
-    """`log.info`."""
+    """Checks the value of `log.info`, and returns its keys."""
     keys = [keys] if isinstance(keys, str) else keys or []
     if not isinstance(keys, list) or not all(isinstance(key, str) for key in keys):
         raise ArgumentError(f"log.info must be a list of keys, such as [cost,distance], not {keys!r}.")
@@ -27,7 +27,7 @@ def checked_keys(keys: Any) -> tuple[str, ...]:
 
 
 def absent_keys(keys: Iterable[str], rows: Iterable[Mapping[str, Any]]) -> list[str]:
-    """Those of `log.info` that no row has, of training or of any evaluation env."""
+    """The keys of `log.info` that no row has, for training or for any evaluation env."""
     names = {name for row in rows for name in row if name.startswith(("train/", "eval/"))}
     return [key for key in keys if not any(name.endswith(f"/{key}") for name in names)]
 
@@ -47,7 +47,7 @@ def summed(parts: Iterable[Mapping[str, tuple[float, float]]]) -> Totals:
 
 
 def with_failures(row: dict[str, float], known: Iterable[str]) -> dict[str, float]:
-    """An evaluation's row, with rates of 0 for the envs that flagged no success now, and are known to.
+    """Adds success rates of 0 to an evaluation's row, for envs that have had a rate and lack one now.
 
     `known` has the names of earlier metrics, such as eval/success_rate.
     """

@@ -15,13 +15,11 @@ class Role(IntEnum):
     ACTING = 3
     BUFFER = 4
     RESTART = 5
-    TEST_ENV = 6  # Apart from EVAL_ENV, on whose episodes the best policy is picked.
+    TEST_ENV = 6  # For `rl.evaluate`. The best policy was picked on EVAL_ENV's episodes.
     SEARCH = 7
-    GLOBAL_STREAMS = 8  # An env's own copy of Python's, NumPy's and torch's, from the env's seed.
+    GLOBAL_STREAMS = 8  # An env's copy of Python's, NumPy's and torch's streams, derived from its seed.
     WORKER = 9  # A worker's global streams.
-    EVAL_NOISE = (
-        10  # A stochastic evaluation's actions, from the episode's seed, which the env draws from too.
-    )
+    EVAL_NOISE = 10  # A stochastic evaluation's actions, derived from the episode's seed.
 
 
 def derived_seed(seed: int, role: Role, index: int = 0) -> int:

@@ -34,7 +34,7 @@ class Checkpoints:
         archive.write(self._path(env_steps), parts)
         distributed.all_reduce_max(0)  # No rank drops an old checkpoint before all have the new one.
         for old in self.steps()[keep:]:
-            # On Windows, one that another program is reading stays until the next save.
+            # On Windows, a file that another program is reading stays until the next save.
             with contextlib.suppress(PermissionError):
                 self._path(old).unlink()
 
@@ -43,14 +43,14 @@ class Checkpoints:
         archive.write(self._best, parts)
 
     def roll_back(self, env_steps: int) -> None:
-        """Remove unfinished files, and set aside those past this step, which are damaged on some rank."""
+        """Removes unfinished files, and sets aside later checkpoints, which are damaged on some rank."""
         for path in self._folder.glob(".*.partial"):
             path.unlink()
         for path in (self._path(step) for step in self.steps() if step > env_steps):
             replace(path, path.with_suffix(".damaged"))
 
     def load_together(self) -> dict[str, Any]:
-        """The newest checkpoint of which every rank has a whole one."""
+        """Loads the checkpoint of the newest step that is undamaged on every rank."""
         steps, damage = self.steps(), f"{self._folder.parent} holds no checkpoint."
         while (step := distributed.all_reduce_min(steps[0] if steps else -1)) >= 0:
             saved = None
@@ -68,8 +68,11 @@ class Checkpoints:
         raise ConfigError(f"{damage} Restore the files, or train it anew with repeat=RUN_DIR.")
 
     def load(self, which: str | int = "final", parts: Collection[str] | None = None) -> dict[str, Any]:
-        """The one that is asked for, and never another in its place. "final" is a run's newest."""
-        summary, steps = read_summary(self._folder.parent), self.steps()  # In this order, for a live run.
+        """Loads exactly the checkpoint that is asked for, or raises. "final" is the run's newest."""
+        summary, steps = (
+            read_summary(self._folder.parent),
+            self.steps(),
+        )  # A live run writes its summary last.
         paths = {str(step): self._path(step) for step in steps}
         paths = ({"best": self._best} if self._best.exists() else {}) | paths
         name = (

@@ -15,19 +15,20 @@ from typing import Any
 from rl.config.nodes import Config
 from rl.system.authorship import is_installed
 
-_imports: dict[int, object] = {}  # The specs whose ids `_hash` has seen, so that no other gets their ids.
+_imports: dict[int, object] = {}  # Keeps module specs alive, since `_hash` is cached by their ids.
 
 
 def code_hashes(folders: list[str], config: Config) -> dict[str, str]:
-    """By name, of the imported modules that are Manyfold's or lie in the user's `folders`.
+    """A hash for each imported module that is Manyfold's or lies in the user's `folders`, by its name.
 
-    Also of those that the config names, and of the user's that they import: later, or in an env's process.
+    The user's modules that the config names count too, with those that they import. These may be imported
+    only later, or only in an env's process.
     """
     files = {}
     for name, module in list(sys.modules.items()):
         file, package = getattr(module, "__dict__", {}).get("__file__"), name.partition(".")[0]
-        own = tuple(f"{folder}{os.sep}{package}{end}" for folder in folders for end in (os.sep, ".py"))
-        if isinstance(file, str) and (package == "rl" or file.startswith(own)) and os.path.isfile(file):
+        prefixes = tuple(f"{folder}{os.sep}{package}{end}" for folder in folders for end in (os.sep, ".py"))
+        if isinstance(file, str) and (package == "rl" or file.startswith(prefixes)) and os.path.isfile(file):
             files[name] = file
     found, waiting, seen = {}, list(_named_modules(config)), set()
     while waiting:
@@ -43,12 +44,12 @@ def code_hashes(folders: list[str], config: Config) -> dict[str, str]:
 
 @functools.cache
 def _hash(file: str, spec_id: int) -> str:
-    """Once for each import: a sweep's later jobs in this process run the code that its first job imported."""
+    """Reads a file once per import, since a sweep's later jobs run the code that its first job imported."""
     return hashlib.sha256(Path(file).read_bytes()).hexdigest()[:16]
 
 
 def _named_modules(node: Any, key: str = "") -> Iterator[str]:
-    """Whatever in a config may be a module's name: in a `_target_`, an env's id, or `module:name`."""
+    """Yields all that may be a module's name: in a `_target_`, an env's id, or a `module:name` value."""
     if isinstance(node, (dict, list)):
         for name, item in node.items() if isinstance(node, dict) else enumerate(node):
             yield from _named_modules(item, str(name))
@@ -58,7 +59,7 @@ def _named_modules(node: Any, key: str = "") -> Iterator[str]:
 
 
 def _users_file(name: str) -> str | None:
-    """Found without an import. None for what is installed, and for a script."""
+    """Finds a module's file without importing it. None for an installed module or the main script."""
     if name.partition(".")[0] in ("", "__main__", "rl", "torch", *sys.stdlib_module_names):
         return None
     file = getattr(sys.modules.get(name), "__dict__", {}).get("__file__")
@@ -87,10 +88,12 @@ def _imported_by(name: str, file: str, modified: int) -> list[str]:
 
 
 def changed_modules(starts: Iterable[dict[str, Any]]) -> str:
-    """Those that differ among these entries of provenance.json, as text; empty if none do."""
+    """Lists the modules whose hashes differ among these starts. The text is empty if none do."""
     seen: dict[str, set[str]] = {}
     for start in starts:
         for name, digest in start["code"].items():
             seen.setdefault(name, set()).add(digest)
-    names = sorted((name for name, own in seen.items() if len(own) > 1), key=lambda n: (n[:3] == "rl.", n))
+    names = sorted(
+        (name for name, hashes in seen.items() if len(hashes) > 1), key=lambda n: (n[:3] == "rl.", n)
+    )
     return ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")

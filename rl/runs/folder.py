@@ -15,7 +15,7 @@ from rl.system.files import write_error, write_text
 
 
 def read_summary(run_dir: Path) -> dict[str, Any]:
-    """Empty for a run that has none yet, or a damaged one."""
+    """Empty if the run has no summary yet, or the file is damaged."""
     try:
         summary = dict(json.loads((run_dir / "summary.json").read_bytes()))
     except (OSError, ValueError, TypeError):
@@ -25,7 +25,7 @@ def read_summary(run_dir: Path) -> dict[str, Any]:
 
 
 def read_rows(run_dir: Path) -> list[dict[str, float]]:
-    """Without a last line that was only half written."""
+    """The rows of `metrics.jsonl`. A last line that was only half written is left out."""
     path, rows = run_dir / "metrics.jsonl", []
     lines = path.read_bytes().splitlines(keepends=True) if path.exists() else []
     for number, line in enumerate(lines, 1):
@@ -47,7 +47,7 @@ def _row(line: bytes) -> dict[str, float] | None:
 
 
 def final_value(run_dir: Path, summary: dict[str, Any], metric: str) -> float | None:
-    """Of a finished run: the last that was logged. An evaluation's must be of the final policy."""
+    """A finished run's last value of the metric. An evaluation's counts only if it is the final policy's."""
     if (key := "eval_return" if metric == "eval/return" else metric) in summary and "/" in metric:
         return summary[key]
     every = read_rows(run_dir)
@@ -62,7 +62,7 @@ def final_value(run_dir: Path, summary: dict[str, Any], metric: str) -> float | 
 
 
 class RunFolder:
-    """Locked while open. The lock is the operating system's, so a dead run's does not count."""
+    """The folder is locked while this is open. The operating system releases the lock if the run dies."""
 
     def __init__(self, path: Path, resuming: bool) -> None:
         self.path = path
@@ -102,13 +102,13 @@ class RunFolder:
         return self._metrics.exists() and self._metrics.stat().st_size > 0
 
     def metrics_size(self) -> int:
-        """The bytes logged so far, which are on the disk when this returns."""
+        """Flushes `metrics.jsonl` to the disk, and returns its size in bytes."""
         with self._metrics.open("ab") as file:
             os.fsync(file.fileno())
             return file.tell()
 
     def cut_metrics(self, size: int, env_steps: int) -> bool:
-        """Drop the rows after a checkpoint, which a resume logs again. False if earlier ones are lost."""
+        """Drops the rows after a checkpoint, which a resume logs again. False if earlier rows are lost."""
         self._metrics.touch()
         lines, kept, whole = self._metrics.read_bytes().splitlines(keepends=True), 0, True
         for line in (line for line in lines if line.endswith(b"\n")):
@@ -120,21 +120,21 @@ class RunFolder:
         return whole and kept == size
 
     def copy_run(self, source: Path, record: dict[str, Any]) -> None:
-        """Become a copy of that run, which may be live or read-only. `record` is the copy's provenance.
+        """Copies the run in `source`, which may be live or read-only. `record` is the copy's provenance.
 
-        It leaves out runs inside that one, and W&B's files, which belong to the original's id.
+        Runs nested in `source` are left out. So are W&B's files, which belong to the original's id.
         """
-        partial, own = self.path / ".copy.partial", self.path.resolve()
+        partial, here = self.path / ".copy.partial", self.path.resolve()
 
         def belongs(path: Path) -> bool:
             apart = path.name in (".lock", "wandb", "provenance.json") or path.suffix == ".partial"
-            return not (apart or own.is_relative_to(path) or (path / "provenance.json").exists())
+            return not (apart or here.is_relative_to(path) or (path / "provenance.json").exists())
 
         def copy(path: Path, target: Path) -> None:
-            """Without the permissions, unlike `shutil.copytree`."""
+            """Copies no permissions, unlike `shutil.copytree`."""
             if path.is_dir():
                 target.mkdir()
-                # In this order a live run's summary is no newer than its checkpoints, nor they than its rows.
+                # A live run writes rows, then a checkpoint, then its summary. Copy in the opposite order.
                 for inner in sorted(path.iterdir(), key=lambda inner: (inner.name != "summary.json", inner)):
                     if belongs(inner):
                         copy(inner, target / inner.name)
@@ -146,7 +146,7 @@ class RunFolder:
             copy(source, partial)
             self.write("provenance.json", json.dumps(record, indent=2) + "\n")
             for path in sorted(partial.iterdir(), key=lambda path: path.name == "config.yaml"):
-                if not (self.path / path.name).exists():  # Such as this job's own output.
+                if not (self.path / path.name).exists():  # The job's own log may be there already.
                     path.rename(self.path / path.name)
         except OSError as error:
             raise ConfigError(f"Cannot copy the run in {source} to {self.path}: {error}.") from None

@@ -24,6 +24,7 @@ _fitted: dict[Path, Given] = {}  # What `rl.fit` was given in this process, by r
 
 
 def remember(folder: Path, given: Given) -> None:
+    """Lets this process load the run's policy later, even if its classes cannot be imported."""
     _fitted[folder.resolve()] = {key: given[key] for key in _NODES if key in given}
 
 
@@ -35,10 +36,16 @@ def open_policy(run_dir: str | os.PathLike[str], which: str | int, given: Given)
     paths = [Path(path) for path in blueprint["import_paths"]]
     add_import_paths(str(p) for p in paths if p.is_absolute() and not p.resolve().is_relative_to(folder))
     config = {key: blueprint[key] for key in _NODES}
-    unnamed = {key: own for key, own in _fitted.get(folder, {}).items() if config[key]["_target_"][:1] == "<"}
+    # A name in angle brackets, such as a lambda's, cannot be imported.
+    unnamed = {
+        key: each for key, each in _fitted.get(folder, {}).items() if config[key]["_target_"][:1] == "<"
+    }
     for key, node in config.items():
-        if own := (unnamed | given).get(key):
-            config[key], node = node | {"_target_": own}, {k: v for k, v in node.items() if k != "_target_"}
+        if target := (unnamed | given).get(key):
+            config[key], node = (
+                node | {"_target_": target},
+                {k: v for k, v in node.items() if k != "_target_"},
+            )
         _refuse_other_calls(node, key, is_net=key != "agent")
     make = recipe(agent_node(config), "agent")
     if "net" in given and (
@@ -73,7 +80,7 @@ def _refuse_other_calls(node: Any, key: str, is_net: bool = False) -> None:
 
 
 def _is_a_nets_function(target: Any) -> bool:
-    """One of the user's own files, or an installed one whose parameters have the documented names."""
+    """Whether it is a user's function, or an installed one that takes `inputs` and `outputs` first."""
     if not inspect.isfunction(target) or is_shipped(target.__module__):
         return False
     file = target.__code__.co_filename

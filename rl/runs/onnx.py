@@ -54,13 +54,15 @@ def _dotted(name: str) -> str:
 
 
 def _matches_on_real_steps(session: Any, like: dict[str, np.ndarray], flat: _Flat, probe: Probe) -> bool:
-    """In mid-episode, so with memories that are not blank."""
+    """Compares the model with the policy on mid-episode steps from training, whose memory is not blank."""
     step, carry = probe["step"], probe["carry"]
     step = step | {"first": torch.zeros_like(step["first"]), "alive": torch.ones_like(step["first"])}
     fields = zip(
         like.items(), [*(step[name] for name in flat.dtypes), *map(carry.get, flat.carry)], strict=True
     )
-    feed = {name: own.numpy().astype(kind.dtype).reshape(-1, *kind.shape[1:]) for (name, kind), own in fields}
+    feed = {
+        name: real.numpy().astype(kind.dtype).reshape(-1, *kind.shape[1:]) for (name, kind), real in fields
+    }
     found = [torch.from_numpy(output) for output in session.run(None, feed)]
     wanted = list(flat.outputs(*flat.policy.advance(step, carry, None)[1:]))
     return wrong_rows(wanted, found, 1e-3) <= len(found[0]) // 100

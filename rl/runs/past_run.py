@@ -12,14 +12,14 @@ from omegaconf import DictConfig, OmegaConf
 
 from rl.config import files
 from rl.config.keys import NUMERICS, essentials, is_free, key_of
-from rl.config.nodes import CHOICES, NAMED_SECTIONS, OPEN_SECTIONS, Config, unknown_key
-from rl.config.nodes import add_import_paths as add_import_paths
+from rl.config.nodes import CHOICES, NAMED_SECTIONS, OPEN_SECTIONS, Config, add_import_paths, unknown_key
 from rl.config.overrides import unescaped
 from rl.config.secrets import scrubbed_config
 from rl.core.errors import ConfigError
 from rl.runs.migrations import differing_keys, migrate_config, migrate_provenance
 
 _ABSENT = object()
+# Matches interpolations that give another value at each start.
 _BY_START = re.compile(r"\$\{\s*(now:|hydra:(job|runtime\.output_dir|run\.|sweep\.))")
 
 
@@ -42,7 +42,7 @@ class PastRun:
     def enter(self, config_dirs: Sequence[str] = ()) -> None:
         """Make relative paths and the user's modules mean what they meant when the run began.
 
-        `config_dirs` are this command's. They go first, since the run's code may have moved there.
+        This command's `config_dirs` are searched first, since the run's code may have moved there.
         """
         known = self.record["import_paths"]
         known[:0] = [folder for folder in config_dirs if folder not in known]
@@ -54,15 +54,15 @@ class PastRun:
         return resolved(self._config)
 
     def saved(self) -> Config:
-        """As it stands in the file, where a credential is only a reference."""
+        """The config with its interpolations unresolved, so that a credential is only a reference."""
         return dict(OmegaConf.to_container(self._config))  # type: ignore[arg-type]
 
     def templates(self) -> dict[str, str]:
-        """The values that are meant to differ from run to run, as with `${seed}`, as written."""
+        """The unresolved text of values that are meant to differ between runs, such as `${seed}`."""
         return dict(self.record["templates"])
 
     def overrides(self) -> list[str]:
-        """What the command lines of all its starts, and of a run that it repeats, come to."""
+        """Each key's last override, over all the run's starts and those of a run that it repeats."""
         given = [
             *self.record.get("inherited", []),
             *(o for start in self.record["starts"] for o in start["overrides"]),
@@ -70,7 +70,9 @@ class PastRun:
         last: dict[str, str] = {}
         for override in map(unescaped, given):
             key = key_of(override)
-            before = last.get(key, override)  # A later start writes any key with two pluses.
+            before = last.get(
+                key, override
+            )  # Keep the first start's prefix: a resume writes `++` for any key.
             last[key] = before[: before.index(key)] + override.lstrip("+~")
         return [override for key, override in last.items() if key not in ("resume", "repeat")]
 
@@ -80,7 +82,7 @@ class PastRun:
         return [key for key in keys if not _BY_START.search(str(self.templates().get(key)))]
 
     def may_change(self, override: str) -> bool:
-        """Whether it is free, or gives a credential that was not saved."""
+        """Whether the override changes no result, or gives a credential that was not saved."""
         return is_free(override) or _saved(self._config, key_of(override)) == "???"
 
     def overridden(self, composed: DictConfig, overrides: list[str], resuming: bool) -> Config:
@@ -143,7 +145,7 @@ def resolved(config: Any) -> Config:
 
 
 def templates(config: Any) -> dict[str, str]:
-    """The interpolations whose values differ between the runs of a variant: by the seed, or by the start."""
+    """The interpolations that depend on the seed, or on a start's time, job or folder, by their keys."""
     written = essentials(dict(OmegaConf.to_container(config)))  # type: ignore[arg-type]
     written = {
         key: text for key, text in written.items() if "${" in str(text) and isinstance(text, (str, list))

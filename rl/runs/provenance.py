@@ -15,8 +15,8 @@ from typing import Any
 
 import torch
 
-import rl
 from rl.config.secrets import scrubbed_text
+from rl.core.version import __version__
 from rl.system.resources import usable_cores
 
 _LONGEST_DIFF = 1 << 20
@@ -25,15 +25,15 @@ _LONGEST_DIFF = 1 << 20
 def provenance(
     overrides: list[str], import_paths: list[str], code: dict[str, str], save_diff: bool
 ) -> dict[str, Any]:
-    """One start of a run. `code` has the hashes of what it runs."""
-    folders = (Path.cwd(), Path(rl.__file__).parent, *map(Path, import_paths))
+    """The record of one start of a run. `code` has the hashes of the modules that it runs."""
+    folders = (Path.cwd(), Path(__file__).parents[1], *map(Path, import_paths))
     tops = dict.fromkeys(_git(folder, "rev-parse", "--show-toplevel").strip() for folder in folders)
     return {
         "started": datetime.now(UTC).isoformat(timespec="seconds"),
         "overrides": [scrubbed_text(override) for override in overrides],
         "git": [_repository(Path(top), save_diff) for top in tops if top],
         "code": code,
-        "manyfold": rl.__version__,
+        "manyfold": __version__,
         "python": sys.version,
         "packages": packages(),
         "hardware": _hardware(),
@@ -50,7 +50,7 @@ def _git(folder: Path, *arguments: str) -> str:
 
 
 def _repository(top: Path, save_diff: bool) -> dict[str, Any]:
-    """No pattern finds every credential in an uncommitted edit, so by default only its hash is kept."""
+    """An uncommitted edit may hold a credential, so by default only hashes are kept."""
     tracked = "--", ".", ":(exclude,glob)**/.env*"
     changed = _git(top, "diff", "HEAD", "--name-only", "--no-renames", "-z", *tracked).split("\0")[:-1]
     untracked = _git(top, "ls-files", "--others", "--exclude-standard", "--directory")
@@ -77,7 +77,7 @@ def _sha256(path: Path) -> str | None:
 
 @functools.cache
 def packages() -> dict[str, str]:
-    """Parsing each package's whole metadata would add a noticeable wait to every start."""
+    """Each installed package's version. Parsing the whole metadata would slow every start noticeably."""
     found: dict[str, str] = {}
     for package in metadata.distributions():
         text = package.read_text("METADATA") or package.read_text("PKG-INFO") or ""
@@ -102,7 +102,7 @@ def _hardware() -> dict[str, Any]:
 
 
 def arithmetic() -> dict[str, Any]:
-    """What decides how torch rounds."""
+    """The software and hardware that decide how torch rounds."""
     return {
         "torch": str(torch.__version__),
         "instructions": torch.backends.cpu.get_cpu_capability(),

@@ -30,22 +30,23 @@ class Request:
     record: dict[str, Any]  # The content of provenance.json.
     overrides: list[str]
     resuming: bool
-    given: Given
-    objects: Fingerprints
+    given: Given  # The objects that were passed to `rl.fit`.
+    objects: Fingerprints  # The fingerprints of those objects.
 
     def buildable(self) -> Config:
-        """The config with `rl.fit`'s objects in their names' places. Only rank 0 has a logger."""
+        """The config, with `rl.fit`'s objects in place of their names. Only rank 0 has a logger."""
         config = with_objects(self.config, self.given)
         return config | {"logger": {"_target_": "rl.loggers.Logger"}} if ranks.rank() else config
 
     def blueprint(self) -> dict[str, Any]:
-        """What each checkpoint says of how to build its agent."""
+        """The config that a checkpoint needs in order to build its agent again."""
         nodes = {"agent": scrubbed_config(self.config["agent"]), "net": self.config["net"]}
-        nodes["seed"] = self.settings.seed  # For what a network draws when it is built.
+        nodes["seed"] = self.settings.seed  # A network may draw constants when it is built.
         nodes["wrappers"] = [node["_target_"] for node in self.config["wrappers"].values()]
         return nodes | {"critic_net": self.config["critic_net"], "import_paths": self.record["import_paths"]}
 
     def introduce(self, logger: Logger) -> None:
+        """Records this start in the run folder, and begins the logger."""
         choices, public = self.record["choices"], scrubbed_config(self.config)
         log.info("Run folder: %s\nPreset: %s", self.files.path, self.config["preset"] or "none")
         self._note_start()
@@ -54,7 +55,7 @@ class Request:
         logger.begin(self.files.path, self.record["id"], f"{choices['env']}-{choices['agent']}", public)
 
     def note_idle_start(self) -> None:
-        """A scheduler that starts a finished run again leaves that trace. `resume=` leaves none."""
+        """Records that a scheduler has started a finished run again. A `resume=` of one is not recorded."""
         if not ranks.rank() and "resume" not in map(key_of, self.overrides):
             self._note_start(idle=True)
 
@@ -73,13 +74,15 @@ class Request:
         """The code, packages and settings that this start trains with, for its checkpoints."""
         from rl.runs.provenance import packages
 
-        imported = {name: own for name, own in packages().items() if name.replace("-", "_") in sys.modules}
+        imported = {
+            name: version for name, version in packages().items() if name.replace("-", "_") in sys.modules
+        }
         values = json.loads(json.dumps(essentials(scrubbed_config(self.config)), default=str))
         values = {key: value for key, value in values.items() if key not in ("total_steps", *NUMERICS)}
         return {"code": self.code(), "packages": imported, "config": values, "given": self.objects}
 
     def changes_since(self, origin: dict[str, Any] | None) -> list[str]:
-        """How this start differs from the one that wrote a checkpoint. An older one has no `origin`."""
+        """How this start differs from a checkpoint's `origin`, or without one from the recorded starts."""
         starts = [origin] if origin else [start for start in self.record["starts"] if not start.get("idle")]
         now, before = self.origin(), starts[-1] if starts else {}
         changed = changed_modules([*starts, now])

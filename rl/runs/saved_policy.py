@@ -34,9 +34,9 @@ class SavedPolicy:
         if team := spec.team:
             self.observation_space = spaces.Dict(list(zip(team.agents, team.observation_spaces, strict=True)))
             self.action_space = spaces.Dict(list(zip(team.agents, team.action_spaces, strict=True)))
-        self.env_steps = env_steps  # How long it had been trained.
-        self.wrappers = list(wrappers)  # The config's, innermost first. Observations must have passed them.
-        self.generator: torch.Generator | None = None  # Of the noise, for a stochastic evaluation's video.
+        self.env_steps = env_steps  # How long the policy had trained.
+        self.wrappers = list(wrappers)  # Innermost first. Observations must have passed through them.
+        self.generator: torch.Generator | None = None  # With one, actions are sampled, as for a video.
         self.reset()
 
     @property
@@ -77,7 +77,7 @@ class SavedPolicy:
         )
 
     def _actions(self, parts: list[np.ndarray], alive: list[bool]) -> np.ndarray:
-        """Each is [agent, ...]."""
+        """Each part of the observation is [agent, ...], and so is the result."""
         step = {
             name: torch.from_numpy(np.asarray(part, dtype)[None])
             for (name, dtype), part in zip(self.spec.observation_dtypes.items(), parts, strict=True)

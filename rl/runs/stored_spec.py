@@ -1,4 +1,4 @@
-"""A run that goes on from stored networks reads its env as those were trained to."""
+"""A resume or a warm start must scale observations and actions as the stored networks expect."""
 
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,7 @@ from rl.runs.checkpoints import Checkpoints
 
 
 def as_stored(spec: EnvSpec, saved: dict[str, Any] | None, init_from: object) -> EnvSpec:
-    """`saved` is the checkpoint that the run resumes from, if any."""
+    """The env's spec, with the stored run's way of scaling. `saved` is the checkpoint of a resume."""
     if saved is None and not init_from:
         return spec
     checkpoint = saved or Checkpoints(Path(str(init_from)).expanduser()).load("final", ("blueprint",))
@@ -21,12 +21,12 @@ def as_stored(spec: EnvSpec, saved: dict[str, Any] | None, init_from: object) ->
     spec = spec.read_by_dtype() if stored.is_read_by_dtype else spec
     fits = not difference(spec.observation_space, stored.observation_space, box_bounds=False)
     if saved is None and fits and stored.agents == spec.agents:
-        _refuse_other_units(stored, spec, f"With init_from={init_from}, the env")
+        _refuse_other_bounds(stored, spec, f"With init_from={init_from}, the env")
     return spec
 
 
-def _refuse_other_units(stored: EnvSpec, spec: EnvSpec, what: str) -> None:
-    """The new networks take their units from this env's bounds. Other shapes are `warm_start`'s to name."""
+def _refuse_other_bounds(stored: EnvSpec, spec: EnvSpec, what: str) -> None:
+    """The new agent scales by this env's bounds, so they must match. `warm_start` checks the shapes."""
     for before, now in zip(stored.own_action_spaces, spec.own_action_spaces, strict=True):
         if not difference(now, before, box_bounds=False) and (found := difference(now, before)):
             raise ConfigError(

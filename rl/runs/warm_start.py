@@ -21,7 +21,10 @@ log = logging.getLogger(__name__)
 
 
 def warm_start(agent: Agent, spec: EnvSpec, config: Config) -> None:
-    """Optimisers, counters, exploration and what other keys or another env set stay as they were built."""
+    """Copies the stored run's weights and normalisers into `agent`.
+
+    Optimisers, counters and exploration start fresh. So do values that a changed key or another env sets.
+    """
     folder = Path(str(config["init_from"])).expanduser()
     saved = Checkpoints(folder).load("final", ("blueprint", "agent", "run"))
     fresh = tuple(_fresh(agent))
@@ -29,10 +32,10 @@ def warm_start(agent: Agent, spec: EnvSpec, config: Config) -> None:
     def inherited(state: dict[str, Any]) -> dict[str, torch.Tensor]:
         return {n: v for n, v in state.items() if torch.is_tensor(v) and not f"{n}.".startswith(fresh)}
 
-    # The parameters themselves, since an optimiser moves their data when it first takes them.
+    # `keep_vars` gives the parameters themselves, whose data an optimiser moves when it binds them.
     ours, theirs = inherited(agent.state_dict(keep_vars=True)), inherited(saved["agent"])
     for name in ours | theirs:
-        here, there = (list(own[name].shape) if name in own else "missing" for own in (ours, theirs))
+        here, there = (list(each[name].shape) if name in each else "missing" for each in (ours, theirs))
         if here != there:
             raise ConfigError(
                 f"init_from={folder} does not fit: the tensor {name} is {there} there and {here} here. "
@@ -43,19 +46,19 @@ def warm_start(agent: Agent, spec: EnvSpec, config: Config) -> None:
     with torch.no_grad():
         for name in ours.keys() - kept:
             ours[name].copy_(theirs[name])
-    # What a network computes may also rest on its plain attributes. The agent's own are settings.
+    # A user's network may compute with its plain attributes. An agent's attributes are settings, and stay.
     modules = dict(agent.named_modules())
-    own = {path for path, module in modules.items() if path and not is_shipped(type(module).__module__)}
-    own -= {path for path, module in modules.items() if isinstance(module, Agent)}
+    networks = {path for path, module in modules.items() if path and not is_shipped(type(module).__module__)}
+    networks -= {path for path, module in modules.items() if isinstance(module, Agent)}
     attributes = {
         path: {name: state for name, state in states.items() if f"{path}.{name}" not in kept}
         for path, states in saved["run"]["attributes"].items()
-        if path in own
+        if path in networks
     }
     for name in apply(agent, attributes):
         raise ConfigError(f"init_from={folder} does not fit: this agent cannot take its {name}.")
     for optimizer in (module for module in modules.values() if isinstance(module, Optimizer)):
-        optimizer.unbind()  # A callback may yet replace a layer.
+        optimizer.unbind()  # A callback's `on_start` may still replace a layer.
     log.info("Starting from the networks of %s at its env step %d.", folder, saved["blueprint"]["env_steps"])
 
 

@@ -1,7 +1,7 @@
-"""What a warm start must leave alone because this command sets it otherwise than the earlier run's did.
+"""Finding the values that a warm start must not inherit, because a changed key or another env sets them.
 
-No class has to declare that. The agent is built as each command would build it, from one seed, and the two
-are compared.
+Rainbow's atoms are an example. No class has to declare such values: the agent is built from one seed with the
+earlier run's keys and with this command's, and the two are compared.
 """
 
 from collections.abc import Iterator
@@ -25,23 +25,23 @@ _CPU = torch.device("cpu")
 
 
 def set_by_this_command(config: Config, spec: EnvSpec, blueprint: dict[str, Any]) -> set[str]:
-    """The paths of such tensors and attributes. A key that would spoil or lose the weights is refused."""
+    """The paths of those tensors and attributes. Refuses a key that would spoil or discard the weights."""
     changes, then = dict(_earlier_values(config, blueprint)), EnvSpec.from_json(blueprint["spec"])
     spaces: dict[str, Any] = {"observation_space": then.observation_space, "action_space": then.action_space}
     trials = [({place: value}, spec) for place, value in changes.items()]
-    trials += [(changes, spec)] if len(changes) > 1 else []  # Some fit only together.
+    trials += [(changes, spec)] if len(changes) > 1 else []  # Some keys are valid only together.
     trials += [({}, replace(spec, **spaces))] if any(getattr(spec, n) != s for n, s in spaces.items()) else []
     kept: set[str] = set()
     with global_streams_kept():
         ours, again = (_contents(config, spec) if trials else {} for _ in range(2))
         # What differs between two builds of one config, such as an unseeded draw, is no key's doing.
         ours = {name: value for name, value in ours.items() if _same(value, again.get(name))}
-        for earlier, own_spec in trials:
+        for earlier, earlier_spec in trials:
             before = config | {
                 s: config[s] | {k: v for (t, k), v in earlier.items() if t == s} for s in _SECTIONS
             }
             try:
-                theirs = _contents(before, own_spec)
+                theirs = _contents(before, earlier_spec)
             except ConfigError:  # The earlier value does not suit this command's other keys.
                 continue
             differing = {name for name in ours.keys() & theirs.keys() if not _same(ours[name], theirs[name])}
@@ -62,19 +62,20 @@ def set_by_this_command(config: Config, spec: EnvSpec, blueprint: dict[str, Any]
 
 
 def _earlier_values(config: Config, blueprint: dict[str, Any]) -> Iterator[tuple[tuple[str, str], Any]]:
-    """By section and key, where they differ. Only plain ones: a checkpoint may not name code to call."""
+    """The earlier values of the changed keys. Only plain data counts: a checkpoint may not name code."""
     for section in _SECTIONS:
-        then, now = (_with_the_net(own, section) for own in (blueprint, config))
+        then, now = (_with_the_net(each, section) for each in (blueprint, config))
         target = located(now["_target_"], section)
         usual = constructor_keys(getattr(target, "func", target))[0]
         for key in sorted((now.keys() | usual.keys()) - {"share_parameters"}):
             before, after = (node.get(key, usual.get(key)) for node in (then, now))
-            own = section != "critic_net" or key in {*config[section], *blueprint[section]}
-            if own and key[0] != "_" and _is_data(before) and _listed(before) != _listed(after):
+            is_set = section != "critic_net" or key in {*config[section], *blueprint[section]}
+            if is_set and key[0] != "_" and _is_data(before) and _listed(before) != _listed(after):
                 yield (section, key), before
 
 
 def _with_the_net(config: Config, section: str) -> Config:
+    """A `critic_net` that names no class has the keys of `net`, under its own."""
     node: Config = config[section]
     return node if section != "critic_net" or "_target_" in node else config["net"] | node
 
@@ -99,13 +100,14 @@ def _contents(config: Config, spec: EnvSpec) -> dict[str, Any]:
     for path, module in agent.named_modules():
         if not isinstance(module, Optimizer):
             found |= {
-                f"{path}.{name}": digest(Reader(known)(own)) for name, own in attributes(module).items()
+                f"{path}.{name}": digest(Reader(known)(value)) for name, value in attributes(module).items()
             }
     tensors = (*agent.named_parameters(remove_duplicate=False), *agent.named_buffers(remove_duplicate=False))
     return found | dict(tensors)
 
 
 def _same(one: Any, other: Any) -> bool:
+    """Tensors of different shapes count as the same here, since `warm_start` checks the shapes."""
     if isinstance(one, Tensor) and isinstance(other, Tensor):
         return one.shape != other.shape or bool(torch.isclose(one, other, 0, 0, equal_nan=True).all())
     return bool(type(one) is type(other) and one == other)
@@ -113,9 +115,9 @@ def _same(one: Any, other: Any) -> bool:
 
 @torch.no_grad()
 def _compute_the_same(config: Config, before: Config, spec: EnvSpec) -> bool:
-    """Whether the two configs' networks do, in evaluation mode and with the same parameters."""
+    """Whether the two configs' networks give the same outputs from the same parameters, in eval mode."""
     kind, size = recipe(agent_node(config), "agent").target, Preprocessor(spec, False).size
-    ours, theirs = (networks(own, getattr(kind, "func", kind), spec) for own in (config, before))
+    ours, theirs = (networks(each, getattr(kind, "func", kind), spec) for each in (config, before))
     for name, make in ours.items():
         nets = []
         for factory in (make, make, theirs.get(name, theirs["net"])):

@@ -1,4 +1,4 @@
-"""`rl.fit`: a run in the caller's process, which is left as it was found."""
+"""`rl.fit`: a run in the caller's process. Logging, threads and random streams are restored after it."""
 
 import contextlib
 import logging
@@ -25,13 +25,13 @@ from rl.config.nodes import add_import_paths, located
 from rl.config.overrides import as_meant, own_folders, quoted, separated
 from rl.core.callback import Callback
 from rl.core.errors import ConfigError
-from rl.runs.loading import remember
+from rl.runs.loading import open_policy, remember
 from rl.runs.saved_policy import SavedPolicy
 from rl.state.random_streams import global_streams_kept
 from rl.system.signals import Interrupted
 from rl.training.opening import open_run
 
-_one_at_a_time = threading.RLock()  # Runs would share the process's random streams.
+_one_at_a_time = threading.RLock()  # Two runs at once would share the process's random streams.
 
 
 class Result(NamedTuple):
@@ -64,7 +64,7 @@ def fitted(
         if str(composed.hydra.mode).endswith("MULTIRUN"):
             raise ConfigError("rl.fit makes one run, and this config is a sweep. Call it in a loop.")
         if not continued:
-            _drop_others_keys(composed, overrides, given)
+            _drop_default_keys(composed, overrides, given)
         _enter_job(composed)
         try:
             with open_run(composed, given) as run:
@@ -72,12 +72,12 @@ def fitted(
         except Interrupted as stop:
             raise (KeyboardInterrupt() if stop.code == 128 + signal.SIGINT else stop) from None
         remember(run.files.path, given)
-        return Result(run.files.path, summary, rl.load_policy(run.files.path))
+        return Result(run.files.path, summary, open_policy(run.files.path, "final", {}))
 
 
 def _enter_job(composed: Any) -> None:
-    """What `hydra.main` does before it calls its function."""
-    HydraConfig.instance().set_config(composed)  # The folder's name may refer to it.
+    """Does what `hydra.main` does before it calls its function."""
+    HydraConfig.instance().set_config(composed)  # The folder's name may interpolate Hydra's config.
     with read_write(composed.hydra.runtime):
         composed.hydra.runtime.output_dir = os.path.abspath(composed.hydra.run.dir)
     HydraConfig.instance().set_config(composed)
@@ -124,21 +124,21 @@ def _refuse_ignored(overrides: list[str], flags: list[str], given: Given, folder
 
 
 def _for_objects(overrides: list[str], given: Given) -> list[str]:
-    """With those that put the objects' names in the config, and that let their keys be set."""
+    """Adds overrides that put the given objects' names in the config, and lets their keys be new ones."""
     keys, first = {key_of(override): override.partition("=")[2] for override in overrides}, []
-    if "env" in given and "env" not in keys:  # It has no presets, unless it is given a known env's name too.
+    if "env" in given and "env" not in keys:  # A given env gets presets only if `env=NAME` is there too.
         first.append("env=gym")
     if "agent" not in keys and (target := given.get("agent") or keys.get("agent._target_", "").strip("'\"")):
         choice = parents_choice(located(target, "agent"), overrides)
         first += [f"agent={choice}"] if choice else []
-    own = [f"++{o}" if o.partition(".")[0] in given and "." in key_of(o) else o for o in overrides]
-    return [*first, *own, *(f"++{key}._target_={quoted(name_of(value))}" for key, value in given.items())]
+    typed = [f"++{o}" if o.partition(".")[0] in given and "." in key_of(o) else o for o in overrides]
+    return [*first, *typed, *(f"++{key}._target_={quoted(name_of(value))}" for key, value in given.items())]
 
 
-def _drop_others_keys(composed: Any, overrides: list[str], given: Given) -> None:
-    """A given env gets only the keys that were typed or that the experiment sets.
+def _drop_default_keys(composed: Any, overrides: list[str], given: Given) -> None:
+    """Removes the default file's keys from a given env, and from a given agent that has no agent file.
 
-    So does an agent that is no variant of a chosen one.
+    Only the keys that were typed, or that the experiment sets, remain.
     """
     keys = [key_of(override) for override in overrides]
     for group in (g for g in ("env", "agent") if g in given and (g == "env" or g not in keys)):
