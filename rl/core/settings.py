@@ -58,6 +58,15 @@ class Settings:
 
     @classmethod
     def of(cls, config: dict[str, Any]) -> "Settings":
+        try:
+            return cls._checked(config)
+        except KeyError as error:
+            raise ArgumentError(
+                f"{error.args[0]} is needed, and was removed from the config. Leave it in."
+            ) from None
+
+    @classmethod
+    def _checked(cls, config: dict[str, Any]) -> "Settings":
         evaluation, saving = config["eval"], config["checkpoint"]
         workers = checks.whole("num_workers", config["num_workers"], least=0)
         lag = checks.whole("policy_lag", config["policy_lag"], least=0)
