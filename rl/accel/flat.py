@@ -110,13 +110,10 @@ class FlatStep:
         return {"counts": self.counts, "means": self.means, "squares": self.squares}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        known = len(state["means"])  # Release 0.1 left out what a subclass added, which now comes last.
-        if state["counts"].ndim == 2 or known < len(self.means):
+        if state["counts"].ndim == 2:
             self._count_apart()
-        self.counts.copy_(state["counts"])
-        if known < len(self.means):
-            self.counts[int(self._owners[known]) :] = 0
-        self.means[:known], self.squares[:known] = state["means"], state["squares"]
+        for name, tensor in self.state_dict().items():
+            tensor.copy_(state[name])
 
 
 def _rectified(means: Tensor, squares: Tensor, counts: Tensor, rule: Rule) -> Tensor:

@@ -14,11 +14,12 @@ from rl.accel.members import learnable, members
 from rl.compile.tracing import Untraceable, outside_the_trace, tracing
 from rl.core import checks
 from rl.core.changes import Key
+from rl.core.checks import Positive, checked
 from rl.core.errors import ConfigError
 from rl.ops.schedules import Schedule
 from rl.system import distributed
 
-_OWN = {
+_KINDS = {
     "adam": (torch.optim.Adam, (0.9, 0.999)),
     "radam": (torch.optim.RAdam, (0.9, 0.999)),
     "rmsprop": (torch.optim.RMSprop, (0.0, 0.99)),
@@ -26,27 +27,28 @@ _OWN = {
 
 
 class Optimizer(nn.Module):
-    """Adam, RAdam or RMSprop, unless the `optimizer` group chooses another class. Its state is the module's.
+    """Adam, RAdam or RMSprop, unless the `optimizer` group chooses another class.
 
-    It takes the flat step where that equals the class, and otherwise the class's own.
+    Where a `FlatStep` computes the same as the `torch.optim` class, the faster `FlatStep` is used.
     """
 
-    loss_total: Tensor  # Not finite once any loss was not.
+    loss_total: Tensor  # The sum of all losses, which shows whether any was NaN or infinite.
 
+    @checked
     def __init__(
         self,
         parameters: Iterable[nn.Parameter],
         learning_rate: float,
         schedule: str = "constant",
-        max_grad_norm: float | None = None,
+        max_grad_norm: Positive | None = None,
         kind: str = "adam",
         epsilon: float = 1e-8,
     ) -> None:
         super().__init__()
         self.learning_rate = Schedule("learning_rate", learning_rate, schedule)
-        self._max_norm = checks.optional_positive("max_grad_norm", max_grad_norm)
+        self._max_norm = max_grad_norm
         self._class: Any
-        self._class, decays = _OWN[checks.one_of("optimizer", kind, _OWN)]
+        self._class, decays = _KINDS[checks.one_of("optimizer", kind, _KINDS)]
         self._keys: dict[str, Any] = {"eps": epsilon}
         self._rule: Rule | None = Rule(kind, epsilon, decays)
         self._trained = _unique(parameters)
@@ -59,7 +61,7 @@ class Optimizer(nn.Module):
 
     @classmethod
     def of(cls, agent: nn.Module, parts: tuple[str, ...], *settings: Any, **keys: Any) -> "Optimizer":
-        """For the attributes `parts` of an agent, as they are once it is fully built.
+        """An optimiser of the agent's attributes named in `parts`, which are read once the agent is built.
 
         It also adopts the agent's parameters that no optimiser was given, such as a subclass's head.
         """
@@ -68,12 +70,12 @@ class Optimizer(nn.Module):
         return optimizer
 
     def choose(self, kind: type[torch.optim.Optimizer] | None, keys: dict[str, Any]) -> None:
-        """Before the first step. Without a class, `keys` change the agent's own optimiser."""
+        """Sets the class and its keys before the first step. Without a class, only the given keys change."""
         self._class, self._keys = (kind, keys) if kind else (self._class, self._keys | keys)
         self._rule, self._stepper = None, None
 
     def adjust(self, **keys: Any) -> None:
-        """In an agent's constructor: other `betas` or another `eps` for its own Adam."""
+        """Changes the default `betas` or `eps` of Adam. Call this in the agent's constructor."""
         assert self._rule is not None
         self._keys |= keys
         self._rule = self._rule._replace(
@@ -81,7 +83,7 @@ class Optimizer(nn.Module):
         )
 
     def unbind(self) -> None:
-        """Before the first step."""
+        """Makes the next `bind` collect the parameters again. Call this only before the first step."""
         self._stepper = None
 
     def given(self) -> list[nn.Parameter]:
@@ -142,7 +144,7 @@ class Optimizer(nn.Module):
             gradient.div_(norm.div(self._max_norm).clamp_min_(1.0))
         reached = [part is not None for part in parts]
         if self._rule is None:
-            self._step_as_written(gradient, reached)
+            self._torch_step(gradient, reached)
         else:
             self._stepper.step(gradient, reached, self.learning_rate.value)
         return norm
@@ -160,7 +162,7 @@ class Optimizer(nn.Module):
             claimed |= self._adopted.intersection(by_id)
         return [by_id.get(id(parameter)) for parameter in self._trained]
 
-    def _step_as_written(self, gradient: Tensor, reached: list[bool]) -> None:
+    def _torch_step(self, gradient: Tensor, reached: list[bool]) -> None:
         if tracing.get():
             raise Untraceable(f"{self._class.__name__}, with these keys, takes its steps in Python")
         pieces = gradient.split([parameter.numel() for parameter in self._trained])
@@ -173,10 +175,10 @@ class Optimizer(nn.Module):
 
 
 def optimizer_keys(*optimizers: Any) -> dict[str, Key]:
-    """An agent's keys that serve all of these. None if a subclass has put in a `torch.optim` one."""
+    """The changeable keys that set all of these optimisers. Empty if any is a plain `torch.optim` one."""
     if not optimizers or not all(isinstance(each, Optimizer) for each in optimizers):
         return {}
-    clipping = Key(checks.optional_positive, [(each, "_max_norm") for each in optimizers])
+    clipping = Key([(each, "_max_norm") for each in optimizers], checks.optional_positive)
     return Schedule.keys_of(*(each.learning_rate for each in optimizers)) | {"max_grad_norm": clipping}
 
 
@@ -187,8 +189,8 @@ def _add_state(optimizer: Optimizer, state: dict[str, Any], prefix: str, *_: Any
 
 def _take_state(optimizer: Optimizer, state: dict[str, Any], prefix: str, *_: Any) -> None:
     optimizer.bind()
-    if own := {key.removeprefix(prefix): state.pop(key) for key in list(state) if key.startswith(prefix)}:
-        optimizer._stepper.load_state_dict(copy.deepcopy(own))
+    if saved := {key.removeprefix(prefix): state.pop(key) for key in list(state) if key.startswith(prefix)}:
+        optimizer._stepper.load_state_dict(copy.deepcopy(saved))
 
 
 def _unique(parameters: Iterable[nn.Parameter]) -> list[nn.Parameter]:

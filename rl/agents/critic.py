@@ -6,14 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from rl.core import checks
 from rl.core.errors import ConfigError
 from rl.core.rows import Tensors, final_observations
 from rl.core.spec import EnvSpec
-from rl.nets.memory import Memory
 from rl.nets.mlp import Net
 from rl.nets.normalizers import Moments
 from rl.nets.preprocessor import Preprocessor, beside_state, forward_in_chunks, joined
+from rl.nets.recurrent import Memory
 
 
 def as_fields(name: str, segments: Sequence[Tensor]) -> Tensors:
@@ -31,7 +30,7 @@ def _segments(batch: Tensors, names: tuple[str, ...]) -> list[Tensor]:
 
 
 class Critic(nn.Module):
-    """Reads the policy's features, and with a `state` encoder the team's global state after them.
+    """V(s), from the policy's features and, given a `state` encoder, from the team's global state.
 
     With `normalize`, the network learns returns that are standardised by their running moments.
     """
@@ -57,7 +56,7 @@ class Critic(nn.Module):
         self.memory = Memory(memory, 1, output_gain=1.0) if memory else None
         if self.memory is not None:  # Acting needs no values, so this memory stays with the learner.
             self.register_buffer("carry", self.memory.empty((spec.num_envs, spec.num_agents)))
-        self.moments = Moments(()) if checks.flag("normalize_values", normalize) else None
+        self.moments = Moments(()) if normalize else None
         self.register_load_state_dict_pre_hook(_nest_the_network)
 
     def forward(self, batch: Tensors) -> Tensor:
@@ -68,7 +67,7 @@ class Critic(nn.Module):
         return outputs.squeeze(-1)
 
     def over_round(self, rows: Tensors, inputs: Tensors) -> tuple[Tensor, Tensors]:
-        """Each row's value, and `inputs` with the fields that `forward` will need. Once for each round."""
+        """Each row's value, and `inputs` plus the fields that `forward` needs. Call this once a round."""
         if self.state is not None:
             self.state.observe(rows)
             states = [segment.expand(*rows["first"].shape, -1) for segment in self.state.segments(rows)]
@@ -81,7 +80,7 @@ class Critic(nn.Module):
         return self._in_reward_units(outputs), inputs
 
     def final_values(self, rows: Tensors, inputs: Tensors, encoder: Preprocessor) -> Tensor:
-        """Of the observations in the `final` fields, from row 1 on. `inputs` are `over_round`'s."""
+        """The values of the `final` observations from row 1 on, given the `inputs` from `over_round`."""
         outputs = forward_in_chunks(self.net, encoder.segments(final_observations(rows)))
         if self.memory is not None:
             before = forward_in_chunks(self.net, _segments(inputs, ("features",)))[:-1]

@@ -1,4 +1,10 @@
-"""Soft actor-critic for Discrete actions (Christodoulou, 2019), which `agent=sac` builds for them."""
+"""Soft actor-critic for Discrete actions (Christodoulou, 2019), which `agent=sac` builds for them.
+
+Q is [critic, batch, agent, action], so SAC's expectations over actions become exact sums:
+
+    y          = r + d sum_a pi(a|s') (mean_i Q_target,i(s', a) - alpha log pi(a|s'))
+    actor loss = mean(sum_a pi(a|s) (alpha log pi(a|s) - min_i Q_i(s, a)))
+"""
 
 import math
 from typing import Any
@@ -7,8 +13,8 @@ import torch
 from torch import Generator, Tensor, nn
 
 from rl.agents.sac import SAC
-from rl.core import checks
 from rl.core.agent import Policy
+from rl.core.checks import Flag, checked
 from rl.core.rows import Tensors, Transitions
 from rl.core.spec import EnvSpec
 from rl.nets.actions import NEVER, ChoiceScaler, action_mask, discrete_choices
@@ -24,12 +30,11 @@ class SoftmaxPolicy(Policy):
     warming_up: Tensor
     fresh_on_warm_start = ("warming_up",)
 
-    def __init__(self, spec: EnvSpec, net: Net, normalize_observations: bool, agent_id: bool = False) -> None:
+    @checked
+    def __init__(self, spec: EnvSpec, net: Net, normalize_observations: Flag, agent_id: Flag = False) -> None:
         super().__init__()
         self.choices = discrete_choices("sac", spec.action_space)
-        self.encoder = Preprocessor(
-            spec, checks.flag("normalize_observations", normalize_observations), agent_id
-        )
+        self.encoder = Preprocessor(spec, normalize_observations, agent_id)
         self.scaler, self.mask = ChoiceScaler(spec.action_space), action_mask(spec, True)
         self.actor = net(self.encoder.size, self.choices)
         self.register_buffer("warming_up", torch.tensor(True))
@@ -114,9 +119,7 @@ class DiscreteSAC(SAC):
 
 
 def _keep_the_defaults(agent: DiscreteSAC, state: dict[str, Any], prefix: str, *_: Any) -> None:
-    """A resumed run keeps the defaults that it began with. Checkpoints without the share had the paper's."""
-    if f"{prefix}entropy_share" not in state:
-        agent.pessimistic = True
-    share = state.setdefault(f"{prefix}entropy_share", torch.tensor(0.98, dtype=torch.float64))
-    if agent.default_entropy:
+    """A resumed run keeps the default target entropy that it began with."""
+    share = state.get(f"{prefix}entropy_share")
+    if agent.default_entropy and share is not None:
         vars(agent)["target_entropy"] = share.item() * math.log(agent.policy.choices)

@@ -1,4 +1,4 @@
-"""What the agents share that learn a distribution of each action's return."""
+"""The base of QR-DQN and Rainbow, which learn the distribution of each action's return."""
 
 from functools import partial
 from typing import Any
@@ -7,7 +7,11 @@ import torch
 from torch import Tensor, nn
 
 from rl.agents.dqn import DQN
-from rl.core import checks
+from rl.agents.epsilon_greedy import dueling_values
+from rl.core.checks import (
+    Flag,
+    checked,
+)
 from rl.core.errors import ArgumentError
 from rl.core.rows import Transitions
 from rl.core.spec import EnvSpec
@@ -17,20 +21,18 @@ from rl.nets.modes import evaluation_mode
 
 
 class ReturnDistributions(nn.Module):
-    """A Q-network that gives `size` numbers for each action's return. `mean` makes its value from those."""
+    """A Q-network with `size` outputs for each action's return. `mean` reduces the outputs to Q."""
 
-    def __init__(self, net: Net, inputs: int, actions: int, size: int, dueling: bool) -> None:
+    @checked
+    def __init__(self, net: Net, inputs: int, actions: int, size: int, dueling: Flag) -> None:
         super().__init__()
-        self._size, self._dueling = size, checks.flag("dueling", dueling)
+        self._size, self._dueling = size, dueling
         self.net = net(inputs, (dueling + actions) * size)
 
     def outputs(self, features: Tensor) -> Tensor:
         """[..., action, size]."""
         outputs: Tensor = self.net(features).unflatten(-1, (-1, self._size))
-        if not self._dueling:
-            return outputs
-        values, advantages = outputs[..., :1, :], outputs[..., 1:, :]
-        return values + advantages - advantages.mean(-2, keepdim=True)
+        return dueling_values(outputs, -2) if self._dueling else outputs
 
     def mean(self, outputs: Tensor) -> Tensor:
         return outputs.mean(-1)
@@ -55,15 +57,17 @@ class DistributionalDQN(DQN):
         return partial(self._head, super().q_net(net))
 
     def outputs_now_and_next(self, batch: Transitions) -> tuple[Tensor, Tensor]:
-        """Those of the actions taken, and the target network's of the best next ones."""
+        """The outputs for (s, a), and the target network's for (s', a'). Each is [batch, agent, size]."""
         q: Any = self.policy.q
         target: Any = self.target.net
         with torch.no_grad(), evaluation_mode(q), self.while_bootstrapping():
-            following = target.outputs(self.features(batch.next_observations, for_target=True))
-            preferences = q(self.features(batch.next_observations)) if self.double_q else q.mean(following)
+            next_outputs = target.outputs(self.features(batch.next_observations, for_target=True))
+            preferences = q(self.features(batch.next_observations)) if self.double_q else q.mean(next_outputs)
             choices = self.policy.best(preferences, batch.next_observations)
-        return _of(q.outputs(self.features(batch.observations)), batch.actions), _of(following, choices)
+        return _at_actions(q.outputs(self.features(batch.observations)), batch.actions), _at_actions(
+            next_outputs, choices
+        )
 
 
-def _of(outputs: Tensor, actions: Tensor) -> Tensor:
+def _at_actions(outputs: Tensor, actions: Tensor) -> Tensor:
     return outputs.gather(-2, actions.unsqueeze(-1).expand(*actions.shape, outputs.shape[-1])).squeeze(-2)

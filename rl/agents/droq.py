@@ -1,4 +1,10 @@
-"""Dropout Q-functions (Hiraoka et al., 2022): SAC with many critic updates for each env step."""
+"""Dropout Q-functions (Hiraoka et al., 2022): SAC with many critic updates for each env step.
+
+The critics have dropout and layer normalisation, and dropout stays on in their targets. The critics' loss is
+SAC's. The actor takes the critics' mean, where SAC takes the minimum:
+
+    actor loss = mean(alpha log pi(a|s) - mean_i Q_i(s, a))
+"""
 
 from typing import Any
 
@@ -6,7 +12,7 @@ from torch import Tensor
 
 from rl.agents.off_policy import action_values
 from rl.agents.sac import SAC
-from rl.core import checks
+from rl.core.checks import Count, Positive, checked
 from rl.core.rows import Tensors, Transitions
 from rl.core.spec import EnvSpec
 from rl.nets.factory import with_layers
@@ -15,24 +21,25 @@ from rl.nets.mlp import Net
 
 
 class DroQ(SAC):
-    """conf/agent/droq.yaml explains the arguments. With dropout, two critics act as many would."""
+    """conf/agent/droq.yaml explains the arguments. Dropout makes two critics act like a large ensemble."""
 
     takes_lap = True
 
+    @checked
     def __init__(
         self,
         spec: EnvSpec,
         net: Net,
         dropout: float = 0.01,
         normalization: str = "layer",
-        replay_ratio: float = 20.0,
-        policy_delay: int = 20,
+        replay_ratio: Positive = 20.0,
+        policy_delay: Count = 20,
         critic_net: Net | None = None,
         **kwargs: Any,
     ) -> None:
         critic_net = with_layers(critic_net or net, dropout=dropout, normalization=normalization)
         super().__init__(spec, net, replay_ratio=replay_ratio, critic_net=critic_net, **kwargs)
-        self.policy_delay = checks.whole("policy_delay", policy_delay)
+        self.policy_delay = policy_delay
 
     def critic_loss(self, batch: Transitions, noise: Tensor) -> tuple[Tensor, Tensors]:
         with stochastic(self.target_critics):

@@ -1,5 +1,6 @@
 """Several passes in minibatches over a round's batch, as PPO and PQN make them."""
 
+import math
 from collections.abc import Iterable, Iterator
 
 import torch
@@ -8,8 +9,21 @@ from torch import Tensor
 from rl.accel.optimizer import Optimizer
 from rl.compile.accelerator import Scan, as_scan
 from rl.core.agent import Accelerate, Agent
+from rl.core.errors import ArgumentError
 from rl.core.rows import Tensors, detached, mean_metrics, mean_of_stacks
+from rl.core.spec import EnvSpec
 from rl.system import distributed
+
+
+def minibatch_count(spec: EnvSpec, rollout_steps: int, minibatch_size: int) -> int:
+    """The number of minibatches in an epoch."""
+    samples = rollout_steps * spec.num_envs * spec.num_agents
+    if minibatch_size > samples:
+        raise ArgumentError(
+            f"minibatch_size is {minibatch_size}, but a rollout has only {samples} samples ({rollout_steps} "
+            f"steps x {spec.num_envs} envs). Lower it, or raise agent.rollout_steps or vec.num_envs."
+        )
+    return math.ceil(samples / minibatch_size)
 
 
 class EpochAgent(Agent):
@@ -18,20 +32,24 @@ class EpochAgent(Agent):
     optimizer: Optimizer
     epochs: int
     minibatches: int
-    target_kl: float | None = None  # If set, a minibatch's `kl` metric well past it ends the round's updates.
+    target_kl: float | None = None  # A minibatch whose `kl` metric exceeds 1.5 times this ends the round.
 
     def loss(self, batch: Tensors) -> tuple[Tensor, Tensors]:
         """A minibatch's loss and its metrics."""
         raise NotImplementedError
 
-    def learn_epochs(self, batch: Tensors) -> tuple[Tensors, int]:
-        """Every sample, or sequence, once an epoch, in minibatches whose sizes differ by at most one.
+    def update(self, batch: Tensors) -> Tensors:
+        loss, metrics = self.loss(dict(batch))
+        return detached({**metrics, "grad_norm": self.optimizer.minimize(loss)})
 
-        The batch has `valid`. Returns the mean metrics and the number of updates.
+    def learn_epochs(self, batch: Tensors) -> tuple[Tensors, int]:
+        """Each epoch visits every sample or sequence once, in minibatches whose sizes differ by at most one.
+
+        The batch must have the field `valid`. Returns the mean metrics and the number of updates.
         """
         size, device = len(batch["valid"]), batch["valid"].device
         orders: Iterable[Tensor] = (torch.randperm(size, device=device) for _ in range(self.epochs))
-        if self.target_kl is None:
+        if self.target_kl is None:  # Without early stopping, `compile` can run all minibatches in one call.
             orders = list(orders)
             if isinstance(scan := self._scan_step, Scan) and not size % self.minibatches:
                 places = torch.cat(orders).view(self.epochs * self.minibatches, -1)
@@ -54,13 +72,9 @@ class EpochAgent(Agent):
                 yield dict(zip(batch, fields, strict=True))
 
     def _scan_step(self, carry: tuple[()], places: list[Tensor], batch: Tensors) -> tuple[tuple[()], Tensors]:
-        """One minibatch. `compile` puts a scan over all of them in its place."""
+        """The update on one minibatch. Under `compile`, a scan over all minibatches replaces this method."""
         return carry, self.update({name: field.index_select(0, places[0]) for name, field in batch.items()})
 
     def accelerate(self, wrap: Accelerate) -> None:
         super().accelerate(wrap)
         vars(self)["_scan_step"] = as_scan(wrap, self._scan_step) or self._scan_step
-
-    def update(self, batch: Tensors) -> Tensors:
-        loss, metrics = self.loss(dict(batch))
-        return detached({**metrics, "grad_norm": self.optimizer.minimize(loss)})

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Generator, Tensor, nn
 
-from rl.core import checks
 from rl.core.agent import Policy
+from rl.core.checks import Flag, checked
 from rl.core.rows import Tensors
 from rl.core.spec import EnvSpec
 from rl.nets.actions import NEVER, ChoiceScaler, action_mask, discrete_choices
@@ -15,43 +15,48 @@ from rl.nets.preprocessor import Preprocessor
 from rl.nets.recurrent import Remembered, memory_in
 
 
+def dueling_values(outputs: Tensor, axis: int) -> Tensor:
+    """Q = V + A - mean(A) (Wang et al., 2016). Along `axis`, `outputs` holds V and then each action's A."""
+    values, advantages = outputs.narrow(axis, 0, 1), outputs.narrow(axis, 1, outputs.shape[axis] - 1)
+    return values + advantages - advantages.mean(axis, keepdim=True)
+
+
 class Dueling(nn.Module):
-    """Q = V + A - mean(A) (Wang et al., 2016), with V and A as two heads on one network."""
+    """A Q-network with V and A as two heads on one network."""
 
     def __init__(self, net: Net, inputs: int, actions: int) -> None:
         super().__init__()
         self.net = net(inputs, 1 + actions)
 
     def forward(self, features: Tensor) -> Tensor:
-        outputs: Tensor = self.net(features)
-        values, advantages = outputs[..., :1], outputs[..., 1:]
-        return values + advantages - advantages.mean(-1, keepdim=True)
+        return dueling_values(self.net(features), -1)
 
 
 class EpsilonGreedy(Policy):
+    """Takes a uniformly random allowed action with probability `epsilon`, and otherwise argmax_a Q(s, a)."""
+
     epsilon: Tensor
     fresh_on_warm_start = ("epsilon",)
 
+    @checked
     def __init__(
         self,
         spec: EnvSpec,
         net: Net,
-        dueling: bool,
-        normalize_observations: bool,
+        dueling: Flag,
+        normalize_observations: Flag,
         action_masks: bool,
-        agent_id: bool = False,
+        agent_id: Flag = False,
     ) -> None:
         super().__init__()
         space = spec.action_space
         self._choices = discrete_choices("dqn", space)
-        self.encoder = Preprocessor(
-            spec, checks.flag("normalize_observations", normalize_observations), agent_id
-        )
+        self.encoder = Preprocessor(spec, normalize_observations, agent_id)
         self.scaler, self.mask = ChoiceScaler(space), action_mask(spec, action_masks)
         sizes = self.encoder.size, self._choices
-        self.q = Dueling(net, *sizes) if checks.flag("dueling", dueling) else net(*sizes)
+        self.q = Dueling(net, *sizes) if dueling else net(*sizes)
         self.register_buffer("epsilon", torch.tensor(1.0))
-        self._memories = list(filter(None, [memory_in(self.q)]))  # A list, as they belong to `q`.
+        self._memories = list(filter(None, [memory_in(self.q)]))  # In a list, so it is not registered twice.
 
     def initial_carry(self, shape: tuple[int, ...]) -> Tensors:
         return {"q": self.epsilon.new_zeros(*shape, self._memories[0].size)} if self._memories else {}

@@ -11,40 +11,38 @@ from rl.compile.accelerator import as_block
 from rl.core import checks
 from rl.core.agent import Accelerate, Policy
 from rl.core.changes import Key
+from rl.core.checks import Flag, Number, Share, Whole, checked
 from rl.core.rows import FINAL, Tensors, extra_fields, fresh_starts, now_and_next, valid_transitions, zeroed
 from rl.core.spec import EnvSpec
 from rl.nets.actions import NEVER, GaussianHead, action_mask, stochastic_head
 from rl.nets.layers import batch_norms
-from rl.nets.memory import Memory
 from rl.nets.mlp import Net
 from rl.nets.modes import evaluation_mode
 from rl.nets.normalizers import RewardNormalizer
 from rl.nets.preprocessor import Preprocessor, forward_in_chunks
+from rl.nets.recurrent import Memory
 from rl.ops import losses, returns
 
 
 class StochasticPolicy(Policy):
-    """With `memory`, a GRU of that size and a linear layer follow the network."""
+    """A Gaussian or categorical policy. With `memory`, a GRU of that size and a linear layer follow `net`."""
 
+    @checked
     def __init__(
         self,
         agent: str,
         spec: EnvSpec,
         net: Net,
-        normalize_observations: bool,
-        log_std_init: float,
+        normalize_observations: Flag,
+        log_std_init: Number,
         action_masks: bool = False,
-        memory: int = 0,
-        agent_id: bool = False,
-        center_images: bool = False,
+        memory: Whole = 0,
+        agent_id: Flag = False,
+        center_images: Flag = False,
     ) -> None:
         super().__init__()
-        normalize = checks.flag("normalize_observations", normalize_observations)
-        centered = checks.flag("center_images", center_images)
-        self.encoder = Preprocessor(
-            spec, normalize, checks.flag("agent_id", agent_id), center_images=centered
-        )
-        self.head = stochastic_head(agent, spec.action_space, checks.number("log_std_init", log_std_init))
+        self.encoder = Preprocessor(spec, normalize_observations, agent_id, center_images=center_images)
+        self.head = stochastic_head(agent, spec.action_space, log_std_init)
         self.mask = action_mask(spec, action_masks)
         self.actor = net(self.encoder.size, memory or self.head.size, output_gain=1.0 if memory else 0.01)
         self.memory = Memory(memory, self.head.size, output_gain=0.01) if memory else None
@@ -78,7 +76,7 @@ class StochasticPolicy(Policy):
         return self.head.log_prob_and_entropy(self._allowed(outputs, batch), actions)
 
     def annotations(self, rows: Tensors) -> Tensors:
-        # The learner could not work these out: under policy lag its weights have moved on.
+        # The acting weights compute log pi_old: under policy lag, the learner's weights are newer.
         outputs = forward_in_chunks(self.actor, self.encoder.segments(rows))
         if self.memory is not None:
             outputs, _ = self.memory.step(
@@ -90,28 +88,29 @@ class StochasticPolicy(Policy):
 class Advantages(nn.Module):
     """Turns a round's rows into a batch, and updates the normalisers on the way."""
 
+    @checked
     def __init__(
         self,
         spec: EnvSpec,
-        gamma: float,
-        gae_lambda: float,
-        normalize_rewards: bool,
+        gamma: Share,
+        gae_lambda: Share,
+        normalize_rewards: Flag,
         sequence_length: int | None = None,
     ) -> None:
         super().__init__()
-        self._gamma = checks.number("gamma", gamma, 0, 1)
-        self._lambda = checks.number("gae_lambda", gae_lambda, 0, 1)
+        self._gamma = gamma
+        self._lambda = gae_lambda
         self._length = sequence_length
         self._has_batch_norm: bool | None = None
         self.normalizer = None
-        if checks.flag("normalize_rewards", normalize_rewards):
+        if normalize_rewards:
             self.normalizer = RewardNormalizer((spec.num_envs, spec.num_agents), self._gamma)
 
     def changeable_keys(self) -> dict[str, Key]:
         discounting = [self] if self.normalizer is None else [self, self.normalizer]
         return {
-            "gamma": Key(checks.share, [(each, "_gamma") for each in discounting]),
-            "gae_lambda": Key(checks.share, [(self, "_lambda")]),
+            "gamma": Key([(each, "_gamma") for each in discounting]),
+            "gae_lambda": Key([(self, "_lambda")]),
         }
 
     def accelerate(self, wrap: Accelerate) -> None:
@@ -141,7 +140,7 @@ class Advantages(nn.Module):
             values, inputs = critic.over_round(rows, inputs)
             bootstraps = critic.final_values(rows, inputs, policy.encoder) if FINAL in rows else None
 
-        if bootstraps is not None:  # Such a time-out is a termination whose reward holds the bootstrap.
+        if bootstraps is not None:  # Treat these time-outs as terminations, and add gamma V to the reward.
             rows = rows | {"terminated": rows["terminated"] | rows[FINAL]}
         valid = valid_transitions(rows)
         rewards = rows["rewards"][1:] if self.normalizer is None else self.normalizer(rows)
@@ -170,12 +169,13 @@ class Advantages(nn.Module):
 
 
 def shared_keys(agent: Any) -> dict[str, Key]:
-    """Those that can change in both PPO and A2C."""
+    """The keys that can change in both PPO and A2C."""
     return {
         **agent.advantages.changeable_keys(),
         **optimizer_keys(agent.optimizer),
-        **dict.fromkeys(("value_coef", "entropy_coef"), Key(checks.number)),
-        "normalize_advantages": Key(checks.flag),
+        # Annealing may take a coefficient below 0, which the constructors refuse.
+        **dict.fromkeys(("value_coef", "entropy_coef"), Key(check=checks.number)),
+        "normalize_advantages": Key(),
     }
 
 
@@ -187,7 +187,7 @@ def shared_idle_keys(agent: Any) -> dict[str, str]:
 
 
 def _filled(field: Tensor, valid: Tensor) -> Tensor:
-    """With real samples in the masked ones' places, where zeros would bias a batch's statistics."""
+    """Replaces masked samples with valid ones, since zeros would bias batch normalisation."""
     valid, places = valid.flatten(), torch.arange(valid.numel(), device=valid.device)
     real = valid.long().argsort(descending=True, stable=True)[places % valid.sum().clamp_min(1)]
     return field.flatten(0, 2)[places.where(valid, real)].view_as(field)

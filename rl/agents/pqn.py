@@ -1,6 +1,10 @@
-"""Parallelised Q-network (Gallici et al., 2025): Q(lambda) with no replay and no target network."""
+"""Parallelised Q-network (Gallici et al., 2025): Q(lambda) with no replay and no target network.
 
-import math
+Targets are computed once a round, backwards over [time, env, agent]. Then come `epochs` of minibatches:
+
+    R_t  = r_t + gamma ((1 - lambda) max_a Q(s_t+1, a) + lambda R_t+1)
+    loss = mean((Q(s, a) - R)^2) / 2
+"""
 
 import torch
 from torch import Tensor
@@ -8,11 +12,10 @@ from torch import Tensor
 from rl.accel.optimizer import Optimizer, optimizer_keys
 from rl.agents.critic import as_fields, features
 from rl.agents.dqn import EpsilonGreedy
-from rl.agents.epochs import EpochAgent
-from rl.core import checks
+from rl.agents.epochs import EpochAgent, minibatch_count
 from rl.core.agent import Buffer, Needs, Progress
-from rl.core.changes import Key
-from rl.core.errors import ArgumentError
+from rl.core.changes import Key, plain_keys
+from rl.core.checks import Count, Flag, Positive, Share, checked
 from rl.core.rows import (
     FINAL,
     Tensors,
@@ -39,53 +42,35 @@ class PQN(EpochAgent):
     policy: EpsilonGreedy
     policy_class = EpsilonGreedy
 
+    @checked
     def __init__(
         self,
         spec: EnvSpec,
         net: Net,
         normalization: str = "layer",
-        rollout_steps: int = 32,
-        epochs: int = 2,
-        minibatch_size: int = 128,
-        learning_rate: float = 5e-4,
+        rollout_steps: Count = 32,
+        epochs: Count = 2,
+        minibatch_size: Count = 128,
+        learning_rate: Positive = 5e-4,
         learning_rate_schedule: str = "linear",
-        gamma: float = 0.99,
-        q_lambda: float = 0.65,
-        max_grad_norm: float | None = 10.0,
-        final_epsilon: float = 0.05,
-        exploration_fraction: float = 0.1,
-        normalize_observations: bool = False,
+        gamma: Share = 0.99,
+        q_lambda: Share = 0.65,
+        max_grad_norm: Positive | None = 10.0,
+        final_epsilon: Share = 0.05,
+        exploration_fraction: Share = 0.1,
+        normalize_observations: Flag = False,
         action_masks: bool = True,
     ) -> None:
         super().__init__()
         discrete_choices("pqn", spec.action_space)
-        steps = checks.whole("rollout_steps", rollout_steps)
-        if checks.whole("minibatch_size", minibatch_size) > (samples := steps * spec.num_envs):
-            raise ArgumentError(
-                f"minibatch_size is {minibatch_size}, but a rollout has only {samples} samples. "
-                "Lower it, or raise agent.rollout_steps or vec.num_envs."
-            )
-        self.epochs, self.minibatches = checks.whole("epochs", epochs), math.ceil(samples / minibatch_size)
-        self.needs = Needs(True, steps, self.epochs * self.minibatches / samples)
-        self.gamma = checks.number("gamma", gamma, 0, 1)
-        self.q_lambda = checks.number("q_lambda", q_lambda, 0, 1)
-        self.final_epsilon = checks.number("final_epsilon", final_epsilon, 0, 1)
-        self.exploration_fraction = checks.number("exploration_fraction", exploration_fraction, 0, 1)
+        self.epochs, self.minibatches = epochs, minibatch_count(spec, rollout_steps, minibatch_size)
+        self.needs = Needs(True, rollout_steps, epochs * self.minibatches / (rollout_steps * spec.num_envs))
+        self.gamma, self.q_lambda = gamma, q_lambda
+        self.final_epsilon, self.exploration_fraction = final_epsilon, exploration_fraction
         net = with_layers(net, normalization=normalization)
         self.policy = self.policy_class(spec, net, False, normalize_observations, action_masks)
         settings = learning_rate, learning_rate_schedule, max_grad_norm, "radam"
         self.optimizer = Optimizer.of(self, ("policy",), *settings)
-
-    def changeable_keys(self) -> dict[str, Key]:
-        shares = "gamma", "q_lambda", "final_epsilon", "exploration_fraction"
-        own = dict.fromkeys(shares, Key(checks.share)) | {"epochs": Key(checks.whole)}
-        return optimizer_keys(self.optimizer) | own
-
-    def idle_keys(self) -> dict[str, str]:
-        idle = {"q_lambda": "with agent.rollout_steps=1"} if self.needs.rollout_steps == 1 else {}
-        return idle | (
-            {"exploration_fraction": "with agent.final_epsilon=1"} if self.final_epsilon == 1 else {}
-        )
 
     def learn(self, buffer: Buffer, progress: Progress) -> Tensors:
         self.optimizer.learning_rate.set(progress.before)
@@ -103,7 +88,7 @@ class PQN(EpochAgent):
     def batch(self, rows: Tensors) -> Tensors:
         """[sample, ...]: `features`, `actions`, `returns`, `valid`, and further fields as in PPO."""
         valid, rewards, continues = valid_or_timed_out(rows), rows["rewards"][1:], ~rows["terminated"][1:]
-        if FINAL in rows:  # Such a time-out is a termination whose reward holds the bootstrap.
+        if FINAL in rows:  # Treat these time-outs as terminations, and add gamma max Q to the reward.
             timed_out = rows[FINAL][1:]
             rewards = rewards + self.gamma * self.best_values(final_observations(rows)).where(timed_out, 0.0)
             continues = continues & ~timed_out
@@ -120,3 +105,13 @@ class PQN(EpochAgent):
         weights = mask_weights(batch["valid"])
         loss = 0.5 * (values - batch["returns"]).square().dot(weights)
         return loss, {"critic_loss": loss, "q": values.detach().dot(weights)}
+
+    def changeable_keys(self) -> dict[str, Key]:
+        keys = plain_keys("gamma", "q_lambda", "final_epsilon", "exploration_fraction", "epochs")
+        return optimizer_keys(self.optimizer) | keys
+
+    def idle_keys(self) -> dict[str, str]:
+        idle = {"q_lambda": "with agent.rollout_steps=1"} if self.needs.rollout_steps == 1 else {}
+        return idle | (
+            {"exploration_fraction": "with agent.final_epsilon=1"} if self.final_epsilon == 1 else {}
+        )

@@ -1,11 +1,16 @@
-"""QMIX (Rashid et al., 2018): VDN whose sum is a monotonic network that reads the global state."""
+"""QMIX (Rashid et al., 2018): VDN whose sum is replaced by a monotonic network of the global state s.
+
+With the utilities Q [time, batch, agent], and hypernetworks that compute each W and b from s:
+
+    Q_team = |W_2(s)| elu(|W_1(s)| Q + b_1(s)) + b_2(s)
+"""
 
 from typing import Any
 
 from torch import Tensor
 
 from rl.agents.vdn import VDN
-from rl.core import checks
+from rl.core.checks import Count, Flag, checked
 from rl.core.rows import Tensors
 from rl.core.spec import EnvSpec
 from rl.nets.mlp import Net
@@ -17,20 +22,20 @@ from rl.nets.teams import Mixer
 class QMIX(VDN):
     """conf/agent/qmix.yaml explains the arguments."""
 
+    @checked
     def __init__(
         self,
         spec: EnvSpec,
         net: Net,
-        mixer: int = 32,
-        hypernetwork: int = 64,
-        normalize_observations: bool = False,
+        mixer: Count = 32,
+        hypernetwork: Count = 64,
+        normalize_observations: Flag = False,
         **kwargs: Any,
     ) -> None:
         super().__init__(spec, net, normalize_observations=normalize_observations, **kwargs)
         self.needs = self.needs._replace(state=True)
         self.state = Preprocessor(spec, normalize_observations, state=True)
-        sizes = checks.whole("mixer", mixer), checks.whole("hypernetwork", hypernetwork)
-        self.mixer = Mixer(self.state.size, spec.num_agents, *sizes)
+        self.mixer = Mixer(self.state.size, spec.num_agents, mixer, hypernetwork)
         self.target_mixer = Target(self.mixer)
 
     def observe(self, rows: Tensors) -> None:

@@ -1,19 +1,24 @@
 """Rainbow (Hessel et al., 2018): categorical returns, noisy layers, double and dueling Q-learning.
 
-Its n-step returns and priorities are the buffer's work.
+The network gives probabilities p(s, a) [batch, agent, atom] of the returns z, and Q = sum(p z):
+
+    m    = p_target(s', a') at r + d z, projected onto z         with a' and d as in DQN
+    loss = KL(m || p(s, a))
+
+The atoms z widen when a target does not fit them. The buffer provides the n-step returns and priorities.
 """
 
 import contextlib
 from collections.abc import Iterator
 from functools import partial
-from typing import Any
+from typing import Annotated, Any
 
 import torch
 from torch import Generator, Tensor
 
 from rl.agents.distributional import DistributionalDQN, ReturnDistributions
 from rl.agents.dqn import EpsilonGreedy
-from rl.core import checks
+from rl.core.checks import Flag, NotNegative, Number, at_least, checked
 from rl.core.errors import ArgumentError
 from rl.core.rows import Tensors, Transitions
 from rl.core.spec import EnvSpec
@@ -37,7 +42,7 @@ class Categorical(ReturnDistributions):
 
 
 class NoisyGreedy(EpsilonGreedy):
-    """Each sub-env acts with noise of its own on the weights, which is new at every step."""
+    """Explores by noise on the weights, drawn anew for each sub-env and step."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -60,20 +65,21 @@ class Rainbow(DistributionalDQN):
 
     policy_class = NoisyGreedy
 
+    @checked
     def __init__(
         self,
         spec: EnvSpec,
         net: Net,
-        atoms: int = 51,
-        least_return: float = -10.0,
-        most_return: float = 10.0,
-        noise: float = 0.5,
-        dueling: bool = True,
+        atoms: Annotated[int, at_least(2)] = 51,
+        least_return: Number = -10.0,
+        most_return: Number = 10.0,
+        noise: NotNegative = 0.5,
+        dueling: Flag = True,
         **kwargs: Any,
     ) -> None:
-        if checks.number("least_return", least_return) >= checks.number("most_return", most_return):
+        if least_return >= most_return:
             raise ArgumentError(f"least_return must be under agent.most_return ({most_return}).")
-        support = torch.linspace(least_return, most_return, checks.whole("atoms", atoms, least=2))
+        support = torch.linspace(least_return, most_return, atoms)
         head = partial(Categorical, atoms=support, dueling=dueling)
         super().__init__(spec, with_layers(net, noise=noise), head, **kwargs)
         if not self.final_epsilon and not noisy_layers(self.policy):
@@ -88,16 +94,20 @@ class Rainbow(DistributionalDQN):
             yield
 
     def loss(self, batch: Transitions) -> tuple[Tensor, Tensors]:
-        logits, following = self.outputs_now_and_next(batch)
-        atoms, logs, masses = self.policy.q.get_buffer("atoms"), logits.log_softmax(-1), following.softmax(-1)
+        logits, next_logits = self.outputs_now_and_next(batch)
+        atoms, log_probs, masses = (
+            self.policy.q.get_buffer("atoms"),
+            logits.log_softmax(-1),
+            next_logits.softmax(-1),
+        )
         next_returns = self.target.net.get_buffer("atoms")
         values = batch.rewards.unsqueeze(-1) + batch.discounts.unsqueeze(-1) * next_returns
         wide = widened_atoms(atoms, masses, values)
         targets = categorical_projection(masses, values, atoms)
-        divergences = (targets * (targets.clamp_min(1e-30).log() - logs)).sum(-1)
+        divergences = (targets * (targets.clamp_min(1e-30).log() - log_probs)).sum(-1)
         return (batch.weights * divergences).mean(), {
             "td_errors": divergences.detach(),
-            "q": (logs.detach().exp() * atoms).sum(-1).mean(),
+            "q": (log_probs.detach().exp() * atoms).sum(-1).mean(),
             "clipped_mass": (masses * ((values < atoms[0]) | (values > atoms[-1]))).sum(-1).mean(),
             "least_return": wide[0],
             "most_return": wide[-1],
@@ -112,7 +122,7 @@ class Rainbow(DistributionalDQN):
         return td_errors, metrics
 
     def update_targets(self) -> None:
-        """The target's atoms move with its weights, which have yet to learn of a widening."""
+        """The target's atoms follow at the rate `tau`, like its weights, so that the two stay consistent."""
         atoms = self.target.net.get_buffer("atoms")
         moved = atoms.lerp(self.policy.q.get_buffer("atoms"), self.tau)
         super().update_targets()

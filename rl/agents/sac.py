@@ -1,7 +1,15 @@
-"""Soft actor-critic with a learned temperature (Haarnoja et al., 2018)."""
+"""Soft actor-critic with a learned temperature alpha (Haarnoja et al., 2018).
+
+For n-step transitions [batch, agent], where d is gamma^n or 0, and Q is [critic, batch, agent]:
+
+    y                = r + d (min_i Q_target,i(s', a') - alpha log pi(a'|s'))      a' ~ pi(.|s')
+    critic loss      = mean(sum_i (y - Q_i(s, a))^2) / 2
+    actor loss       = mean(alpha log pi(a|s) - min_i Q_i(s, a))                   a ~ pi(.|s)
+    temperature loss = log(alpha) (H(pi) - target_entropy)
+"""
 
 import math
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from gymnasium import spaces
@@ -11,6 +19,16 @@ from rl.accel.optimizer import Optimizer
 from rl.agents.off_policy import ActorCritic, BoundedPolicy, UpdateSchedule, action_values
 from rl.core import checks
 from rl.core.changes import Key
+from rl.core.checks import (
+    Count,
+    Flag,
+    Number,
+    Positive,
+    PositiveShare,
+    Share,
+    Whole,
+    checked,
+)
 from rl.core.rows import Tensors, Transitions
 from rl.core.spec import EnvSpec
 from rl.nets.actions import bounded_box
@@ -21,7 +39,8 @@ from rl.ops.distributions import squashed_gaussian
 
 
 class SquashedGaussianPolicy(BoundedPolicy):
-    def __init__(self, spec: EnvSpec, net: Net, normalize_observations: bool) -> None:
+    @checked
+    def __init__(self, spec: EnvSpec, net: Net, normalize_observations: Flag) -> None:
         super().__init__("sac", spec, normalize_observations)
         self.actor = net(self.encoder.size, 2 * self.scaler.size)
 
@@ -44,96 +63,73 @@ class SAC(ActorCritic):
     policy_class = SquashedGaussianPolicy
     takes_lap = True
     fresh_on_warm_start: tuple[str, ...] = ("log_temperature",)
+    for_discrete_actions: ClassVar[type["SAC"]]  # Set in rl/agents/__init__.py.
 
     def __new__(cls, *args: Any, **kwargs: Any) -> "SAC":
         spec = args[0] if args else kwargs.get("spec")
         if cls is SAC and spec is not None and isinstance(spec.action_space, spaces.Discrete):
-            from rl.agents.discrete_sac import DiscreteSAC
-
-            return super().__new__(DiscreteSAC)
+            return super().__new__(cls.for_discrete_actions)
         return super().__new__(cls)
 
+    @checked
     def __init__(
         self,
         spec: EnvSpec,
         net: Net,
-        critics: int = 2,
-        temperature: float = 1.0,
-        learn_temperature: bool = True,
-        target_entropy: float | None = None,
-        rollout_steps: int = 1,
-        replay_ratio: float = 1.0,
-        learning_starts: int = 1000,
-        batch_size: int = 256,
-        n_step: int = 1,
-        gamma: float = 0.99,
-        learning_rate: float = 3e-4,
+        critics: Count = 2,
+        temperature: Positive = 1.0,
+        learn_temperature: Flag = True,
+        target_entropy: Number | None = None,
+        rollout_steps: Count = 1,
+        replay_ratio: Positive = 1.0,
+        learning_starts: Whole = 1000,
+        batch_size: Count = 256,
+        n_step: Count = 1,
+        gamma: Share = 0.99,
+        learning_rate: Positive = 3e-4,
         learning_rate_schedule: str = "constant",
-        max_grad_norm: float | None = None,
-        tau: float = 0.005,
-        normalize_observations: bool = False,
+        max_grad_norm: Positive | None = None,
+        tau: PositiveShare = 0.005,
+        normalize_observations: Flag = False,
         critic_net: Net | None = None,
     ) -> None:
         super().__init__(
             UpdateSchedule(rollout_steps, replay_ratio, learning_starts, batch_size, n_step, gamma)
         )
-        self.tau = checks.number("tau", checks.positive("tau", tau), 0, 1)
-        self.learn_temperature = checks.flag("learn_temperature", learn_temperature)
+        self.tau = tau
+        self.learn_temperature = learn_temperature
 
         if self.policy_class is SquashedGaussianPolicy:  # So that a variant is refused by its own name.
             bounded_box(type(self).__name__.lower(), spec.action_space)
         self.policy = self.policy_class(spec, net, normalize_observations)
-        self.target_entropy = checks.number(
-            "target_entropy", self.usual_entropy() if target_entropy is None else target_entropy
-        )
-        self.critics = self.build_critics(critic_net or net, checks.whole("critics", critics))
+        self.target_entropy = float(self.usual_entropy()) if target_entropy is None else target_entropy
+        self.critics = self.build_critics(critic_net or net, critics)
         self.target_critics = Target(self.critics)
-        start = math.log(checks.positive("temperature", temperature))
-        self.log_temperature = nn.Parameter(torch.tensor(start))
+        self.log_temperature = nn.Parameter(torch.tensor(math.log(temperature)))
         settings = learning_rate, learning_rate_schedule, max_grad_norm
         self.critic_optimizer = Optimizer.of(self, ("critics",), *settings)
         self.actor_optimizer = Optimizer.of(self, ("policy", "log_temperature"), *settings)
 
-    def changeable_keys(self) -> dict[str, Key]:
-        def entropy(name: str, value: Any) -> float:
-            return checks.number(name, self.usual_entropy() if value is None else value)
-
-        return super().changeable_keys() | {
-            "temperature": Key(checks.positive, [(self, "_temperature")], shown=False),
-            "learn_temperature": Key(checks.flag),
-            "target_entropy": Key(entropy),
-        }
-
-    @property
-    def _temperature(self) -> float:
-        return math.exp(self.log_temperature.item())
-
-    @_temperature.setter
-    def _temperature(self, temperature: float) -> None:
-        self.log_temperature.detach().fill_(math.log(temperature))
-
-    def idle_keys(self) -> dict[str, str]:
-        return {} if self.learn_temperature else {"target_entropy": "with agent.learn_temperature=false"}
-
     def usual_entropy(self) -> float:
+        """The default `target_entropy`."""
         return -self.policy.scaler.size
 
     def build_critics(self, net: Net, count: int) -> nn.Module:
         return net(self.policy.encoder.size + self.policy.scaler.size, 1, copies=count)
 
     def noise(self, actions: Tensor) -> Tensor:
-        """For the next actions, and for the actor's."""
+        """[2, batch, agent, action]: the noise for a' in the critics' loss, and for a in the actor's."""
         return torch.randn(2, *actions.shape, device=actions.device)
 
     def next_actions(self, batch: Transitions, noise: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The next features, actions drawn there, and those actions' entropy bonus."""
+        """The features of s', the actions a' ~ pi(.|s'), and the entropy bonus -alpha log pi(a'|s')."""
         with torch.no_grad(), evaluation_mode(self.policy):
             features = self.policy.encoder(batch.next_observations)
             actions, log_probs = squashed_gaussian(*self.policy.gaussians(features), noise[0])
             return features, actions, -self.log_temperature.exp() * log_probs
 
     def actor_values(self, features: Tensor, actions: Tensor) -> Tensor:
-        """What the actor maximises, besides its entropy."""
+        """The value that the actor maximises, together with its entropy."""
         return action_values(self.critics, features, actions).amin(0)
 
     def critic_loss(self, batch: Transitions, noise: Tensor) -> tuple[Tensor, Tensors]:
@@ -162,3 +158,24 @@ class SAC(ActorCritic):
             # The two losses share no parameter, so a step on their sum is one on each.
             loss = loss + self.log_temperature * (entropy.detach() - self.target_entropy)
         return loss, metrics
+
+    def changeable_keys(self) -> dict[str, Key]:
+        def entropy(name: str, value: Any) -> float:
+            return checks.number(name, self.usual_entropy() if value is None else value)
+
+        return super().changeable_keys() | {
+            "temperature": Key([(self, "_temperature")], shown=False),
+            "learn_temperature": Key(),
+            "target_entropy": Key(check=entropy),
+        }
+
+    @property
+    def _temperature(self) -> float:
+        return math.exp(self.log_temperature.item())
+
+    @_temperature.setter
+    def _temperature(self, temperature: float) -> None:
+        self.log_temperature.detach().fill_(math.log(temperature))
+
+    def idle_keys(self) -> dict[str, str]:
+        return {} if self.learn_temperature else {"target_entropy": "with agent.learn_temperature=false"}

@@ -1,11 +1,19 @@
-"""Twin delayed DDPG (Fujimoto et al., 2018). With its three additions off, it is DDPG."""
+"""Twin delayed DDPG (Fujimoto et al., 2018). With its three additions off, it is DDPG.
+
+For n-step transitions [batch, agent], where d is gamma^n or 0, and Q is [critic, batch, agent]:
+
+    a'          = clip(pi_target(s') + clip(target_noise N(0, 1), +-target_noise_clip), +-1)
+    y           = r + d min_i Q_target,i(s', a')
+    critic loss = mean(sum_i (y - Q_i(s, a))^2)
+    actor loss  = -mean(Q_1(s, pi(s)))          every `policy_delay` updates, when the targets also move
+"""
 
 import torch
 from torch import Tensor
 
 from rl.accel.optimizer import Optimizer
 from rl.agents.off_policy import ActorCritic, BoundedPolicy, UpdateSchedule, action_values
-from rl.core import checks
+from rl.core.checks import Count, Flag, NotNegative, Positive, PositiveShare, Share, Whole, checked
 from rl.core.rows import Tensors, Transitions
 from rl.core.spec import EnvSpec
 from rl.nets.mlp import Net
@@ -13,16 +21,17 @@ from rl.nets.target import Target
 
 
 class DeterministicPolicy(BoundedPolicy):
+    @checked
     def __init__(
         self,
         spec: EnvSpec,
         net: Net,
-        exploration_noise: float,
-        normalize_observations: bool,
-        agent_id: bool = False,
+        exploration_noise: NotNegative,
+        normalize_observations: Flag,
+        agent_id: Flag = False,
     ) -> None:
         super().__init__("td3/ddpg", spec, normalize_observations, agent_id)
-        self._deviation = checks.number("exploration_noise", exploration_noise, 0)
+        self._deviation = exploration_noise
         self.actor = net(self.encoder.size, self.scaler.size)
 
     def act(self, step: Tensors, carry: Tensors, noise: Tensor | None) -> tuple[Tensor, Tensors]:
@@ -39,39 +48,40 @@ class TD3(ActorCritic):
     policy_class = DeterministicPolicy
     takes_lap = True
 
+    @checked
     def __init__(
         self,
         spec: EnvSpec,
         net: Net,
-        critics: int = 2,
-        policy_delay: int = 2,
-        target_noise: float = 0.2,
-        target_noise_clip: float = 0.5,
-        exploration_noise: float = 0.1,
-        rollout_steps: int = 1,
-        replay_ratio: float = 1.0,
-        learning_starts: int = 1000,
-        batch_size: int = 256,
-        n_step: int = 1,
-        gamma: float = 0.99,
-        learning_rate: float = 1e-3,
+        critics: Count = 2,
+        policy_delay: Count = 2,
+        target_noise: NotNegative = 0.2,
+        target_noise_clip: NotNegative = 0.5,
+        exploration_noise: NotNegative = 0.1,
+        rollout_steps: Count = 1,
+        replay_ratio: Positive = 1.0,
+        learning_starts: Whole = 1000,
+        batch_size: Count = 256,
+        n_step: Count = 1,
+        gamma: Share = 0.99,
+        learning_rate: Positive = 1e-3,
         learning_rate_schedule: str = "constant",
-        max_grad_norm: float | None = None,
-        tau: float = 0.005,
-        normalize_observations: bool = False,
+        max_grad_norm: Positive | None = None,
+        tau: PositiveShare = 0.005,
+        normalize_observations: Flag = False,
         critic_net: Net | None = None,
     ) -> None:
         super().__init__(
             UpdateSchedule(rollout_steps, replay_ratio, learning_starts, batch_size, n_step, gamma)
         )
-        self.policy_delay = checks.whole("policy_delay", policy_delay)
-        self.target_noise = checks.number("target_noise", target_noise, 0)
-        self.target_noise_clip = checks.number("target_noise_clip", target_noise_clip, 0)
-        self.tau = checks.number("tau", checks.positive("tau", tau), 0, 1)
+        self.policy_delay = policy_delay
+        self.target_noise = target_noise
+        self.target_noise_clip = target_noise_clip
+        self.tau = tau
 
         self.policy = self.policy_class(spec, net, exploration_noise, normalize_observations)
         inputs = self.policy.encoder.size + self.policy.scaler.size
-        self.critics = (critic_net or net)(inputs, 1, copies=checks.whole("critics", critics))
+        self.critics = (critic_net or net)(inputs, 1, copies=critics)
         self.target_actor, self.target_critics = Target(self.policy.actor), Target(self.critics)
         settings = learning_rate, learning_rate_schedule, max_grad_norm
         self.actor_optimizer = Optimizer.of(self, ("policy",), *settings)

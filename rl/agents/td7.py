@@ -1,4 +1,14 @@
-"""TD7 (Fujimoto et al., 2023): TD3 with embeddings, loss-adjusted priorities and policy checkpoints."""
+"""TD7 (Fujimoto et al., 2023): TD3 with embeddings, loss-adjusted priorities and policy checkpoints.
+
+The embeddings z = f(s) and g(z, a) are [batch, agent, embedding]. The actor and critics read a copy of f
+and g that is one `target_period` old, and their targets read a copy that is two periods old.
+
+    embedding loss = mean((g(f(s), a) - f(s'))^2)               no gradient flows through f(s')
+    y              = r + d clip(min_i Q_target,i(s', a'), to the range of earlier y)       a' as in TD3
+    critic loss    = mean(sum_i huber(y - Q_i(s, a)))
+    priority       = max(1, max_i |y - Q_i(s, a)|)
+    actor loss     = -mean(mean_i Q_i(s, pi(s)))
+"""
 
 from typing import Any
 
@@ -7,46 +17,17 @@ from torch import Tensor, nn
 
 from rl.accel.optimizer import Optimizer
 from rl.agents.assessment import Assessment
-from rl.agents.off_policy import ActorCritic, BoundedPolicy, UpdateSchedule
-from rl.core import checks
+from rl.agents.embedded_policy import EmbeddedPolicy as EmbeddedPolicy
+from rl.agents.off_policy import ActorCritic, UpdateSchedule
 from rl.core.agent import Buffer, Progress
-from rl.core.errors import ConfigError
+from rl.core.checks import Count, Flag, NotNegative, Positive, Share, Whole, checked
 from rl.core.rows import Tensors, Transitions
 from rl.core.spec import EnvSpec
-from rl.nets.embeddings import BesideEmbeddings, Embeddings
+from rl.nets.embeddings import BesideEmbeddings
 from rl.nets.mlp import Net
 from rl.nets.normalizers import Range
 from rl.nets.target import Target
 from rl.ops.losses import huber
-
-
-class EmbeddedPolicy(BoundedPolicy):
-    """It explores with the actor. With checkpoints, evaluation uses the copy that was last kept."""
-
-    def __init__(
-        self, spec: EnvSpec, nets: tuple[Net, Net], size: int, deviation: float, normalize: bool
-    ) -> None:
-        super().__init__("td7", spec, normalize)
-        if self.encoder.images:
-            raise ConfigError(
-                "agent td7 embeds vectors, and the env shows images. Try agent=sac or agent=td3."
-            )
-        self._deviation = checks.number("exploration_noise", deviation, 0)
-        sizes = self.encoder.size, self.scaler.size
-        self.actor, self.embeddings = (
-            BesideEmbeddings(nets[0], *sizes, size, 1),
-            Embeddings(nets[1], *sizes, size),
-        )
-        self.fixed = Target(self.embeddings)  # What the actor and critics read: one period behind.
-        self.kept: Target | None = None
-
-    def act(self, step: Tensors, carry: Tensors, noise: Tensor | None) -> tuple[Tensor, Tensors]:
-        own: Any = self.kept.net if noise is None and self.kept else (self.encoder, self.fixed, self.actor)
-        features = own[0](step)
-        actions = own[2](features, own[1](features)).tanh()
-        if noise is not None:
-            actions = self.explored((actions + self._deviation * noise).clamp(-1, 1), noise)
-        return actions, carry
 
 
 class TD7(ActorCritic):
@@ -56,33 +37,30 @@ class TD7(ActorCritic):
     policy_class = EmbeddedPolicy
     lap = True  # Under every buffer.
 
+    @checked
     def __init__(
-        self, spec: EnvSpec, net: Net, embedding: int = 256, policy_delay: int = 2, target_period: int = 250,
-        target_noise: float = 0.2, target_noise_clip: float = 0.5, exploration_noise: float = 0.1,
-        assessed_episodes: int = 20, assess_from: int = 750_000, rollout_steps: int = 1,
-        replay_ratio: float = 1.0, learning_starts: int = 25_000, batch_size: int = 256, n_step: int = 1,
-        gamma: float = 0.99, learning_rate: float = 3e-4, learning_rate_schedule: str = "constant",
-        max_grad_norm: float | None = None, normalize_observations: bool = False,
-        critic_net: Net | None = None,
+        self, spec: EnvSpec, net: Net, embedding: Count = 256, policy_delay: Count = 2,
+        target_period: Count = 250, target_noise: NotNegative = 0.2, target_noise_clip: NotNegative = 0.5,
+        exploration_noise: NotNegative = 0.1, assessed_episodes: Whole = 20, assess_from: Whole = 750_000,
+        rollout_steps: Count = 1, replay_ratio: Positive = 1.0, learning_starts: Whole = 25_000,
+        batch_size: Count = 256, n_step: Count = 1, gamma: Share = 0.99, learning_rate: Positive = 3e-4,
+        learning_rate_schedule: str = "constant", max_grad_norm: Positive | None = None,
+        normalize_observations: Flag = False, critic_net: Net | None = None,
     ) -> None:  # fmt: skip
         super().__init__(
             UpdateSchedule(rollout_steps, replay_ratio, learning_starts, batch_size, n_step, gamma)
         )
-        self.policy_delay = checks.whole("policy_delay", policy_delay)
-        self.target_period = checks.whole("target_period", target_period)
-        self.target_noise = checks.number("target_noise", target_noise, 0)
-        self.target_noise_clip = checks.number("target_noise_clip", target_noise_clip, 0)
-        size, nets = checks.whole("embedding", embedding), (net, critic_net or net)
+        self.policy_delay, self.target_period = policy_delay, target_period
+        self.target_noise, self.target_noise_clip = target_noise, target_noise_clip
+        size, nets = embedding, (net, critic_net or net)
         self.policy = policy = self.policy_class(spec, nets, size, exploration_noise, normalize_observations)
         inputs = policy.encoder.size + policy.scaler.size
         self.critics = nn.ModuleList(BesideEmbeddings(nets[1], inputs, 1, size, 2) for _ in range(2))
         self.target_actor, self.target_critics = Target(policy.actor), Target(self.critics)
         self.target_embeddings, self.seen, self.bounds = Target(policy.fixed.net), Range(), Range(0.0, 0.0)
-        episodes = checks.whole("assessed_episodes", assessed_episodes, least=0)
-        self.assessment = Assessment(spec.num_envs, episodes, checks.whole("assess_from", assess_from, 0))
-        policy.kept = (
-            Target(nn.ModuleList([policy.encoder, policy.fixed.net, policy.actor])) if episodes else None
-        )
+        self.assessment = Assessment(spec.num_envs, assessed_episodes, assess_from)
+        acting = nn.ModuleList([policy.encoder, policy.fixed.net, policy.actor])
+        policy.kept = Target(acting) if assessed_episodes else None
         settings = learning_rate, learning_rate_schedule, max_grad_norm
         self.embedding_optimizer = Optimizer.of(self, ("policy.embeddings",), *settings)
         self.critic_optimizer = Optimizer.of(self, ("critics",), *settings)
@@ -90,10 +68,8 @@ class TD7(ActorCritic):
 
     def learn(self, buffer: Buffer, progress: Progress) -> Tensors:
         if self.policy.kept is not None:
-            goes_on, keeps = self.assessment.after(
-                buffer.rollout, buffer.steps_added, self.replay.updates > 0
-            )
-            self.replay.held = not goes_on
+            learns, keeps = self.assessment.after(buffer.rollout, buffer.steps_added, self.replay.updates > 0)
+            self.replay.held = not learns
             if keeps:
                 self.policy.kept.follow(1.0)
         return super().learn(buffer, progress)
@@ -107,7 +83,7 @@ class TD7(ActorCritic):
         return result
 
     def update_targets(self) -> None:
-        """They move by `target_period` instead."""
+        """`learn_from` copies the targets every `target_period` updates instead."""
 
     def values(
         self, critics: Any, embeddings: Any, features: Tensor, state: Tensor, actions: Tensor
@@ -121,8 +97,8 @@ class TD7(ActorCritic):
         embeddings, encoder = self.policy.embeddings, self.policy.encoder
         predicted = embeddings.of_action(embeddings(encoder(batch.observations)), batch.actions)
         with torch.no_grad():
-            following = embeddings(encoder(batch.next_observations))
-        self.embedding_optimizer.minimize(loss := (predicted - following).square().mean())
+            next_state = embeddings(encoder(batch.next_observations))
+        self.embedding_optimizer.minimize(loss := (predicted - next_state).square().mean())
         td_errors, metrics = super().update(batch, noise, with_actor)
         return td_errors, metrics | {"embedding_loss": loss.detach()}
 
@@ -131,15 +107,14 @@ class TD7(ActorCritic):
             state = self.target_embeddings(features := self.policy.encoder(batch.next_observations))
             noise = (self.target_noise * noise).clamp(-self.target_noise_clip, self.target_noise_clip)
             actions = (self.target_actor(features, state).tanh() + noise).clamp(-1, 1)
-            following = self.values(
+            next_values = self.values(
                 self.target_critics.net, self.target_embeddings.net, features, state, actions
             )
             targets = self.seen.add(
-                batch.rewards + batch.discounts * following.amin(0).clamp(*self.bounds.ends)
+                batch.rewards + batch.discounts * next_values.amin(0).clamp(*self.bounds.ends)
             )
         features, fixed = self.policy.encoder(batch.observations), self.policy.fixed.net
         td_errors = targets - self.values(self.critics, fixed, features, fixed(features), batch.actions)
-        # The Huber loss makes up for sampling by priority, above this floor.
         priorities, q = td_errors.detach().abs().amax(0).clamp_min(1), (targets - td_errors.detach()).mean()
         return (batch.weights * huber(td_errors).sum(0)).mean(), {"td_errors": priorities, "q": q}
 

@@ -1,4 +1,11 @@
-"""Value-decomposition networks (Sunehag et al., 2018): a team's value is the sum of its utilities."""
+"""Value-decomposition networks (Sunehag et al., 2018): a team's value is the sum of its utilities.
+
+For windows [time, batch, agent], where agent i has the utility Q_i and r is the team's mean reward:
+
+    Q_team = mix(Q_1(o_1, a_1), ..., Q_n(o_n, a_n))         here the sum; [time, batch, 1]
+    y      = r + gamma Q_team,target(s', each agent's greedy action)        or its n-step lambda-return
+    loss   = mean((y - Q_team)^2), or the Huber loss
+"""
 
 from functools import partial
 from typing import Any
@@ -7,8 +14,8 @@ import torch
 from torch import Tensor
 
 from rl.agents.dqn import DQN
-from rl.core import checks
-from rl.core.changes import Key
+from rl.core.changes import Key, plain_keys
+from rl.core.checks import Flag, Positive, Share, checked
 from rl.core.errors import ConfigError
 from rl.core.rows import Tensors, Windows
 from rl.core.spec import EnvSpec
@@ -24,31 +31,25 @@ from rl.ops.windows import lambda_returns, window_priorities
 class VDN(DQN):
     """conf/agent/vdn.yaml explains the arguments. Its batches are `Windows`, with or without memory."""
 
+    @checked
     def __init__(
         self,
         spec: EnvSpec,
         net: Net,
-        share_parameters: bool = True,
-        td_lambda: float = 1.0,
-        reward_scale: float = 1.0,
+        share_parameters: Flag = True,
+        td_lambda: Share = 1.0,
+        reward_scale: Positive = 1.0,
         **kwargs: Any,
     ) -> None:
         name = type(self).__name__.lower()
         if spec.team is None:
             raise ConfigError(f"agent {name} needs a team, and the env has one agent. Use agent=dqn.")
         discrete_choices(name, spec.action_space, team=True)
-        self._separate = 0 if checks.flag("share_parameters", share_parameters) else spec.num_agents
+        self._separate = 0 if share_parameters else spec.num_agents
         super().__init__(spec, net, **(kwargs | {"agent_id": False} if self._separate else kwargs))
-        self.td_lambda = checks.number("td_lambda", td_lambda, 0, 1)
-        self.reward_scale = checks.positive("reward_scale", reward_scale)
+        self.td_lambda = td_lambda
+        self.reward_scale = reward_scale
         self.needs = self.needs._replace(window=self.sequence_length)
-
-    def changeable_keys(self) -> dict[str, Key]:
-        own = {"td_lambda": Key(checks.share), "reward_scale": Key(checks.positive)}
-        return super().changeable_keys() | own
-
-    def idle_keys(self) -> dict[str, str]:
-        return super().idle_keys() | ({"td_lambda": "with agent.n_step=1"} if self.needs.n_step == 1 else {})
 
     def q_net(self, net: Net) -> Net:
         def each(net: Net) -> Net:
@@ -57,7 +58,7 @@ class VDN(DQN):
         return partial(Recurrent, net, size=self.memory_size, each=each) if self.memory_size else each(net)
 
     def mix(self, utilities: Tensor, observations: Tensors, for_target: bool = False) -> Tensor:
-        """The team's value [..., 1]. An agent that is not there has a utility of 0."""
+        """The team's value [..., 1]. An absent agent has a utility of 0."""
         return utilities.sum(-1, keepdim=True)
 
     def update_on_windows(self, windows: Windows) -> tuple[Tensor | None, Tensors]:
@@ -74,7 +75,7 @@ class VDN(DQN):
         return values
 
     def values_and_targets(self, batch: Any) -> tuple[Tensor, Tensor]:
-        """The team's value of the actions taken, and what it should be. Each is [time, batch, 1]."""
+        """Q_team of the actions taken, and its target y. Each is [time, batch, 1]."""
         q, length = self.policy.q, self.needs.window
         if self.memory_size:
             refuse_changes(batch.observations)
@@ -89,7 +90,7 @@ class VDN(DQN):
                 self.reward_scale * batch.rewards[:-1].where(valid, 0.0).mean(-1, keepdim=True),
                 self._mixed(utilities, later, for_target=True),
                 self.needs.gamma * continues.any(-1, keepdim=True),
-                # A truncated agent has a value, and no further step that could stand for it.
+                # If an agent was truncated, it has no further step, so the return bootstraps here.
                 (continues == batch.valid[1:]).all(-1, keepdim=True),
                 self.needs.n_step,
                 self.td_lambda,
@@ -106,3 +107,9 @@ class VDN(DQN):
             "td_errors": window_priorities(td_errors.detach(), valid),
             "q": values.detach().where(valid, 0.0).sum() / valid.sum(),
         }
+
+    def changeable_keys(self) -> dict[str, Key]:
+        return super().changeable_keys() | plain_keys("td_lambda", "reward_scale")
+
+    def idle_keys(self) -> dict[str, str]:
+        return super().idle_keys() | ({"td_lambda": "with agent.n_step=1"} if self.needs.n_step == 1 else {})

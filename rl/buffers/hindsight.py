@@ -1,7 +1,7 @@
 """Hindsight experience replay (Andrychowicz et al., 2017)."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 import torch
@@ -9,8 +9,8 @@ from torch import Tensor
 
 from rl.buffers.uniform import UniformBuffer
 from rl.compile.tracing import Untraceable, tracing
-from rl.core import checks
 from rl.core.agent import Needs, Progress
+from rl.core.checks import Count, checked, choice
 from rl.core.envs import INFO, info_shapes
 from rl.core.errors import ConfigError
 from rl.core.rows import Tensors, Transitions, valid_transitions
@@ -29,6 +29,7 @@ class HindsightBuffer(UniformBuffer):
     The episodes' bounds are kept on the host, where `goal_rules` runs too: see `rl.envs.goals`.
     """
 
+    @checked
     def __init__(
         self,
         spec: EnvSpec,
@@ -36,10 +37,10 @@ class HindsightBuffer(UniformBuffer):
         device: torch.device,
         seed: int,
         goal_rules: Any,
-        capacity: int | None = None,
+        capacity: Count | None = None,
         storage: str = "auto",
-        strategy: str = "future",
-        goals_per_step: int = 4,
+        strategy: Annotated[str, choice("future", "final", "episode")] = "future",
+        goals_per_step: Count = 4,
         info_keys: Sequence[Any] = (),
     ) -> None:
         for misfit, why in (
@@ -54,8 +55,8 @@ class HindsightBuffer(UniformBuffer):
                 raise ConfigError(f"buffer=her cannot serve {why}.")
         super().__init__(spec, needs, device, seed, capacity, storage)
         self.info_keys, self._rules = list(info_shapes(info_keys).items()), goal_rules
-        self._strategy = checks.one_of("strategy", strategy, ("future", "final", "episode"))
-        self._ratio = checks.whole("goals_per_step", goals_per_step)
+        self._strategy = strategy
+        self._ratio = goals_per_step
         self._relabelled = round(needs.batch_size * self._ratio / (self._ratio + 1))
         # Rows count over the whole run. Each row has its episode's number, which leads to that one's bounds.
         shape = self.ring.length, spec.num_envs

@@ -7,7 +7,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rl.core import checks
 from rl.core.agent import Needs
 from rl.core.errors import ArgumentError
 from rl.core.spec import EnvSpec
@@ -39,7 +38,6 @@ def slot_bytes(spec: EnvSpec, needs: Needs) -> int:
 
 def home(size: int, capacity: int, learner: torch.device, storage: str) -> torch.device:
     """The learner's device if the ring fits there, and otherwise the host."""
-    checks.one_of("storage", storage, ("auto", "device", "host"))
     needs = f"capacity is {capacity:,}, which takes {size / 2**30:,.1f} GiB"
     if learner.type == "cuda" and storage != "host":
         free = torch.cuda.mem_get_info(learner)[0]

@@ -11,8 +11,8 @@ from torch import Tensor
 from rl.buffers.ring import Ring
 from rl.buffers.sum_trees import SumTrees
 from rl.compile.accelerator import as_block
-from rl.core import checks
 from rl.core.agent import Accelerate, Needs, Progress
+from rl.core.checks import Count, Positive, Share, checked
 from rl.core.errors import ConfigError, TrainingError
 from rl.core.rows import Tensors
 from rl.core.spec import EnvSpec
@@ -23,27 +23,28 @@ from rl.state.random_streams import restore_generator
 class PrioritizedBuffer:
     """Samples in proportion to (|TD error| + epsilon)^alpha, over all sub-envs together."""
 
+    @checked
     def __init__(
         self,
         spec: EnvSpec,
         needs: Needs,
         device: torch.device,
         seed: int,
-        capacity: int | None = None,
+        capacity: Count | None = None,
         storage: str = "auto",
-        alpha: float = 0.6,
-        beta: float = 0.4,
-        final_beta: float = 1.0,
-        epsilon: float = 1e-6,
+        alpha: Share = 0.6,
+        beta: Share = 0.4,
+        final_beta: Share = 1.0,
+        epsilon: Positive = 1e-6,
     ) -> None:
         if needs.on_policy:
             raise ConfigError(
                 "buffer=per cannot serve an on-policy agent, which learns from all of its newest "
                 "rollout and has nothing to prioritize. Use buffer=uniform, or an agent such as sac or dqn."
             )
-        self._alpha = checks.number("alpha", alpha, 0, 1)
-        self._betas = checks.number("beta", beta, 0, 1), checks.number("final_beta", final_beta, 0, 1)
-        self._epsilon = checks.positive("epsilon", epsilon)
+        self._alpha = alpha
+        self._betas = beta, final_beta
+        self._epsilon = epsilon
         self._batch_size = needs.batch_size
         self.rollout: Tensors = {}
         self.steps_added = 0

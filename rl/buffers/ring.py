@@ -5,7 +5,7 @@ that sub-env's next row. Of a frame stack it holds the newest frame.
 """
 
 import math
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 import torch
@@ -14,8 +14,8 @@ from torch import Tensor
 from rl.buffers.frames import earlier_frames, frame_ages, newest_frames
 from rl.buffers.memory import home, large_zeros, slot_bytes
 from rl.compile.tracing import tracing
-from rl.core import checks
 from rl.core.agent import Needs
+from rl.core.checks import Count, checked, choice
 from rl.core.errors import ArgumentError
 from rl.core.rows import FINAL, Tensors, Transitions, Windows, extra_fields, mapped, valid_or_timed_out
 from rl.core.spec import EnvSpec, FrameStack
@@ -26,10 +26,16 @@ _DEFAULT_CAPACITY, _MOST_CAPACITY = 1_000_000, 10_000_000_000
 
 
 class Ring:
+    @checked
     def __init__(
-        self, spec: EnvSpec, needs: Needs, learner: torch.device, capacity: int | None, storage: str
+        self,
+        spec: EnvSpec,
+        needs: Needs,
+        learner: torch.device,
+        capacity: Count | None,
+        storage: Annotated[str, choice("auto", "device", "host")],
     ) -> None:
-        capacity = checks.whole("capacity", _DEFAULT_CAPACITY if capacity is None else capacity)
+        capacity = capacity or _DEFAULT_CAPACITY
         self.num_envs, self._needs, self._learner = spec.num_envs, needs, learner
         self._capacity, self._observations = capacity, list(spec.observation_fields)
         self._use_stack(spec.frame_stack)

@@ -27,9 +27,9 @@ from rl.core.team import Team
 from rl.nets.factory import NetFactory
 from rl.nets.layers import batch_norms
 from rl.nets.preprocessor import Preprocessor
-from rl.nets.shipped import is_shipped
 from rl.nets.target import refuse_stale_targets
 from rl.state.random_streams import seed_global_streams
+from rl.system.authorship import is_shipped
 
 _NO_KEYS = ("self", "spec", "net", "critic_net")
 
@@ -94,9 +94,13 @@ def constructor_keys(kind: Any) -> tuple[dict[str, Any], set[str]]:
                 parameter.VAR_POSITIONAL,
             ):
                 usual.setdefault(name, parameter.default)
-                if isinstance(base, type) and is_shipped(base) and parameter.default is parameter.empty:
+                if (
+                    isinstance(base, type)
+                    and is_shipped(base.__module__)
+                    and parameter.default is parameter.empty
+                ):
                     del usual[name]  # A subclass hands it up, as Rainbow does its head.
-                elif isinstance(base, type) and is_shipped(base):
+                elif isinstance(base, type) and is_shipped(base.__module__):
                     shipped.add(name)
     return usual, usual.keys() - shipped
 

@@ -17,14 +17,17 @@ from rl.core.errors import ConfigError
 from rl.core.spec import EnvSpec
 from rl.nets.factory import LAYERS, refuse_mixed_rows
 from rl.nets.mlp import MLP
-from rl.nets.shipped import is_shipped
+from rl.system.authorship import is_shipped
 
 
 def refuse_mistakes(agent: Agent, config: Config, spec: EnvSpec, overrides: Sequence[str]) -> None:
     """A preset may leave keys idle, as when a command turns its memory off. The user's own keys may not."""
     refuse_mixed_rows(agent)
-    bases = (base for base in getattr(_target(config, "agent"), "__mro__", ()) if not is_shipped(base))
-    codes = (getattr(vars(base).get("__init__"), "__code__", None) for base in bases)
+    bases = (
+        base for base in getattr(_target(config, "agent"), "__mro__", ()) if not is_shipped(base.__module__)
+    )
+    constructors = (inspect.unwrap(vars(base)["__init__"]) for base in bases if "__init__" in vars(base))
+    codes = (getattr(constructor, "__code__", None) for constructor in constructors)
     named = {name for code in codes if code for name in code.co_names}
     for name in sorted(named.intersection(agent.overwritten_keys())):
         raise ConfigError(

@@ -1,4 +1,4 @@
-"""Setting an agent's key in mid-run: the value reaches all that uses it, or the assignment raises."""
+"""Changing an agent's key in mid-run: the value reaches all its users, or the assignment raises."""
 
 import weakref
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -8,24 +8,30 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor, nn
 
+from rl.core.checks import Check, annotated_check
 from rl.core.errors import ArgumentError, ConfigError
 
 Place = tuple[Any, str]  # An object, and the name of its attribute.
 
 
 class Key(NamedTuple):
-    """A key that can change. Without `places`, the agent reads it from its own attribute of that name."""
+    """How a key changes in mid-run. By default the agent reads it from its attribute of the same name."""
 
-    check: Callable[[str, Any], Any]
-    places: Sequence[Place] = ()
-    shown: bool = True  # Whether the agent's attribute shows it. One that training moves would go stale.
+    places: Sequence[Place] = ()  # Where else the value is kept.
+    check: Check | None = None  # By default, the check in the agent's annotation of the key.
+    shown: bool = True  # Whether the agent has it as an attribute. False for a value that training changes.
+
+
+def plain_keys(*names: str) -> dict[str, Key]:
+    """Keys that the agent keeps only as attributes of the same names."""
+    return dict.fromkeys(names, Key())
 
 
 class Keyed(nn.Module):
     """A module whose constructor's keys can be assigned as attributes, once `declare_keys` has been called.
 
-    A key that can change is also a plain attribute. So reading it costs nothing, `compile` follows it as any
-    other number, and a resume restores it by assigning it again.
+    A changeable key is also a plain attribute. Reading one costs nothing, `compile` treats it like any other
+    number, and a resume restores it by assignment.
     """
 
     _key_names: tuple[str, ...] = ()
@@ -35,20 +41,20 @@ class Keyed(nn.Module):
         return {}
 
     def idle_keys(self) -> dict[str, str]:
-        """The keys that do nothing as the others stand, each with the reason."""
+        """The keys that have no effect at the other keys' present values, each with the reason."""
         return {}
 
     def declare_keys(self, given: Mapping[str, Any], own: Collection[str] = ()) -> None:
-        """After the constructor, with the keys that it was `given`. `own` are those that subclasses name."""
+        """Called after the constructor with its `given` keys. `own` names the keys that subclasses add."""
         keys, record = self.changeable_keys(), _records.setdefault(self, _Record())
         for name, key in keys.items():
             held = {getattr(*place) for place in key.places}
             if key.shown and held and not hasattr(self, name):
                 vars(self)[name] = getattr(*key.places[0])
             elif key.shown and held and is_plain(value := getattr(self, name)) and value not in held:
-                self._change(name, key, value)  # A subclass's constructor has set it.
-        # An attribute of a subclass stays its own, even with a key's name.
-        theirs = {
+                self._change(name, key, value)  # A subclass's constructor has set the attribute.
+        # A subclass's attribute stays an ordinary attribute, even if it has a key's name.
+        ordinary = {
             name
             for name, value in vars(self).items()
             if (
@@ -57,11 +63,11 @@ class Keyed(nn.Module):
                 else name in own or not is_plain(value) or (value is None and given.get(name) is not None)
             )
         }
-        record.fixed = {name: value for name, value in given.items() if name not in {*keys, *theirs}}
-        vars(self)["_key_names"] = tuple(sorted({*given, *keys} - theirs))
+        record.fixed = {name: value for name, value in given.items() if name not in {*keys, *ordinary}}
+        vars(self)["_key_names"] = tuple(sorted({*given, *keys} - ordinary))
 
     def overwritten_keys(self) -> list[str]:
-        """The fixed keys to which a subclass's constructor has given another value, too late."""
+        """The fixed keys that a subclass's constructor has reassigned after they were used."""
         fixed = _records.get(self, _Record()).fixed
         return [name for name, value in fixed.items() if vars(self).get(name, value) != value]
 
@@ -72,7 +78,7 @@ class Keyed(nn.Module):
             super().__setattr__(name, value)
 
     def set_key(self, name: str, value: Any) -> None:
-        """What assigning a key does."""
+        """Runs for `agent.NAME = value`, where NAME is a key."""
         key, present = self.changeable_keys().get(name), getattr(self, name, None)
         if not is_plain(value) and (not key.places if key else not is_plain(present)):
             super().__setattr__(name, value)  # A tensor for a coefficient, or a part named like a key.
@@ -91,8 +97,9 @@ class Keyed(nn.Module):
             self._change(name, key, value)
 
     def _change(self, name: str, key: Key, value: Any) -> None:
+        check = key.check or annotated_check(type(self), name)
         try:
-            value = key.check(name, value)
+            value = check(name, value) if check else value
         except ArgumentError as error:
             raise ConfigError(f"agent.{error}") from None
         if len({getattr(*place) for place in key.places} - {value}) > 1:
@@ -106,7 +113,7 @@ class Keyed(nn.Module):
 
 
 class _Record:
-    """What is known of an agent. It is no attribute, which `compile` and checkpoints would have to follow."""
+    """An agent's fixed keys and buffer. As attributes, `compile` and checkpoints would have to track them."""
 
     def __init__(self) -> None:
         self.fixed: dict[str, Any] = {}

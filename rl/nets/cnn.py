@@ -1,25 +1,37 @@
-"""Convolutions over the images among the features, and an MLP over all that they and the rest give."""
+"""Convolutions over each image, then an MLP over their outputs and other features."""
 
 import math
 from collections.abc import Sequence
+from typing import Annotated, Any
 
 import torch
 from torch import Tensor, nn
 
 from rl.core import checks
+from rl.core.checks import (
+    checked,
+)
 from rl.core.errors import ArgumentError, ConfigError
 from rl.nets.layers import LayerNorm
 from rl.nets.mlp import MLP
 from rl.nets.preprocessor import Image
 
 
+def _convolutions(name: str, value: Any) -> list[list[int]]:
+    lists = (list, tuple)
+    if not isinstance(value, lists) or any(not isinstance(each, lists) or len(each) != 3 for each in value):
+        raise ArgumentError(f"{name} must be a list of [channels,kernel,stride], not {value!r}.")
+    return [[checks.whole(name, number) for number in layer] for layer in value]
+
+
 class CNN(nn.Module):
-    """Maps like `MLP`, whose arguments it shares. Each image has convolutions of its own.
+    """It has the inputs, outputs and arguments of `MLP`. Each image gets separate convolutions.
 
     A convolution is [channels, kernel, stride], followed by a ReLU. The defaults are those of Mnih et
-    al. (2015). Of what agents ask for, only a "layer" `normalization` reaches the convolutions.
+    al. (2015). A "layer" `normalization` also applies to the convolutions; other extra layers do not.
     """
 
+    @checked
     def __init__(
         self,
         inputs: int,
@@ -27,7 +39,11 @@ class CNN(nn.Module):
         copies: int | None = None,
         output_gain: float | None = None,
         images: Sequence[Image] = (),
-        convolutions: Sequence[Sequence[int]] = ((32, 8, 4), (64, 4, 2), (64, 3, 1)),
+        convolutions: Annotated[Sequence[Sequence[int]], _convolutions] = (
+            (32, 8, 4),
+            (64, 4, 2),
+            (64, 3, 1),
+        ),
         hidden: Sequence[int] = (512,),
         activation: str = "relu",
         normalization: str = "none",
@@ -37,12 +53,6 @@ class CNN(nn.Module):
         super().__init__()
         if not images:
             raise ConfigError("A convolutional network needs images, and the env shows none. Use net=mlp.")
-        if not isinstance(convolutions, (list, tuple)) or any(
-            not isinstance(layer, (list, tuple)) or len(layer) != 3 for layer in convolutions
-        ):
-            raise ArgumentError(
-                f"convolutions must be a list of [channels,kernel,stride], not {convolutions!r}."
-            )
         self._copies = copies
         self._sizes: list[int] = []  # They alternate: other features, an image, ...
         for start, shape in images:
@@ -70,7 +80,7 @@ class CNN(nn.Module):
 
 
 class _Tower(nn.Module):
-    """For [height, width], [..., height, width] or [..., height, width, colour].
+    """The convolutions of one image, [..., height, width] or [..., height, width, colour].
 
     Axes in front, such as a stack's frames, count as further channels.
     """
@@ -86,8 +96,7 @@ class _Tower(nn.Module):
         *stack, height, width, colours = shape if _has_colour_last(shape) else (*shape, 1)
         self._shape = (math.prod(stack), height, width, colours)
         channels, self.layers = math.prod(stack) * colours, nn.Sequential()
-        for layer in convolutions:
-            filters, kernel, stride = (checks.whole("convolutions", number) for number in layer)
+        for filters, kernel, stride in convolutions:
             if kernel > min(height, width):
                 raise ArgumentError(
                     f"convolutions has a kernel of {kernel} where an image of shape {shape} has shrunk to "
@@ -113,7 +122,7 @@ class _OverChannels(LayerNorm):
 
 
 def _has_colour_last(shape: tuple[int, ...]) -> bool:
-    """Two equal sides are the image's. Failing that, the colours are the last axis if it is the shortest."""
+    """Two equal adjacent axes are height and width. Otherwise colour is last if that axis is shortest."""
     if len(shape) < 3:
         return False
     first, middle, last = shape[-3:]

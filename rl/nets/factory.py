@@ -1,7 +1,6 @@
 """Any `nn.Module` of (inputs, outputs) as the network that agents ask for."""
 
 import inspect
-import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -9,23 +8,22 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from rl.core import checks
+from rl.core.checks import NotNegative, checked
 from rl.core.errors import ConfigError
 from rl.nets.cnn import CNN
 from rl.nets.mixing import mixes_rows
-from rl.nets.mlp import MLP, NORMALIZATIONS, Net
+from rl.nets.mlp import MLP, Dropout, Net, Normalization
 from rl.nets.preprocessor import Image
 
-LAYERS = {"normalization": "none", "dropout": 0, "noise": 0}  # With the values that ask for nothing.
+LAYERS = {"normalization": "none", "dropout": 0, "noise": 0}  # Each with the value that turns it off.
 
 
-def with_layers(net: Net, **asked: Any) -> Net:
-    """Its networks have the layers that `MLP` describes. Each comes from an agent's key of the same name."""
-    for name, value in asked.items():
-        if name == "normalization":
-            checks.one_of(name, value, NORMALIZATIONS)
-        else:
-            checks.number(name, value, 0, 0.99 if name == "dropout" else math.inf)
+@checked
+def with_layers(
+    net: Net, *, normalization: Normalization = "none", dropout: Dropout = 0, noise: NotNegative = 0
+) -> Net:
+    """`net` with the extra layers that `MLP` describes. Each argument is the agent's key of the same name."""
+    asked = {"normalization": normalization, "dropout": dropout, "noise": noise}
     return partial(net, **{name: value for name, value in asked.items() if value != LAYERS[name]})
 
 
@@ -33,7 +31,7 @@ class NetFactory:
     """What an agent gets as `net`. Its networks map [..., inputs] to [..., outputs].
 
     With `copies` they map to [copies, ..., outputs]. `make` is offered `copies`, `output_gain` and
-    `images` only if it takes them. `key` is where it stands in the config.
+    `images` only if it takes them. `key` is the config group, for error messages.
     """
 
     def __init__(self, make: Callable[..., Any], images: Sequence[Image] = (), key: str = "net") -> None:
@@ -60,14 +58,14 @@ class NetFactory:
                 f"The agent asks {self._key} {self._name} for {key}={asked[key]}, which it does not take. "
                 f"Give it that parameter, or build such layers into it and set agent.{key}={LAYERS[key]}."
             )
-        for key, own in getattr(self._make, "arguments", {}).items():
-            if key in LAYERS and asked.get(key, own) != own:
+        for key, value in getattr(self._make, "arguments", {}).items():
+            if key in LAYERS and asked.get(key, value) != value:
                 raise ConfigError(
-                    f"{self._key}.{key} is {own}, and the agent's {asked[key]}. Set agent.{key} instead."
+                    f"{self._key}.{key} is {value}, and the agent's {asked[key]}. Set agent.{key} instead."
                 )
         if "images" in self._named:
             keys["images"] = images
-        chosen = "output_gain" in getattr(self._make, "arguments", {})  # The config's goes before a hint.
+        chosen = "output_gain" in getattr(self._make, "arguments", {})  # The config overrides the agent.
         hints = {"copies": copies, "output_gain": None if chosen else output_gain}
         net = self._built(inputs, outputs, keys, {k: v for k, v in hints.items() if v is not None})
         if type(net) in (MLP, CNN) and getattr(self._make, "target", None) is type(net):
@@ -88,7 +86,7 @@ class NetFactory:
         named = {name: hint for name, hint in hints.items() if name in self._named}
         try:
             net = self._make(inputs, outputs, **keys, **(hints if self._takes_any else named))
-        except (TypeError, ConfigError) as error:  # It may pass its keys on to what lacks the hints.
+        except (TypeError, ConfigError) as error:  # Its **kwargs may go to a class that refuses the hints.
             if not any(name in str(error) for name in hints.keys() - named.keys()):
                 raise
             net = self._make(inputs, outputs, **keys, **named)
@@ -100,7 +98,7 @@ class NetFactory:
 
 
 class _Probe:
-    """Passes of made-up batches, which also give a lazy module its parameters."""
+    """Checks a network's output shape on dummy batches, which also initialises lazy modules."""
 
     def __init__(self, net: nn.Module, inputs: int, name: str) -> None:
         self._net, self._inputs, self._name = net, inputs, name
@@ -136,7 +134,7 @@ class _Probe:
 
 
 class _OverLeadingAxes:
-    """Stands in for a network's `forward`, which thus sees one batch axis and keeps its class and names."""
+    """Wraps a network's `forward` to flatten the leading axes. The network keeps its class and names."""
 
     def __init__(self, net: nn.Module, copies_inputs: bool, inputs: int, name: str) -> None:
         self.inputs, self.name = inputs, name
@@ -151,11 +149,11 @@ class _OverLeadingAxes:
 
 def refuse_mixed_rows(agent: nn.Module) -> None:
     for module in agent.modules():
-        if isinstance(own := vars(module).get("forward"), _OverLeadingAxes) and mixes_rows(
-            module, own.inputs
+        if isinstance(forward := vars(module).get("forward"), _OverLeadingAxes) and mixes_rows(
+            module, forward.inputs
         ):
             raise ConfigError(
-                f"{own.name} mixes the rows of a batch, which are unrelated samples: one row's outputs "
+                f"{forward.name} mixes the rows of a batch, which are unrelated samples: one row's outputs "
                 "change with the others. An LSTM, GRU or attention layer takes [batch, inputs] for one "
                 "sequence, and a softmax or mean needs dim=-1. For memory across steps, use agent.memory."
             )

@@ -3,11 +3,18 @@
 import itertools
 import math
 from collections.abc import Callable, Sequence
+from typing import Annotated, Any
 
 import torch
 from torch import Tensor, nn
 
 from rl.core import checks
+from rl.core.checks import (
+    NotNegative,
+    between,
+    checked,
+    choice,
+)
 from rl.core.errors import ArgumentError
 from rl.nets.layers import BatchRenorm, LayerNorm, WeightNoise
 
@@ -20,11 +27,21 @@ _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "elu": nn.functional.elu,
     "silu": nn.functional.silu,
 }
-NORMALIZATIONS = ("none", "layer", "batch")
+
+
+def _widths(name: str, value: Any) -> list[int]:
+    if not isinstance(value, (list, tuple)):
+        raise ArgumentError(f"{name} must be a list of widths, such as [64,64], not {value!r}.")
+    return [checks.whole(name, width) for width in value]
+
+
+Widths = Annotated[Sequence[int], _widths]
+Normalization = Annotated[str, choice("none", "layer", "batch")]
+Dropout = Annotated[float, between(0, 0.99)]
 
 
 class _Extras(nn.Module):
-    """What stands around one linear layer."""
+    """The normalisation, weight noise and dropout around one linear layer."""
 
     def __init__(
         self,
@@ -57,27 +74,26 @@ class MLP(nn.Module):
     [copies, ..., outputs]. With `output_gain` the weights start orthogonal and the biases at 0, as
     is usual for policy gradients; otherwise both start as in `nn.Linear`.
 
-    Some agents ask for more. `dropout` and a "layer" `normalization` come before each activation, and a
-    "batch" one before each linear layer. `noise` makes the layers noisy, and is the scale that it starts at.
+    `dropout` and a "layer" `normalization` come before each activation, and a
+    "batch" one before each linear layer. `noise` makes the layers noisy, and is their initial noise scale.
     """
 
+    @checked
     def __init__(
         self,
         inputs: int,
         outputs: int,
         copies: int | None = None,
         output_gain: float | None = None,
-        hidden: Sequence[int] = (64, 64),
-        activation: str = "tanh",
-        normalization: str = "none",
-        dropout: float = 0.0,
-        noise: float = 0.0,
+        hidden: Widths = (64, 64),
+        activation: Annotated[str, choice(*_ACTIVATIONS)] = "tanh",
+        normalization: Normalization = "none",
+        dropout: Dropout = 0.0,
+        noise: NotNegative = 0.0,
     ) -> None:
         super().__init__()
-        if not isinstance(hidden, (list, tuple)):
-            raise ArgumentError(f"hidden must be a list of widths, such as [64,64], not {hidden!r}.")
-        sizes = [inputs, *(checks.whole("hidden", width) for width in hidden), outputs]
-        self._activation = checks.one_of("activation", activation, _ACTIVATIONS)
+        sizes = [inputs, *hidden, outputs]
+        self._activation = activation
         self._copies = copies
         self.weights, self.biases = nn.ParameterList(), nn.ParameterList()
         for depth, (fan_in, fan_out) in enumerate(itertools.pairwise(sizes), 2):
@@ -92,8 +108,7 @@ class MLP(nn.Module):
             self.biases.append(bias if copies else bias[0, 0])
         # A plain list, since looking a parameter up in a module takes as long as a small matmul.
         self._layers = list(zip(self.biases, self.weights, strict=True))
-        self._plain = checks.one_of("normalization", normalization, NORMALIZATIONS) == "none"
-        self._plain &= not (checks.number("dropout", dropout, 0, 0.99) + checks.number("noise", noise, 0))
+        self._plain = normalization == "none" and not dropout and not noise
         if not self._plain:
             self.extras = nn.ModuleList(
                 _Extras(*pair, copies, depth < len(hidden), normalization, dropout, noise)

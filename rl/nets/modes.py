@@ -8,7 +8,7 @@ from functools import partial
 from torch import nn
 
 from rl.nets.layers import batch_norms as batch_norms
-from rl.nets.shipped import is_shipped as is_shipped
+from rl.system import authorship
 
 log = logging.getLogger(__name__)
 
@@ -39,7 +39,9 @@ class TrainingMode:
             self._first.append(path)
         children = module.named_children()
         inner = [self._find(child, f"{path}.{name}".lstrip("."), module.training) for name, child in children]
-        modeless = type(module) in (nn.ModuleList, nn.ParameterList) or is_shipped(type(module))
+        modeless = type(module) in (nn.ModuleList, nn.ParameterList) or authorship.is_shipped(
+            type(module).__module__
+        )
         modeless &= not getattr(module, "has_modes", False)
         if matters := any(inner) or not modeless:
             self._parts.setdefault(module, path)
@@ -125,3 +127,7 @@ def _in_training(module: nn.Module) -> list[nn.Module]:
     if not module.training:
         return []
     return [module, *(inner for child in module.children() for inner in _in_training(child))]
+
+
+def is_shipped(kind: type) -> bool:
+    return authorship.is_shipped(kind.__module__)

@@ -1,4 +1,8 @@
-"""Memory for a Q-network, which is replayed from stored states (Kapturowski et al., 2019)."""
+"""Recurrent memory: a GRU between a network and its last layer, reset at each episode's start.
+
+`Memory` serves the on-policy agents, and `Recurrent` the Q-networks. Both run over time through `unroll`.
+They compute the same cell, but differ in initialisation and rounding, and stored runs depend on both.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -12,16 +16,60 @@ from rl.core.rows import FINAL, Tensors, Windows
 from rl.nets.mlp import MLP, Net
 
 
+def unroll(
+    cell: Callable[[Tensor, Tensor], Tensor], inputs: Tensor, carry: Tensor, starts: Tensor, axis: int = 0
+) -> tuple[list[Tensor], list[Tensor]]:
+    """Runs `cell` along the time `axis`. Returns the carries that leave each step, and those that enter it.
+
+    The entering carry is zeroed where `starts` is set.
+    """
+    entering, leaving = [], []
+    for now, start in zip(inputs.unbind(axis), starts.unsqueeze(-1).unbind(axis), strict=True):
+        entering.append(carry.masked_fill(start, 0))
+        leaving.append(carry := cell(now, entering[-1]))
+    return leaving, entering
+
+
+class Memory(nn.Module):
+    """A GRU whose inputs and carry have `size` numbers, and a linear layer after it."""
+
+    def __init__(self, size: int, outputs: int, output_gain: float) -> None:
+        super().__init__()
+        self.cell = nn.GRUCell(size, size)
+        for parameter in self.cell.parameters():
+            (nn.init.orthogonal_ if parameter.ndim == 2 else nn.init.zeros_)(parameter)
+        self.head = MLP(size, outputs, output_gain=output_gain, hidden=[])
+
+    def empty(self, shape: tuple[int, ...]) -> Tensor:
+        return torch.zeros(*shape, self.cell.hidden_size, device=self.cell.weight_hh.device)
+
+    def step(self, inputs: Tensor, carry: Tensor) -> tuple[Tensor, Tensor]:
+        """Outputs and the next carry, for any leading axes."""
+        carry = self._next(inputs, carry)
+        return self.head.forward(carry), carry
+
+    def _next(self, inputs: Tensor, carry: Tensor) -> Tensor:
+        return self.cell.forward(inputs.flatten(0, -2), carry.flatten(0, -2)).view_as(carry)
+
+    def forward(
+        self, inputs: Tensor, carry: Tensor, starts: Tensor, axis: int
+    ) -> tuple[Tensor, list[Tensor]]:
+        """Outputs along the time `axis`, and the carry entering each step: empty where `starts` is set."""
+        leaving, entering = unroll(self._next, inputs, carry, starts, axis)
+        return self.head.forward(torch.stack(leaving, axis)), entering
+
+
 class Remembered(NamedTuple):
-    """A memory's state, in a type of its own, so that an observation's features cannot pass for one."""
+    """A recurrent state. The separate type lets `Recurrent` refuse an observation's features."""
 
     state: Tensor
 
 
 class Recurrent(nn.Module):
-    """`net`, a GRU of `size`, and a linear layer. `forward` is only that last layer.
+    """A Q-network of `net`, a GRU of `size`, and a linear layer. `forward` runs only the linear layer.
 
-    `each` may turn the network's parts into one for each agent.
+    It learns from stored states with a burn-in (Kapturowski et al., 2019). `each` wraps every part's factory,
+    which lets VDN build a copy for each agent.
     """
 
     def __init__(
@@ -30,7 +78,7 @@ class Recurrent(nn.Module):
         super().__init__()
         self.size, linear = size, each(partial(MLP, hidden=[]))
         self.body, self.head = each(net)(inputs, size), linear(size, outputs)
-        # A GRU's two products are apart, so that the first can take a whole window at once.
+        # The GRU's two matrix products are separate, so that the inputs' one can cover a whole window.
         self.from_inputs, self.from_carry = linear(size, 3 * size), linear(size, 3 * size)
 
     def forward(self, memory: Any) -> Tensor:
@@ -48,14 +96,16 @@ class Recurrent(nn.Module):
         return gates
 
     def step(self, gates: Tensor, carry: Tensor) -> Tensor:
-        """The next carry, as `nn.GRUCell` has it."""
-        (given, new), (own, kept) = (g.split(2 * self.size, -1) for g in (gates, self.from_carry(carry)))
-        reset, update = (given + own).sigmoid().chunk(2, -1)
-        candidate = torch.addcmul(new, reset, kept).tanh()
+        """The next carry, by the equations of `nn.GRUCell`."""
+        (x_gates, x_new), (h_gates, h_new) = (
+            g.split(2 * self.size, -1) for g in (gates, self.from_carry(carry))
+        )
+        reset, update = (x_gates + h_gates).sigmoid().chunk(2, -1)
+        candidate = torch.addcmul(x_new, reset, h_new).tanh()
         return torch.addcmul(candidate, update, carry - candidate)
 
     def replayed(self, windows: Windows, encoder: nn.Module, burn_in: int) -> Tensors:
-        """The state that leaves each row after the burn-in, as the field `memory`, and for `final` fields."""
+        """The state that leaves each row after the burn-in, as the fields `memory` and `final.memory`."""
         fields, features = windows.observations, encoder(windows.observations)
         carry, starts = fields["carry.q"][0], windows.starts.unsqueeze(-1)
         if burn_in:
@@ -63,13 +113,9 @@ class Recurrent(nn.Module):
                 for time, gates in enumerate(self.gates(features[:burn_in])):
                     after = self.step(gates, carry.masked_fill(starts[time], 0))
                     carry = after.where(windows.stored[time].unsqueeze(-1), carry)
-        leaving = []
-        for gates, start in zip(
-            self.gates(features[burn_in:]).unbind(), starts[burn_in:].unbind(), strict=True
-        ):
-            leaving.append(carry := self.step(gates, carry.masked_fill(start, 0)))
+        leaving, _ = unroll(self.step, self.gates(features[burn_in:]), carry, windows.starts[burn_in:])
         found = {"memory": torch.stack(leaving)}
-        if FINAL in fields:  # A last observation follows the row before its own.
+        if FINAL in fields:  # A final observation continues from the state of the previous row.
             finals = {
                 name.removeprefix(f"{FINAL}."): field[burn_in:]
                 for name, field in fields.items()
@@ -86,14 +132,14 @@ def memory_in(net: nn.Module) -> Recurrent | None:
 
 
 def sealed(fields: Tensors) -> Tensors:
-    """Notes on the memory which observations it has seen, for `refuse_changes`."""
+    """Records on the `memory` field which observations it was computed from, for `refuse_changes`."""
     if "memory" in fields:
         vars(fields["memory"])["seen"] = {n: f for n, f in fields.items() if n.startswith("observation")}
     return fields
 
 
 def refuse_changes(fields: Tensors) -> None:
-    """A loss that changes its observations would otherwise go on reading the memory of the old ones."""
+    """Raises if a loss has replaced the observations, since the memory still reflects the old ones."""
     seen = vars(fields["memory"]).get("seen") if "memory" in fields else None
     if seen is None or any(fields.get(name) is not field for name, field in seen.items()):
         raise ConfigError(

@@ -1,11 +1,18 @@
 """A residual network in the style of SimBa (Lee et al., 2025)."""
 
 from functools import partial
+from typing import Annotated
 
 from torch import Tensor, nn
 
-from rl.core import checks
+from rl.core.checks import (
+    Count,
+    NotNegative,
+    checked,
+    choice,
+)
 from rl.nets.layers import BatchRenorm, NoisyLinear
+from rl.nets.mlp import Dropout
 
 
 class Residual(nn.Module):
@@ -14,25 +21,23 @@ class Residual(nn.Module):
     Its norms are LayerNorms unless `normalization` is "batch". `dropout` is inside the blocks.
     """
 
+    @checked
     def __init__(
         self,
         inputs: int,
         outputs: int,
         output_gain: float | None = None,
-        width: int = 128,
-        blocks: int = 1,
-        normalization: str = "layer",
-        dropout: float = 0.0,
-        noise: float = 0.0,
+        width: Count = 128,
+        blocks: Count = 1,
+        normalization: Annotated[str, choice("layer", "batch")] = "layer",
+        dropout: Dropout = 0.0,
+        noise: NotNegative = 0.0,
     ) -> None:
         super().__init__()
-        width, dropout = checks.whole("width", width), checks.number("dropout", dropout, 0, 0.99)
-        norm = {"layer": nn.LayerNorm, "batch": BatchRenorm}[
-            checks.one_of("normalization", normalization, ("layer", "batch"))
-        ]
-        linear = partial(NoisyLinear, scale=noise) if checks.number("noise", noise, 0) else nn.Linear
+        norm = nn.LayerNorm if normalization == "layer" else BatchRenorm
+        linear = partial(NoisyLinear, scale=noise) if noise else nn.Linear
         self.embedding, self.blocks = linear(inputs, width), nn.ModuleList()
-        for _ in range(checks.whole("blocks", blocks)):
+        for _ in range(blocks):
             wide, narrow = linear(width, 4 * width), linear(4 * width, width)
             self.blocks.append(nn.Sequential(norm(width), wide, nn.ReLU(), nn.Dropout(dropout), narrow))
             for layer in (wide, narrow):

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from rl.core.errors import ConfigError
-from rl.nets.shipped import is_shipped
+from rl.system.authorship import is_shipped
 
 
 class Target(nn.Module):
@@ -53,7 +53,7 @@ class Target(nn.Module):
 
 def _has_settings(module: nn.Module) -> bool:
     fixed = (nn.ParameterList, nn.ModuleList, nn.Sequential, nn.Linear, nn.Conv2d, nn.ReLU, nn.LayerNorm)
-    return not is_shipped(type(module)) and type(module) not in fixed
+    return not is_shipped(type(module).__module__) and type(module) not in fixed
 
 
 def _follow_tensor(own: nn.Module, name: str, value: Tensor) -> None:

@@ -1,7 +1,6 @@
 """Numbers that change over a run."""
 
 import math
-from functools import partial
 
 import numpy as np
 import torch
@@ -18,12 +17,12 @@ _SHAPES = {
 
 
 class Schedule(nn.Module):
-    """Runs from `start` to 0, or stays. It is a tensor, so that a compiled step reads it as it is."""
+    """A value that is constant or falls from `start` to 0. As a tensor, it can change under `compile`."""
 
     value: Tensor
 
     def __init__(self, name: str, start: float, shape: str) -> None:
-        """`name` and `name_schedule` are the settings that errors speak of."""
+        """`name` and `name_schedule` are the config keys that error messages name."""
         super().__init__()
         self._name, self.start = name, checks.positive(name, start)
         self._shape = checks.one_of(f"{name}_schedule", shape, _SHAPES)
@@ -31,18 +30,16 @@ class Schedule(nn.Module):
 
     @staticmethod
     def keys_of(*schedules: "Schedule") -> dict[str, Key]:
-        """The two keys that these schedules share."""
+        """The changeable keys NAME and NAME_schedule, which set all of these schedules. NAME may become 0."""
         name = schedules[0]._name
         return {
-            name: Key(checks.not_negative, [(each, "level") for each in schedules]),
-            f"{name}_schedule": Key(
-                partial(checks.one_of, choices=_SHAPES), [(each, "_shape") for each in schedules]
-            ),
+            name: Key([(each, "level") for each in schedules], checks.not_negative),
+            f"{name}_schedule": Key([(each, "_shape") for each in schedules], checks.choice(*_SHAPES)),
         }
 
     @property
     def level(self) -> float:
-        """`start`. A constant schedule takes a new one at once, and another in the next round."""
+        """The same as `start`, but setting it changes a constant schedule's value at once."""
         return self.start
 
     @level.setter
@@ -52,14 +49,14 @@ class Schedule(nn.Module):
             self.set(0.0)
 
     def set(self, done: float) -> None:
-        """Once a round. `start` may have been changed since."""
+        """Sets the value for the share `done` of the run. Agents call this once a round."""
         value = self._buffers["value"]  # A tenth of the time that `self.value` takes.
         assert value is not None
         set_to(value, float(np.float32(self.start * _SHAPES[self._shape](min(done, 1.0)))))
 
 
 def set_to(tensor: Tensor, number: float) -> None:
-    """`fill_` for one element. On a CPU, seeing that it has that value already is much faster."""
+    """`fill_` for one element. On a CPU it skips an unchanged value, since reading is much faster."""
     if not tensor.is_cpu or tensor.item() != number:
         tensor.fill_(number)
 

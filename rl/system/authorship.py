@@ -9,15 +9,16 @@ from pathlib import Path
 _CONTENTS = {
     "rl": "accel agents buffers compile config core envs evaluate export loggers nets ops report runs "
     "state study system train training vec",
-    "rl.agents": "a2c assessment critic crossq discrete_sac distributional dqn droq epochs epsilon_greedy "
-    "maddpg off_policy on_policy ppo pqn qmix qrdqn rainbow sac separate td3 td7 tqc vdn",
+    "rl.agents": "a2c assessment bounded_policy critic crossq discrete_sac distributional dqn droq "
+    "embedded_policy epochs epsilon_greedy maddpg off_policy on_policy ppo pqn qmix qrdqn rainbow sac "
+    "separate td3 td7 tqc update_schedule vdn",
     "rl.buffers": "frames hindsight kernels memory prioritized ring sum_trees uniform",
     "rl.envs": "atari batched bit_flipping checks classic config_wrappers dilemmas dmc foraging goals "
     "gridworld gym highway lbf minatar minigrid mpe point_maze smarts smarts_process spread team_wrappers "
     "teams two_step unbatched vizdoom wrapper_stack wrappers",
-    "rl.nets": "actions cnn embeddings encoder factory layers memory mixing mlp modes normalizers "
+    "rl.nets": "actions cnn embeddings factory layers mixing mlp modes normalizers "
     "preprocessor recurrent residual target teams",
-    "rl.ops": "distributional distributions losses returns schedules windows",
+    "rl.ops": "distributional distributions losses returns schedules teams windows",
 }
 SHIPPED = {package: frozenset(names.split()) for package, names in _CONTENTS.items()}
 
