@@ -14,7 +14,7 @@ if TYPE_CHECKING:  # At run time the functions import these, since env processes
     from rl.training.fitting import Result
 
 __all__ = ["Callback", "fit", "load_policy"]
-__version__ = "0.2.0"
+from rl.core.version import __version__ as __version__
 
 
 def fit(

@@ -15,8 +15,10 @@ def flatten(
 
     With `objects`, any other object is allowed, and the signature has its id.
     """
-    signature.append(len(value))
+    signature += type(value), len(value)
     if isinstance(value, dict):
+        if type(value) is not dict:
+            raise Untraceable(f"it takes or returns a {type(value).__name__}, and not a plain dict")
         signature += value
         value = value.values()
     for item in value:

@@ -42,7 +42,7 @@ def _module(trace: Trace, draws_are_inputs: bool) -> tuple[fx.GraphModule, list[
             size = trace.sizes[view.storage] // view.dtype.itemsize
             given.append(tensor_at(View(*key, (size,), (1,), 0), trace.state[view.storage]))
             nodes[key] = graph.placeholder(f"state_{len(given)}")
-    for generator in leaves([call.kwargs for call in calls], torch.Generator):
+    for generator in leaves([(call.args, call.kwargs) for call in calls], torch.Generator):
         if generator not in nodes:
             given.append(generator)
             nodes[generator] = graph.placeholder(f"generator_{len(given)}")

@@ -11,7 +11,7 @@ from rl.compile import cuda, torch_internals
 from rl.compile.arguments import rebuilt
 from rl.compile.cpp.program import Program
 from rl.compile.cpp.transfer import Transfer
-from rl.compile.recorder import Recorder, is_draw, leaves
+from rl.compile.recorder import Recorder, is_draw
 from rl.compile.trace import GuardedTrace
 from rl.compile.tracing import Backend, Untraceable, cause_of
 from rl.compile.variables import Variable, reader
@@ -61,7 +61,7 @@ class Graph:
     def _build(self, recorder: Recorder, iterations: int) -> None:
         trace, backend = recorder.trace, self._backend
         self._program: Program | None = None
-        self.generators = list(leaves([call.kwargs for call in trace.calls], torch.Generator))
+        self.generators = trace.generators()
         if backend.capture and cuda.holds(trace.devices):
             try:
                 run: Callable[[], list[Tensor]] = cuda.runner(trace, backend.compiles)

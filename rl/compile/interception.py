@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from rl.compile.recorder import Recorder, leaves, tags_of
@@ -34,14 +35,15 @@ _ELEMENTWISE |= {f"{side}{name}" for side in "ri" for name in ("add", "sub", "mu
 class Functions(TorchFunctionMode):
     """Sees each call of a torch function, as the step's Python code makes it."""
 
-    def __init__(self, variables: Variables, recorder: Recorder) -> None:
+    def __init__(self, variables: Variables | None, recorder: Recorder) -> None:
+        """Without `variables`, a changing number is refused."""
         super().__init__()
         self._variables, self._recorder = variables, recorder
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         args, kwargs, integers = self._prepared(function, args, kwargs or {})
         calls = len(self._recorder.trace.calls)
-        result = function(*args, **kwargs)
+        result = (_one_hot if function is functional.one_hot else function)(*args, **kwargs)
         if integers:
             self._refuse_read_in_place(function, integers, calls)
         return result
@@ -64,14 +66,15 @@ class Functions(TorchFunctionMode):
             raise Untraceable("it reads tensors' values in Python, to make a tensor of a list of them")
         if variables := [value for value in values if type(value) is Variable]:
             tensors = [value for value in values if isinstance(value, Tensor)]
-            if name.strip("_") not in _ELEMENTWISE or not tensors or "alpha" in kwargs:
+            uses = self._variables
+            if uses is None or name.strip("_") not in _ELEMENTWISE or not tensors or "alpha" in kwargs:
                 variables[0].refuse()
             like = next((tensor for tensor in tensors if tensor.is_floating_point()), tensors[0])
 
             def replaced(value: Any) -> Any:
                 if type(value) in (int, float):  # Torch has no mixed forms, such as clamp(tensor, number).
                     return like.new_full((), value, dtype=dtype_with(value, like))
-                return self._variables.tensor(value, like) if type(value) is Variable else value
+                return uses.tensor(value, like) if type(value) is Variable else value
 
             args, kwargs = tuple(map(replaced, args)), {key: replaced(v) for key, v in kwargs.items()}
         if name == "to" or name.endswith("_as"):  # These take only the dtype or shape of a second tensor.
@@ -84,6 +87,13 @@ class Functions(TorchFunctionMode):
         used = {view.storage for call in calls for view in leaves((call.args, call.kwargs))}
         if calls and any(self._recorder.storage(tensor) not in used for tensor in integers):
             raise Untraceable(f"it reads a tensor's values in Python (through {function.__name__})")
+
+
+def _one_hot(input: Tensor, num_classes: int = -1) -> Tensor:
+    """Torch's own reads the values in Python, to check their range. Scattering checks that too."""
+    if num_classes < 0:
+        return functional.one_hot(input)
+    return input.new_zeros(*input.shape, num_classes).scatter_(-1, input.unsqueeze(-1), 1)
 
 
 def _lists_tensors(value: Any, inside: bool = False) -> bool:

@@ -56,7 +56,6 @@ class Reads:
         self._on_number = on_number
         self._lasting: dict[int, tuple[Any, str]] = {}  # Each with its path.
         self._paths: set[str] = set()  # Of the numbers.
-        self._namespaces: dict[int, Contents] = {}  # Objects' attributes before the step, to set them back.
         self._entered: set[Any] = set()
         self._special_methods: dict[type, dict[Any, list[str]]] = {}  # The names of each function.
         self.settings, self.kernel_choices = (
@@ -150,10 +149,7 @@ class Reads:
         if type(descriptor) not in _MEMBERS:
             raise Untraceable(f"{type(owner).__name__} has a __dict__ of its own making")
         path = self._lasting[id(owner)][1]
-        namespace = self._read(Member, owner, descriptor, f"{path}.__dict__", whole=False)
-        if id(namespace) not in self._namespaces:
-            self._namespaces[id(namespace)] = Contents(namespace, None, path)
-        return namespace
+        return self._read(Member, owner, descriptor, f"{path}.__dict__", whole=False)
 
     def _read_class(self, kind: type, name: str) -> Any:
         path = f"{kind.__name__}.{name}"
@@ -292,11 +288,11 @@ class Reads:
                     slot.get() is self.variables[slot] if slot in self.variables else slot.matches(slot.get())
                 )
             ]
-            # An object's other attributes too, which a `finally` may have set after the trace was given up.
-            put_all([(slot, slot.value) for slot in (*self._namespaces.values(), *slots)])
+            put_all([(slot, slot.value) for slot in slots])
         return changed[0] if changed else None
 
 
 def _has_own_state(kind: type) -> bool:
-    """A subclass of a constant, such as an enum of strings."""
-    return issubclass(kind, (str, bytes, complex)) and class_attribute(kind, "__dict__") is not ABSENT
+    """A subclass of a constant, such as an enum of strings, or a row of a structured array."""
+    has_attributes = class_attribute(kind, "__dict__") is not ABSENT
+    return kind is np.void or (issubclass(kind, (str, bytes, complex)) and has_attributes)

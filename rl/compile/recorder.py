@@ -53,6 +53,9 @@ class Trace:
     written: set[int] = field(default_factory=set)  # The storages in `state` that the step changes.
     devices: set[torch.device] = field(default_factory=set)
 
+    def generators(self) -> list[torch.Generator]:
+        return list(leaves([(call.args, call.kwargs) for call in self.calls], torch.Generator))
+
 
 def mapped(value: Any, kind: Any, function: Callable[[Any], Any]) -> Any:
     """A call's arguments or result, with each `kind` in it replaced."""
@@ -121,6 +124,7 @@ class Recorder:
         self._results: _ByIdentity[View] = _ByIdentity()
         self._storages: _ByIdentity[int] = _ByIdentity()
         self._count = 0
+        self.is_in_operation = False  # It stays set if torch raises.
         self._borrowed: set[int] = set()  # The storages that are copies of NumPy arrays.
         self._undoing: list[Callable[[], Any]] = []
 
@@ -134,13 +138,15 @@ class Recorder:
         seen = mapped(args, Tensor, self.view), mapped(kwargs, Tensor, self.view)
         written = torch_internals.written_arguments(operation, args, kwargs)
         before = [self._keep(tensor, operation, args) for tensor in written]
-        if generator := kwargs.get("generator"):
-            stream = generator.get_state()
-            self._undoing.append(lambda: generator.set_state(stream))
+        if "nondeterministic_seeded" in tags_of(operation):
+            for generator in leaves((args, kwargs), torch.Generator):
+                self._undoing.append(functools.partial(generator.set_state, generator.get_state()))
         if operation.namespace == "manyfold":  # A sum over the ranks, which need not all be tracing now.
             result = args[0].clone(memory_format=torch.contiguous_format)
         elif operation.namespace == "aten":
+            self.is_in_operation = True
             result = operation(*args, **kwargs)
+            self.is_in_operation = False
         else:
             raise Untraceable(f"it calls the operator {operation}, whose code a trace cannot see")
         if isinstance(result, (int, float)) and operation is not aten.is_same_size.default:

@@ -45,7 +45,7 @@ class Recording:
         finally:
             self.recorder.undo()
 
-    def difference(self, fresh: "Recording") -> tuple[int | None, str] | None:
+    def difference(self, fresh: "Recording", is_cut_short: bool = False) -> tuple[int | None, str] | None:
         """The first difference of `fresh`: the index of the operation, if it is one, and a description."""
         old, new = self.trace, fresh.trace
         constants = {
@@ -58,6 +58,8 @@ class Recording:
                 return place, f"it has {_described(now)} where it had {_described(before)}"
             if constants and any(view.storage in constants for view in leaves((now.args, now.kwargs))):
                 return place, "it makes a tensor of other numbers than before"
+        if is_cut_short and len(new.calls) < len(old.calls):
+            return None
         if len(old.calls) != len(new.calls):
             return None, f"it has {len(new.calls)} operations where it had {len(old.calls)}"
         for before, now in zip(self._formulas(), fresh._formulas(), strict=False):

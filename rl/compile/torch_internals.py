@@ -21,6 +21,8 @@ TENSOR_CLASSES = (_C.TensorBase, _C._TensorMeta)
 gradient_hooks = operator.attrgetter("_backward_hooks")
 CONSTANTS = (_C._ImperativeEngine, torch._ops.OpOverload, torch._ops.OpOverloadPacket)
 TEMPORARY_CLASSES = (_C._FunctionBase, _C.DisableTorchFunction, _C.DisableTorchFunctionSubclass)
+CUSTOM_BACKWARD = torch.autograd.function.BackwardCFunction.apply.__code__
+push_mode, pop_mode = _C._push_on_torch_function_stack, _C._pop_torch_function_stack
 DISPATCHER = (
     torch._ops,
     torch._library.simple_registry,
@@ -95,6 +97,8 @@ def settings() -> tuple[list[Any], list[Any]]:
         (_C.get_default_dtype, torch.set_default_dtype, "the default dtype"),
         (_C._len_torch_function_stack, None, "a TorchFunctionMode"),
         (is_autocasting, None, "autocast"),
+        (torch.is_inference_mode_enabled, None, "inference mode"),
+        (torch.is_anomaly_enabled, torch.set_anomaly_enabled, "anomaly detection"),
     ], [
         (lambda: tuple(torch.overrides._get_current_function_mode_stack()), _set_function_modes, "the modes"),
         (_C._get_mkldnn_enabled, _C._set_mkldnn_enabled, "oneDNN"),

@@ -11,6 +11,7 @@ from torch import Tensor
 from rl.compile import torch_internals
 from rl.compile.arguments import flatten, rebuilt
 from rl.compile.guards import Guard
+from rl.compile.interception import Functions
 from rl.compile.reads import Reads
 from rl.compile.recording import Recording, callers_line
 from rl.compile.slots import Slot, put_all
@@ -18,6 +19,7 @@ from rl.compile.tracing import BRANCH, Retrace, Untraceable, cause_of, tracing
 from rl.compile.variables import Variable, Variables, formula_of
 from rl.compile.watcher import Watcher
 from rl.state.random_streams import global_streams_kept
+from rl.state.rollback import Rollback
 
 
 class GuardedTrace:
@@ -44,6 +46,7 @@ class GuardedTrace:
             except Retrace as request:
                 request.prepare()
         self._conditions = self.recording.variables.conditions
+        self._refuse_shared_memory(tensors)
 
     def _record(self) -> Recording:
         """Runs the step under the watcher, and builds the guard from what the step has read."""
@@ -52,15 +55,19 @@ class GuardedTrace:
         reads = Reads(lambda *found: self._number_or_variable(recording.variables, *found))
         watcher = Watcher(reads)
         recording = Recording(watcher.refuse_if_caught)
+        before = Rollback(self._step, *_objects(self._arguments))
         with _tracing():
             try:
                 reads.take(self._step, "self")
                 reads.take(tuple(_objects(self._arguments)), "its argument")
                 numbers = [self._argument(recording.variables, place) for place in range(len(self._numbers))]
-                recording.record(watcher.watched(self._step), self._arguments, self.inputs, numbers)
-            finally:
-                changed = reads.undo()
-        if changed:
+                watched = watcher.watched(self._step, Functions(None, recording.recorder))
+                recording.record(watched, self._arguments, self.inputs, numbers)
+            except BaseException:
+                reads.undo()
+                before.restore()  # After a refusal, `finally` blocks run with nothing watching them.
+                raise
+        if changed := reads.undo():
             raise Untraceable(f"it changes {changed} in Python")
         self._guard, self._slots = Guard(reads.guarded_slots()), reads.all_slots()
         self._unguarded_slots = [*reads.kernel_choices, *reads.variables]
@@ -68,6 +75,23 @@ class GuardedTrace:
         self._variable_arguments = [type(number) is Variable and formula_of(number) for number in numbers]
         vars(reads).clear()  # A reference cycle would otherwise keep all that the step has read alive.
         return recording
+
+    def _refuse_shared_memory(self, arguments: list[Tensor]) -> None:
+        """A graph works on copies of its arguments, and takes different storages for different memory."""
+        recorder, trace = self.recording.recorder, self.recording.trace
+        originals = {
+            recorder.storage(copy): given for copy, given in zip(self.inputs, arguments, strict=True)
+        }
+        spans = {
+            place: _span(originals.get(place, tensor), place in originals)
+            for place, tensor in trace.state.items()
+        }
+        for written in trace.written:
+            start, end = spans[written]
+            if any(
+                max(start, span[0]) < min(end, span[1]) for place, span in spans.items() if place != written
+            ):
+                raise Untraceable("it writes to memory that it also reaches through another tensor")
 
     def _argument(self, variables: Variables, place: int) -> Any:
         number, path = self._numbers[place], f"its argument number {place + 1}"
@@ -128,6 +152,8 @@ class GuardedTrace:
             with _tracing():
                 fresh.record(self._step, self._arguments, self.inputs, numbers)
         except (Exception, Untraceable) as error:
+            if fresh.recorder.is_in_operation:  # The last call's inputs may not suit the present state.
+                return self.recording.difference(fresh, is_cut_short=True)
             return None, f"recording it again has failed ({cause_of(error)})"
         finally:
             put_back()
@@ -138,6 +164,14 @@ class GuardedTrace:
         self._conditions.clear()
         self.recording.variables.fills.clear()
         vars(self).clear()
+
+
+def _span(tensor: Tensor, elements_only: bool) -> tuple[int, int]:
+    """The first address and the one past the last: of the tensor's elements, or of its whole storage."""
+    if not elements_only:
+        return (start := tensor.untyped_storage().data_ptr()), start + tensor.untyped_storage().nbytes()
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.itemsize * bool(tensor.numel())
 
 
 def _objects(value: Any) -> list[Any]:

@@ -19,6 +19,7 @@ from rl.compile.tracing import Untraceable
 
 _ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow")
 _COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
+_NARROW = (torch.uint8, torch.int8, torch.int16, torch.int32)
 _REFUSED = "float int index complex round floor ceil trunc hash format str repr array invert copy deepcopy"
 _REFUSED_OPERATORS = ("and", "or", "xor", "lshift", "rshift", "divmod")
 
@@ -42,6 +43,10 @@ class Variables:
 
     def tensor(self, variable: "Variable", like: Tensor) -> Tensor:
         read = variable._read
+        if (like.dtype.itemsize < 4 and like.is_floating_point()) or (
+            not like.ndim and like.dtype in _NARROW
+        ):
+            variable.refuse()  # As a tensor, it would be promoted to another dtype.
         value = scratch((), dtype_with(read(), like), like.device, read())
         self.fills.append(lambda: value.fill_(read()))
         self.formulas.append(variable._formula)

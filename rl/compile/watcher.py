@@ -3,6 +3,7 @@
 import abc
 import contextlib
 import gc
+import importlib
 import inspect
 import signal
 import sys
@@ -47,12 +48,14 @@ _REFUSED = {"LOAD_NAME", "LOAD_BUILD_CLASS", "MATCH_CLASS", "LOAD_CLASSDEREF", "
 _NEVER_BY_VALUE = {"TypeError", "AttributeError", "KeyError", "StopIteration", "NotImplementedError"}
 _NEVER_BY_VALUE |= {"ImportError", "ModuleNotFoundError"}
 _CALL = "PRECALL" if sys.version_info < (3, 12) else "CALL"
+_tried_imports: set[str] = set()
 _TAKE_A_CLASS = (isinstance, issubclass)
 
 
 class Watcher:
     def __init__(self, reads: Reads) -> None:
         self._reads = reads
+        self._backward_mode: Any = None
         self._made: set[int] = set()  # The code of the functions that the step has defined.
         self._muted = False
         self._skipped = {id(function.__code__) for function in _CACHING} | _signal_handlers()
@@ -62,6 +65,7 @@ class Watcher:
             "STORE_GLOBAL": self._store_global,
             "DELETE_GLOBAL": self._store_global,
             "LOAD_SUPER_ATTR": self._load_super,
+            "COMPARE_OP": self._compare,
             "MAKE_FUNCTION": self._make_function,
             "CALL_FUNCTION_EX": self._call_unpacked,
             **dict.fromkeys(("LOAD_ATTR", "LOAD_METHOD", "IMPORT_FROM"), self._load_attribute),
@@ -70,7 +74,9 @@ class Watcher:
             **dict.fromkeys(_REFUSED, self._refuse),
         }
 
-    def watched(self, step: Any) -> Any:
+    def watched(self, step: Any, backward_mode: Any) -> Any:
+        """Torch turns function modes off in a custom backward pass, so `backward_mode` is used there."""
+        self._backward_mode = backward_mode
         return lambda *args, **kwargs: self._run(step, args, kwargs)
 
     def _run(self, step: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -85,7 +91,7 @@ class Watcher:
             result = step(*args, **kwargs)
             if sys.gettrace() != self._on_call:
                 raise Untraceable("a part of it could not be followed")
-            if len(sys.modules) > modules:  # What an import computes is no part of later calls.
+            if len(sys.modules) > modules:  # A module has loaded a part lazily. Later calls will not.
                 raise Retrace(lambda: None)
             return result
         finally:
@@ -99,6 +105,8 @@ class Watcher:
         if self._muted or code is _CALLS_THE_STEP or frame.f_globals is _TO_A_MODE:
             return None
         frame.f_trace_lines = False
+        if code is _IMPORTS["_find_and_load"].__code__:
+            _import_outside_the_trace(*bytecode.values(frame, 0, 1))
         if id(frame.f_globals) in _TRACER or id(code) in self._skipped:
             self._muted = True
             return self._unmute
@@ -117,13 +125,18 @@ class Watcher:
         if code.co_exceptiontable and frame.f_globals is not vars(contextlib) and _catches_all(table):
             raise Untraceable(f"{code.co_qualname} catches every exception")  # So it would catch a refusal.
 
+        if code is torch_internals.CUSTOM_BACKWARD:
+            torch_internals.push_mode(self._backward_mode)
+
         def on_event(frame: types.FrameType, event: str, argument: Any) -> Any:
-            if event == "exception" and argument[0] is Untraceable:
+            if event == "exception" and argument[0] in (Untraceable, Retrace):
                 sys.settrace(None)  # Or a second refusal could cut short the code that cleans up.
             elif event == "opcode":
                 self._last, instruction = frame, table[frame.f_lasti]
                 if handler := handlers.get(instruction.name):
                     handler(frame, instruction)
+            elif event == "return" and code is torch_internals.CUSTOM_BACKWARD:
+                torch_internals.pop_mode()
             elif event == "return" and self._last is not frame and _returns(table, frame):
                 raise Untraceable(f"Python did not report the instructions of {code.co_qualname}")
             return frame.f_trace
@@ -143,6 +156,11 @@ class Watcher:
 
     def _refuse(self, frame: types.FrameType, instruction: Instruction) -> None:
         raise Untraceable(f"{frame.f_code.co_qualname} defines a class, or matches against one")
+
+    def _compare(self, frame: types.FrameType, instruction: Instruction) -> None:
+        for operand in _operands(frame, instruction, 2):
+            if type(operand) is types.SimpleNamespace:  # It compares its attributes in compiled code.
+                self._attribute(operand, "__dict__")
 
     def _make_function(self, frame: types.FrameType, instruction: Instruction) -> None:
         self._made.add(id(_operands(frame, instruction, 1)[0]))
@@ -205,6 +223,18 @@ class Watcher:
                 if instruction.caught - _NEVER_BY_VALUE or any(map(_may_swallow, exits)):
                     raise Untraceable(f"{frame.f_code.co_qualname} catches errors that depend on values")
             frame = frame.f_back
+
+
+def _import_outside_the_trace(name: str) -> None:
+    """A module's code runs once, so it must be neither undone nor cut short."""
+
+    def load() -> None:
+        with contextlib.suppress(ImportError):  # The step raises it again.
+            importlib.import_module(name)
+
+    if name not in sys.modules and name not in _tried_imports:
+        _tried_imports.add(name)
+        raise Retrace(load)
 
 
 def _signal_handlers() -> set[int]:

@@ -8,7 +8,7 @@ class Interpreted:
 
     def __init__(self, trace, inductor=False):
         before = [(tensor, tensor.untyped_storage().clone()) for tensor in trace.state.values()]
-        streams = [(g, g.get_state()) for call in trace.calls if (g := call.kwargs.get("generator"))]
+        streams = [(g, g.get_state()) for g in trace.generators()]
         self._run = cuda.runner(trace, inductor)
         self.outputs = [output.clone() for output in self._run()]
         for tensor, values in before:

@@ -9,6 +9,7 @@ import random
 import signal
 import time
 import types
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -317,3 +318,80 @@ def test_a_signal_that_comes_while_a_step_is_traced_is_heard_and_is_no_part_of_i
     finally:
         signal.signal(signal.SIGTERM, before)
     assert (heard, [own["eager"] for own in accelerator.histories.values()]) == ([15], [None])
+
+
+def drawing():
+    generator = torch.Generator().manual_seed(0)
+    return lambda x: torch.poisson(x.abs() * 9, generator)
+
+
+def reading_in_backward():
+    class Filtered(torch.autograd.Function):
+        @staticmethod
+        def forward(context, values):
+            return values.clone()
+
+        @staticmethod
+        def backward(context, gradient):
+            return gradient * torch.tensor([gradient.norm()])
+
+    weight = torch.ones(3, requires_grad=True)
+    return lambda x: torch.autograd.grad((Filtered.apply(weight) * x).sum(), weight)[0]
+
+
+def counting_on_the_way_out():
+    holder = types.SimpleNamespace(calls=[])
+
+    def step(x):
+        try:
+            return x * x.sum().item() * len(holder.calls)
+        finally:
+            holder.calls.append(1)
+
+    return step
+
+
+def walking_a_table():
+    table, place = torch.arange(6.0), torch.zeros(1, dtype=torch.long)
+    return lambda x: (x * table[place], place.add_(1))[0]
+
+
+def writing_under_an_array():
+    table = torch.ones(3)
+    array = table.numpy()
+    return lambda x: (table.mul_(-1), x * torch.from_numpy(array), table.mul_(-1))[1]
+
+
+ONE_OFFS = [drawing, reading_in_backward, counting_on_the_way_out, walking_a_table, writing_under_an_array]
+ONE_OFFS += (
+    lambda: lambda x: collections.Counter(x=x.neg()),
+    lambda: lambda x: functional.one_hot(x.argsort(), 4),
+)
+
+
+@pytest.mark.parametrize("make", ONE_OFFS)
+def test_a_step_with_effects_of_its_own_has_each_once(make):
+    results = []
+    for wrap in (Accelerator(), Accelerator(compiles=True)):
+        step, _ = wrap(make()), torch.manual_seed(0)
+        results.append([step(torch.randn(3)) for _ in range(6)])
+        wrap.check()
+    torch.testing.assert_close(*results)
+    assert type(results[0][0]) is type(results[1][0])
+
+
+def test_a_module_that_a_step_imports_runs_once(monkeypatch):
+    Path("counted_import.py").write_text("open('runs', 'a').write('x')\nSCALE = 2\n")
+    monkeypatch.syspath_prepend(Path.cwd())
+
+    def step(x):
+        import counted_import
+
+        return x * counted_import.SCALE
+
+    accelerator = Accelerator(compiles=True)
+    assert accelerator(step)(torch.ones(())) == 2
+    assert (Path("runs").read_text(), [own["eager"] for own in accelerator.histories.values()]) == (
+        "x",
+        [None],
+    )
