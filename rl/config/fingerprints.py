@@ -1,9 +1,11 @@
-"""A description of a Python object that is equal for equal objects, in any process.
+"""Fingerprints of the objects given to `rl.fit`, by which a report tells whether two runs are one variant.
 
-It follows all that could change what the object does: its code, defaults, closure, the globals that it reads,
-and its own and its class's attributes. Installed code is known by its name.
+A fingerprint covers all that could change what an object does: its code, defaults and closure, the global
+variables that it reads, and its instance and class attributes. Installed code is identified by its name.
+Equal objects have equal fingerprints in any process. Nothing can be restored from a fingerprint.
 """
 
+import collections
 import contextlib
 import copyreg
 import dis
@@ -12,7 +14,6 @@ import hashlib
 import os
 import re
 import sys
-import sysconfig
 import types
 from collections.abc import Iterator
 from pathlib import Path, PurePath
@@ -21,18 +22,22 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rl.config.secrets import scrubbed_text
+from rl.state.introspection import closure, members, names_used, nested_code
+from rl.system.authorship import is_shipped, is_users
 
-_MOST_LEVELS, _MOST_PARTS = 4, 32  # Past these, one hash stands for a value's parts.
+_MOST_LEVELS, _MOST_PARTS = 4, 32  # A deeper or wider value is written as one hash.
 _READABLE = re.compile(r"[A-Za-z_]{1,16}|[\w/.:-]{1,40}-v\d+")  # Any other text could be a credential.
 _VARIABLE_READS = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF")
-_ALWAYS_THERE = ("gymnasium.", "__main__:")
+_ALWAYS_REGISTERED = ("gymnasium.", "__main__:")  # Entry points whose ids need no import.
 _CALLS = ("KW_NAMES", "PRECALL", "CALL", "CALL_KW")
+_ATTRIBUTE_READS = ("LOAD_ATTR", "LOAD_METHOD")
+_CONTAINERS = (list, dict, set, collections.deque, np.ndarray)
 
 
 class _Node(NamedTuple):
     text: str
     parts: dict[str, "_Node"]
-    digest: str  # Of both.
+    digest: str  # Covers the text and the parts.
 
 
 def _digest(data: Any) -> str:
@@ -64,23 +69,10 @@ def _flat(node: _Node, path: str, levels: int) -> Iterator[tuple[str, str]]:
         yield from _flat(part, path + "." * (not path.endswith("/")) + name, levels - 1)
 
 
-def _is_installed(module: str | None) -> bool:
-    if module == "__main__" or module not in sys.modules:
-        return False
-    if module.partition(".")[0] == "rl":
-        return True
-    own = getattr(sys.modules[module], "__dict__", {})
-    if (file := own.get("__file__")) is None:
-        return own.get("__spec__") is not None
-    return bool({"site-packages", "dist-packages"} & {*Path(file).parts}) or Path(file).is_relative_to(
-        sysconfig.get_path("stdlib")
-    )
-
-
 class _Reader:
     def __init__(self, seed: int, folder: Path) -> None:
         self._seed, self._folder = seed, os.path.abspath(folder)
-        self._seen: dict[int, tuple[Any, _Node]] = {}  # With the object, so that no other gets its id.
+        self._seen: dict[int, tuple[Any, _Node]] = {}  # Keeps each object alive, so its id stays unique.
 
     def read(self, value: Any) -> _Node:
         if value is None or type(value) in (bool, int, float, complex):
@@ -89,7 +81,7 @@ class _Reader:
             self._seen[id(value)] = value, _node("itself")
             try:
                 self._seen[id(value)] = value, self._new(value)
-            except Exception:  # What cannot be read must not stop the run, nor pass for equal to anything.
+            except Exception:  # An unreadable value must not stop the run, and must equal nothing else.
                 self._seen[id(value)] = value, _node(_digest(os.urandom(16)))
         return self._seen[id(value)][1]
 
@@ -132,15 +124,12 @@ class _Reader:
             items = self._named(dict(zip(names, value.values(), strict=True)))
             return _node(_digest([key.digest for key in keys]), items)
         if issubclass(kind, types.ModuleType):
-            public = {} if _is_installed(value.__name__) else vars(value)
+            public = vars(value) if is_users(value.__name__) else {}
             return _node(value.__name__, self._named({k: v for k, v in public.items() if k[:2] != "__"}))
-        for streams in (
-            "random",
-            "numpy.random",
-        ):  # Their functions are methods of a stream that a run seeds.
-            if callable(value) and any(
-                value is own for own in getattr(sys.modules.get(streams), "__dict__", {}).values()
-            ):
+        # The functions of these modules are methods of a global stream, whose state must not count.
+        for streams in ("random", "numpy.random"):
+            functions = getattr(sys.modules.get(streams), "__dict__", {}).values()
+            if callable(value) and any(value is function for function in functions):
                 return _node(f"{streams}.{value.__name__}")
         if issubclass(kind, type):
             return self._class(value)
@@ -157,8 +146,8 @@ class _Reader:
             return self.read((value.fget, value.fset))
         if kind is types.GeneratorType and (frame := value.gi_frame):
             body = _digest((frame.f_code.co_code, frame.f_lasti))
-            variables = {name: own for name, own, _ in _reads(frame.f_code, frame.f_globals)}
-            constants = tuple(own for own in frame.f_code.co_consts if not isinstance(own, types.CodeType))
+            variables = {name: item for name, item, _ in _reads(frame.f_code, frame.f_globals)}
+            constants = tuple(item for item in frame.f_code.co_consts if not isinstance(item, types.CodeType))
             return _node(body, self._named(variables | dict(frame.f_locals) | {"(constants)": constants}))
         return self._instance(value)
 
@@ -169,43 +158,42 @@ class _Reader:
         return _node(repr(text) if _READABLE.fullmatch(text) else _digest(text), self._registration(text))
 
     def _registration(self, env_id: str) -> dict[str, _Node]:
-        """What the user has registered under a Gymnasium id. A suite's ids come and go with its import."""
+        """What the user has registered under a Gymnasium id. Suites' ids are skipped: imports vary."""
         spec = getattr(sys.modules.get("gymnasium"), "registry", {}).get(env_id)
         if spec is None:
             return {}
         if isinstance(entry := spec.entry_point, str):
-            if not entry.startswith(_ALWAYS_THERE):
+            if not entry.startswith(_ALWAYS_REGISTERED):
                 return {}
-        elif _is_installed(getattr(entry, "__module__", None)) and not isinstance(entry, functools.partial):
+        elif not is_users(getattr(entry, "__module__", None)) and not isinstance(entry, functools.partial):
             return {}
         keys = ("entry_point", "kwargs", "max_episode_steps", "additional_wrappers")
         return self._named({key: getattr(spec, key) for key in keys})
 
     def _class(self, cls: type) -> _Node:
-        if _is_installed(cls.__module__) and "<locals>" not in cls.__qualname__:
+        if not is_users(cls.__module__) and "<locals>" not in cls.__qualname__:
             module = sys.modules[cls.__module__]
-            # One that `type()` or `make_dataclass` has made may carry the name of a module that lacks it.
+            # A class made by `type()` or `make_dataclass` may claim to be from `abc` or `types`.
             if cls.__qualname__.partition(".")[0] in vars(module) or cls.__module__ not in ("abc", "types"):
                 return _node(f"{cls.__module__}.{cls.__qualname__}")
-        members = {
+        counters = _counters(cls)
+        attributes = {
             name: member
             for name, member in vars(cls).items()
             if isinstance(member, (types.FunctionType, staticmethod, classmethod))
             or not (name.startswith(("__", "_abc_")) or isinstance(member, types.MemberDescriptorType))
+            if name not in counters
         }
-        return _node(cls.__name__, self._named(members | {"(bases)": cls.__bases__}))
+        return _node(cls.__name__, self._named(attributes | {"(bases)": cls.__bases__}))
 
     def _function(self, function: types.FunctionType) -> _Node:
-        code, variables = function.__code__, {}
-        installed = _is_installed(function.__globals__.get("__name__"))
-        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-            with contextlib.suppress(ValueError):  # It is empty.
-                variables[name] = cell.cell_contents
+        code = function.__code__
+        variables = {name: cell.cell_contents for name, cell in closure(function).items()}
         variables.pop("__class__", None)
         positional = reversed(code.co_varnames[: code.co_argcount])
         defaults = dict(zip(positional, reversed(function.__defaults__ or ()), strict=False))
         defaults |= function.__kwdefaults__ or {}
-        if installed:
+        if not is_users(function.__globals__.get("__name__")):
             made_with = variables | defaults if "<locals>" in code.co_qualname else {}
             return _node(f"{function.__globals__['__name__']}.{code.co_qualname}", self._named(made_with))
         parts = self._named(defaults | vars(function))
@@ -213,19 +201,20 @@ class _Reader:
             if not (is_passed_on and self._is_seed(name, value)):
                 parts[name] = self.read(value)
             parts.setdefault(name, _SEED)
-        constants = [own for inner in _codes(code) for own in inner.co_consts]
-        constants = [own for own in constants if not isinstance(own, types.CodeType)]
-        reads_environment = any({"environ", "getenv"} & {*inner.co_names} for inner in _codes(code))
-        for text in (own for own in constants if isinstance(own, str)):
+        constants = [item for inner in nested_code(code) for item in inner.co_consts]
+        constants = [item for item in constants if not isinstance(item, types.CodeType)]
+        reads_environment = {"environ", "getenv"} & names_used(code)
+        for text in (item for item in constants if isinstance(item, str)):
             parts |= {f"{text}.{name}": part for name, part in self._registration(text).items()}
             if reads_environment and text.isidentifier() and text in os.environ:
                 parts[f"${text}"] = self.read(os.environ[text])
         body = [
-            (c.co_code, c.co_names, c.co_varnames, c.co_freevars, c.co_exceptiontable) for c in _codes(code)
+            (c.co_code, c.co_names, c.co_varnames, c.co_freevars, c.co_exceptiontable)
+            for c in nested_code(code)
         ]
-        digest = _digest((body, [self._constant(own) for own in constants]))
-        # A lambda has no name, so its few constants say which one it is.
-        hints = [self.read(own).text.strip("'") for own in constants if type(own) in (int, float, str)]
+        digest = _digest((body, [self._constant(item) for item in constants]))
+        # A lambda has no name, so a report shows its first constants.
+        hints = [self.read(item).text.strip("'") for item in constants if type(item) in (int, float, str)]
         hints = [hint for hint in hints if hint[0] not in "#$"] if code.co_name == "<lambda>" else []
         return _node(",".join(hints[:4]) + digest, parts)
 
@@ -233,24 +222,15 @@ class _Reader:
         return _digest(value) if isinstance(value, str) else self.read(value).digest
 
     def _instance(self, value: Any) -> _Node:
-        """Its attributes, and all else that pickling would save. A lock or a file has only its class."""
-        kind, state = type(value), {}
-        with contextlib.suppress(AttributeError, TypeError):
-            state = dict(object.__getattribute__(value, "__dict__"))
-        for base in kind.__mro__:
-            for name in vars(base).keys() if "__slots__" in vars(base) else ():
-                with contextlib.suppress(AttributeError):
-                    if isinstance(slot := vars(base)[name], types.MemberDescriptorType):
-                        state[name] = slot.__get__(value)
+        """The attributes, and whatever else pickling would save. Of a lock or a file, only the class."""
+        kind, state = type(value), members(value)
         if (gymnasium := sys.modules.get("gymnasium")) and issubclass(kind, gymnasium.Space):
-            # A run seeds its stream, and printing fills its `low_repr`.
-            state = {k: own for k, own in state.items() if k != "_np_random" and not k.endswith("_repr")}
-        if "__wrapped__" in state and _is_installed(
-            kind.__module__
-        ):  # A cache or a JIT: the rest is its own.
+            # A run seeds a space's generator, and printing a space sets its `low_repr`.
+            state = {k: item for k, item in state.items() if k != "_np_random" and not k.endswith("_repr")}
+        if "__wrapped__" in state and not is_users(kind.__module__):  # A cache or a JIT compiler's wrapper.
             return self.read(state["__wrapped__"])
         saved: list[Any] = []
-        if any(_is_installed(base.__module__) and base.__module__[:3] != "rl." for base in kind.__mro__[:-1]):
+        if not all(is_users(base.__module__) or is_shipped(base.__module__) for base in kind.__mro__[:-1]):
             with contextlib.suppress(Exception):
                 reduce = copyreg.dispatch_table.get(kind)
                 reduced: Any = reduce(value) if reduce else value.__reduce_ex__(4)
@@ -258,32 +238,30 @@ class _Reader:
                     saved = [reduced]
                 else:
                     recipe: list[Any] = [*reduced, None, None, None]
-                    arguments, own, items, pairs = recipe[1:5]
+                    arguments, pickled, items, pairs = recipe[1:5]
                     saved = [
-                        *(item for item in arguments if item is not kind),
+                        *(each for each in arguments if each is not kind),
                         *(items or ()),
                         *(pairs or ()),
                     ]
-                    if own is None and _is_installed(kind.__module__):  # Such as a logger: its name is all.
+                    if pickled is None and not is_users(
+                        kind.__module__
+                    ):  # A logger is pickled by name alone.
                         state = {}
-                    elif own is not None and not state:
-                        saved.append(own)
-        parts = self._named({str(name): own for name, own in state.items()})
+                    elif pickled is not None and not state:
+                        saved.append(pickled)
+        parts = self._named({str(name): item for name, item in state.items()})
         parts |= {"(content)": self.read(saved)} if saved else {}
         return _node(kind.__name__, parts | {"(class)": self.read(kind)})
 
 
-def _codes(code: types.CodeType) -> Iterator[types.CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from _codes(constant)
-
-
 def _reads(code: types.CodeType, variables: dict[str, Any]) -> Iterator[tuple[str, Any, bool]]:
-    """Each use of one of `variables`: its dotted name, its value, and whether a call takes it as it is."""
-    for inner in _codes(code):
-        steps = [step for step in dis.get_instructions(inner) if step.opname != "EXTENDED_ARG"]
+    """Each read of one of `variables`: its dotted name, its value, and whether it is a call's argument.
+
+    Counting and collecting results are not reads. Otherwise each run would change the next run's fingerprint.
+    """
+    for inner in nested_code(code):
+        steps = _instructions(inner)
         for place, step in enumerate(steps):
             name, after = step.argval, place + 1
             if step.opname not in _VARIABLE_READS or name not in variables:
@@ -292,14 +270,57 @@ def _reads(code: types.CodeType, variables: dict[str, Any]) -> Iterator[tuple[st
                 continue
             value = variables[name]
             # Of `args.gravity`, the other attributes of `args` do not count.
-            while steps[after].opname in ("LOAD_ATTR", "LOAD_METHOD"):
+            while steps[after].opname in _ATTRIBUTE_READS:
                 attribute, is_module = steps[after].argval, isinstance(value, types.ModuleType)
-                if is_module and _is_installed(value.__name__) and (value, attribute) != (sys, "argv"):
+                if is_module and not is_users(value.__name__) and (value, attribute) != (sys, "argv"):
                     break
                 if isinstance(value, type) or attribute not in getattr(value, "__dict__", ()):
                     break
                 name, value, after = f"{name}.{attribute}", vars(value)[attribute], after + 1
-            if type(value) is list and steps[after].opname[:5] == "LOAD_" and steps[after].argval == "append":
-                continue  # Results that it collects.
+            if _is_incremented(steps, after - 1) or _is_only_filled(value, steps, after - 1):
+                continue
             use = next(later.opname for later in steps[after:] if not later.opname.startswith("LOAD_"))
             yield name, value, use in _CALLS
+
+
+def _instructions(code: types.CodeType) -> list[dis.Instruction]:
+    return [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
+
+
+def _is_incremented(steps: list[dis.Instruction], place: int) -> bool:
+    """Whether this load is the one in `name += ...`, where the store has the same place in the source."""
+    load = steps[place]
+    stores = (step for step in steps[place:] if step.opname.startswith("STORE_"))
+    return any((store.argval, store.positions) == (load.argval, load.positions) for store in stores)
+
+
+def _is_only_filled(value: Any, steps: list[dis.Instruction], place: int) -> bool:
+    """Whether this load begins `x.append(...)`, `x[key].append(...)`, or `x[key] = ...`."""
+    if not isinstance(value, _CONTAINERS):
+        return False
+    following = steps[place + 1]
+    if following.opname in _ATTRIBUTE_READS and following.argval in ("append", "extend", "add", "update"):
+        return True
+    # The operations on the container are the later instructions whose source starts where its name does.
+    chain = [step for step in steps[place + 1 :] if _start(step) == _start(steps[place])]
+    methods = {step.argval for step in chain if step.opname in _ATTRIBUTE_READS} - {"setdefault"}
+    return methods <= {"append", "extend"} if methods else any(s.opname == "STORE_SUBSCR" for s in chain)
+
+
+def _start(step: dis.Instruction) -> Any:
+    return step.positions and (step.positions.lineno, step.positions.col_offset)
+
+
+def _counters(cls: type) -> set[str]:
+    """The class attributes that the class's methods use only as in `Env.made += 1`."""
+    counted, read = set(), set()
+    for member in vars(cls).values():
+        member = member.fget if isinstance(member, property) else member
+        member = member.__func__ if isinstance(member, (staticmethod, classmethod)) else member
+        for code in nested_code(member.__code__) if isinstance(member, types.FunctionType) else ():
+            steps = _instructions(code)
+            for place, step in enumerate(steps):
+                if step.opname in _ATTRIBUTE_READS:
+                    counts = _is_incremented(steps, place) and steps[place - 2].argval != "self"
+                    (counted if counts else read).add(step.argval)
+    return counted - read

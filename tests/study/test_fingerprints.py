@@ -117,6 +117,30 @@ def test_a_runs_own_seed_and_folder_do_not_set_it_apart(way, is_alike):
     assert (printed(way, 1, seed=1) == printed(way, 2, seed=2)) == is_alike
 
 
+@pytest.mark.parametrize(
+    ("way", "is_alike"),
+    [
+        ("seen = collections.defaultdict(list, a=[X])\ndef it(k): seen[k].append(1)", True),
+        ("seen = {'a': [X]}\ndef it(k): seen.setdefault(k, []).append(1)", True),
+        ("seen = {'a': X}\ndef it(k): seen[k] = 1; seen[k] += 1", True),
+        ("seen = {X}\ndef it(k): seen.add(k)", True),
+        ("calls = X\ndef it(): global calls; calls += 1", True),
+        ("class it:\n  made = X\n  def __init__(self): it.made += 1", True),
+        ("seen = {'a': X}\ndef it(k): seen[k] = 1; return seen['a']", False),
+        ("seen = {'a': X}\ndef it(out): out[0] = seen['a']", False),
+        ("seen = {'a': X}\ndef it(out): out[seen['a']] = 0", False),
+        ("seen = {'a': X}\ndef it(out): out.append(seen['a'])", False),
+        ("parts = [closed(X)]\ndef it(env): parts[0].update(env)", False),
+        ("step = X\ndef it(total): total += step", False),
+        ("calls = X\ndef it(): global calls; calls += 1; return calls", False),
+        ("class it:\n  level = X\n  def __init__(self): it.level += 1; self.g = it.level", False),
+        ("class it:\n  level = X\n  def __init__(self): self.level += 1", False),
+    ],
+)
+def test_what_is_only_counted_or_collected_does_not_set_runs_apart(way, is_alike):
+    assert (printed(way, 1) == printed(way, 2)) == is_alike
+
+
 def test_what_cannot_be_read_equals_nothing():
     way = "import torch; it = closed(torch.zeros(2, device='meta'))"
     assert printed(way, 1) != printed(way, 1)
