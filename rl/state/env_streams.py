@@ -1,4 +1,8 @@
-"""An env's own copy of the global random streams."""
+"""A private copy of the global random streams for each env.
+
+Many envs draw from `np.random`, `random` or torch. With a copy each, their episodes depend only on their
+seeds, and not on the other envs in the process.
+"""
 
 import random
 import sys
@@ -13,24 +17,25 @@ from rl.state import random_streams
 from rl.state.random_streams import global_streams_kept, read, read_again, write
 from rl.system.imports import AroundImport
 
-Mark = tuple[tuple[Any, ...], list[Any] | None]  # Torch's states are None until it is drawn from.
+Mark = tuple[tuple[Any, ...], list[Any] | None]  # Torch's states are None until the env draws from torch.
 
-_without_torch: "Streams | None" = None  # The last to be entered before torch was imported.
+_without_torch: "Streams | None" = None  # The streams last entered before torch was imported.
 
 
 class Streams:
-    """Between `enter` and `leave`, the global streams are these. `with` also puts the earlier ones back.
+    """`enter` copies these streams into the global ones, and `leave` copies them back.
 
-    `seed`, `mark`, `state_dict` and `load_state_dict` are for while they are entered.
+    A `with` block does both, and then restores the earlier global streams. Call `seed`, `mark`, `state_dict`
+    and `load_state_dict` only between `enter` and `leave`.
     """
 
     def __init__(self) -> None:
-        """They are seeded when first entered, since another thread's may be in place now."""
+        """Seeding waits for the first `enter`, because another thread may be using the global streams."""
         self._kept = global_streams_kept()
         self._state: tuple[Any, ...] = ()
 
     def seed(self, seed: int, building: bool = False) -> None:
-        """A constructor gets other draws than the episodes that follow it."""
+        """`building` is for an env's constructor, which must not get the same draws as its episodes."""
         sequence = np.random.SeedSequence(seed, spawn_key=(int(Role.GLOBAL_STREAMS), int(building)))
         python, numpy, self._torch_seed = sequence.generate_state(3).tolist()
         random_streams.seed_python_and_numpy(python, numpy)
@@ -42,7 +47,7 @@ class Streams:
         global _without_torch
         self._generators = generators = random_streams.torch_generators()
         self._torch = self._torch_seeded = [g.manual_seed(self._torch_seed).get_state() for g in generators]
-        # Until the head changes, the whole state need not be read back after each step.
+        # Reading torch's whole state is slow, so `leave` does that only once its first bytes have changed.
         self._head = random_streams.torch_head() if len(generators) == 1 else None
         self._entered_head = bytes(self._head or b"")
         if not generators:
@@ -84,7 +89,7 @@ class Streams:
         self._kept.__exit__()
 
     def used(self) -> bool:
-        """Whether, when last left, any had been drawn from or seeded anew."""
+        """Whether the env had drawn from a stream, or reseeded one, by the last `leave`."""
         return bool(self._state) and (self._state != self._seeded or self._used_torch(self._torch))
 
     def _used_torch(self, states: list[Any]) -> bool:
@@ -97,12 +102,12 @@ class Streams:
         return self._state, self._loaded or (self._torch if self._used_torch(self._torch) else None)
 
     def state_dict(self, mark: Mark | None = None) -> dict[str, Any]:
-        """Of the streams that differ from their seed's; usually none."""
+        """The streams that have changed since they were seeded. Usually there are none."""
         state, torch = mark or self.mark()
         saved: dict[str, Any] = {"torch": [np.array(np.asarray(each)) for each in torch]} if torch else {}
         if state != self._seeded:
             now = read()
-            seeded, marked = _public(self._seeded), _public(state)
+            seeded, marked = _portable(self._seeded), _portable(state)
             write(now)
             saved |= {
                 name: (np.array(words, np.uint32), *rest)
@@ -112,7 +117,7 @@ class Streams:
         return saved
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
-        """After `seed`, with the seed that they had then."""
+        """First call `seed` with the seed that the saved streams had."""
         write(self._seeded)
         if "python" in saved:
             words, version, reserve = saved["python"]
@@ -123,7 +128,8 @@ class Streams:
         self._seed_torch()
 
 
-def _public(state: tuple[Any, ...]) -> dict[str, tuple[Any, ...]]:
+def _portable(state: tuple[Any, ...]) -> dict[str, tuple[Any, ...]]:
+    """A result of `read` in a form that another process can load. Overwrites the global streams."""
     write(state)
     version, words, reserve = random.getstate()
     numpy: Any = np.random.get_state(legacy=False)
@@ -133,10 +139,10 @@ def _public(state: tuple[Any, ...]) -> dict[str, tuple[Any, ...]]:
 
 @cache
 def _watch_for_torch() -> None:
-    """Seeds its stream before whoever imports it can draw."""
+    """If an env imports torch later, seeds torch's stream before the env can draw from it."""
 
     def seed_torch(load: Callable[[], None]) -> None:
-        before = read()  # Only one env in each process pays for the import.
+        before = read()  # The import may draw, and only a process's first env runs it.
         load()
         write(before)
         if _without_torch is not None:

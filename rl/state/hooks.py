@@ -17,7 +17,7 @@ _FUNCTIONS = (types.FunctionType, types.MethodType, functools.partial)
 
 
 def hooks(agent: nn.Module, buffer: object) -> list[str]:
-    """Torch's hooks, and functions in attributes, such as one in a method's place."""
+    """Describes each torch hook, and each function in an attribute, such as a replaced method."""
     owners = {path or "agent": vars(module) for path, module in agent.named_modules()}
     owners["buffer"] = getattr(buffer, "__dict__", {})
     found = [
@@ -27,19 +27,19 @@ def hooks(agent: nn.Module, buffer: object) -> list[str]:
         if isinstance(value, _FUNCTIONS) and not _is_shipped(value)
     ]
     for path, attributes in (*owners.items(), *_other_holders(agent, owners)):
-        for name, own in attributes.items():
+        for name, value in attributes.items():
             if (
                 name[:1] == "_"
                 and name.endswith("_hooks")
                 and "state_dict" not in name
-                and isinstance(own, dict)
+                and isinstance(value, dict)
             ):
-                found += [f"the hook {_name(hook)} on {path}" for hook in own.values()]
+                found += [f"the hook {_name(hook)} on {path}" for hook in value.values()]
     return found
 
 
 def differing_hooks(saved: list[str], now: list[str]) -> list[str]:
-    """As reasons why a resume is not exact."""
+    """The differences between two results of `hooks`, worded as reasons why a resume is not exact."""
     gone, new = Counter(saved) - Counter(now), Counter(now) - Counter(saved)
     reasons = [f"{hook} was added in mid-run, and is gone (add it in on_start)" for hook in gone]
     return reasons + [f"{hook} was not there when the run stopped" for hook in new]

@@ -1,4 +1,7 @@
-"""A probe: real observations with a policy's actions for them, to which every copy of that policy is held."""
+"""Checking that a copy of a policy acts as the original does.
+
+A probe is a batch of real observations, with the actions that the original policy took for them.
+"""
 
 import collections
 import contextlib
@@ -14,14 +17,15 @@ from rl.core.rows import FINAL, Tensors
 from rl.state.random_streams import global_streams_kept, seed_global_streams
 from rl.state.rollback import undone
 
-Probe = dict[str, Any]  # Its `step`, its `carry`, whether it is `noisy`, and the policy's `answers`.
+# The policy's inputs (`step`, `carry`), whether it also acted with noise (`noisy`), and its `answers`.
+Probe = dict[str, Any]
 
 _MOST_ROWS, _FEWEST_ROWS, _MOST_BYTES = 256, 8, 2**17
 _CARRY = "carry."
 
 
 class Observations:
-    """Recent rounds, until a probe is made of them."""
+    """Keeps the rows of some recent rounds, from which a probe can be made."""
 
     def __init__(self) -> None:
         self._rounds: collections.deque[Tensors] = collections.deque(maxlen=0)
@@ -33,13 +37,13 @@ class Observations:
     def add(self, rows: Tensors) -> None:
         if not self._rounds:
             self._rounds = collections.deque(maxlen=math.ceil(_MOST_ROWS / rows["first"][1:, :, 0].numel()))
-        # Keeping every one of many short rounds would slow the loop, since their memory leaves the cache.
+        # Keeping every short round would slow the loop, because new rounds could not reuse cached memory.
         self._count += 1
         if len(self._rounds) != self._rounds.maxlen or not self._count % min(len(self._rounds), 16):
             self._rounds.append(rows)
 
     def probe(self, policy: Policy, noisy: bool, with_infos: bool) -> Probe | None:
-        """None if the policy cannot be asked so. The policy itself always gets the infos."""
+        """None if the policy cannot be probed. `with_infos` says whether the probe stores the infos."""
         newest = self._rounds[-1]
         names = [name for name in newest if name != "actions" and not name.startswith(FINAL)]
         size = sum(newest[name][0, 0].nbytes for name in names)
@@ -57,7 +61,7 @@ class Observations:
             answers = _answers(policy, step, carry, noisy)
             if not on_cpu and wrong_rows(answers, _answers(policy, step, carry, noisy, seed=1), 0.0):
                 return None
-        except Exception:  # It may keep a tensor with a row for each sub-env.
+        except Exception:  # The policy may accept only a batch with one row for each sub-env.
             return None
         step = {name: field.cpu() for name, field in step.items() if with_infos or not name.startswith(INFO)}
         carry = {name: field.cpu() for name, field in carry.items()}
@@ -65,7 +69,10 @@ class Observations:
 
 
 def misfit(policy: Policy, probe: Probe, same_arithmetic: bool = False) -> str | None:
-    """What the policy does, if it is not what the probe has. Another processor may round otherwise."""
+    """Describes how the policy departs from the probe, or returns None if it agrees.
+
+    Without `same_arithmetic` the tolerance is wider, because another processor may round differently.
+    """
     try:
         answers = _answers(policy, probe["step"], probe["carry"], probe["noisy"])
     except Exception as error:
@@ -77,7 +84,7 @@ def misfit(policy: Policy, probe: Probe, same_arithmetic: bool = False) -> str |
 
 
 def outputs(policy: Policy, probe: Probe) -> list[torch.Tensor]:
-    """Of the outermost modules that acting calls. They show a change that no action does yet."""
+    """The outputs of the outermost modules that acting calls. These can differ while actions still agree."""
     found: list[torch.Tensor] = []
     calling: list[int] = []
 
@@ -108,20 +115,20 @@ def are_close(one: list[torch.Tensor], other: list[torch.Tensor]) -> bool:
 @torch.no_grad()
 @global_streams_kept()
 def _answers(policy: Policy, step: Tensors, carry: Tensors, noisy: bool, seed: int = 0) -> list[torch.Tensor]:
-    """Actions, env actions and carries, each [row, ...]. The policy and its hooks keep no trace of it."""
+    """Actions, env actions and carries, each [row, ...]. Any side effect on the policy is undone."""
     found = []
     with undone(policy):
         seed_global_streams(seed)
         shape, generator = tuple(step["first"].shape), torch.Generator().manual_seed(0)
         for noise in [None, policy.noise(shape, generator)] if noisy else [None]:
-            own = ({name: field.clone() for name, field in fields.items()} for fields in (step, carry))
-            actions, env_actions, kept = policy.advance(next(own), next(own), noise)
+            inputs = ({name: field.clone() for name, field in fields.items()} for fields in (step, carry))
+            actions, env_actions, kept = policy.advance(next(inputs), next(inputs), noise)
             found += [field.to("cpu", copy=True) for field in (actions, env_actions, *kept.values())]
     return [field.float() if field.dtype == torch.bfloat16 else field for field in found]
 
 
 def wrong_rows(wanted: list[torch.Tensor], found: list[torch.Tensor], tolerance: float) -> int:
-    """`tolerance` is a share of a field's largest value."""
+    """The number of rows that differ by more than `tolerance` times their field's largest magnitude."""
     wrong = torch.zeros(len(wanted[0]), dtype=torch.bool)
     if [field.shape for field in wanted] != [field.shape for field in found]:
         return len(wrong)

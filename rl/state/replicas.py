@@ -1,4 +1,4 @@
-"""Copies of a policy, and the reasons why one may act otherwise."""
+"""Copying a policy, and explaining why a copy acts differently."""
 
 import copy
 import types
@@ -16,7 +16,7 @@ _HOOKS = ("_forward_hooks", "_forward_pre_hooks")
 
 
 class CopyError(ConfigError):
-    """A copy of the policy is another policy."""
+    """A copy of the policy does not act as the original does."""
 
 
 def hooks(module: nn.Module) -> list[dict[int, Any]]:
@@ -28,12 +28,12 @@ def global_hooks() -> list[dict[int, Any]]:
 
 
 def replica(policy: Module) -> Module:
-    """A deep copy on the CPU. Its hooks and replaced methods refer to its own layers, not the original's."""
+    """A deep copy on the CPU. Its hooks and replaced methods refer to the copy's layers."""
     values = (value for module in policy.modules() for value in attributes(module).values())
     # Pruning and weight normalisation keep computed tensors, which deepcopy refuses.
     memo: dict[int, Any] = {id(v): v.detach().clone() for v in values if torch.is_tensor(v) and not v.is_leaf}
     made = copy.deepcopy(policy, memo)
-    holders: list[Any] = [own for module in made.modules() for own in (vars(module), *hooks(module))]
+    holders: list[Any] = [each for module in made.modules() for each in (vars(module), *hooks(module))]
     for holder in holders:
         for key, value in holder.items():
             holder[key] = _rebound(value, memo)
@@ -41,6 +41,7 @@ def replica(policy: Module) -> Module:
 
 
 def _rebound(value: Any, memo: dict[int, Any]) -> Any:
+    """`deepcopy` shares functions. This copies one, so that its closure and defaults refer to the copies."""
     if isinstance(value, types.MethodType):
         return types.MethodType(_rebound(value.__func__, memo), memo.get(id(value.__self__), value.__self__))
     if not isinstance(value, types.FunctionType):
@@ -49,20 +50,17 @@ def _rebound(value: Any, memo: dict[int, Any]) -> Any:
         return memo.get(id(value), value)
     old, cells = value.__closure__ or (), tuple(types.CellType() for _ in value.__closure__ or ())
     made = memo[id(value)] = types.FunctionType(value.__code__, value.__globals__, None, None, cells or None)
-    for own, cell in zip(cells, old, strict=True):
+    for new, cell in zip(cells, old, strict=True):
         if cell != types.CellType():
-            own.cell_contents = _rebound(cell.cell_contents, memo)
+            new.cell_contents = _rebound(cell.cell_contents, memo)
     made.__defaults__ = tuple(_rebound(each, memo) for each in value.__defaults__ or ()) or None
-    made.__kwdefaults__, made.__qualname__, made.__dict__ = (
-        value.__kwdefaults__,
-        value.__qualname__,
-        vars(value),
-    )
+    made.__kwdefaults__, made.__qualname__ = value.__kwdefaults__, value.__qualname__
+    made.__dict__ = vars(value)
     return made
 
 
 def structure(policy: nn.Module) -> dict[tuple[str, str], Any]:
-    """What weights and attributes cannot carry to a copy, by a module's path and the words for a change."""
+    """The traits that loading weights cannot give a copy, by a module's path and a message template."""
     found: dict[tuple[str, str], Any] = {}
     for path, module in policy.named_modules():
         found[path, "another kind of layer at {}"] = type(module).__qualname__
@@ -71,14 +69,13 @@ def structure(policy: nn.Module) -> dict[tuple[str, str], Any]:
         found[path, "the training mode of {}"] = module.training
         for name, value in vars(module).items():
             if callable(value):
-                found[path, f"the replaced method or function {name} of {{}}"] = getattr(
-                    value, "__code__", True
-                )
+                code = getattr(value, "__code__", True)
+                found[path, f"the replaced method or function {name} of {{}}"] = code
     return found
 
 
 def differences(one: dict[tuple[str, str], Any], other: dict[tuple[str, str], Any]) -> list[str]:
-    """Between two structures. A layer of another kind stands for all that is in it."""
+    """Describes how two results of `structure` differ. Nothing inside a replaced layer is listed."""
     keys = [key for key in one | other if one.get(key) != other.get(key)]
     replaced = [path for path, words in keys if words.startswith("another")]
     return [
@@ -90,7 +87,7 @@ def differences(one: dict[tuple[str, str], Any], other: dict[tuple[str, str], An
 
 
 def unlike(what: str, causes: list[str]) -> ConfigError:
-    """`what` says which copy does what."""
+    """The error for a copy that acts differently. `what` is the message's first clause."""
     lacks = "; ".join(causes[:4]) or "something outside its weights and attributes, or a draw with no seed"
     return CopyError(
         f"{what}, so it is not the policy that trained. It lacks a change made after the constructor: "

@@ -1,37 +1,44 @@
-"""The Python state that some objects can reach, so that what a trial does to it can be taken back.
+"""Undoing the side effects of a trial call, such as asking a policy for actions only to check them.
 
-It keeps references, so every object is afterwards itself. Env processes import this, so it imports no torch.
+A tree (trees.py) holds values, and can go into a checkpoint. A `Rollback` holds references, so it can put
+back any object, but only in this process. Env processes import this module, so it must not import torch.
 """
 
 import collections
 import contextlib
 import functools
 import operator
-import random
 import sys
-import sysconfig
 import types
 from collections.abc import Callable, Iterable, Iterator
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from rl.state.introspection import closure, names_used
+from rl.state.random_streams import generator_state, is_generator, set_generator_state
+from rl.state.trees import as_numpy
+from rl.system.authorship import is_users
+
 _SCALARS = (type(None), bool, int, float, str, bytes, np.generic)
-_MOST_PARTS, _MOST_ITEMS, _MOST_NUMBERS = 50_000, 5_000, 2**22  # What is larger is data, and is not entered.
+# A larger container or array is taken for a data set, which a trial does not change.
+_MOST_PARTS, _MOST_ITEMS, _MOST_NUMBERS = 50_000, 5_000, 2**22
 
 
 class _Part(NamedTuple):
-    name: str  # Of the variable or class attribute that leads to it, if any.
+    """One thing that can change: a container, an array, a random generator or a variable."""
+
+    name: str  # Describes the variable or class attribute that leads to the part. May be empty.
     read: Callable[[], Any]  # Gives a list of references, an array, or a random generator's state.
     write: Callable[[Any], Any]
 
 
 class Rollback:
-    """Of containers, arrays, torch modules but for their parameters, and the user's objects and code.
+    """Records the state that `roots` can reach, except through the objects in `but`.
 
-    That code's state is its class attributes, its closures and the global variables that it names. `foreign`
-    adds installed packages' objects. Nothing in `but` is entered.
+    The record covers containers, arrays, torch modules without their parameters, and the user's objects. It
+    includes the class attributes, closures and global variables of the user's code. `foreign` adds the
+    objects of installed packages.
     """
 
     def __init__(self, *roots: Any, but: Iterable[Any] = (), foreign: bool = False) -> None:
@@ -46,7 +53,7 @@ class Rollback:
         self._contents = [part.read() for part in self._parts]
 
     def restore(self) -> None:
-        """It then stands for the state that it has replaced, so a second call takes the first back."""
+        """Swaps the recorded state with the present one, so a second call undoes the first."""
         present = [part.read() for part in self._parts]
         for part, now, before in zip(self._parts, present, self._contents, strict=True):
             if not _same(now, before):
@@ -59,20 +66,20 @@ class Rollback:
         return list(dict.fromkeys(p.name for p, before in pairs if p.name and not _same(p.read(), before)))
 
     def numbers(self) -> list[Any]:
-        """Its floats and arrays, to compare with another's."""
-        flat = (item for own in self._contents for item in (own if type(own) is list else [own]))
+        """The recorded floats and arrays, for comparing two records."""
+        flat = (item for held in self._contents for item in (held if type(held) is list else [held]))
         return [
             np.asarray(item).tobytes() for item in flat if isinstance(item, (float, np.number, np.ndarray))
         ]
 
     def _enter(self, name: str, value: Any) -> Iterator[tuple[str, Any]]:
-        """Notes the value's own state, and gives what it refers to."""
+        """Records the parts of `value` itself, and yields the values to which it refers."""
         if part := _data(name, value):
             self._parts.append(part)
         if isinstance(value, (dict, list, tuple, set, collections.deque)):
             items = value.items() if isinstance(value, dict) else enumerate(value)
             for key, item in items if len(value) <= _MOST_ITEMS else ():
-                # Each torch module has a dozen empty ones.
+                # Each torch module has a dozen empty dicts for hooks, which would use up `_MOST_PARTS`.
                 if not (type(key) is str and "_hooks" in key and isinstance(item, dict) and not item):
                     yield name, item
         elif isinstance(value, type):
@@ -86,63 +93,50 @@ class Rollback:
             torch, module = sys.modules.get("torch"), type(value).__module__
             holds = isinstance(value, (types.SimpleNamespace, *([torch.nn.Module] if torch else [])))
             installed = self._foreign and module.partition(".")[0] not in sys.stdlib_module_names
-            if (holds or installed or _is_users(module)) and not (torch and torch.is_tensor(value)):
+            if (holds or installed or is_users(module)) and not (torch and torch.is_tensor(value)):
                 yield from ((name, vars(value)), ("", type(value)))
 
     def _enter_class(self, kind: type) -> Iterator[tuple[str, Any]]:
         yield from (("", base) for base in kind.__bases__)
-        own = _is_users(kind.__module__)
+        by_user = is_users(kind.__module__)
         self._parts.append(_Part("", lambda: _pairs(vars(kind)), functools.partial(_set_class, kind)))
         for key, member in list(vars(kind).items()):
-            if (own and not key.startswith("__")) or key == "forward":
+            if (by_user and not key.startswith("__")) or key == "forward":
                 name = f"the class attribute {kind.__name__}.{key}"
                 self._parts.append(_Part(name, functools.partial(_entry, vars(kind), key), lambda _: None))
-                yield from [(name, member)] if own else ()
-            elif own and isinstance(member, types.FunctionType):
+                yield from [(name, member)] if by_user else ()
+            elif by_user and isinstance(member, types.FunctionType):
                 yield "", member
 
     def _enter_function(self, function: types.FunctionType) -> Iterator[tuple[str, Any]]:
-        code = function.__code__
-        if not _is_users(function.__globals__.get("__name__", "__main__")):
+        if not is_users(function.__globals__.get("__name__", "__main__")):
             yield "", getattr(function, "__wrapped__", None)
             return
         yield "", (function.__defaults__, function.__kwdefaults__, vars(function))
-        for key, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-            with contextlib.suppress(ValueError):  # It is empty.
-                yield (name := f"the variable {key}"), cell.cell_contents
-                read, write = functools.partial(_in_cell, cell), functools.partial(_set_cell, cell)
-                self._parts.append(_Part(name, read, write))
-        names, spaces = sorted(_names(code)), [function.__globals__]
-        for space in spaces:  # It grows, for a variable such as settings.SCALE.
+        for key, cell in closure(function).items():
+            yield (name := f"the variable {key}"), cell.cell_contents
+            read, write = functools.partial(_in_cell, cell), functools.partial(_set_cell, cell)
+            self._parts.append(_Part(name, read, write))
+        names, spaces = sorted(names_used(function.__code__)), [function.__globals__]
+        for space in spaces:  # The list grows by the user's modules, to find `settings.SCALE`.
             for key in filter(space.__contains__, names):
                 value, name = space[key], f"the global variable {key}"
                 read, write = functools.partial(_entry, space, key), functools.partial(_set_entry, space, key)
                 self._parts.append(_Part(name, read, write))
                 yield name, value
-                is_own = isinstance(value, types.ModuleType) and _is_users(value.__name__)
-                if is_own and all(vars(value) is not other for other in spaces):
+                is_users_module = isinstance(value, types.ModuleType) and is_users(value.__name__)
+                if is_users_module and all(vars(value) is not other for other in spaces):
                     spaces.append(vars(value))
 
 
 @contextlib.contextmanager
 def undone(*roots: Any, but: Iterable[Any] = ()) -> Iterator[None]:
+    """A context after which the state that `roots` can reach is as it was before."""
     before = Rollback(*roots, but=but)
     try:
         yield
     finally:
         before.restore()
-
-
-@functools.cache
-def _is_users(module: str) -> bool:
-    if module.partition(".")[0] in ("rl", *sys.builtin_module_names):
-        return False
-    file = Path(getattr(sys.modules.get(module), "__file__", None) or "notebook")
-    return "site-packages" not in file.parts and not file.is_relative_to(sysconfig.get_path("stdlib"))
-
-
-def _names(code: types.CodeType) -> set[str]:
-    return set(code.co_names).union(*(_names(c) for c in code.co_consts if isinstance(c, types.CodeType)))
 
 
 def _data(name: str, value: Any) -> _Part | None:
@@ -153,29 +147,20 @@ def _data(name: str, value: Any) -> _Part | None:
         return _Part(name, lambda: list(value), lambda items: (value.clear(), add(items)))
     if isinstance(value, np.ndarray) and value.flags.writeable and value.size <= _MOST_NUMBERS:
         return _Part(name, value.copy, functools.partial(np.copyto, value)) if value.dtype != object else None
-    if isinstance(value, np.random.Generator):
-        bits = value.bit_generator
-        return _Part(name, lambda: [bits.state], lambda state: setattr(bits, "state", state[0]))
-    if isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
-        return _Part(name, lambda: [value.getstate()], lambda state: value.setstate(state[0]))
+    if is_generator(value):
+        return _Part(name, lambda: [generator_state(value)], lambda held: set_generator_state(value, held[0]))
     torch = sys.modules.get("torch")
-    if isinstance(value, (np.random.RandomState, *([torch.Generator] if torch else []))):
-        generator: Any = value
-        return _Part(name, lambda: [generator.get_state()], lambda state: generator.set_state(state[0]))
     if torch and type(value) is torch.Tensor and value.layout == torch.strided:
         return _tensor(name, value.data, torch) if 0 < value.numel() <= _MOST_NUMBERS else None
     return None
 
 
 def _tensor(name: str, data: Any, torch: Any) -> _Part:
-    def read() -> Any:
-        return (data.float() if data.dtype == torch.bfloat16 else data).numpy(force=True).copy()
-
     def write(values: np.ndarray) -> None:
-        with torch.inference_mode():  # It may have been made so.
+        with torch.inference_mode():  # A tensor that was made in this mode can be written only in it.
             data.copy_(torch.from_numpy(values))
 
-    return _Part(name, read, write)
+    return _Part(name, lambda: as_numpy(data).copy(), write)
 
 
 def _same(one: Any, other: Any) -> bool:

@@ -1,4 +1,8 @@
-"""Threads share the global random streams, so the envs that use them take turns."""
+"""The lock that lets only one env thread at a time use the global random streams.
+
+The lock is given up for good, so that the threads run in parallel, if no env draws during a trial period. It
+is also given up if the envs seem to wait for one another, since holding it would then be a deadlock.
+"""
 
 import threading
 import time
@@ -7,21 +11,21 @@ from typing import Any
 
 from rl.state.env_streams import Streams
 
-_TRIAL = 2.0  # Seconds of steps without a draw, after which the envs step all at once.
-# Seconds after which an env counts as waiting for the others: while the process is idle, and at most.
-_PATIENCE = {False: (0.5, 10.0), True: (3.0, 60.0)}  # By whether any has drawn.
+_TRIAL = 2.0  # Seconds of steps without a draw, after which the lock is given up.
+# Seconds until the lock's holder counts as waiting for another env: if the process is idle, and in any case.
+_PATIENCE = {False: (0.5, 10.0), True: (3.0, 60.0)}  # By whether any env has drawn.
 
 
 class StreamLock:
-    """For the envs of one vector env. Once turns have `ended`, all share the streams that are in place."""
+    """Serves the envs of one vector env. Once locking has `ended`, they all share the global streams."""
 
     def __init__(self) -> None:
         self.ended = False
-        self.waited = False  # They ended because the envs seem to wait for one another.
+        self.waited = False  # Whether locking ended because the envs seem to wait for one another.
         self._drawn = False
         self._spent = 0.0
         self._changed = threading.Condition()
-        self._began: float | None = None  # Of the present turn.
+        self._began: float | None = None  # When the present holder took the lock.
         self._raced = False
 
     def run(self, streams: Streams, function: Callable[[], Any], is_step: bool = False) -> Any:
@@ -39,6 +43,7 @@ class StreamLock:
                 self._changed.notify()
 
     def _take(self) -> bool:
+        """Waits for the lock. Returns False if locking ends first."""
         with self._changed:
             idle_since, worked = time.monotonic(), time.process_time()
             while self._began is not None and not self.ended:
@@ -55,6 +60,9 @@ class StreamLock:
             return not self.ended
 
     def raced(self, shared: Streams) -> bool:
-        """Between the vector env's calls, around which `shared` were in place. Ends the trial in time."""
+        """Whether an env has drawn without the lock. Also ends the trial period when that is due.
+
+        Call it between the vector env's calls. `shared` are the streams that were entered around them.
+        """
         self.ended |= self._spent > _TRIAL and not self._drawn
         return self._raced or (self.ended and shared.used())

@@ -170,8 +170,8 @@ def array_tree(array: np.ndarray, shares: Path | None = None) -> Tree:
 
 def as_numpy(tensor: Any) -> np.ndarray:
     """A tensor's values, which may share its memory. NumPy has no bfloat16, so that type becomes float32."""
-    tensor = tensor.detach().cpu()
-    return np.asarray(tensor.float() if "bfloat" in str(tensor.dtype) else tensor)
+    array: np.ndarray = (tensor.float() if "bfloat" in str(tensor.dtype) else tensor).numpy(force=True)
+    return array
 
 
 class Writer:
@@ -269,12 +269,12 @@ class Writer:
         values = [self(items[n][1], old.get(key), (*path, n)) for n, key in enumerate(keys)]
         if self.in_place and type(present).__name__ == name:
             present.clear()
-        elif name != "defaultdict" or factory is None:
+        elif name != "defaultdict" or factory is None:  # An env's tree has 0: its factory is not known.
             present = _builtin(name)()
         elif isinstance(present, collections.defaultdict):
             present = collections.defaultdict(present.default_factory)
         else:
-            present = collections.defaultdict(_builtin(factory or name + "'s factory"))
+            present = collections.defaultdict(_builtin(factory or "defaultdict with an unknown factory"))
         for key, value in zip(keys, values, strict=True):
             present[key] = value
         return present

@@ -16,7 +16,7 @@ from typing import Any
 import cloudpickle
 
 _HEADER = 8
-_MOST_HANDLES = 60  # Windows waits on no more at once.
+_MOST_HANDLES = 60  # Windows cannot wait on more handles at once.
 
 
 def encoded(message: Any) -> bytes:
@@ -25,12 +25,12 @@ def encoded(message: Any) -> bytes:
 
 
 def _framed(data: bytes) -> memoryview:
-    """Never empty: Windows' pipes keep messages apart themselves, but Wine's lose one of no bytes."""
+    """Prefixes the length. Windows' pipes do not need that, but Wine's would lose an empty message."""
     return memoryview(len(data).to_bytes(_HEADER, "little") + data)
 
 
 class Channel:
-    """A child's end of a conversation. It may wait for ever, since it dies with its parent."""
+    """The child's end of the pipes. It needs no timeouts, because a child dies with its parent."""
 
     def __init__(self, reader: Any, writer: Any) -> None:
         self.reader, self._writer = reader, writer
@@ -42,13 +42,13 @@ class Channel:
     def receive(self, timeout: float | None = None) -> Any:
         """Raises `EOFError` once the other end is gone.
 
-        A parent's end raises `TimeoutError` when no byte comes for `timeout`, and is then of no more use.
+        A parent's end raises `TimeoutError` when no byte comes for `timeout`, and is then unusable.
         """
         data = self.receive_bytes(timeout)
         return pickle.loads(data) if data else None
 
     def send_bytes(self, data: bytes) -> None:
-        """A dead peer is no error here: the wait for its answer finds out, and can say how."""
+        """Does not raise if the peer is dead. The wait for the answer reports that, with the cause."""
         self._write(_framed(data))
 
     def _write(self, rest: memoryview) -> None:
@@ -60,7 +60,7 @@ class Channel:
                 rest = rest[os.write(self._out, rest) :]
 
     def receive_bytes(self, timeout: float | None = None) -> bytes:
-        if sys.platform == "win32":  # There, a message that has begun to arrive needs no more of its sender.
+        if sys.platform == "win32":  # There, a message that has begun to arrive is already complete.
             self._wait_for_bytes(timeout)
             try:
                 return self.reader.recv_bytes()[_HEADER:]
@@ -82,7 +82,7 @@ class Channel:
         return b"".join(parts)
 
     def _wait_for_bytes(self, timeout: float | None) -> None:
-        """At this end the read itself waits."""
+        """The child's reads block, so there is nothing to do here."""
 
     def close(self) -> None:
         self.reader.close()
@@ -90,16 +90,16 @@ class Channel:
 
 
 class ParentChannel(Channel):
-    """The end that a stuck child cannot hold up.
+    """The parent's end of the pipes, which a stuck child cannot block.
 
-    A send never waits: a thread writes what the pipe does not take at once. So it is the wait for the
-    answer, which has a limit, that finds a child which no longer reads.
+    A send never waits: a thread writes whatever does not fit in the pipe. A child that has stopped reading is
+    therefore detected by the timeout of `receive`.
     """
 
     def __init__(self, reader: Any, writer: Any, is_alive: Callable[[], bool]) -> None:
         super().__init__(reader, writer)
         self._is_alive, self._waiter = is_alive, Waiter({0: self})
-        self._backlog: deque[memoryview] = deque()  # While it holds anything, the thread owns the writer.
+        self._backlog: deque[memoryview] = deque()  # Unless it is empty, only the thread may write.
         self._lock = threading.RLock()
         if sys.platform != "win32":
             os.set_blocking(self._in, False)
@@ -117,9 +117,9 @@ class ParentChannel(Channel):
                 threading.Thread(target=self._write_backlog, name="manyfold-pipe", daemon=True).start()
 
     def _write_at_once(self, frame: memoryview) -> int:
-        """How many of its bytes are done with."""
+        """Writes as much as fits without waiting, and returns the number of bytes written."""
         if sys.platform == "win32":
-            # No write there is sure not to wait, but for a step's empty command: only one is ever unread.
+            # Any write may block on Windows, except a step's empty command, of which at most one is unread.
             if len(frame) > _HEADER:
                 return 0
             self._write(frame)
@@ -133,7 +133,7 @@ class ParentChannel(Channel):
 
     def _write_backlog(self) -> None:
         if sys.platform != "win32":
-            os.set_blocking(self._out, True)  # One long write, which needs no turns at the GIL.
+            os.set_blocking(self._out, True)  # One long write, which does not compete for the GIL.
         while True:
             self._write(self._backlog[0])
             with self._lock:
@@ -147,7 +147,7 @@ class ParentChannel(Channel):
                 return
 
     def has_message(self, within: float) -> bool:
-        """Whether one has begun to arrive, or the other end is gone."""
+        """Whether a message has begun to arrive, or the other end is gone."""
         return bool(self._waiter.ready(within))
 
     def _wait_for_bytes(self, timeout: float | None) -> None:
@@ -160,7 +160,7 @@ class ParentChannel(Channel):
                 raise TimeoutError
 
     def close(self) -> None:
-        """What was sent still arrives, if the child lives to read it."""
+        """Messages that were already sent still arrive, if the child lives to read them."""
         with self._lock:
             self.reader.close()
             if not self._backlog:
@@ -179,14 +179,14 @@ class Waiter:
                 self._poller.register(descriptor, select.POLLIN)
 
     def ready(self, seconds: float | None) -> list[int]:
-        """The keys of those channels; none if `seconds` pass first."""
+        """The keys of the channels that are ready. The list is empty if `seconds` pass first."""
         if sys.platform == "win32":
-            return [self._places[reader.fileno()] for reader in _wait_in_turns(self._readers, seconds)]
+            return [self._places[reader.fileno()] for reader in _wait_in_groups(self._readers, seconds)]
         events = self._poller.poll(None if seconds is None else seconds * 1000)
         return [self._places[descriptor] for descriptor, _ in events]
 
 
-def _wait_in_turns(readers: list[Any], seconds: float | None) -> list[Any]:
+def _wait_in_groups(readers: list[Any], seconds: float | None) -> list[Any]:
     if len(readers) <= _MOST_HANDLES:
         return connection.wait(readers, seconds)
     deadline = time.monotonic() + (math.inf if seconds is None else seconds)

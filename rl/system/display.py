@@ -1,4 +1,4 @@
-"""Drawing with no display."""
+"""Rendering on a machine with no display."""
 
 import ctypes.util
 import os
@@ -6,8 +6,8 @@ import sys
 
 
 def draw_offscreen() -> None:
-    """Call it before any env's module is imported, since MuJoCo chooses its OpenGL library then."""
+    """Call this before any env's module is imported, since MuJoCo chooses its OpenGL library then."""
     os.environ.setdefault("SDL_VIDEODRIVER", "offscreen")  # Under "dummy", highway-env draws nothing.
     if sys.platform == "linux" and not os.environ.get("DISPLAY"):
-        # Its first choice, GLFW, would abort the process, and EGL would fail at the import if it is absent.
+        # MuJoCo's default, GLFW, would abort the process. Choosing a missing EGL would fail the import.
         os.environ.setdefault("MUJOCO_GL", "egl" if ctypes.util.find_library("EGL") else "disable")

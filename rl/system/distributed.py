@@ -27,7 +27,7 @@ def process_group(timeout: float) -> Iterator[None]:
     _timeout = timedelta(seconds=timeout)
     with _contact():
         distributed.init_process_group("gloo", timeout=_timeout)
-    # As an operator, so that a traced or compiled update holds it as one opaque step.
+    # The sum is a custom operator, so that a traced or compiled update treats it as one opaque step.
     library = torch.library.Library("manyfold", "DEF")
     library.define("all_reduce_sum(Tensor values) -> Tensor")
     library.impl("all_reduce_sum", _all_reduced, "CompositeExplicitAutograd")
@@ -38,7 +38,7 @@ def process_group(timeout: float) -> Iterator[None]:
     try:
         yield
     except RuntimeError:
-        if _lost:  # Compiled code turns the error into one of its own.
+        if _lost:  # Compiled code replaces our error with a RuntimeError.
             raise TrainingError(_lost[0]) from None
         raise
     finally:
@@ -49,12 +49,13 @@ def process_group(timeout: float) -> Iterator[None]:
 
 @functools.cache
 def _nccl() -> Any:
-    """Made at its first use, so that a run on the CPU needs no NCCL even where there is a GPU."""
+    """The group is made at its first use, so that a run on the CPU needs no NCCL."""
     return distributed.new_group(backend="nccl", timeout=_timeout)
 
 
 @contextlib.contextmanager
 def _contact() -> Iterator[None]:
+    """Turns the failure of a collective call into a clear error."""
     try:
         yield
     except RuntimeError as error:
@@ -74,7 +75,7 @@ def _all_reduced(values: Tensor) -> Tensor:
 
 
 def all_reduce_sum(values: Tensor) -> Tensor:
-    """No gradient flows through it."""
+    """The sum over all ranks. No gradient flows through the sum."""
     return values if _size == 1 else torch.ops.manyfold.all_reduce_sum(values.detach())
 
 
@@ -93,7 +94,7 @@ def all_reduce_min(number: int) -> int:
 
 
 def broadcast(value: T) -> T:
-    """Rank 0's text, or tensor of the same shape."""
+    """Rank 0's value: a string, or a tensor that has the same shape on every rank."""
     if _size == 1:
         return value
     if isinstance(value, str):

@@ -36,7 +36,7 @@ def atomic(path: Path) -> Iterator[BinaryIO]:
 
 
 def replace(source: Path, target: Path) -> None:
-    """Windows refuses while another program, such as a report or a virus scanner, has either open."""
+    """Retries on Windows, which refuses while a program such as a virus scanner has either file open."""
     deadline = time.monotonic() + _READER_SECONDS
     while sys.platform == "win32" and time.monotonic() < deadline:
         try:

@@ -1,4 +1,4 @@
-"""Acting on a library once someone imports it, without importing it ourselves."""
+"""Running code when a library is imported, without importing the library ourselves."""
 
 import importlib.util
 from collections.abc import Callable
@@ -6,7 +6,7 @@ from typing import Any
 
 
 class AroundImport:
-    """An entry of `sys.meta_path`. `around` gets a function that runs the module's code, and calls it."""
+    """An entry of `sys.meta_path`. `around` gets the function that loads the module, and must call it."""
 
     def __init__(self, name: str, around: Callable[[Callable[[], None]], None]) -> None:
         self._name, self._around, self._searching = name, around, False

@@ -1,4 +1,4 @@
-"""Notes and warnings for the person at the terminal, who may have left."""
+"""Printing the package's log, and surviving a closed terminal or pipe."""
 
 import logging
 import os
@@ -16,14 +16,14 @@ class _Handler(logging.Handler):
 
 
 def show_messages() -> None:
-    """Print what the package logs. Commands call this; as a library it leaves logging alone."""
+    """Prints what the package logs. Only commands call this, so importing `rl` leaves logging alone."""
     logger = logging.getLogger("rl")
     logger.handlers, logger.propagate = [_Handler()], False
     logger.setLevel(logging.WARNING if ranks.rank() else logging.INFO)
 
 
 class _Output:
-    """A standard stream that drops what it is given once its reader has gone."""
+    """A standard stream that discards its output once its reader has gone."""
 
     def __init__(self, stream: Any) -> None:
         self._stream = stream
@@ -47,7 +47,7 @@ class _Output:
 
 
 def outlive_the_readers() -> None:
-    """After `| head`, or with the terminal gone, a print must not end the run: an env's no more than ours."""
+    """Keeps any `print`, including an env's, from ending the run after `| head` or a closed terminal."""
     for name in ("stdout", "stderr"):
         stream = getattr(sys, name)
         if stream is None:  # Closed from the start.

@@ -12,7 +12,7 @@ from rl.system.imports import AroundImport
 
 @cache
 def no_log_file() -> None:
-    """For this process, whether it has imported MuJoCo or does so later."""
+    """Turns the log file off in this process, whether MuJoCo is already imported or is imported later."""
     if sys.modules.get("mujoco") is None:
         sys.meta_path.insert(0, AroundImport("mujoco", _console_only))
     else:
@@ -24,7 +24,7 @@ def _console_only(load: Callable[[], None]) -> None:
     mujoco = sys.modules["mujoco"]
     if not hasattr(mujoco, "MjLogConfig"):  # Older versions write no file while there is a handler.
         mujoco.set_mju_user_warning(mujoco.get_mju_user_warning() or _print)
-    elif (config := mujoco.MjLogConfig.get()).logfile == "MUJOCO_LOG.TXT":  # Another is the user's choice.
+    elif (config := mujoco.MjLogConfig.get()).logfile == "MUJOCO_LOG.TXT":  # Else the user chose a file.
         config.logto_file = False
         config.set()
 
@@ -38,12 +38,12 @@ _HANDLER = ctypes.CFUNCTYPE(None, ctypes.c_char_p)(lambda text: _print(text.deco
 
 @cache
 def no_log_file_in_envpool(family: str) -> None:
-    """Each of its extension modules for MuJoCo holds a copy of the library."""
+    """Each of EnvPool's MuJoCo extensions holds a copy of the library, with a separate warning handler."""
     if not family.startswith("mujoco."):
         return
     importlib.import_module(f"envpool.{family}")
     for name, module in list(sys.modules.items()):
         if name.startswith("envpool.mujoco.") and (file := module.__file__ or "").endswith(".so"):
-            with contextlib.suppress(ValueError):  # It does not export the handler.
+            with contextlib.suppress(ValueError):  # The extension does not export the handler.
                 handler = ctypes.c_void_p.in_dll(ctypes.CDLL(file), "mju_user_warning")
                 handler.value = ctypes.cast(_HANDLER, ctypes.c_void_p).value

@@ -59,7 +59,7 @@ if sys.platform == "win32":
         return wintypes.HANDLE(result)
 
     class _Job:
-        """When its one handle closes, as at the parent's death, Windows kills all that is in it."""
+        """A job object. Windows kills its processes when its handle closes, as at the parent's death."""
 
         def __init__(self) -> None:
             self.name = f"manyfold-{uuid.uuid4().hex}"
@@ -75,7 +75,7 @@ if sys.platform == "win32":
             return not self.close.alive
 
     def _join_job(name: str) -> None:
-        """The child's own doing: in a virtual environment, the parent knows only a launcher's process."""
+        """The child joins by itself, because in a virtual environment the parent sees only a launcher."""
         if not (found := _kernel.OpenJobObjectW(1, False, name)):  # JOB_OBJECT_ASSIGN_PROCESS
             os._exit(1)  # The parent is already gone.
         job, this_process = wintypes.HANDLE(found), wintypes.HANDLE(-1)
@@ -89,7 +89,7 @@ else:
 class Child:
     """Runs `main(channel)` in a new process, which may map the given shared memories.
 
-    It has our environment variables, with `environment` over them.
+    The child inherits the parent's environment variables, and `environment` overrides them.
     """
 
     def __init__(
@@ -106,7 +106,7 @@ class Child:
         settings: dict[str, Any] = {
             "path": [os.fspath(entry) for entry in sys.path],
             "handles": handles,
-            # Schedulers signal every process of a job. What the parent handles is its to act on.
+            # Schedulers signal every process of a job. The child ignores those that the parent handles.
             "leave": [int(number) for number in STOP_SIGNALS if callable(signal.getsignal(number))],
         }
         options: dict[str, Any]
@@ -199,7 +199,7 @@ def _raise_end_of_file() -> None:
 
 
 def end_children(children: Sequence[Child], grace: float) -> None:
-    """Ask all to exit, and kill those that have not after `grace` seconds."""
+    """Asks the children to exit, and kills any that still run after `grace` seconds."""
     deadline = time.monotonic() + grace
     try:
         for child in children:
@@ -231,9 +231,9 @@ def _run_child(settings: dict[str, Any]) -> None:
 
 
 def kill_when_closed(reader: int, target: int) -> None:
-    """On Linux: when a pipe's other end closes, the kernel kills this process, or if negative, group.
+    """Has Linux kill `target` when the pipe's other end closes. A negative `target` is a process group.
 
-    So it works even on an env that is stuck holding the GIL.
+    The kernel sends the signal, so this works even on an env that is stuck holding the GIL.
     """
     import fcntl
 

@@ -1,4 +1,4 @@
-"""Where this process stands among the ranks that `torchrun` started. No torch is needed to know that."""
+"""This process's rank among those that `torchrun` started, read without importing torch."""
 
 import os
 

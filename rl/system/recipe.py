@@ -17,7 +17,7 @@ class Recipe:
     target: Callable[..., Any]
     arguments: dict[str, Any]
     positional: tuple[Any, ...] = ()
-    key: str = ""  # Where it stands in the config, for errors.
+    key: str = ""  # The node's key in the config, for error messages.
 
     def __call__(self, *positional: Any, **facts: Any) -> Any:
         arguments = _built(self.arguments) | facts

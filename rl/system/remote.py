@@ -1,4 +1,4 @@
-"""Requests to a worker or evaluator process, with its failures raised in the parent."""
+"""Calling the methods of an object in a child process, such as a worker or the evaluator."""
 
 import traceback
 from collections.abc import Callable, Iterable, Sequence
@@ -17,7 +17,7 @@ class _Failure(NamedTuple):
 
 
 class Remote:
-    """An object that lives in a child process. `make` builds it there; it has a `close` method."""
+    """A handle to an object that `make` builds in a child process. The object must have a `close` method."""
 
     def __init__(self, name: str, make: Callable[[], Any], memories: Iterable[SharedMemory] = ()) -> None:
         self.name = name
@@ -25,7 +25,7 @@ class Remote:
         self.process.channel.send(make)
 
     def ask(self, method: str, *arguments: Any) -> None:
-        """Each request gets one answer; take it before the next request. Never waits."""
+        """Starts a call without waiting. Take its `answer` before the next call."""
         self.process.channel.send((method, arguments))
 
     def has_answered(self, within: float) -> bool:
@@ -34,7 +34,7 @@ class Remote:
         return self.process.channel.has_message(within)
 
     def answer(self, timeout: float | None = None, key: str = "worker_timeout") -> Any:
-        """It has hung if no more of its answer comes for `timeout`, which the setting `key` gives."""
+        """The call's result. Raises if the child fails or is silent for `timeout`, the setting `key`."""
         try:
             result = self.process.channel.receive(timeout)
         except TimeoutError:
@@ -57,7 +57,7 @@ class Remote:
 def answers(
     remotes: Sequence[Remote], timeout: float | None, heartbeats: Sequence[Any], key: str = "worker_timeout"
 ) -> list[Any]:
-    """Every remote's answer, in order. One whose heartbeat stands still for `timeout` has hung."""
+    """Every remote's answer, in order. A child whose heartbeat stands still for `timeout` has hung."""
     results: dict[int, Any] = {}
     stalls = Stalls()
     waiter = Waiter({place: remote.process.channel for place, remote in enumerate(remotes)})

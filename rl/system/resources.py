@@ -28,7 +28,10 @@ def _read(file: Path) -> str:
 
 
 def usable_cores(root: Path = Path("/")) -> int:
-    """The affinity mask, cut to the container's CPU quota (cgroup v1 or v2)."""
+    """The affinity mask, cut to the container's CPU quota (cgroup v1 or v2).
+
+    `joblib.cpu_count` reads only the root group's quota, and so misses one that systemd or a scheduler sets.
+    """
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     for folder in _cgroup_folders(root, "cpu"):
         quota, _, period = _read(folder / "cpu.max").partition(" ")

@@ -41,9 +41,9 @@ def packed_arrays(shapes: Shapes, memory: Any) -> Arrays:
 
 
 class SharedMemory:
-    """Made before the children that inherit it, and sized later, once the shapes are known.
+    """A block of memory that is made before the children start, and sized once the shapes are known.
 
-    A pickled copy works in any `Child` that was started with it.
+    A pickled copy works in any `Child` that was started with this memory.
     """
 
     def __init__(self) -> None:

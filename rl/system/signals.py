@@ -1,4 +1,4 @@
-"""Stop signals become a request, which the loop meets between two rounds."""
+"""Turning stop signals into a request that the training loop checks between rounds."""
 
 import contextlib
 import os
@@ -10,11 +10,11 @@ from typing import Any
 
 _NAMES = ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR2")
 GRACE_SECONDS = 20.0  # Schedulers commonly kill a job 30 s after their signal.
-STARTING_SECONDS = 300.0  # The least time that building simulators gets.
+STARTING_SECONDS = 300.0  # Building simulators is allowed at least this long.
 
 
 def stop_signals() -> list[int]:
-    """Without a hang-up that `nohup` has set to be ignored."""
+    """The signals that stop a run. SIGHUP is left out under `nohup`."""
     numbers = {name: getattr(signal, name) for name in _NAMES if hasattr(signal, name)}
     return [n for name, n in numbers.items() if name != "SIGHUP" or signal.getsignal(n) != signal.SIG_IGN]
 
@@ -27,18 +27,18 @@ class Interrupted(SystemExit):
 
 
 class Stalled(BaseException):
-    """Raised wherever the main thread is stuck. No `Exception`, so that an env's handlers let it pass."""
+    """Raised wherever the main thread is stuck. An env's `except Exception` does not catch this."""
 
 
 class StopRequest:
-    """`in_own_process` is false where the caller's process must survive a second Ctrl-C."""
+    """Handles stop signals until `close`. A second Ctrl-C ends the process only with `in_own_process`."""
 
     def __init__(self, in_own_process: bool = True) -> None:
         self.signal: int | None = None
         self._exits, self._requeue = in_own_process, False
         self._before: dict[int, Any] = {}
         self._watched: tuple[Callable[[], int], float | None] | None = None
-        self._struck: object = None
+        self._struck: object = None  # The watch for which the watchdog has just sent SIGTERM.
         self._closed = threading.Event()
         if threading.current_thread() is threading.main_thread():
             self._before = {number: signal.signal(number, self._handle) for number in stop_signals()}
@@ -67,7 +67,7 @@ class StopRequest:
 
     @contextlib.contextmanager
     def watching(self, heartbeat: Callable[[], int] = int, timeout: float | None = None) -> Iterator[None]:
-        """Raises `Stalled` inside if the heartbeat stops for `timeout`, or for long after a signal."""
+        """Raises `Stalled` if the heartbeat stops for `timeout`, or for `GRACE_SECONDS` after a signal."""
         self._watched = heartbeat, timeout
         try:
             yield
@@ -88,7 +88,7 @@ class StopRequest:
             limit = GRACE_SECONDS if self.signal else patience(watched[1], beats)
             if limit is not None and now - since >= limit:
                 self._struck, since = watched, now
-                if hasattr(signal, "pthread_kill"):  # Which also ends a sleep or a wait.
+                if hasattr(signal, "pthread_kill"):  # This also interrupts a sleep or a wait.
                     signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
                 else:
                     signal.raise_signal(signal.SIGTERM)
@@ -107,5 +107,5 @@ class StopRequest:
 
 
 def patience(timeout: float | None, beats: int) -> float | None:
-    """Before its first heartbeat, a part is still starting."""
+    """How long a heartbeat may stand still. The first beat may take longer, since envs are being built."""
     return timeout and (timeout if beats else max(timeout, STARTING_SECONDS))

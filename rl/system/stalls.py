@@ -10,7 +10,7 @@ class Stalls:
         self._seen: dict[int, tuple[int, float]] = {}
 
     def has_stalled(self, child: int, number: int, seconds: float | None) -> bool:
-        """Whether it has shown this number for so long. Never without `seconds`."""
+        """Whether the child has shown the same `number` for `seconds`. `None` means no limit."""
         now = time.monotonic()
         if child not in self._seen or self._seen[child][0] != number:
             self._seen[child] = (number, now)

@@ -1,4 +1,4 @@
-"""How a sweep's jobs on this machine stop together: whoever gets a signal leaves its number in a file."""
+"""Stopping all of a sweep's local jobs: the process that gets a signal writes its number to a file."""
 
 import contextlib
 import os
@@ -34,7 +34,7 @@ class StopFile:
 
 
 def become_worker(sweeper: int) -> None:
-    """For each of joblib's processes. If a signal ended an idle one, joblib would kill the busy ones."""
+    """Makes a joblib worker ignore stop signals. If an idle worker died, joblib would kill the busy ones."""
     global _in_worker
     _in_worker = True
     for number in STOP_SIGNALS:
@@ -50,6 +50,7 @@ def become_worker(sweeper: int) -> None:
 
 @contextlib.contextmanager
 def in_sweep(sweep_dir: Path, stop: StopRequest) -> Iterator[None]:
+    """A context for one job, which stops when the sweep does, and stops the sweep when it gets a signal."""
     file, done = StopFile(sweep_dir), threading.Event()
 
     def watch() -> None:
@@ -64,7 +65,7 @@ def in_sweep(sweep_dir: Path, stop: StopRequest) -> Iterator[None]:
             threading.Thread(target=watch, daemon=True).start()
         yield
     except SystemExit:
-        if _in_worker:  # At that too, joblib would kill the other jobs before they have saved.
+        if _in_worker:  # On a `SystemExit`, joblib would kill the other jobs before they have saved.
             raise TrainingError("The job was interrupted.") from None
         raise
     finally:

@@ -1,4 +1,4 @@
-"""An exception holds the variables of every function that it passed through, for as long as it is kept."""
+"""Freeing a failed run's memory, which an exception keeps alive through its traceback's local variables."""
 
 import contextlib
 from traceback import walk_tb
@@ -8,7 +8,7 @@ from rl.system.authorship import is_shipped
 
 
 def forget_locals(error: BaseException) -> None:
-    """Those of Manyfold's finished functions, and of the user's that hold the buffer.
+    """Clears the locals of Manyfold's finished functions, and of any function that holds the run or buffer.
 
     The traceback prints as before, and a debugger still finds the variables of the user's other functions.
     """
@@ -23,13 +23,13 @@ def forget_locals(error: BaseException) -> None:
 
 
 def _clear(frame: FrameType | None) -> None:
-    """With its callers, which are not in the traceback of an error that was caught and raised later."""
-    with contextlib.suppress(RuntimeError):  # At the first that is still running.
+    """Clears the frame's callers too, which the traceback lacks if the error was raised again."""
+    with contextlib.suppress(RuntimeError):  # Raised at the first frame that is still running.
         while frame is not None:
             caller = frame.f_back
             if _holds_the_run(frame):
                 frame.clear()
-                frame.f_locals  # noqa: B018  Before Python 3.13 it is a copy, which reading renews.
+                frame.f_locals  # noqa: B018  Before Python 3.13, reading refreshes a cached copy.
             frame = caller
 
 

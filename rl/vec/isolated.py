@@ -1,4 +1,4 @@
-"""An env with global random streams of its own."""
+"""Running an env with a private copy of the global random streams."""
 
 from collections.abc import Callable
 from functools import partial
@@ -16,9 +16,10 @@ from rl.state.stream_lock import StreamLock
 
 
 class Isolation:
-    """Builds an env and runs its code, always with its own streams in place.
+    """Builds an env and runs its code, always with the env's streams in place of the global ones.
 
-    It leaves them in place afterwards, so whoever else uses the global streams keeps theirs with `Kept`.
+    For speed, the earlier global streams are not restored, so callers use `global_streams_kept`. A `quiet`
+    env is known never to draw from the global streams, and needs no copy. `lock` is for envs in threads.
     """
 
     def __init__(self, make: Callable[[], Any], lock: StreamLock | None = None) -> None:
@@ -39,7 +40,7 @@ class Isolation:
         return env
 
     def build_again(self, seed: int) -> None:
-        """Within `run`."""
+        """Replaces the env with one whose constructor draws from `seed`. Call this through `run`."""
         self.env.close()
         self.streams.seed(seed, building=True)
         self.env, self.needs_seed = self._built(), False
@@ -71,5 +72,5 @@ class Isolation:
 
     @property
     def has_streams(self) -> bool:
-        """Whether `run` puts them in place."""
+        """Whether `run` puts the env's streams in place."""
         return not self.quiet and not (self.lock and self.lock.ended)

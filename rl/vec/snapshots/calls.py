@@ -22,7 +22,7 @@ def listed(names: list[str]) -> str:
 
 
 def find_method(env: Any, name: str) -> Callable[..., Any]:
-    """Of the outermost layer that has it."""
+    """The method of the outermost wrapper that has one of this name, or else the env's."""
     if name in ("reset", "step", "close"):
         raise ConfigError(f"Cannot call {name!r} on the envs: training does that itself.")
     for layer in layers(env):
@@ -34,7 +34,7 @@ def find_method(env: Any, name: str) -> Callable[..., Any]:
 
 
 def copied(arguments: Any) -> Any:
-    """Envs in one process must not share what envs in several would not."""
+    """A deep copy where possible, so that envs in one process share no more than envs in several do."""
     try:
         return copy.deepcopy(arguments)
     except Exception:
@@ -42,7 +42,7 @@ def copied(arguments: Any) -> Any:
 
 
 class Touched:
-    """The attributes that calls have changed, which an env's own `state_dict` may have left out."""
+    """Tracks the attributes that method calls change, to check that the env's `state_dict` restores them."""
 
     def __init__(self) -> None:
         self._names: set[str] = set()

@@ -33,7 +33,7 @@ from rl.vec.snapshots.calls import FIX, Touched, copied, find_method, listed, no
 from rl.vec.snapshots.env_trees import EnvReader
 
 _LONGEST_REPLAY = 100_000  # Steps. The record of an endless episode would otherwise grow for ever.
-# Reading the attributes at every reset would slow short episodes, so a record may span this much more.
+# Reading the attributes at every reset would slow short episodes, so one record may cover several.
 _SPAN_STEPS, _SPAN_SECONDS = 500, 5.0
 
 Snapshot = dict[str, Any] | None
@@ -48,29 +48,29 @@ class Restore:
 
 @dataclass
 class _Record:
-    """The env's state just before a reset, and all that was done to it since but the actions."""
+    """The env's state just before a reset, and the later resets and method calls. Actions are kept apart."""
 
     seeded: bool = True  # Whether that reset had a seed.
-    random: Any = None
-    attributes: list[Any] | None = None
-    streams: Any = None
-    events: list[tuple[int, str, Any]] = field(default_factory=list)  # After how many actions, and what.
+    random: Any = None  # The state of `np_random`.
+    attributes: list[Any] | None = None  # The changed attributes, as pairs of a path and a tree.
+    streams: Any = None  # The state of the env's global random streams.
+    events: list[tuple[int, str, Any]] = field(default_factory=list)  # (actions so far, method, arguments)
     steps: int = 0  # The next reset starts a new record after this many steps,
     until: float = 0.0  # or after this time.
 
 
 class Restorable(gymnasium.Wrapper[Any, Any, Any, Any]):
-    """Uses the env's own `state_dict` and `load_state_dict` if it has them.
+    """Saves and restores an env, through its `state_dict` and `load_state_dict` if it has them.
 
-    Otherwise it notes the env's state before a reset, and the actions and calls since, and restores by
-    playing them again. That is exact if the last step, the random streams and all attributes come out
-    the same, and the env has no state that cannot be read.
+    For any other env, this wrapper records the state before a reset and the actions and calls that follow,
+    and restores the env by replaying them. The replay counts as exact if the last step, the random streams
+    and all attributes come out the same, and the env has no state that cannot be read.
     """
 
     def __init__(self, isolation: Isolation) -> None:
         super().__init__(isolation.env)
         self._isolation, self.quiet = isolation, isolation.quiet
-        self._native, self._episodic = _saves_itself(self.env), is_episodic(self.env)
+        self._has_state_dict, self._episodic = _saves_itself(self.env), is_episodic(self.env)
         self._first_seed: int | None = None
         self._at_first: dict[str, str] = {}  # The attributes' digests after the first reset.
         self._seed: int | None = None
@@ -79,14 +79,14 @@ class Restorable(gymnasium.Wrapper[Any, Any, Any, Any]):
         self._called: set[str] = set()
         self._last: tuple[Any, ...] = ()
         self._next_reset: dict[str, Any] | None = None
-        self.restored: tuple[bool, list[str]] = (False, [])  # Whether it goes on, and why not exactly.
+        self.restored: tuple[bool, list[str]] = (False, [])  # Whether the episode goes on; why inexactly.
         isolation.run(self._adopt)
 
     def _adopt(self) -> None:
         self.env = self._isolation.env
         self._inner = self.env.unwrapped
         self._step = self.env.step if self.quiet else self._isolation.step
-        self._attributes = None if self._native or self._episodic else Attributes(self.env)
+        self._attributes = None if self._has_state_dict or self._episodic else Attributes(self.env)
 
     @property
     def info_shapes(self) -> dict[str, tuple[int, ...]]:
@@ -97,7 +97,7 @@ class Restorable(gymnasium.Wrapper[Any, Any, Any, Any]):
         self._isolation.show_infos(shapes)
 
     def step(self, action: Any) -> Any:
-        if self._next_reset is not None:  # Stands in for the vector env's autoreset.
+        if self._next_reset is not None:  # The autoreset that was due when the env was saved.
             observation, info = self.reset(**self._next_reset)
             return observation, 0.0, False, False, info
         if (actions := self._actions) is not None:
@@ -117,7 +117,7 @@ class Restorable(gymnasium.Wrapper[Any, Any, Any, Any]):
         return self._isolation.run(self._start, seed, options)
 
     def _start(self, seed: int, options: Any) -> Any:
-        """Its first seed always gives the same episode, so no evaluation depends on those before it."""
+        """A seeded reset. An env that has drifted since its first seed is rebuilt, so evaluations repeat."""
         first = self._first_seed is None
         if first:
             self._begin(seed)
@@ -139,7 +139,7 @@ class Restorable(gymnasium.Wrapper[Any, Any, Any, Any]):
             self._adopt()
             for _, name, arguments in self._record.events:
                 self._call(name, *copied(arguments))
-        self._shared = {} if self._native or self._episodic else self._shared_digests()
+        self._shared = {} if self._has_state_dict or self._episodic else self._shared_digests()
 
     def _shared_digests(self) -> dict[str, str]:
         readable = (layer for layer in layers(self.env) if not is_simulator(layer))
@@ -147,7 +147,7 @@ class Restorable(gymnasium.Wrapper[Any, Any, Any, Any]):
 
     @property
     def _waits(self) -> bool:
-        """Envs that wait for one another must all be built and replayed alike."""
+        """Whether the envs wait for one another, in which case all must be built and replayed in step."""
         return self._isolation.lock is not None and self._isolation.lock.waited
 
     def _reset(self, seed: int | None, options: Any) -> Any:
@@ -164,7 +164,7 @@ class Restorable(gymnasium.Wrapper[Any, Any, Any, Any]):
             and not self._waits
         ):
             record.events.append((len(actions), "reset", None))
-        elif not self._native:
+        elif not self._has_state_dict:
             self._record, self._actions = self._new_record(seed), []
         self._next_reset = None
         self._last = self.env.reset(seed=seed, options=options)
@@ -189,7 +189,7 @@ class Restorable(gymnasium.Wrapper[Any, Any, Any, Any]):
         return None if unused else generator_state(inner.np_random)
 
     def call_method(self, name: str, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
-        """Its result, or the refusal: that is no fault of the env."""
+        """Returns the method's result. An unknown name's error is returned, as the env has not failed."""
         try:
             find_method(self.env, name)
         except ConfigError as refusal:
@@ -210,7 +210,7 @@ class Restorable(gymnasium.Wrapper[Any, Any, Any, Any]):
         return self._isolation.run(self._snapshot)
 
     def _snapshot(self) -> Snapshot:
-        if not self._last or self._next_reset or (self._actions is None and not self._native):
+        if not self._last or self._next_reset or (self._actions is None and not self._has_state_dict):
             return None
         ended = len(self._last) == 5 and any(one_flag("a flag", flag) for flag in self._last[2:4])
         streams = self._isolation.streams if self._isolation.has_streams else None
@@ -222,7 +222,7 @@ class Restorable(gymnasium.Wrapper[Any, Any, Any, Any]):
             "called": sorted(self._called),
             "touched": self._touched.state_dict(self.env),
         }
-        if self._native:
+        if self._has_state_dict:
             state = self.env.get_wrapper_attr("state_dict")()
             clocks = [limit._elapsed_steps for limit in self._time_limits()]
             return snapshot | {"state": state, "clocks": clocks, "streams": streams and streams.state_dict()}
@@ -250,7 +250,7 @@ class Restorable(gymnasium.Wrapper[Any, Any, Any, Any]):
         }
 
     def _unknown(self, opaque: list[str]) -> list[str]:
-        """Why even a replay that comes out the same would not prove the env restored."""
+        """The reasons why even a replay that comes out the same would not prove that the env is restored."""
         found = [f"{listed(opaque)}, whose state cannot be read. {FIX}"] if opaque else []
         if not self._episodic and (shared := differences(self._shared, self._shared_digests())):
             found.append(f"{listed(shared)} changed, outside the env's own attributes. {FIX}")
@@ -323,12 +323,12 @@ class Restorable(gymnasium.Wrapper[Any, Any, Any, Any]):
         return self._verdict(snapshot)
 
     def _rewind(self, snapshot: dict[str, Any], seeded: bool) -> None:
-        """To just after the reset with which the record began."""
+        """Brings the env to the moment just after the reset with which the record began."""
         fields = dict(snapshot["attributes"] or ())
         if "digests" in snapshot:
             self._attributes = self._attributes or Attributes(self.env)
         if not seeded:
-            # A first reset may set things up. What it changes besides, the record has, or had not changed.
+            # An env may set itself up in its first reset. Run one, and then put the attributes back.
             fields = scan(self.env, saving=True).fields() | fields if "digests" in snapshot else {}
             self._reset(snapshot["seed"], None)
         if self._attributes is not None:
@@ -340,7 +340,7 @@ class Restorable(gymnasium.Wrapper[Any, Any, Any, Any]):
             self._last = self.env.reset()
 
     def _verdict(self, snapshot: dict[str, Any]) -> tuple[bool, list[str]]:
-        """Whether the episode goes on, and what keeps that from being exact."""
+        """After a replay: whether the episode can go on, and the reasons why it would not be exact."""
         same = self._fingerprint() == snapshot["observation"]
         same &= self._random() is None or repr(self._random()) == repr(snapshot["random"])
         if snapshot["streams_after"] and self._isolation.has_streams:
@@ -370,12 +370,12 @@ class Restorable(gymnasium.Wrapper[Any, Any, Any, Any]):
 
 
 def _saves_itself(env: gymnasium.Env[Any, Any]) -> bool:
-    """Whether it has a `state_dict`, and no wrapper around that which may hold state of its own."""
+    """Whether the outermost layer that may hold state has a `state_dict` that covers all inner layers."""
     return saves_all_inside(next(layer for layer in layers(env) if type(layer) not in STATELESS))
 
 
 def restorable(make: Callable[[], Any], lock: StreamLock | None = None) -> Any:
-    """`make()`, wrapped for training. What is no env is passed on, for the vector env to refuse."""
+    """Builds an env and wraps it for training. A non-env is returned as it is, for the caller to refuse."""
     isolation = Isolation(make, lock)
     env = isolation.env
     if not isinstance(env, gymnasium.Env):

@@ -1,3 +1,0 @@
-from rl.system.tracebacks import forget_locals
-
-__all__ = ["forget_locals"]

@@ -1,4 +1,0 @@
-from rl.system.remote import Remote as Helper
-from rl.system.remote import answers
-
-__all__ = ["Helper", "answers"]
