@@ -6,14 +6,12 @@ import shutil
 from pathlib import Path
 
 import gymnasium
-import numpy as np
 import pytest
 import yaml
-from torch import nn
 
 import rl
 from tests.commands import QUICK, ROOT, SMALL, merged, summary, train
-from tests.test_manual import COMMAND, FILE, PAGES
+from tests.test_manual import COMMAND, FILE, PAGES, write_files
 
 # The commands that test_manual.py leaves out, by how they start, and what runs each.
 ELSEWHERE = {
@@ -25,6 +23,7 @@ ELSEWHERE = {
     "sbatch --requeue": ("tests/platforms/test_slurm.py", "def test_a_requeued_sbatch_job_resumes_itself"),
     "make train": ("tests/cli/test_install.py", "def test_make_train"),
     "make test": ("Makefile", "\ntest:"),
+    "make test-slurm": ("Makefile", "\ntest-slurm:"),
     "make test-windows": ("Makefile", "\ntest-windows:"),
     "python3 -m venv .venv": ("Makefile", "-m venv .venv"),
     "pip install -c constraints.txt -e": ("Makefile", "-c constraints.txt -e"),
@@ -44,7 +43,7 @@ def test_every_block_is_of_a_kind_that_a_test_runs():
     for file, text in ELSEWHERE.values():
         assert text in (ROOT / file).read_text()
     # The one in agents.md is test_own_files.py's.
-    assert [page.stem for page in PAGES for _ in blocks(page, "yaml")] == ["agents", "configuration"]
+    assert [page.stem for page in PAGES for _ in blocks(page, "yaml")] == ["agents"]
 
 
 def test_each_file_is_named_by_a_command_or_by_another_file():
@@ -53,19 +52,6 @@ def test_each_file_is_named_by_a_command_or_by_another_file():
         uses = "".join([*blocks(page, "bash"), *(text for _, text in files)])
         for name, _ in files:
             assert re.search(rf"(=|_target_: ){Path(name).stem}\b", uses), (page.name, name)
-
-
-class MyEnv(gymnasium.Wrapper):
-    def __init__(self):
-        super().__init__(gymnasium.make("Pendulum-v1"))
-
-    def set_level(self, level):
-        self.level = level
-
-
-class MyNet(nn.Sequential):
-    def __init__(self, inputs, outputs):
-        super().__init__(nn.Linear(inputs, 8), nn.ELU(), nn.Linear(8, outputs))
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=lambda p: p.stem)
@@ -83,9 +69,7 @@ def test_the_python_runs(page, finished_run, monkeypatch):
     shutil.copytree(finished_run, "RUN_DIR")
     code = "\n".join(blocks(page, "python"))
     Path("page.py").write_text(code)
-    given = {"rl": rl, "MyEnv": MyEnv, "run_dir": "RUN_DIR", "observation": np.float32([1, 0, 0])}
-    given["MyNet"] = MyNet
-    names = runpy.run_path("page.py", given if page.stem != "README" else {}, "__main__")
+    names = runpy.run_path("page.py", run_name="__main__")
     assert [result.summary["status"] for result in results] == ["finished"] * code.count("rl.fit(")
     if "action" in names:
         assert names["action"] in names["policy"].action_space
@@ -95,15 +79,14 @@ def test_the_python_runs(page, finished_run, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("page", "file", "overrides", "agent"),
+    ("page", "overrides", "agent"),
     [
-        ("configuration", "experiment/long.yaml", ("experiment=long", "buffer.capacity=999"), "DQN"),
+        ("configuration", ("experiment=long", "buffer.capacity=999"), "DQN"),
+        ("envs", ("env=vectorized", "vec=external", "agent.rollout_steps=16"), "PPO"),
     ],
 )
-def test_the_yaml_trains(page, file, overrides, agent):
-    (text,) = blocks(ROOT / f"docs/{page}.md", "yaml")
-    Path("mine", file).parent.mkdir(parents=True)
-    Path("mine", file).write_text(text)
+def test_the_yaml_trains(page, overrides, agent):
+    write_files(ROOT / f"docs/{page}.md")
     train("run", "--config-dir=mine", *overrides, "total_steps=1")
     config = yaml.safe_load(Path("run/config.yaml").read_text())
     assert summary("run")["status"] == "finished"
