@@ -135,9 +135,8 @@ def _numbers(cell: Estimate, others: list[float]) -> list[str]:
     if not (size := abs(numbers[0]) or max(map(abs, numbers))):
         return ["0"]
     gaps = [abs(other - numbers[0]) for other in others]
-    finest = min(
-        size / 100, *((high - numbers[0]) / 10 for high in numbers[2:]), *filter(None, gaps), math.inf
-    )
+    half_width = max(abs(end - numbers[0]) for end in numbers)  # A probability may lie at one end.
+    finest = min(filter(None, [size / 100, half_width / 10, *gaps]))
     top = math.floor(math.log10(max(map(abs, numbers))))
     last = max(math.floor(math.log10(finest)), top + 1 - _MOST_DIGITS)
     if top < -4:
