@@ -13,8 +13,9 @@ from rl.core.agent import Accelerate
 from rl.core.rows import Tensors
 from rl.envs.batched import TorchEnv
 from rl.state.random_streams import restore_generator
+from rl.state.shared_variables import differences
 from rl.vec.device.base import DeviceEnvs, cloned
-from rl.vec.snapshots.attributes import Attributes, differences, scan
+from rl.vec.snapshots.attributes import Attributes, scan
 from rl.vec.snapshots.calls import find_method, listed, not_restored
 
 
