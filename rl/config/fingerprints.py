@@ -313,7 +313,8 @@ def _start(step: dis.Instruction) -> Any:
 
 def _counters(cls: type) -> set[str]:
     """The class attributes that the class's methods use only as in `Env.made += 1`."""
-    counted, read = set(), set()
+    counted: set[str] = set()
+    read: set[str] = set()
     for member in vars(cls).values():
         member = member.fget if isinstance(member, property) else member
         member = member.__func__ if isinstance(member, (staticmethod, classmethod)) else member

@@ -246,7 +246,7 @@ class Writer:
         if not fits or (present.shape, present.dtype) != (values.shape, values.dtype):
             return values.copy()
         present[...] = values
-        return present  # type: ignore[no-any-return]
+        return present
 
     def _sequence(self, name: str, items: Tree, maxlen: int | None, present: Any, path: Path) -> Any:
         olds = list(present) if isinstance(present, (list, tuple, collections.deque)) else []
