@@ -36,9 +36,10 @@ def rule_of(optimizer: torch.optim.Optimizer) -> Rule | None:
 
 
 class FlatStep:
-    """The parameters become views of one vector.
+    """Makes the parameters views of one vector, and steps that vector.
 
-    One that ceases to be, as when a second optimiser takes it or `.data` is assigned, is copied in and out.
+    A parameter stops being a view if a second optimiser takes it or its `.data` is assigned. Such a parameter
+    is copied in and out at every step.
     """
 
     def __init__(self, rule: Rule, parameters: list[nn.Parameter]) -> None:
@@ -50,10 +51,11 @@ class FlatStep:
             parameter.data = view
         self._addresses = list(map(Tensor.data_ptr, parameters))
         self._decays = self._vector.new_tensor([*rule.decays, *[1.0] * (rule.kind == "radam")])
-        self.counts = torch.zeros_like(self._decays)  # Decayed counts of steps; a row each, once they differ.
+        self.counts = torch.zeros_like(self._decays)  # Decayed step counts. See `_count_apart`.
         self.means, self.squares = torch.zeros_like(self._vector), torch.zeros_like(self._vector)
 
     def _count_apart(self) -> None:
+        """Gives each parameter its own row of `counts`, for steps that do not reach all parameters."""
         self.counts = self.counts.expand(len(self._sizes), -1).clone()
         places = torch.arange(len(self._sizes), device=self.counts.device)
         self._owners = torch.cat(
@@ -74,7 +76,7 @@ class FlatStep:
         if self.counts.ndim == 1:
             self._apply(gradient, self.counts.mul_(self._decays).add_(1), rate)
         else:
-            stepping = torch.stack([self._switches[own] for own in reached]).bool()
+            stepping = torch.stack([self._switches[flag] for flag in reached]).bool()
             counts, moves = self.counts * self._decays + 1, stepping[self._owners]
             self.counts.copy_(counts.where(stepping.unsqueeze(1), self.counts))
             before = [(tensor, tensor.clone()) for tensor in (self._vector, self.means, self.squares)]

@@ -1,4 +1,4 @@
-"""`precision`: how exactly the learner multiplies. Weights, optimiser state and all results stay float32."""
+"""`precision`: the rounding of the learner's matrix products. Weights and results stay float32."""
 
 import contextlib
 import logging
@@ -24,7 +24,7 @@ _CPU_HAS_BFLOAT16 = not _PROCESSOR or any(has for name, has in _PROCESSOR.items(
 
 
 class _Bfloat16Products(TorchFunctionMode):
-    """Autocast would leave the results in bfloat16, whose 8 bits cannot hold a value and its TD error."""
+    """Multiplies in bfloat16 and returns float32. Autocast's bfloat16 results would round TD errors away."""
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if not kwargs:
@@ -44,7 +44,7 @@ def _is_wide(left: Any, right: Any) -> bool:
 
 
 def _product(left: Tensor, right: Tensor) -> Tensor:
-    if left.is_cpu and not _CPU_HAS_BFLOAT16:  # The same rounding. Torch's own stand-in is 4 times as slow.
+    if left.is_cpu and not _CPU_HAS_BFLOAT16:  # The same rounding. Torch's emulation is 4 times as slow.
         return (left.bfloat16().float() @ right.bfloat16().float()).bfloat16().float()
     return (left.bfloat16() @ right.bfloat16()).float()
 
@@ -55,7 +55,7 @@ def while_learning(precision: str) -> contextlib.AbstractContextManager[Any]:
 
 @contextlib.contextmanager
 def for_the_run(precision: str, device: torch.device) -> Iterator[None]:
-    """By default cuDNN does not repeat, and its convolutions round to TF32."""
+    """Sets the GPU's precision. By default cuDNN is not deterministic, and convolves in TF32."""
     if device.type == "cpu":
         if precision == "tf32":
             log.warning("precision=tf32 needs a GPU. On a CPU it is the same as fp32.")

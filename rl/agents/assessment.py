@@ -1,7 +1,7 @@
 """Policy checkpoints (Fujimoto et al., 2023): learning waits while the policy plays a few episodes.
 
-The policy whose worst episode is the best so far is the one to keep. One that has played a worse episode is
-given up at once. The updates that the episodes have earned then all take place.
+The policy with the highest minimum return so far is kept for evaluation. An assessment ends early once an
+episode falls below that minimum. The updates that were put off during the assessment then take place.
 """
 
 import math
@@ -17,7 +17,7 @@ _LONGEST_WAIT = 10_000  # Steps of each sub-env without an episode's end, after 
 
 
 class Assessment(nn.Module):
-    """Of one episode at first, and from env step `longer_from` of up to `episodes`."""
+    """An assessment lasts one episode at first, and up to `episodes` from env step `longer_from` on."""
 
     returns: Tensor
     fresh_on_warm_start = ("returns",)
@@ -37,7 +37,7 @@ class Assessment(nn.Module):
     def after(self, rows: Tensors, env_steps: int, counts: bool) -> tuple[bool, bool]:
         """Whether learning goes on after this round, and whether the policy is to be kept first.
 
-        Episodes that end before it `counts` are those of random play.
+        `counts` is false during the random warm-up, whose episodes are ignored.
         """
         state, ended = self._state, self._ended(rows)
         if not counts:
@@ -47,14 +47,12 @@ class Assessment(nn.Module):
         keeps = state["worst"] >= state["best"] and state["played"] >= (
             self._episodes if state["long"] else 1
         )
-        keeps |= (
-            state["waited"] >= _LONGEST_WAIT
-        )  # An env whose episodes never end has no better policy to keep.
+        keeps |= state["waited"] >= _LONGEST_WAIT  # If episodes never end, keep the newest policy.
         if not keeps and state["worst"] >= state["best"]:
             return False, False
         if keeps and state["played"]:
             state["best"] = state["worst"]
-        if not state["long"] and env_steps >= self._longer_from:  # The worst of many is worse than one.
+        if not state["long"] and env_steps >= self._longer_from:  # A minimum over more episodes is lower.
             state["long"], state["best"] = True, state["best"] - 0.1 * abs(state["best"])
         state |= {"worst": math.inf, "played": 0, "waited": 0}
         return True, keeps

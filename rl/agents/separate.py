@@ -23,7 +23,7 @@ from rl.core.spec import EnvSpec
 
 
 class SeparatePolicies(Policy):
-    """Mixed kinds of action travel together as float64 numbers, padded to one width."""
+    """One policy for each agent. Actions of mixed kinds are joined as float64, padded to one width."""
 
     def __init__(self, policies: list[Policy], specs: list[EnvSpec], mixed: bool) -> None:
         super().__init__()
@@ -34,7 +34,7 @@ class SeparatePolicies(Policy):
         self._choices = [not hasattr(spec.action_space, "low") for spec in specs]
 
     def share(self, fields: Tensors, slot: int, axis: int) -> Tensors:
-        """One agent's part of steps or rows, as its own learner expects them."""
+        """One agent's slice of steps or rows, in the form that its learner expects."""
         own = {n: f if n.partition("[")[0] == "state" else f.narrow(axis, slot, 1) for n, f in fields.items()}
         if self._mixed and "actions" in own:
             actions = own["actions"][..., : self._widths[slot]]
@@ -89,7 +89,7 @@ class _Separate(Agent):
         self.needs, self.info_keys = agents[0].needs, agents[0].info_keys
 
     def declare_keys(self, given: Mapping[str, Any], own: Collection[str] = ()) -> None:
-        """A key, or a number that the learners' class keeps, is set on all of them."""
+        """Assigning a key, or a plain attribute of the learners' class, then sets it on every learner."""
         for agent in self._agents:
             agent.declare_keys(given, own)
         first = self._agents[0]
@@ -100,7 +100,7 @@ class _Separate(Agent):
         return {}
 
     def idle_keys(self) -> dict[str, str]:
-        """Those that serve none of the learners."""
+        """The keys that are idle in every learner."""
         each = [agent.idle_keys() for agent in self._agents]
         return {name: why for name, why in each[0].items() if all(name in own for own in each)}
 
@@ -164,7 +164,7 @@ class SeparateReplayAgents(_Separate, ReplayAgent):
                 own[name] = self.policy.share(part, slot, axis)
             elif axis == 1 or name not in ("stored", "weights"):
                 own[name] = self.policy.share({name: part}, slot, axis)[name]
-        if axis == 1:  # The weights made up for the whole team's masked samples.
+        if axis == 1:  # Rescale the weights from the team's share of valid samples to this agent's.
             real = (batch.weights > 0).float()
             own["weights"] = own["weights"] * real.mean() / real[:, slot].mean().clamp_min(1 / len(real))
         return batch._replace(**own)

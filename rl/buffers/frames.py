@@ -7,7 +7,7 @@ from rl.core.spec import FrameStack
 
 
 def newest_frames(stacks: Tensor) -> Tensor:
-    """Of rows [time, env, agent, frame, ...]."""
+    """The newest frame of each stack in rows [time, env, agent, frame, ...]."""
     return stacks[:, :, :, -1]
 
 

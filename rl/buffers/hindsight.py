@@ -16,11 +16,11 @@ from rl.core.errors import ConfigError
 from rl.core.rows import Tensors, Transitions, valid_transitions
 from rl.core.spaces import GOALS
 from rl.core.spec import EnvSpec
-from rl.ops.returns import n_step_returns
+from rl.ops.recounts import n_step_recounts
 
 ACHIEVED, DESIRED = (f"observation[{key!r}]" for key in GOALS)
 _FAILED = "failed"  # A further field: the step from this row ended its episode, and not by its goal.
-_GOLDEN = 0.618034  # Its multiples spread evenly, whatever a round's shape.
+_GOLDEN = 0.618034  # Multiples of the golden ratio spread evenly over [0, 1), for any shape of round.
 
 
 class HindsightBuffer(UniformBuffer):
@@ -58,7 +58,7 @@ class HindsightBuffer(UniformBuffer):
         self._strategy = strategy
         self._ratio = goals_per_step
         self._relabelled = round(needs.batch_size * self._ratio / (self._ratio + 1))
-        # Rows count over the whole run. Each row has its episode's number, which leads to that one's bounds.
+        # Each row's episode number, and each episode's first and last row, all counted over the whole run.
         shape = self.ring.length, spec.num_envs
         self._episodes, self._firsts, self._lasts = (np.zeros(shape, np.int64) for _ in range(3))
 
@@ -69,7 +69,7 @@ class HindsightBuffer(UniformBuffer):
         numbers = int(self.ring.rows_held[1]) + np.arange(1 - len(first), 1)[:, None]
         envs = np.arange(self.ring.num_envs)
         before = self._episodes[numbers[0] % length, envs]
-        first[0] &= self._firsts[before % length, envs] != numbers[0]  # It repeats the newest row.
+        first[0] &= self._firsts[before % length, envs] != numbers[0]  # Row 0 was added last round.
         self._episodes[numbers % length, envs] = episodes = before + first.cumsum(0)
         np.maximum.at(self._firsts, (episodes % length, envs), numbers * first)
         np.maximum.at(self._lasts, (episodes % length, envs), numbers)
@@ -89,8 +89,8 @@ class HindsightBuffer(UniformBuffer):
     def as_sampled(self) -> Tensors:
         """The round as normalisers should see it, with as many achieved goals as a batch has."""
         rows, shape = self.rollout, self.rollout["first"].shape
-        turns = torch.arange(shape.numel(), device=rows["first"].device) + self.steps_added
-        real = (turns.double() * _GOLDEN % 1 < 1 / (self._ratio + 1)).view(
+        counts = torch.arange(shape.numel(), device=rows["first"].device) + self.steps_added
+        real = (counts.double() * _GOLDEN % 1 < 1 / (self._ratio + 1)).view(
             *shape, *[1] * (rows[DESIRED].ndim - 3)
         )
         return rows | {DESIRED: rows[DESIRED].where(real, rows[ACHIEVED].roll(-1, 0).to(rows[DESIRED].dtype))}
@@ -102,7 +102,7 @@ class HindsightBuffer(UniformBuffer):
         del batch.observations[_FAILED], batch.next_observations[_FAILED]
         chosen = slots[: self._relabelled].numpy(force=True)
         (goals,) = self._read(self._goal_slots(chosen), ACHIEVED)
-        rewards, discounts = self._returns(chosen, goals[:, 0])
+        rewards, discounts = self._recounts(chosen, goals[:, 0])
         for field, values in (
             (batch.observations[DESIRED], goals),
             (batch.next_observations[DESIRED], goals),
@@ -118,20 +118,20 @@ class HindsightBuffer(UniformBuffer):
         ]
 
     def _goal_slots(self, slots: np.ndarray) -> np.ndarray:
-        """For each transition, a row of its episode that a step has led to, and that is still held."""
+        """For each transition, the slot of its new goal: a stored row of its episode, but not the first."""
         (oldest, newest), length = map(int, self.ring.rows_held), self.ring.length
         places, envs = np.divmod(slots, self.ring.num_envs)
         episodes = self._episodes[places, envs] % length, envs
         rows = last = self._lasts[episodes]
         if self._strategy != "final":
-            own = newest - (newest - places) % length
-            least = own + 1 if self._strategy == "future" else np.maximum(self._firsts[episodes] + 1, oldest)
+            row = newest - (newest - places) % length
+            least = row + 1 if self._strategy == "future" else np.maximum(self._firsts[episodes] + 1, oldest)
             draws = torch.randint(2**62, slots.shape, generator=self._generator, device=self.device)
             rows = least + draws.numpy(force=True) % (last + 1 - least)
         return rows * self.ring.num_envs + envs
 
-    def _returns(self, slots: np.ndarray, goals: np.ndarray) -> tuple[Any, Any]:
-        """The n-step rewards and discounts, had these been the goals."""
+    def _recounts(self, slots: np.ndarray, goals: np.ndarray) -> tuple[Any, Any]:
+        """The n-step rewards and discounts, recomputed for these goals."""
         window = slots + self.ring.num_envs * np.arange(self._needs.n_step)[:, None]
         held, failed = (part[..., 0] for part in self._read(window, "valid", f"extra.{_FAILED}"))
         valid, names = np.logical_and.accumulate(held), (f"extra.{INFO}{key}" for key, _ in self.info_keys)
@@ -143,7 +143,7 @@ class HindsightBuffer(UniformBuffer):
         if len(window) == 1:
             return rewards.T, self.ring.gamma * ~ends.T
         rewards_, valid_, continues = (torch.from_numpy(part[..., None]) for part in (rewards, valid, ~ends))
-        return n_step_returns(rewards_, valid_, continues, self.ring.gamma)[:2]
+        return n_step_recounts(rewards_, valid_, continues, self.ring.gamma)[:2]
 
     def state_dict(self) -> dict[str, Any]:
         state = super().state_dict()

@@ -17,9 +17,9 @@ def _descend(trees: np.ndarray, chosen: np.ndarray, masses: np.ndarray) -> np.nd
         for i in range(len(masses)):
             child = nodes[i] << _ONE
             left, right = flat[bases[i] + child], flat[bases[i] + child + _ONE]
-            turns = np.uint64(masses[i] >= left) & np.uint64(right > 0)
-            masses[i] -= left * np.int64(turns)
-            nodes[i] = child + turns
+            goes_right = np.uint64(masses[i] >= left) & np.uint64(right > 0)
+            masses[i] -= left * np.int64(goes_right)
+            nodes[i] = child + goes_right
     return nodes.astype(np.int64) - leaves
 
 

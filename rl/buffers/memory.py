@@ -18,7 +18,7 @@ _SMALL_FIELDS = 48  # Bytes a slot needs for its reward, flags and sampling, at 
 
 
 def large_zeros(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
-    """NumPy's memory is handed out only as it is filled, and in huge pages, which speed random reads."""
+    """On a CPU it uses NumPy, whose memory is committed lazily and in huge pages, which speed up reads."""
     if device.type != "cpu":
         return torch.zeros(shape, dtype=dtype, device=device)
     return torch.from_numpy(np.zeros(shape, torch.empty(0, dtype=dtype).numpy().dtype))

@@ -109,14 +109,14 @@ class PrioritizedBuffer:
         self.trees.assign(slots, torch.from_numpy((errors + self._epsilon) ** self._alpha))
 
     def _prioritize_on_device(self, slots: Tensor, td_errors: Tensor) -> None:
-        # A check would stall the device. The loss is not finite either, and that stops the run.
+        # Checking for NaN would stall the device. A NaN error also makes the loss NaN, which stops the run.
         errors = td_errors.abs().amax(-1).double().nan_to_num(0.0, 0.0)
         priorities = (errors + self._epsilon) ** self._alpha
         self._highest.clamp_min_(priorities.max())
         self.trees.assign(slots, priorities)
 
     def accelerate(self, wrap: Accelerate) -> None:
-        """On a GPU the trees are hundreds of tiny kernels, which pay most for being captured."""
+        """On a GPU the trees are hundreds of tiny kernels, so a CUDA graph gains most there."""
         self._accelerated = as_block(wrap, self._store)
         if self.device.type == "cuda":
             self.trees.assign = wrap(self.trees.assign)  # type: ignore[method-assign]
@@ -136,7 +136,7 @@ class PrioritizedBuffer:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.steps_added = state["steps_added"]
         self.ring.load_state_dict(state["ring"])
-        # Anew, since loading may resize the ring.
+        # Rebuilt, since loading may resize the ring.
         self.trees = SumTrees(self.ring.num_envs, self.ring.length, self.device)
         self.trees.load_leaves(state["priorities"])
         self._highest.copy_(state["highest"])

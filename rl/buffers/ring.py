@@ -1,7 +1,7 @@
 """The ring: the newest rows of every sub-env, each observation stored once.
 
 Slot `row * num_envs + env` holds one row of one sub-env, so the slot `num_envs` further on holds
-that sub-env's next row. Of a frame stack it holds the newest frame.
+that sub-env's next row. A slot holds only the newest frame of a frame stack.
 """
 
 import math
@@ -67,25 +67,25 @@ class Ring:
         self._stride, self._gamma, self._zero = (
             torch.tensor(number, device=self.device) for number in (self.num_envs, needs.gamma, 0.0)
         )
-        # It counts on for ever; the newest row is `_head % length`.
+        # The newest row's number over the whole run. Its place in the ring is `_head % length`.
         self._head = torch.zeros((), dtype=torch.int64, device=self.device)
         self._given: set[str] = set()
         self.gamma = needs.gamma
 
     def set_gamma(self, gamma: float) -> None:
-        """Returns are summed when they are sampled, so it holds for all that is stored."""
+        """The new gamma also applies to stored rows, since n-step returns are summed at sampling."""
         self.gamma = gamma
         self._gamma.fill_(gamma)
 
     def _use_stack(self, stack: FrameStack | None) -> None:
         self._stack, self._history = stack, stack.size - 1 if stack else 0
         self._stacked = [name for name in self._observations if stack and name.startswith(stack.field)]
-        # The newest row starts no transition, and the oldest only lend their frames.
+        # The newest row starts no transition, and the oldest `_history` rows only supply earlier frames.
         self.length = math.ceil(self._capacity / self.num_envs) + 1 + self._history
         self.size = self.length * self.num_envs
 
     def _note_fields(self, extras: list[str]) -> None:
-        """The fields that are read as they were written: by their names in a batch, and in the ring."""
+        """Maps the batch's names to the ring's, for all fields but frame stacks, which are rebuilt."""
         self._extras = extras
         self._whole = {name: name for name in self._observations if name not in self._stacked}
         self._whole |= {name: name for name in self._states}
@@ -97,7 +97,7 @@ class Ring:
             self._arrays[name] = self.fields[name].numpy()
 
     def prepare(self, rows: Tensors) -> bool:
-        """Before `add`: all that changes more than tensors. Returns whether the fields are as last time."""
+        """The part of adding a round that cannot be compiled. Returns whether the fields are unchanged."""
         if rows.keys() == self._given:
             return True
         self._given = set(rows)
@@ -134,7 +134,7 @@ class Ring:
         return slots, was_valid, valid.flatten(0, 1).any(-1).to(self.device)
 
     def _slots(self, rows: int) -> Tensor:
-        """From the newest row on."""
+        """The slots of this many rows, starting at the newest row."""
         return (
             torch.arange(rows * self.num_envs, device=self.device).addcmul_(self._head, self._stride)
             % self.size
@@ -145,13 +145,13 @@ class Ring:
             values = values.flatten(0, 1).to(self.device)
             if name not in self.fields:
                 self._allocate(name, values)
-            field = self.fields[name]  # A stored run's may be float32 where new rows are float64.
+            field = self.fields[name]  # A resumed run's field may be float32 while new rows are float64.
             field.index_copy_(
                 0, slots[: len(values)], values if values.dtype == field.dtype else values.to(field)
             )
 
     def gather(self, slots: Tensor, weights: Tensor | None = None) -> Any:
-        """What the agent needs, from these slots on, and on the learner's device."""
+        """The `Transitions` or `Windows` that start at these slots, on the learner's device."""
         weights, needs = self._ones if weights is None else weights, self._needs
         batch: Any
         if needs.window:
@@ -164,11 +164,11 @@ class Ring:
 
     @property
     def rows_held(self) -> tuple[Tensor, Tensor]:
-        """The oldest and the newest, counted over the whole run."""
+        """The numbers of the oldest and the newest row, counted over the whole run."""
         return (self._head - (self.length - 1)).clamp_min(0) + self._history, self._head
 
     def rows_of(self, slots: Tensor) -> Tensor:
-        """Counted over the whole run."""
+        """The row number of each slot, counted over the whole run."""
         return self._head - (self._head - slots // self._stride) % self.length
 
     def windows(self, slots: Tensor, weights: Tensor) -> Windows:
@@ -191,7 +191,7 @@ class Ring:
             discounts, ends = torch.where(continues, self._gamma, self._zero), slots + self._stride
         else:
             window = self.read(slots + self._offsets, "rewards", "valid", "continues")
-            if FINAL in self.fields:  # What follows such a time-out is another episode's.
+            if FINAL in self.fields:  # The steps after a same-step time-out belong to the next episode.
                 window[1][1:] &= ~self.read(slots + self._offsets[1:], FINAL)[0]
             rewards, discounts, lengths = n_step_returns(window[0], window[1], window[2], self.gamma)
             ends = slots.addcmul(lengths[:, 0], self._stride)
@@ -234,7 +234,7 @@ class Ring:
         return [self.fields[name][slots] for name in names]
 
     def _read_in_numpy(self, places: np.ndarray, names: tuple[str, ...]) -> list[Tensor]:
-        """In half of torch's time."""
+        """NumPy gathers in half of torch's time."""
         return [torch.from_numpy(self._arrays[name].take(places, 0, mode="wrap")) for name in names]
 
     def state_dict(self) -> dict[str, Any]:
@@ -246,7 +246,7 @@ class Ring:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._head.fill_(state["head"])
         if self._stack and self._head and "first" not in state["fields"]:
-            self._use_stack(None)  # The first checkpoints hold whole stacks, and such a run goes on so.
+            self._use_stack(None)  # This checkpoint holds whole stacks, so keep storing whole stacks.
             self._allocate("valid", self.fields["valid"])
         for name, values in state["fields"].items():
             if name not in self.fields:

@@ -82,8 +82,8 @@ def _descend(trees: Tensor, chosen: Tensor, masses: Tensor) -> tuple[Tensor, Ten
         nodes = 2 * nodes
         left, right = flat.view(-1, 2).index_select(0, (bases + nodes) >> 1).unbind(-1)
         # Rounding can leave a mass at the very end of a subtree: it must not enter an empty one.
-        turns = (masses >= left) & (right > 0)
-        masses, nodes = masses - left * turns, nodes + turns
+        goes_right = (masses >= left) & (right > 0)
+        masses, nodes = masses - left * goes_right, nodes + goes_right
     return nodes - trees.shape[1] // 2, masses
 
 

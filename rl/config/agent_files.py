@@ -1,4 +1,4 @@
-"""Which file of the agent group has the settings for a class: its own, or its nearest parent's."""
+"""Finding the agent file with the settings for a class: the class's own file, or its nearest parent's."""
 
 import sys
 from collections.abc import Sequence
@@ -19,7 +19,7 @@ Files = dict[type, list[str]]  # Classes, each with the files whose `_target_` n
 def parents_choice(kind: Any, overrides: Sequence[str]) -> str | None:
     """The agent file for this class: the one that the overrides or their experiment choose, or its parent's.
 
-    None for a class that is a variant of no file's.
+    None if no file names the class or any of its bases.
     """
     if typed := [o.partition("=")[2] for o in overrides if key_of(o) == "agent"]:
         return typed[-1]
@@ -61,14 +61,14 @@ def _choices(parents: Files) -> str:
 
 
 def _composed(overrides: Sequence[str], *groups: str) -> Any:
-    """With only the choices of these groups. Of a sweep's values, the first stands for all."""
+    """The config composed with only these groups' choices. Of a sweep's values, the first is used."""
     chosen = {key_of(o): o.partition(",")[0] for o in overrides if key_of(o) in groups}
     paths = [override for override in overrides if key_of(override) == "hydra.searchpath"]
     return hydra.compose("config", [*paths, *chosen.values()], return_hydra_config=True)
 
 
 def _nearest(kind: Any, sources: Sequence[Any]) -> Files:
-    """Of the class and its bases that have files, those from which no other of them inherits."""
+    """The most derived classes, among `kind` and its bases, that an agent file names."""
     kind, found = unwrapped(kind), Files()
     for source in (source for source in sources if source.schema == "file"):
         own = Files()

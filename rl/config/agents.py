@@ -37,7 +37,7 @@ _NO_KEYS = ("self", "spec", "net", "critic_net")
 def build_agent(
     make: Callable[..., Any], config: Config, spec: EnvSpec, device: torch.device, seed: int
 ) -> Agent:
-    """`make` is the agent's class with its keys. It seeds the global streams, which the agent draws from."""
+    """Seeds the global random streams and builds the agent. `make` is its class with its keys bound."""
     node = agent_node(config)
     kind: Any = recipe(node, "agent").target
     bound, kind = getattr(kind, "keywords", {}), getattr(kind, "func", kind)  # Of a partial.
@@ -71,7 +71,7 @@ def build_agent(
         )
     refuse_stale_targets(agent)
     usual, own = constructor_keys(kind)
-    # The collector and the buffer have their own copies of these, whatever a class keeps under their names.
+    # The collector and the buffer copy these keys, so a subclass's attribute cannot replace them.
     replays = hasattr(agent, "needs") and not agent.needs.on_policy
     own -= {"rollout_steps", *(("batch_size", "n_step", "gamma") if replays else ())}
     agent.declare_keys(usual | bound | {k: v for k, v in config["agent"].items() if k[0] != "_"}, own)
@@ -81,7 +81,7 @@ def build_agent(
 
 
 def constructor_keys(kind: Any) -> tuple[dict[str, Any], set[str]]:
-    """The keys of an agent's class with their defaults, and those that no shipped base of it takes."""
+    """The keys of an agent's class with their defaults, and the names of the keys that users' classes add."""
     usual: dict[str, Any] = {}
     shipped: set[str] = set()
     for base in getattr(kind, "__mro__", [kind]):
@@ -99,14 +99,14 @@ def constructor_keys(kind: Any) -> tuple[dict[str, Any], set[str]]:
                     and is_shipped(base.__module__)
                     and parameter.default is parameter.empty
                 ):
-                    del usual[name]  # A subclass hands it up, as Rainbow does its head.
+                    del usual[name]  # Not a key: a subclass supplies it, as Rainbow does `head`.
                 elif isinstance(base, type) and is_shipped(base.__module__):
                     shipped.add(name)
     return usual, usual.keys() - shipped
 
 
 def connect(agent: Agent, buffer: Buffer, spec: EnvSpec) -> None:
-    """Tells the agent of its buffer, which from now on takes only the run's rounds."""
+    """Links the agent to its buffer, which from now on accepts only the run's rounds."""
     for learner in (module for module in agent.modules() if isinstance(module, Agent)):
         note_buffer(learner, buffer)
     close_to_others(buffer)
@@ -120,7 +120,7 @@ def connect(agent: Agent, buffer: Buffer, spec: EnvSpec) -> None:
 
 
 class AgentCheck:
-    """Each call refuses what has been done to the agent and would go wrong in silence."""
+    """A callable that raises if the agent has a stale target network, or a parameter with no optimiser."""
 
     def __init__(self, agent: Agent) -> None:
         self._agent = agent
@@ -135,12 +135,12 @@ def networks(config: Config, kind: Any, spec: EnvSpec) -> dict[str, NetFactory]:
     images = encoder.images or encoder.grids
     if "net" in known and "net" not in config["agent"]:
         nets["net"] = NetFactory(recipe(config["net"], "net"), images)
-    if own := config.get("critic_net"):
+    if critic := config.get("critic_net"):
         if "critic_net" not in known:
             raise ConfigError(
                 f"{kind.__name__} takes no critic_net. Leave that out, and set its network with net."
             )
-        node = own if "_target_" in own else config["net"] | own
+        node = critic if "_target_" in critic else config["net"] | critic
         nets["critic_net"] = NetFactory(recipe(node, "critic_net"), images, "critic_net")
     return nets
 

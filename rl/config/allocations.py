@@ -1,4 +1,4 @@
-"""Refusing networks that are too large before their memory is taken, whoever wrote them."""
+"""Refusing networks that are too large, also a user's, before their memory is allocated."""
 
 import math
 from typing import Any
@@ -16,7 +16,7 @@ _BYTES = 28  # For each parameter: itself, two moments, a target, and its gradie
 
 
 class Allocations(TorchFunctionMode):
-    """Counts the numbers in the tensors that are made inside it."""
+    """A context that counts the elements of all new tensors, and raises once they are too many."""
 
     def __init__(self, config: Config, device: torch.device) -> None:
         super().__init__()

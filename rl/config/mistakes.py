@@ -1,13 +1,17 @@
-"""What a new run refuses because it would do nothing, or learn wrongly, in silence.
+"""Settings that a new run refuses, because they would silently do nothing or learn wrongly.
 
-A stored run goes on as it began, and a saved policy opens, so none of this is checked as an agent is built.
+These checks are separate from building the agent, so that stored runs still resume and saved policies open.
 """
 
 import dis
 import inspect
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
+from omegaconf import OmegaConf
+
+from rl.config import files
 from rl.config.agents import constructor_keys
 from rl.config.keys import key_of
 from rl.config.nodes import Config, inherited_parameters, located
@@ -19,9 +23,13 @@ from rl.nets.factory import LAYERS, refuse_mixed_rows
 from rl.nets.mlp import MLP
 from rl.system.authorship import is_shipped
 
+_PACKAGE = Path(__file__).parents[1]
+# A wheel has the config files inside the package, and a checkout beside it.
+_CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
+
 
 def refuse_mistakes(agent: Agent, config: Config, spec: EnvSpec, overrides: Sequence[str]) -> None:
-    """A preset may leave keys idle, as when a command turns its memory off. The user's own keys may not."""
+    """Refuses only keys that the user set. A preset's key may be idle, as when a command turns memory off."""
     refuse_mixed_rows(agent)
     bases = (
         base for base in getattr(_target(config, "agent"), "__mro__", ()) if not is_shipped(base.__module__)
@@ -47,10 +55,20 @@ def refuse_mistakes(agent: Agent, config: Config, spec: EnvSpec, overrides: Sequ
         else:
             usual = constructor_keys(_target(config, section))[0].get(name, inspect.Parameter.empty)
             from_own_file = not config["preset"] and usual is not inspect.Parameter.empty
-            meant = value != usual and (key in typed or from_own_file)
+            meant = value != usual and (key in typed or (from_own_file and not _is_shipped_value(key, value)))
         if meant:
             raise ConfigError(f"{key}={value} has no effect {why}. Leave it out.")
     _refuse_swallowed_layers(config)
+
+
+def _is_shipped_value(key: str, value: Any) -> bool:
+    """Whether a file in conf/ gives the key this value, as buffer/lap.yaml does with `buffer.beta=0`."""
+    section, _, name = key.partition(".")
+    for path in (_CONF / section).glob("*.yaml"):
+        plain: Any = OmegaConf.to_container(files.load(path)[0])
+        if (plain.get(section) or plain).get(name, inspect.Parameter.empty) == value:
+            return True
+    return False
 
 
 def _target(config: Config, section: str) -> Any:
@@ -100,7 +118,7 @@ def _idle_on_this_env(keys: Config, spec: EnvSpec) -> dict[str, str]:
 
 
 def _swallowed(target: Any, keys: Any) -> list[str]:
-    """Those of `keys` that end in a `**kwargs` which is never read."""
+    """The `keys` that end up in a `**kwargs` which the constructor never reads."""
     left = {key for key in keys if key[0] != "_" and key != "share_parameters"}
     for base in getattr(target, "__mro__", [target]):
         function = vars(base).get("__init__") if isinstance(base, type) else base
@@ -127,7 +145,7 @@ def _refuse_swallowed_layers(config: Config) -> None:
     usual, own = constructor_keys(kind)
     keys = usual | config["agent"]
     asked = [name for name, off in LAYERS.items() if name in usual.keys() - own and keys[name] != off]
-    net = _target(config, "critic_net")  # Which is `net`, unless it has been chosen.
+    net = _target(config, "critic_net")  # This is `net` unless the config chooses a critic_net.
     for name in _swallowed(net, asked):
         raise ConfigError(
             f"agent.{name}={keys[name]} has no effect, as {_name(net)} never reads its **kwargs. Give it "

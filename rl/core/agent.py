@@ -1,4 +1,4 @@
-"""What the loop asks of an agent, of its policy and of the buffer between them."""
+"""The interfaces that the training loop uses: `Agent`, `Policy` and `Buffer`."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
@@ -18,20 +18,20 @@ class Needs(NamedTuple):
 
     on_policy: bool
     rollout_steps: int  # Steps that each sub-env takes in a round.
-    updates_per_step: float  # Roughly; `compile=auto` decides by it.
+    updates_per_step: float  # An estimate, which `compile=auto` uses to decide.
     batch_size: int = 1  # The rest are for replay.
     n_step: int = 1
     gamma: float = 1.0
     window: int = 0  # Unless 0, a batch is `Windows`, each with this many steps to learn from.
-    burn_in: int = 0  # Rows before those.
+    burn_in: int = 0  # Rows before each window, which only update the recurrent state.
     state: bool = False  # Whether the windows hold a team's global state.
-    carry_size: int = 0  # The numbers in one agent's memory, so that the buffer can tell its size.
+    carry_size: int = 0  # The size of one agent's recurrent state, for the buffer's memory estimate.
 
 
 class Progress(NamedTuple):
     new_steps: int  # Real env steps in the round just collected.
-    before: float  # The share of `total_steps` done before that round,
-    after: float  # and with it.
+    before: float  # The share of `total_steps` done before that round.
+    after: float  # The share done after it.
 
 
 class Buffer(Protocol):
@@ -40,10 +40,10 @@ class Buffer(Protocol):
     device: torch.device  # Where it keeps its rows.
 
     def add(self, rows: Tensors, progress: Progress) -> None:
-        """The next round, whose row 0 repeats the last round's last row."""
+        """Stores a round, whose row 0 repeats the last round's last row."""
 
     def sample(self) -> tuple[Any, Tensor]:
-        """`Transitions`, or `Windows` if the agent needs those, and the slots they came from."""
+        """A batch of `Transitions`, or of `Windows` if `needs.window` is set, and the slots it came from."""
 
     def update_priorities(self, slots: Tensor, td_errors: Tensor | None) -> None: ...
 
@@ -55,7 +55,7 @@ class Buffer(Protocol):
 
 
 def close_to_others(buffer: Buffer) -> None:
-    """From now on only `add_round` adds. Other rows would be joined to the sub-envs' running episodes."""
+    """Makes `buffer.add` raise, since other rows would join the running episodes. `add_round` works."""
     vars(buffer)["add"] = _refuse_rows
 
 

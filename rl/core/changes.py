@@ -52,7 +52,12 @@ class Keyed(nn.Module):
             if key.shown and held and not hasattr(self, name):
                 vars(self)[name] = getattr(*key.places[0])
             elif key.shown and held and is_plain(value := getattr(self, name)) and value not in held:
-                self._change(name, key, value)  # A subclass's constructor has set the attribute.
+                # A subclass's constructor has set the attribute. If it kept its argument there and passed
+                # another value up, such as gamma**2, the value that it passed up must stay.
+                if value == given.get(name):
+                    record.conflicting.append(name)
+                else:
+                    self._change(name, key, value)
         # A subclass's attribute stays an ordinary attribute, even if it has a key's name.
         ordinary = {
             name
@@ -63,13 +68,15 @@ class Keyed(nn.Module):
                 else name in own or not is_plain(value) or (value is None and given.get(name) is not None)
             )
         }
+        ordinary.update(record.conflicting)
         record.fixed = {name: value for name, value in given.items() if name not in {*keys, *ordinary}}
         vars(self)["_key_names"] = tuple(sorted({*given, *keys} - ordinary))
 
     def overwritten_keys(self) -> list[str]:
-        """The fixed keys that a subclass's constructor has reassigned after they were used."""
-        fixed = _records.get(self, _Record()).fixed
-        return [name for name, value in fixed.items() if vars(self).get(name, value) != value]
+        """The keys that a subclass's constructor has reassigned, to no effect, after they were used."""
+        record = _records.get(self, _Record())
+        changed = [name for name, value in record.fixed.items() if vars(self).get(name, value) != value]
+        return changed + record.conflicting
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in self._key_names:
@@ -89,7 +96,8 @@ class Keyed(nn.Module):
             if not is_plain(value) or _records.get(self, _Record()).fixed.get(name, self) != value:
                 raise ConfigError(
                     f"agent.{name} cannot change once the agent is built. Give it on the command line. "
-                    f"These can: {', '.join(sorted(self.changeable_keys())) or 'its own attributes'}."
+                    "If it is an attribute of your subclass, rename that attribute. These keys can change: "
+                    f"{', '.join(sorted(self.changeable_keys())) or 'its own attributes'}."
                 )
         elif (why := self.idle_keys().get(name)) and value != present:
             raise ConfigError(f"agent.{name} has no effect {why}.")
@@ -117,6 +125,7 @@ class _Record:
 
     def __init__(self) -> None:
         self.fixed: dict[str, Any] = {}
+        self.conflicting: list[str] = []  # Changeable keys whose attribute differs from the value in use.
         self.buffer: Callable[[], Any] = lambda: None
 
 

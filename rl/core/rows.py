@@ -15,10 +15,10 @@ terminated, so an episode ends where every agent is terminated or truncated.
     alive            this agent acts from this observation
     state...         one field for each leaf of the global state, with an agent axis of size 1
 
-Rows are open. Any further field reaches the agent's batches:
+Rows may have further fields, and each reaches the agent's batches:
 
     info.KEY         from the info that came with this observation, for each of the agent's `info_keys`
-    carry.NAME       the policy's memory on the way in
+    carry.NAME       the policy's recurrent state before this step
     ...              whatever the policy's `annotations` adds
 
 A transition is rows t and t+1. An episode's last observation has a row of its own, whose action
@@ -28,7 +28,7 @@ A vector env that resets within the step leaves no room for that row. Its next e
 last step's reward and flags, and these fields:
 
     final.observation...   the last observation, after a time-out
-    final                  whether that is there
+    final                  whether this row has such an observation
     final.info.KEY         from the step's info, where `info.KEY` is from the reset's
 """
 
@@ -57,7 +57,7 @@ class Transitions(NamedTuple):
     rewards: Tensor  # Discounted and summed over the window's k steps.
     discounts: Tensor  # gamma^k, or 0 where the window ends in a termination.
     next_observations: Tensors  # k steps later.
-    weights: Tensor  # Importance weights; 0 for a sample that only stands in for a masked one.
+    weights: Tensor  # Importance weights; 0 for a padded sample.
 
 
 class Windows(NamedTuple):
@@ -74,9 +74,7 @@ class Windows(NamedTuple):
     continues: Tensor  # The agent is neither terminated nor absent in the next row.
     valid: Tensor
     starts: Tensor  # Memory is emptied before this row.
-    stored: (
-        Tensor  # False past the buffer's oldest or newest row, which is repeated there. One for all agents.
-    )
+    stored: Tensor  # [time, batch, 1]. False past the buffer's oldest or newest row, which is then repeated.
     weights: Tensor  # [batch, 1]
 
     def since(self, time: int) -> "Windows":
@@ -104,7 +102,7 @@ def valid_transitions(rows: Tensors) -> Tensor:
 
 
 def valid_or_timed_out(rows: Tensors) -> Tensor:
-    """The valid transitions, and those whose next observation is in the `final` fields."""
+    """The valid transitions, and the time-outs whose next observation is in the `final` fields."""
     return valid_transitions(rows) | rows[FINAL][1:] if FINAL in rows else valid_transitions(rows)
 
 
@@ -172,7 +170,7 @@ def mean_metrics(updates: Sequence[Tensors]) -> Tensors:
 
 
 def mean_of_stacks(metrics: dict[str, Any]) -> Tensors:
-    """The same, where each is a tensor with the updates on its first axis, or one number for all."""
+    """Like `mean_metrics`, for metrics that are stacked over the updates, or one number for all."""
     return {
         name: values.nanmean()
         if isinstance(values, Tensor) and values.ndim == 1 and values.is_floating_point()

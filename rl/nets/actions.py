@@ -22,7 +22,7 @@ from rl.core.spaces import MASK
 from rl.core.spec import EnvSpec
 from rl.ops import distributions
 
-NEVER = -1e30  # A choice's logit or value. Finite, so that it adds 0 and not NaN to an entropy.
+NEVER = -1e30  # A forbidden choice's logit or value. With -inf, entropies would be NaN.
 
 
 def refuse_actions(agent: str, space: Space[Any], handles: str, instead: str) -> ConfigError:
@@ -49,9 +49,9 @@ def bounded_box(agent: str, space: Space[Any], team: bool = False) -> spaces.Box
 
 
 class BoxScaler(nn.Module):
-    """Maps [-1, 1] to the env's bounds and clips. Parts that are unbounded keep their scale.
+    """Maps [-1, 1] to the env's bounds and clips. Unbounded parts keep their scale.
 
-    Those count from their bound, if 0 lies outside it.
+    A half-bounded part whose range excludes 0 is offset by its bound.
     """
 
     def __init__(self, space: spaces.Box) -> None:
@@ -156,7 +156,7 @@ class CategoricalHead(nn.Module):
 
 
 class ActionMask(nn.Module):
-    """Which choices an observation allows. Where it allows none of a part's, it allows all of them."""
+    """Which choices an observation allows. A part with no allowed choice counts as all allowed."""
 
     places: Tensor
     exists: Tensor
@@ -176,7 +176,7 @@ class ActionMask(nn.Module):
         self.register_buffer("places", places.flatten(), persistent=False)
 
     def forward(self, fields: Tensors) -> Tensor:
-        """Laid out as a head's outputs are."""
+        """True for each allowed choice, in the layout of a head's outputs."""
         allowed = (fields[self.field].index_select(-1, self.places) != 0).unflatten(-1, self.exists.shape)
         allowed = allowed & self.exists
         return (allowed | ~allowed.any(-1, keepdim=True)).flatten(-2)
@@ -195,7 +195,7 @@ def action_mask(spec: EnvSpec, wanted: bool) -> ActionMask | None:
 
 
 def _counts(space: Space[Any]) -> list[int]:
-    """The number of choices in each part; empty for actions that are no choices."""
+    """The number of choices in each part; empty for continuous actions."""
     if isinstance(space, spaces.Discrete):
         return [int(space.n)]
     if isinstance(space, spaces.MultiDiscrete):
@@ -204,7 +204,7 @@ def _counts(space: Space[Any]) -> list[int]:
 
 
 class NestedScaler(nn.Module):
-    """Gives the parts of a Dict or Tuple one after another, as float64, each as its own space has it."""
+    """Scales each part of a Dict or Tuple action for its space, and joins the parts as float64."""
 
     def __init__(self, heads: Sequence[GaussianHead | CategoricalHead], widths: list[int]) -> None:
         super().__init__()
@@ -217,7 +217,7 @@ class NestedScaler(nn.Module):
 
 
 class NestedHead(nn.Module):
-    """An independent distribution for each part of a Dict or Tuple. Choices travel as floats."""
+    """An independent distribution for each part of a Dict or Tuple. Choices are stored as floats."""
 
     def __init__(self, heads: Sequence[GaussianHead | CategoricalHead], widths: list[int]) -> None:
         super().__init__()

@@ -11,7 +11,7 @@ def average_l1_norm(values: Tensor) -> Tensor:
 
 
 class Embeddings(nn.Module):
-    """`of_action` learns to predict the next state's embedding."""
+    """`forward` is the state embedding z = f(s). `of_action` is g(z, a), which learns to predict f(s')."""
 
     def __init__(self, net: Net, features: int, actions: int, size: int) -> None:
         super().__init__()
@@ -25,7 +25,7 @@ class Embeddings(nn.Module):
 
 
 class BesideEmbeddings(nn.Module):
-    """A network over `count` embeddings and its own inputs, which it first brings to their size and scale."""
+    """A network that reads `count` embeddings, and inputs projected to an embedding's size and scale."""
 
     def __init__(self, net: Net, inputs: int, outputs: int, size: int, count: int) -> None:
         super().__init__()

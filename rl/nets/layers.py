@@ -64,7 +64,7 @@ class BatchRenorm(LayerNorm):
 class WeightNoise(nn.Module):
     """Adds to a linear layer's outputs what factorised noise on its weights would (Fortunato et al., 2018).
 
-    In training mode each pass draws its own noise. Otherwise there is none, but in `given_noise`.
+    In training mode each pass draws its own noise. Evaluation mode has noise only in `given_noise`.
     """
 
     has_modes = True
@@ -86,7 +86,7 @@ class WeightNoise(nn.Module):
 
 
 class NoisyLinear(nn.Linear):
-    """For a network of your own."""
+    """A linear layer with `WeightNoise`, for users' networks."""
 
     def __init__(self, inputs: int, outputs: int, scale: float = 0.5) -> None:
         super().__init__(inputs, outputs)
@@ -107,11 +107,11 @@ def noisy_layers(net: nn.Module) -> list[WeightNoise]:
 
 @contextlib.contextmanager
 def given_noise(layers: list[WeightNoise], noise: Tensor) -> Iterator[None]:
-    """Each sample of a batch has its own: `noise` is Gaussian, [..., the sum of the layers' sizes]."""
-    for layer, own in zip(
+    """A context that sets each sample's noise. `noise` is Gaussian, [..., the sum of the layers' sizes]."""
+    for layer, part in zip(
         layers, noise.flatten(0, -2).split([each.size for each in layers], -1), strict=False
     ):
-        layer.given = own
+        layer.given = part
     try:
         yield
     finally:
@@ -121,7 +121,7 @@ def given_noise(layers: list[WeightNoise], noise: Tensor) -> Iterator[None]:
 
 @contextlib.contextmanager
 def stochastic(net: nn.Module) -> Iterator[None]:
-    """Dropout and noisy layers are at work, even in a target network. Other layers keep their mode."""
+    """A context that turns on dropout and noisy layers, even in a target. Other layers keep their mode."""
     resting = [m for m in net.modules() if isinstance(m, (nn.Dropout, WeightNoise)) and not m.training]
     for module in resting:
         vars(module)["training"] = True

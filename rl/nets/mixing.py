@@ -1,4 +1,4 @@
-"""A trial of whether a network keeps the rows of a batch apart."""
+"""A test of whether a network keeps the rows of a batch apart."""
 
 import copy
 
@@ -13,14 +13,14 @@ _ROWS, _KEPT = 6, 2
 def mixes_rows(net: nn.Module, inputs: int) -> bool:
     """Whether, in evaluation mode, one row's outputs change with the other rows.
 
-    It tries copies, and puts the random streams back, so the run is as it would be without it.
+    The test runs copies of the network and restores the random streams, so it changes no result.
     """
     generator = torch.Generator().manual_seed(0)
     batches = torch.rand(2, _ROWS, inputs, generator=generator, device="cpu")
     batches[1, _KEPT] = batches[0, _KEPT]
     try:
         one, other = (_outputs(net, batch) for batch in batches)
-    except Exception:  # It cannot be copied, or takes only the inputs that its env gives.
+    except Exception:  # The network cannot be copied, or takes only the inputs that its env gives.
         return False
     changes = (one - other).abs().nan_to_num(0.0, 0.0).movedim(-2, 0).flatten(1).amax(1)
     rounding = 1e-6 * one[..., _KEPT, :].abs().nan_to_num(0.0, 0.0).max() + 1e-5 * changes.max()

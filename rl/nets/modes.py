@@ -4,27 +4,28 @@ import contextlib
 import logging
 from collections.abc import Iterator
 from functools import partial
+from typing import Any
 
 from torch import nn
 
-from rl.nets.layers import batch_norms as batch_norms
-from rl.system import authorship
+from rl.system.authorship import is_shipped
 
 log = logging.getLogger(__name__)
 
-_KEPT = "_kept_in_evaluation_mode"  # The agent's attribute that lists such parts, so that checkpoints do too.
+_KEPT = "_kept_in_evaluation_mode"  # An attribute of the agent, so that checkpoints hold this list of paths.
+_Call = tuple[nn.Module, str, bool]  # A module, "train" or "eval", and the mode asked for.
 
 
 class TrainingMode:
     """A context in which the agent is in training mode. Building it puts the agent in evaluation mode.
 
-    A part that is in evaluation mode by then, while its parent is not, stays so. `Module.train` would take a
-    tenth of a small update's time, so it sets only the flags that can matter.
+    A submodule that the constructor left in evaluation mode under a training parent stays in evaluation mode.
+    `Module.train` would take a tenth of a small update's time, so only the flags that can matter are set.
     """
 
     def __init__(self, agent: nn.Module) -> None:
         self._agent = agent
-        self._parts: dict[nn.Module, str] = {}  # Those whose mode can matter, with their paths.
+        self._parts: dict[nn.Module, str] = {}  # The modules whose mode can matter, with their paths.
         self._first: list[str] = []
         self._find(agent, "", deliberate=False)
         self._overridden = any(type(module).train is not nn.Module.train for module in self._parts)
@@ -39,9 +40,7 @@ class TrainingMode:
             self._first.append(path)
         children = module.named_children()
         inner = [self._find(child, f"{path}.{name}".lstrip("."), module.training) for name, child in children]
-        modeless = type(module) in (nn.ModuleList, nn.ParameterList) or authorship.is_shipped(
-            type(module).__module__
-        )
+        modeless = type(module) in (nn.ModuleList, nn.ParameterList) or is_shipped(type(module).__module__)
         modeless &= not getattr(module, "has_modes", False)
         if matters := any(inner) or not modeless:
             self._parts.setdefault(module, path)
@@ -56,29 +55,41 @@ class TrainingMode:
 
     @contextlib.contextmanager
     def heeding_calls(self) -> Iterator[None]:
-        """Around a callback: a part's `eval()` or `train()` then decides its mode in the rounds that follow.
+        """Wraps a callback, so that its `eval()` or `train()` on a submodule sets the mode for later rounds.
 
-        The agent rests in evaluation mode, so only the call itself shows what is wanted.
+        The calls are recorded, since flags would show nothing: the agent is in evaluation mode already.
         """
-        calls: list[tuple[nn.Module, bool]] = []
-        parts = [module for module in self._parts if "train" not in vars(module)]
-        for module in parts:
-            vars(module)["train"] = partial(_noted_train, calls, module)
+        calls: list[_Call] = []
+        methods = [
+            (part, name) for part in self._parts for name in ("train", "eval") if name not in vars(part)
+        ]
+        for module, name in methods:
+            vars(module)[name] = partial(_recorded, calls, module, name)
         try:
             yield
         finally:
-            for module in parts:
-                del vars(module)["train"]
+            for module, name in methods:
+                del vars(module)[name]
             if calls:
                 self._heed(calls)
 
-    def _heed(self, calls: list[tuple[nn.Module, bool]]) -> None:
-        kept, whole = vars(self._agent).get(_KEPT, self._paths).split(), ("", "policy")
-        for module, training in calls:
-            if (path := self._parts[module]) not in whole:
-                kept = [each for each in kept if not f"{each}.".startswith(f"{path}.")] + [path] * (
-                    not training
-                )
+    def _heed(self, calls: list[_Call]) -> None:
+        wanted: list[tuple[str, bool]] = []
+        restored: list[str] = []
+        for module, method, training in calls:
+            path = self._parts[module]
+            earlier = [place for place, (other, _) in enumerate(wanted) if other == path]
+            # `was = net.training; net.eval(); ...; net.train(was)` asks for no lasting change.
+            may_restore = method == "train" and not training
+            if may_restore and earlier:
+                del wanted[earlier[-1]]
+                restored.append(path)
+            elif not (may_restore and any(_is_within(path, parent) for parent in restored)):
+                wanted.append((path, training))
+        kept = vars(self._agent).get(_KEPT, self._paths).split()
+        for path, training in wanted:
+            if path not in ("", "policy"):
+                kept = [each for each in kept if not _is_within(each, path)] + ([] if training else [path])
         vars(self._agent)[_KEPT] = " ".join(kept)
         self._agent.eval()
 
@@ -100,11 +111,17 @@ class TrainingMode:
         self._set(False)
 
 
-def _noted_train(calls: list[tuple[nn.Module, bool]], module: nn.Module, mode: bool = True) -> nn.Module:
+def _recorded(calls: list[_Call], module: nn.Module, method: str, *args: Any, **kwargs: Any) -> nn.Module:
+    """Calls `train` or `eval`, and records this call without the inner calls that it makes."""
     count = len(calls)
-    type(module).train(module, mode)
-    calls[count:] = [(module, mode)]  # In place of its children's.
+    getattr(type(module), method)(module, *args, **kwargs)
+    training = method == "train" and (args[0] if args else kwargs.get("mode", True))
+    calls[count:] = [(module, method, training)]
     return module
+
+
+def _is_within(path: str, parent: str) -> bool:
+    return not parent or f"{path}.".startswith(f"{parent}.")
 
 
 class evaluation_mode:  # In lower case, like torch.no_grad.
@@ -127,7 +144,3 @@ def _in_training(module: nn.Module) -> list[nn.Module]:
     if not module.training:
         return []
     return [module, *(inner for child in module.children() for inner in _in_training(child))]
-
-
-def is_shipped(kind: type) -> bool:
-    return authorship.is_shipped(kind.__module__)

@@ -40,7 +40,7 @@ class Moments(nn.Module):
 
 
 class Range(nn.Module):
-    """The least and the most of what it has seen, on this rank."""
+    """The minimum and maximum of all values added on this rank."""
 
     ends: Tensor
 
@@ -49,7 +49,7 @@ class Range(nn.Module):
         self.register_buffer("ends", torch.tensor([least, most]))
 
     def add(self, values: Tensor) -> Tensor:
-        """Returns them."""
+        """Widens the range to cover `values`, and returns `values`."""
         self.ends.copy_(torch.stack([self.ends[0].minimum(values.min()), self.ends[1].maximum(values.max())]))
         return values
 

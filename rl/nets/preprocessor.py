@@ -50,7 +50,7 @@ class Preprocessor(nn.Module):
         self._with_ids = agent_id and spec.num_agents > 1
         self.register_buffer("ids", torch.eye(spec.num_agents), persistent=False)
         self.size, self.images = 0, []
-        self.grids: list[Image] = []  # Further fields with two axes, for convolutions that have no images.
+        self.grids: list[Image] = []  # Other 2D fields, which a CNN reads if there is no image.
         for name, part in self._named:
             space = fields[name].space
             shape = space.shape or ()
@@ -69,7 +69,7 @@ class Preprocessor(nn.Module):
         return joined(self.segments(fields))
 
     def segments(self, fields: Tensors) -> list[Tensor]:
-        """What `joined` turns into the features. Images are still `uint8` here, a quarter of the size."""
+        """The pieces that `joined` turns into features. Images are still `uint8` here, to save memory."""
         segments = [part.forward(fields[name]) for name, part in self._named]
         if self._with_ids:
             segments.append(self.ids.expand(*segments[0].shape[:-1], -1))
@@ -114,7 +114,7 @@ def _part(space: Space[Any], normalize: bool, center_images: bool) -> nn.Module:
     if is_picture(space):
         return _Pixels(shape)
     if top == 255 or (top and not normalize):
-        return _Intensities(shape, top)
+        return _Intensities(space, top)
     return _Standardized(space) if normalize and isinstance(space, spaces.Box) else _Numbers(space)
 
 
@@ -141,7 +141,7 @@ class _Numbers(_Field):
             self.register_buffer("origin", torch.tensor(start, dtype=self._dtype), persistent=False)
 
     def counted(self, values: Tensor) -> Tensor:
-        """From the origin. Zeros stay zeros: outside the bounds, they are padding or an absent agent's."""
+        """The flat values minus the origin. Zeros stay zeros, since they mark padding or an absent agent."""
         values = self.flat(values)
         if values.dtype == torch.float64:
             values = values.to(self._dtype)
@@ -158,7 +158,7 @@ class _Pixels(_Field):
 
 
 class _Intensities(_Field):
-    """Divided by the upper bound, unless that is far too high, as for a board of 0 and 1 that declares 255.
+    """Divides by the upper bound, unless the bound is far too high, as for a 0/1 board that declares 255.
 
     The divisor is then the least power of two that no value so far has exceeded.
     """
@@ -166,20 +166,30 @@ class _Intensities(_Field):
     ladder: Tensor
     reached: Tensor
     divisor: Tensor
+    stretch: Tensor | None
 
-    def __init__(self, shape: tuple[int, ...], top: float) -> None:
-        super().__init__(shape)
+    def __init__(self, space: Any, top: float) -> None:
+        super().__init__(space.shape)
         self._top = top
+        # An element with a lower bound than the others', such as a mask channel, is stretched to their range.
+        stretch = torch.tensor(top / np.maximum(space.high.ravel(), 1), dtype=torch.float32)
+        self.register_buffer(
+            "stretch", stretch if (space.high != space.high.max()).any() else None, persistent=False
+        )
         powers = [2.0**n for n in range(math.ceil(math.log2(top / 8)) + 1)]
         self.register_buffer("ladder", torch.tensor([0, *powers, top]), persistent=False)
         self.register_buffer("reached", torch.zeros(()))
         self.register_buffer("divisor", torch.tensor(top))
 
     def forward(self, values: Tensor) -> Tensor:
-        return self.flat(values).float() / self.divisor
+        return self._stretched(self.flat(values)).float() / self.divisor
+
+    def _stretched(self, values: Tensor) -> Tensor:
+        return values if self.stretch is None else values * self.stretch
 
     def observe(self, values: Tensor, valid: Tensor) -> None:
-        most = values.reshape(-1, self.size).amax(-1).float().where(valid.flatten(), 0.0).max()
+        values = self._stretched(values.reshape(-1, self.size))
+        most = values.amax(-1).float().where(valid.flatten(), 0.0).max()
         exceeded = all_reduce_sum((most > self.ladder[:-1]).float()) > 0
         self.reached.copy_(self.reached.maximum((self.ladder[1:] * exceeded).max()))
         self.divisor.copy_(self.reached.where(self.reached > 0, self._top))
@@ -206,7 +216,7 @@ class _Standardized(_Numbers):
 
 
 class _CenteredPixels(_Standardized):
-    """Less the mean image, which leaves what moves. One scale serves all pixels, as most hardly vary."""
+    """Subtracts the mean image, leaving what moves. One scale serves all pixels, as most hardly vary."""
 
     def __init__(self, space: Space[Any], top: float) -> None:
         super().__init__(space)

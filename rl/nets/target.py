@@ -1,17 +1,23 @@
 """A slowly following copy of a network."""
 
 import copy
+import zlib
+from collections.abc import Iterator
 from typing import Any, Self
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from rl.core.errors import ConfigError
 from rl.system.authorship import is_shipped
 
+_MODULE_ATTRIBUTES = frozenset(vars(nn.Module()))
+_LONGEST = 256  # Longer lists and dicts are not followed, since comparing them every round would be slow.
+
 
 class Target(nn.Module):
-    """It stays in evaluation mode."""
+    """A target network: a frozen copy of `source`, which is always in evaluation mode."""
 
     is_target = True
 
@@ -19,10 +25,11 @@ class Target(nn.Module):
         super().__init__()
         self.net = copy.deepcopy(source).requires_grad_(False)
         self._pairs = list(zip(self.net.parameters(), source.parameters(), strict=True))
-        self._source = (source,)  # In a tuple, or it would become a part of this module.
+        self._source = (source,)  # In a tuple, so that it is not registered as a submodule.
         self._has_buffers = any(True for _ in source.buffers())
         pairs = zip(self.net.modules(), source.modules(), strict=True)
         self._others = [pair for pair in pairs if _has_settings(pair[1])]
+        self._last_seen = {key: _summary(value) for key, _, _, value in self._attributes()}
         self.eval()
 
     def train(self, mode: bool = True) -> Self:
@@ -34,21 +41,58 @@ class Target(nn.Module):
 
     @torch.no_grad()
     def follow(self, tau: float) -> None:
-        """Move the share `tau` of the way to the source. Buffers, running means already, are copied."""
-        for own, source in self._pairs:
-            own.lerp_(source, tau)
+        """target += tau (source - target). Buffers are copied, since they are running means already."""
+        for parameter, source in self._pairs:
+            parameter.lerp_(source, tau)
         if self._has_buffers:
-            for own_buffer, buffer in zip(self.net.buffers(), self._source[0].buffers(), strict=True):
-                own_buffer.copy_(buffer)
+            for buffer, source in zip(self.net.buffers(), self._source[0].buffers(), strict=True):
+                buffer.copy_(source)
 
     def follow_attributes(self) -> None:
-        """Once a round: the plain values that a network of the user's keeps, such as a dropout rate."""
-        for own, source in self._others:
+        """Copies the plain attributes of a user's network, such as a dropout rate. Call this once a round.
+
+        A value is copied only when the source's has changed, so one that is set on the target alone stays.
+        Tensors are always copied.
+        """
+        for key, module, name, value in self._attributes():
+            summary = _summary(value)
+            if type(value) is Tensor and not value.requires_grad and value.layout == torch.strided:
+                _follow_tensor(module, name, value)
+            elif summary is not None and summary != self._last_seen.get(key):
+                _follow_value(module, name, copy.deepcopy(value))
+            self._last_seen[key] = summary
+
+    def _attributes(self) -> Iterator[tuple[str, nn.Module, str, Any]]:
+        """For each attribute of the source's modules: a key, the target's module, the name and the value."""
+        for place, (module, source) in enumerate(self._others):
             for name, value in vars(source).items():
-                if type(value) in (bool, int, float, str) and name != "training":
-                    vars(own)[name] = value
-                elif type(value) is Tensor and not value.requires_grad and value.layout == torch.strided:
-                    _follow_tensor(own, name, value)
+                if name not in _MODULE_ATTRIBUTES:
+                    yield f"{place}.{name}", module, name, value
+
+
+def _summary(value: Any, depth: int = 4) -> str | None:
+    """Text that changes whenever the value does. None unless it is made of numbers, text and arrays."""
+    if value is None or isinstance(value, (int, float, str, np.number, np.bool_)):
+        return repr(value)
+    if type(value) is np.ndarray and not value.dtype.hasobject:
+        return f"{value.dtype}{value.shape}{zlib.crc32(value.tobytes())}"
+    if not isinstance(value, (dict, list, tuple)) or len(value) > _LONGEST or not depth:
+        return None
+    items = [*value, *value.values()] if isinstance(value, dict) else value
+    parts = [_summary(item, depth - 1) for item in items]
+    return None if None in parts else f"[{','.join(map(str, parts))}]"
+
+
+def _follow_value(module: nn.Module, name: str, value: Any) -> None:
+    """A dict or list is changed in place, since several of the target's modules may share it."""
+    present: Any = vars(module).get(name)
+    if type(present) is type(value) is dict:
+        present.clear()
+        present.update(value)
+    elif type(present) is type(value) is list:
+        present[:] = value
+    else:
+        vars(module)[name] = value
 
 
 def _has_settings(module: nn.Module) -> bool:
@@ -56,17 +100,17 @@ def _has_settings(module: nn.Module) -> bool:
     return not is_shipped(type(module).__module__) and type(module) not in fixed
 
 
-def _follow_tensor(own: nn.Module, name: str, value: Tensor) -> None:
-    present: Any = vars(own).get(name)
+def _follow_tensor(module: nn.Module, name: str, value: Tensor) -> None:
+    present: Any = vars(module).get(name)
     fits = type(present) is Tensor and (present.shape, present.dtype) == (value.shape, value.dtype)
     if fits and present.is_contiguous():
         present.detach().copy_(value)
     else:
-        vars(own)[name] = value.clone(memory_format=torch.contiguous_format)
+        vars(module)[name] = value.clone(memory_format=torch.contiguous_format)
 
 
 def refuse_stale_targets(agent: nn.Module) -> None:
-    """A subclass may have replaced or grown a network after its target was copied from it."""
+    """Raises if a subclass has replaced or grown a network after its target was copied."""
     present = set(map(id, agent.parameters()))
     for name, module in agent.named_modules():
         if isinstance(module, Target):

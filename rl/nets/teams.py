@@ -8,7 +8,7 @@ from rl.nets.mlp import MLP, Net
 
 
 class PerAgent(nn.Module):
-    """A network of its own for each agent, where inputs and outputs are [..., agent, feature]."""
+    """A separate network for each agent. Inputs and outputs are [..., agent, feature]."""
 
     def __init__(self, net: Net, count: int, *sizes: int, **keys: object) -> None:
         super().__init__()

@@ -45,9 +45,9 @@ def widened_atoms(atoms: Tensor, probabilities: Tensor, values: Tensor) -> Tenso
     below = (means < least + margin) & (values[..., 0] < least - rounding)
     spans = torch.stack([most - means, means - least]).maximum(most - least)
     spans = spans.where(torch.stack([below, above]), 0.0).flatten(1).amax(1)
-    if ranks.count() > 1:  # All keep the same atoms.
-        own = torch.arange(ranks.count(), device=atoms.device).unsqueeze(-1) == ranks.rank()
-        spans = all_reduce_sum(own * spans).amax(0)
+    if ranks.count() > 1:  # All ranks keep the same atoms.
+        is_this_rank = torch.arange(ranks.count(), device=atoms.device).unsqueeze(-1) == ranks.rank()
+        spans = all_reduce_sum(is_this_rank * spans).amax(0)
     down, up = ((1 + _ROOM) * spans - (most - least)).clamp_min(0).unbind()
     places = torch.arange(len(atoms), device=atoms.device) / (len(atoms) - 1)
     return atoms + places * up - (1 - places) * down

@@ -24,8 +24,8 @@ def standardized(values: Tensor, valid: Tensor) -> Tensor:
 
 
 def clipped_surrogate(ratios: Tensor, advantages: Tensor, clip_range: Tensor) -> Tensor:
-    """PPO's objective, to be maximised."""
-    # min(r A, clip(r) A) is r A up to a ceiling; said so, its backward pass is a third as long.
+    """PPO's objective min(r A, clip(r, 1 - clip_range, 1 + clip_range) A), to be maximised."""
+    # This equals min(r A, A + |A| clip_range), whose backward pass is a third as long.
     ceilings = torch.addcmul(advantages, advantages.abs(), clip_range)
     gains = ratios * advantages
     return gains.where(gains <= ceilings, ceilings)

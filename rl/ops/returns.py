@@ -1,7 +1,5 @@
 """Returns and advantages. Time is the first axis; entry t describes rows t and t+1."""
 
-from collections.abc import Sequence
-
 import torch
 from torch import Tensor
 
@@ -9,7 +7,10 @@ from torch import Tensor
 def advantages(
     rewards: Tensor, values: Tensor, valid: Tensor, continues: Tensor, gamma: float, lam: float
 ) -> Tensor:
-    """Generalised advantage estimates. `values` has one more row than the others.
+    """Generalised advantage estimates. `values` has one more row than the other arguments.
+
+        delta_t = r_t + gamma V_t+1 - V_t
+        A_t     = delta_t + gamma lam A_t+1
 
     A termination (`continues` false) drops the bootstrap. A time-out keeps it, and the invalid
     transition that follows cuts the trace. Masked entries may hold anything, NaN too.
@@ -53,24 +54,3 @@ def n_step_returns(
     total = (rewards.where(inside, 0.0) * powers.view(-1, *[1] * lengths.ndim)).sum(0)
     terminated = (inside & ~continues).any(0)
     return total, gamma ** lengths.to(rewards.dtype) * ~terminated, lengths
-
-
-def shared_rewards(rewards: Tensor, alive: Tensor, share: float) -> Tensor:
-    """Rows of rewards, each moved that share of the way to the mean of the agents who acted in its step."""
-    acted = alive.roll(1, 0)
-    means = rewards.where(acted, 0.0).sum(-1, keepdim=True) / acted.sum(-1, keepdim=True).clamp_min(1)
-    return rewards.lerp(means, share).where(acted, rewards)
-
-
-def team_metrics(agents: Sequence[str], returns: Tensor) -> dict[str, Tensor]:
-    """For each episode, from its `returns` [..., agent]. Empty without a team.
-
-    Equality is one less the Gini index (Perolat et al., 2017). It divides by the sum of the returns'
-    sizes, so that it stays between 0 and 1 when some are negative.
-    """
-    if not agents:
-        return {}
-    gaps = (returns.unsqueeze(-1) - returns.unsqueeze(-2)).abs().sum((-2, -1))
-    equality = 1 - gaps / (2 * len(agents) * returns.abs().sum(-1)).clamp_min(1e-12)
-    metrics = dict(zip((f"return/{agent}" for agent in agents), returns.unbind(-1), strict=True))
-    return metrics | {"collective_return": returns.sum(-1), "equality": equality}

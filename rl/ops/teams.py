@@ -6,14 +6,14 @@ from torch import Tensor
 
 
 def shared_rewards(rewards: Tensor, alive: Tensor, share: float) -> Tensor:
-    """Rows of rewards, each moved that share of the way to the mean of the agents who acted in its step."""
+    """Rows of rewards, each moved `share` of the way to the mean of the agents who acted in its step."""
     acted = alive.roll(1, 0)
     means = rewards.where(acted, 0.0).sum(-1, keepdim=True) / acted.sum(-1, keepdim=True).clamp_min(1)
     return rewards.lerp(means, share).where(acted, rewards)
 
 
 def team_metrics(agents: Sequence[str], returns: Tensor) -> dict[str, Tensor]:
-    """For each episode, from its `returns` [..., agent]. Empty without a team.
+    """Each episode's metrics, from its `returns` [..., agent]. Empty without a team.
 
     Equality is one less the Gini index (Perolat et al., 2017). It divides by the sum of the returns'
     sizes, so that it stays between 0 and 1 when some are negative.

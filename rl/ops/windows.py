@@ -1,4 +1,4 @@
-"""From windows of rows to what a loss needs. `length` is the number of steps that are learned from."""
+"""Transitions, returns and priorities from `Windows`. `length` is the number of steps to learn from."""
 
 import torch
 from torch import Tensor
@@ -10,22 +10,22 @@ _PEAK_SHARE = 0.9  # Of a window's priority, as in R2D2. The rest is its mean er
 
 
 def transitions(windows: Windows, n_step: int, gamma: float) -> Transitions:
-    """Each agent's own n-step transitions, with the windows' steps one after another on the batch's axis.
+    """Each agent's n-step transitions, [time * batch, agent, ...].
 
-    A masked one has a weight of 0 and repeats a real one, so that it misleads no statistic.
-    The other weights make up for it.
+    A masked transition is padded with a copy of a valid one, so that it biases no batch statistic. Its weight
+    is 0, and the other weights are scaled up to compensate.
     """
     length, count, agents = len(windows.valid) - n_step, *windows.valid.shape[1:]
 
     def ahead(field: Tensor) -> Tensor:
         return torch.stack([field[step : step + length] for step in range(n_step)])
 
-    unbroken = ahead(windows.valid & ~windows.starts)  # After the first step, which counts anyway.
+    unbroken = ahead(windows.valid & ~windows.starts)  # n_step_returns ignores this for the first step.
     rewards, discounts, steps = n_step_returns(
         ahead(windows.rewards), unbroken, ahead(windows.continues), gamma
     )
     valid = windows.valid[:length].flatten(0, 1)
-    now = _stand_ins(valid)
+    now = _padded_indices(valid)
     later = now + (steps.flatten()[now] - 1) * (count * agents)
 
     def at(field: Tensor, places: Tensor) -> Tensor:
@@ -47,8 +47,11 @@ def transitions(windows: Windows, n_step: int, gamma: float) -> Transitions:
     )
 
 
-def _stand_ins(valid: Tensor) -> Tensor:
-    """Flat places: of the agent's nearest valid sample up to each, or else its last, or else any agent's."""
+def _padded_indices(valid: Tensor) -> Tensor:
+    """For each sample, the flat index of the agent's latest valid sample up to there.
+
+    Where there is none, the index is of the agent's last valid sample, or else of any agent's.
+    """
     numbers = torch.arange(1, valid.numel() + 1, device=valid.device).view_as(valid)
     found = (numbers * valid).cummax(0).values
     found = found.where(found > 0, found[-1:])
@@ -56,7 +59,7 @@ def _stand_ins(valid: Tensor) -> Tensor:
 
 
 def next_fields(fields: Tensors) -> Tensors:
-    """What each transition leads to: the rows from 1 on, but for those that have `final` fields."""
+    """Each transition's next fields: the rows from 1 on, replaced by their `final` fields if present."""
     following = {name: field[1:] for name, field in fields.items() if name.partition(".")[0] != FINAL}
     for name, field in following.items():
         if (final := fields.get(f"{FINAL}.{name}")) is not None:
@@ -70,7 +73,9 @@ def lambda_returns(
 ) -> Tensor:
     """Lambda-returns that look at most `n_step` steps ahead, so the last `n_step - 1` entries have none.
 
-    `follows` says whether the next entry's return may stand for this one's next value.
+        G_t = r_t + d_t ((1 - lam) V_t+1 + lam G_t+1)
+
+    Where `follows` is false, the return bootstraps from V_t+1 alone.
     """
     returns = rewards + discounts * next_values
     for _ in range(n_step - 1):

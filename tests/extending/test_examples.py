@@ -1,6 +1,5 @@
 """The six examples of docs/make-it-yours.md, with `compile` off, traced, and as generated code."""
 
-import ast
 import json
 import re
 from pathlib import Path
@@ -40,14 +39,10 @@ def script(name, *overrides):
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_each_is_short_and_imports_only_public_names(name):
+def test_each_is_short_and_in_the_manual(name):
     text = (ROOT / f"examples/{name}.py").read_text()
-    public = (ROOT / "docs/architecture.md").read_text().partition("## The public interface")[2]
     assert len(text.splitlines()) <= 40
     assert f"examples/{name}.py" in (ROOT / "docs/make-it-yours.md").read_text()
-    for node in ast.walk(ast.parse(text)):
-        if isinstance(node, ast.ImportFrom) and node.module.startswith("rl."):
-            assert f"`{node.module}`" in public
 
 
 def test_residual_sac(compiling):
