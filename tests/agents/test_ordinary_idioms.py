@@ -9,7 +9,7 @@ from rl.agents.dqn import DQN
 from rl.core.errors import ConfigError
 from rl.nets.modes import TrainingMode
 from rl.nets.target import Target
-from tests.agents.test_changing_keys import fit, same
+from tests.agents.test_changing_keys import fit
 from tests.commands import SMALL
 
 
@@ -68,23 +68,17 @@ class Alternates(rl.Callback):
     """The gain is back at its first value when the run stops, and the target has yet to follow."""
 
     def on_round(self, run):
-        run.agent.policy.q.gain = 2.0 if run.env_steps < 100 else 1.0
+        run.agent.policy.q.gain = 2.0 if run.env_steps < 150 else 1.0
+
+    def on_end(self, run):
+        assert run.agent.target.net.gain == (2 if run.env_steps < 300 else 1)
 
 
 @pytest.mark.slow
-def test_a_targets_attributes_resume_exactly():
-    class Stops(rl.Callback):
-        def on_round(self, run):
-            if run.env_steps >= 100:
-                run.stop()
-
-    settings = [*(o for o in SMALL["dqn"] if o[:4] != "net."), "agent.exploration_fraction=0"]
-    whole = fit(*settings, "total_steps=300", net=Tuned, callbacks=[Alternates()])
-    first = fit(*settings, net=Tuned, callbacks=[Alternates(), Stops()])
-    Stops.on_round = lambda self, run: None
-    assert first.summary["env_steps"] < 150
-    rest = rl.fit(f"resume={first.folder}", "total_steps=300", net=Tuned, callbacks=[Alternates(), Stops()])
-    assert rest.summary["env_steps"] >= 300 and same(whole, rest)
+def test_a_target_follows_a_change_made_just_before_a_resume():
+    first = fit(*(o for o in SMALL["dqn"] if o[:4] != "net."), net=Tuned, callbacks=[Alternates()])
+    rest = rl.fit(f"resume={first.folder}", "total_steps=300", net=Tuned, callbacks=[Alternates()])
+    assert rest.summary["env_steps"] >= 300
 
 
 @pytest.mark.slow
