@@ -1,6 +1,7 @@
 """A slowly following copy of a network."""
 
 import copy
+import json
 import zlib
 from collections.abc import Iterator
 from typing import Any, Self
@@ -29,7 +30,8 @@ class Target(nn.Module):
         self._has_buffers = any(True for _ in source.buffers())
         pairs = zip(self.net.modules(), source.modules(), strict=True)
         self._others = [pair for pair in pairs if _has_settings(pair[1])]
-        self._last_seen = {key: _summary(value) for key, _, _, value in self._attributes()}
+        # As text, since checkpoints hold only the numbers and text among a shipped module's attributes.
+        self._last_seen = json.dumps({key: _summary(value) for key, _, _, value in self._attributes()})
         self.eval()
 
     def train(self, mode: bool = True) -> Self:
@@ -54,13 +56,16 @@ class Target(nn.Module):
         A value is copied only when the source's has changed, so one that is set on the target alone stays.
         Tensors are always copied.
         """
+        if not self._others:
+            return
+        before, now = json.loads(self._last_seen), {}
         for key, module, name, value in self._attributes():
-            summary = _summary(value)
+            now[key] = summary = _summary(value)
             if type(value) is Tensor and not value.requires_grad and value.layout == torch.strided:
                 _follow_tensor(module, name, value)
-            elif summary is not None and summary != self._last_seen.get(key):
+            elif summary is not None and summary != before.get(key):
                 _follow_value(module, name, copy.deepcopy(value))
-            self._last_seen[key] = summary
+        self._last_seen = json.dumps(now)
 
     def _attributes(self) -> Iterator[tuple[str, nn.Module, str, Any]]:
         """For each attribute of the source's modules: a key, the target's module, the name and the value."""

@@ -22,8 +22,8 @@ from rl.nets.factory import NetFactory, refuse_mixed_rows
 from rl.nets.modes import TrainingMode
 from rl.ops.distributional import widened_atoms
 from rl.runs.checkpoints import Checkpoints
+from rl.state.module_trees import ModuleReader
 from rl.state.random_streams import global_streams
-from rl.state.values import digest
 from tests.agents.test_changing_keys import fit, same
 from tests.commands import SMALL, rows, slow, team_probe
 from tests.probes import UNIT
@@ -89,9 +89,9 @@ def test_a_critic_that_mixes_rows_is_refused(middle, zero_head):
 @pytest.mark.parametrize("middle", APART)
 def test_the_trial_lets_other_networks_pass_and_leaves_no_trace(middle):
     agent = TD3(EnvSpec(UNIT, UNIT), NetFactory(partial(Around, middle=APART[middle], zero_head=True)))
-    before = digest([agent.state_dict(), global_streams()])
+    before = ModuleReader()([agent.state_dict(), global_streams()])
     refuse_mixed_rows(agent)
-    assert digest([agent.state_dict(), global_streams()]) == before and agent.policy.actor.training
+    assert ModuleReader()([agent.state_dict(), global_streams()]) == before and agent.policy.actor.training
 
 
 def test_a_run_refuses_such_a_network():
