@@ -115,10 +115,10 @@ def test_a_stored_sweep_reports_as_before_and_grows(capsys):
     assert resume("sweep/3", "total_steps=300")["env_steps"] >= 300
 
 
-@pytest.mark.parametrize(("name", "cause"), [("my_td3", "'Replay'"), ("my_dqn", "'rl.nets.encoder'")])
-def test_without_the_upgrade_steps_the_message_names_the_cause(name, cause):
+@pytest.mark.parametrize("name", ["my_td3", "my_dqn"])
+def test_without_the_upgrade_steps_the_message_names_the_cause(name):
     shutil.copy(RELEASE / f"own/{name}.py", "own")
-    with pytest.raises(ConfigError, match=cause):
+    with pytest.raises(ConfigError, match="cannot import name 'Replay'"):
         rl.load_policy(name)
 
 

@@ -89,9 +89,7 @@ def open_run(composed: DictConfig, given: Given | None = None) -> Iterator["Run"
         if command:
             _freeze_imports()
         resuming = resumed is not None
-        objects = cleanup.enter_context(
-            fingerprinted(given or {}, config, resumed or path.resolve(), resuming)
-        )
+        objects = cleanup.enter_context(fingerprinted(given, config, resumed or path.resolve(), resuming))
         request = Request(config, settings, files, record, overrides, resuming, given or {}, objects)
         try:
             with stop.watching():  # A stop signal must also end a run whose envs hang as they are built.
