@@ -17,8 +17,9 @@ from rl.config.nodes import Config, agent_node, located, recipe
 from rl.core.errors import ConfigError
 from rl.core.spec import EnvSpec
 from rl.nets.preprocessor import Preprocessor
+from rl.state.module_trees import ModuleReader, attributes
 from rl.state.random_streams import global_streams_kept, seed_global_streams
-from rl.state.values import Reader, attributes, digest
+from rl.state.trees import digest
 
 _SECTIONS = ("agent", "net", "critic_net")
 _CPU = torch.device("cpu")
@@ -100,7 +101,8 @@ def _contents(config: Config, spec: EnvSpec) -> dict[str, Any]:
     for path, module in agent.named_modules():
         if not isinstance(module, Optimizer):
             found |= {
-                f"{path}.{name}": digest(Reader(known)(value)) for name, value in attributes(module).items()
+                f"{path}.{name}": digest(ModuleReader(known)(value))
+                for name, value in attributes(module).items()
             }
     tensors = (*agent.named_parameters(remove_duplicate=False), *agent.named_buffers(remove_duplicate=False))
     return found | dict(tensors)
