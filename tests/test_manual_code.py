@@ -10,7 +10,7 @@ import pytest
 import yaml
 
 import rl
-from tests.commands import QUICK, ROOT, SMALL, merged, summary, train
+from tests.commands import QUICK, ROOT, SMALL, merged, slow, summary, train
 from tests.test_manual import COMMAND, FILE, PAGES, write_files
 
 # The commands that test_manual.py leaves out, by how they start, and what runs each.
@@ -54,7 +54,15 @@ def test_each_file_is_named_by_a_command_or_by_another_file():
             assert re.search(rf"(=|_target_: ){Path(name).stem}\b", uses), (page.name, name)
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=lambda p: p.stem)
+def pages_with_python():
+    """Other tests cover `rl.fit` by default, so of the pages that train only the README is not slow."""
+    for page in PAGES:
+        if code := "".join(blocks(page, "python")):
+            case = slow if "rl.fit(" in code and page.stem != "README" else pytest.param
+            yield case(page, id=page.stem)
+
+
+@pytest.mark.parametrize("page", list(pages_with_python()))
 def test_the_python_runs(page, finished_run, monkeypatch):
     """A page's blocks are one program."""
     fit, results = rl.fit, []
