@@ -89,10 +89,15 @@ class Optimizer(nn.Module):
     def given(self) -> list[nn.Parameter]:
         return _unique(_parameters(*self._parts)) if self._parts else self._trained
 
-    def bind(self) -> list[nn.Parameter]:
-        """The parameters that this optimiser trains. The first call collects them and builds the step."""
+    def trained(self) -> list[nn.Parameter]:
+        """The given parameters and the adopted ones."""
+        self.bind()
+        return self._trained
+
+    def bind(self) -> None:
+        """Collects the parameters and builds the step, unless that has been done."""
         if self._stepper is not None:
-            return self._trained
+            return
         if self._parts:
             agent, now = self._parts[0], self.given()
             owned = {id(p) for optimizer in optimizers(agent) for p in given_parameters(optimizer)}
@@ -110,7 +115,6 @@ class Optimizer(nn.Module):
             self._rule = rule_of(self._stepper) if alike else None
         if self._rule is not None:
             self._stepper = FlatStep(self._rule, self._trained)
-        return self._trained
 
     def _built(self) -> torch.optim.Optimizer:
         name = self._class.__name__

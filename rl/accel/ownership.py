@@ -14,7 +14,7 @@ def refuse_unowned(agent: nn.Module) -> None:
             raise ConfigError(f"The agent's {name} is lazy. Call its module once in the agent's constructor.")
     owned: set[int] = set()
     for optimizer in optimizers(agent):
-        trained = optimizer.bind() if isinstance(optimizer, Optimizer) else given_parameters(optimizer)
+        trained = optimizer.trained() if isinstance(optimizer, Optimizer) else given_parameters(optimizer)
         owned.update(map(id, trained))
     seen = owned.union(map(id, agent.parameters()))
     for name, module in members(agent, nn.Module).items():

@@ -16,7 +16,7 @@ from rl.core.errors import ConfigError
 from rl.core.rows import Tensors, Transitions, valid_transitions
 from rl.core.spaces import GOALS
 from rl.core.spec import EnvSpec
-from rl.ops.recounts import n_step_recounts
+from rl.ops.returns import n_step_returns
 
 ACHIEVED, DESIRED = (f"observation[{key!r}]" for key in GOALS)
 _FAILED = "failed"  # A further field: the step from this row ended its episode, and not by its goal.
@@ -102,7 +102,7 @@ class HindsightBuffer(UniformBuffer):
         del batch.observations[_FAILED], batch.next_observations[_FAILED]
         chosen = slots[: self._relabelled].numpy(force=True)
         (goals,) = self._read(self._goal_slots(chosen), ACHIEVED)
-        rewards, discounts = self._recounts(chosen, goals[:, 0])
+        rewards, discounts = self._returns(chosen, goals[:, 0])
         for field, values in (
             (batch.observations[DESIRED], goals),
             (batch.next_observations[DESIRED], goals),
@@ -130,7 +130,7 @@ class HindsightBuffer(UniformBuffer):
             rows = least + draws.numpy(force=True) % (last + 1 - least)
         return rows * self.ring.num_envs + envs
 
-    def _recounts(self, slots: np.ndarray, goals: np.ndarray) -> tuple[Any, Any]:
+    def _returns(self, slots: np.ndarray, goals: np.ndarray) -> tuple[Any, Any]:
         """The n-step rewards and discounts, recomputed for these goals."""
         window = slots + self.ring.num_envs * np.arange(self._needs.n_step)[:, None]
         held, failed = (part[..., 0] for part in self._read(window, "valid", f"extra.{_FAILED}"))
@@ -143,7 +143,7 @@ class HindsightBuffer(UniformBuffer):
         if len(window) == 1:
             return rewards.T, self.ring.gamma * ~ends.T
         rewards_, valid_, continues = (torch.from_numpy(part[..., None]) for part in (rewards, valid, ~ends))
-        return n_step_recounts(rewards_, valid_, continues, self.ring.gamma)[:2]
+        return n_step_returns(rewards_, valid_, continues, self.ring.gamma)[:2]
 
     def state_dict(self) -> dict[str, Any]:
         state = super().state_dict()

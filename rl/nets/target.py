@@ -47,8 +47,8 @@ class Target(nn.Module):
         for parameter, source in self._pairs:
             parameter.lerp_(source, tau)
         if self._has_buffers:
-            for buffer, source in zip(self.net.buffers(), self._source[0].buffers(), strict=True):
-                buffer.copy_(source)
+            for own_buffer, buffer in zip(self.net.buffers(), self._source[0].buffers(), strict=True):
+                own_buffer.copy_(buffer)
 
     def follow_attributes(self) -> None:
         """Copies the plain attributes of a user's network, such as a dropout rate. Call this once a round.
