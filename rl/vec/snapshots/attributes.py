@@ -10,11 +10,8 @@ from gymnasium import Wrapper, wrappers
 from rl.envs.wrapper_stack import is_simulator, layers, saves_all_inside
 from rl.envs.wrappers import Copies, FlatActions
 from rl.state.introspection import is_transparent, saves_itself
-from rl.state.shared_variables import differences
 from rl.state.trees import LARGE, SCALARS, OpaqueError, Path, Tree, Writer, digest
 from rl.vec.snapshots.env_trees import EnvReader, env_members
-
-__all__ = ["Attributes", "Scan", "differences", "scan"]
 
 _STATE_DICT = "state_dict()"  # The name under which a layer's `state_dict` is filed among attributes.
 _SKIPPED = (wrappers.PassiveEnvChecker, wrappers.OrderEnforcing, FlatActions)
