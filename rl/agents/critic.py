@@ -1,7 +1,6 @@
 """The on-policy agents' value function, and how their batches hold features."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -57,7 +56,6 @@ class Critic(nn.Module):
         if self.memory is not None:  # Acting needs no values, so this memory stays with the learner.
             self.register_buffer("carry", self.memory.empty((spec.num_envs, spec.num_agents)))
         self.moments = Moments(()) if normalize else None
-        self.register_load_state_dict_pre_hook(_nest_the_network)
 
     def forward(self, batch: Tensors) -> Tensor:
         """Values in the units of `targets`."""
@@ -96,10 +94,3 @@ class Critic(nn.Module):
             return returns
         self.moments.add(returns.flatten(), valid.flatten())
         return (returns - self.moments.mean.float()) * self.moments.scale() * valid
-
-
-def _nest_the_network(critic: Critic, state: dict[str, Any], prefix: str, *_: Any) -> None:
-    """The first checkpoints have the network's weights directly under the critic's name."""
-    if not any(key.startswith(f"{prefix}net.") for key in state):
-        for key in [key for key in state if key.startswith(prefix)]:
-            state[f"{prefix}net.{key.removeprefix(prefix)}"] = state.pop(key)

@@ -205,6 +205,7 @@ def migrate_learner(saved: Stored, agent: Any, compiles: bool) -> list[str]:
     import torch
 
     from rl.accel.optimizer import Optimizer
+    from rl.agents.critic import Critic
     from rl.agents.discrete_sac import DiscreteSAC
     from rl.agents.off_policy import UpdateSchedule
     from rl.state.random_streams import global_streams
@@ -219,6 +220,10 @@ def migrate_learner(saved: Stored, agent: Any, compiles: bool) -> list[str]:
             # Up to release 0.2, the defaults were the paper's.
             module.pessimistic = True
             weights[f"{prefix}entropy_share"] = torch.tensor(0.98, dtype=torch.float64)
+        elif isinstance(module, Critic) and not any(key.startswith(f"{prefix}net.") for key in weights):
+            # In release 0.1, the critic was the bare network.
+            for key in [key for key in weights if key.startswith(prefix)]:
+                weights[f"{prefix}net.{key.removeprefix(prefix)}"] = weights.pop(key)
         elif is_from_0_1 and isinstance(module, Optimizer) and f"{prefix}means" in weights:
             _pad_moments(weights, prefix, module)
     if not is_from_0_1:
