@@ -12,7 +12,7 @@ def test_a_compiled_step_finds_its_history_under_its_new_name():
     history = {"numbers": {}, "retraces": 3, "eager": None}
     worker = {"compile": {"Envs._turn/1": history}, "envs": {"snapshots": []}}
     run = {"exact": True, "tally": {}, "compile": {"PPO._turn/1": history, "PPO.update/1": {}}}
-    migrations.migrate_checkpoint({"run": run, "source": {"workers": [worker]}})
+    migrations.migrate_checkpoint({"format": {"format": 2}, "run": run, "source": {"workers": [worker]}})
     assert run["compile"] == {"PPO._scan_step/1": history, "PPO.update/1": {}}
     assert worker["compile"] == {"Envs._scan_step/1": history}
 
