@@ -243,6 +243,6 @@ def walk(node: Any, prefix: str = "", into: Any = dict) -> Iterator[tuple[str, A
             yield from walk(value, f"{prefix}{name}.", into)
 
 
-def leaves(node: Config, prefix: str = "") -> dict[str, Any]:
+def leaves(node: Config) -> dict[str, Any]:
     """Each value that is not a section, by its dotted key."""
-    return {key: value for key, value in walk(node, prefix) if not isinstance(value, dict)}
+    return {key: value for key, value in walk(node) if not isinstance(value, dict)}

@@ -41,7 +41,7 @@ def with_sweep_settings(
     overrides = _as_written(hydra.overrides.task)
     sibling = None
     if hydra.mode == RunMode.MULTIRUN:
-        record["users_keys"] = sorted(_users_keys(hydra))
+        record["users_keys"] = sorted({*_users_keys(hydra)})
         sibling = _closest_sibling(hydra, folder, overrides, record["users_keys"])
     if sibling is None:
         if missing := missing_presets(overrides + _as_written(hydra.overrides.hydra)):
@@ -54,7 +54,9 @@ def with_sweep_settings(
     today: Any = OmegaConf.to_container(composed)
     typed = {*map(key_of, overrides), *map(key_of, sibling.overrides())} - {*CHOICES}
     users = {*record["users_keys"], *sibling.record.get("users_keys", ())} - {*CHOICES}
-    changed = _changed_keys(today, sibling, typed | users)
+    changed = _changed_keys(today, sibling, typed, users)
+    # Where the user's file names another class, the saved arguments of the old class do not apply.
+    users |= {key.removesuffix("._target_") for key in users.intersection(changed)}
     edited = [key for key in changed if _touches(key, users) and not _touches(key, typed)]
     if edited and sibling.path != folder.resolve():  # A job that has started before is refused instead.
         warn(
@@ -69,9 +71,7 @@ def with_sweep_settings(
         f"The config files have changed since this sweep began. It keeps its saved {', '.join(kept)}. "
         "To train with today's values, use another hydra.sweep.dir."
     )
-    record["choices"] |= {
-        group: name for group, name in sibling.record["choices"].items() if group != "logger"
-    }
+    record["choices"] |= sibling.record["choices"] | {"logger": hydra.runtime.choices.get("logger")}
     return OmegaConf.create(_with_saved(today, _saved_config(sibling, kept), kept))
 
 
@@ -82,22 +82,21 @@ def _as_written(overrides: Any) -> list[str]:
 
 def _users_keys(hydra: Any) -> Iterator[str]:
     """The keys that the user's config files set for this job, and the groups that those files choose."""
-    sources = hydra.runtime.config_sources
-    folders = [source.path for source in sources if source.schema == "file" and source.provider != "main"]
-    if not folders:
+    sources = [source for source in hydra.runtime.config_sources if source.schema == "file"]
+    if all(source.provider == "main" for source in sources):
         return
     overrides = _as_written(hydra.overrides.hydra) + _as_written(hydra.overrides.task)
     loader = GlobalHydra.instance().config_loader()
     for entry in loader.compute_defaults_list(hydra.job.config_name, overrides, RunMode.RUN).defaults:
-        for path in (
-            Path(folder, f"{entry.config_path}".removesuffix(".yaml") + ".yaml") for folder in folders
-        ):
-            if path.is_file():
-                content: Any = OmegaConf.to_container(files.load_choice(path)[0])
-                for choice in content.pop("defaults", ()):
-                    groups = choice if isinstance(choice, dict) else ()
-                    yield from {group.split()[-1].lstrip("/") for group in groups} & {*CHOICES}
-                yield from leaves(content, f"{entry.package}." if entry.package else "")
+        name = f"{entry.config_path}".removesuffix(".yaml") + ".yaml"
+        source = next((source for source in sources if Path(source.path, name).is_file()), None)
+        if source is None or source.provider == "main":
+            continue
+        content: Any = OmegaConf.to_container(files.load_choice(Path(source.path, name))[0])
+        for choice in content.pop("defaults", ()) if isinstance(content, dict) else ():
+            groups = choice if isinstance(choice, dict) else ()
+            yield from {group.split()[-1].lstrip("/") for group in groups} & {*CHOICES}
+        yield from leaves({entry.package: content} if entry.package else content)
 
 
 def _closest_sibling(hydra: Any, folder: Path, overrides: list[str], users_keys: list[str]) -> PastRun | None:
@@ -137,8 +136,8 @@ def _by_key(overrides: Iterable[str]) -> dict[str, str]:
     return {key_of(o): unescaped(o).partition("=")[2] for o in overrides if not is_free(o)}
 
 
-def _changed_keys(today: Config, sibling: PastRun, overridden: set[str]) -> list[str]:
-    """The keys whose values differ from the sibling's, apart from interpolations that only follow those."""
+def _changed_keys(today: Config, sibling: PastRun, typed: set[str], users: set[str]) -> list[str]:
+    """The keys whose values differ from the sibling's, except interpolations that merely follow them."""
     saved = leaves(sibling.saved())
 
     def differences(config: Config) -> list[str]:
@@ -148,11 +147,16 @@ def _changed_keys(today: Config, sibling: PastRun, overridden: set[str]) -> list
         now = leaves(plain)
         return keys + [key for key in _REPORTED if key in saved and saved[key] != now.get(key)]
 
+    # Set the keys back in three stages: plain and typed values, the user's interpolations, and all others.
+    # An interpolation that still differs in its stage has itself been edited.
     interpolated = {key for key, value in leaves(today).items() if "${" in str(value)}
-    direct = [k for k in differences(today) if _touches(k, overridden) or not _touches(k, interpolated)]
-    # With those keys set back, an interpolation still differs only if the interpolation itself was edited.
-    rest = differences(_with_saved(today, _saved_config(sibling, direct), direct))
-    return list(dict.fromkeys(direct + rest))
+    changed: list[str] = []
+    for later in ({key for key in interpolated if not _touches(key, typed)}, interpolated - users, set()):
+        keys = differences(_with_saved(today, _saved_config(sibling, changed), changed))
+        changed += [key for key in keys if key not in changed and not _touches(key, later)]
+        if {*keys} <= {*changed}:
+            break
+    return changed
 
 
 def _saved_config(sibling: PastRun, keys: list[str]) -> Config:
@@ -169,7 +173,7 @@ def _saved_config(sibling: PastRun, keys: list[str]) -> Config:
 
 def _with_saved(today: Config, saved: Config, keys: list[str], prefix: str = "") -> Config:
     """`today`, with `keys` as `saved` has them. A key that `saved` lacks is removed."""
-    merged = {}
+    merged: Config = {}
     for name in saved | today if prefix[:-1] in keys else today | saved:
         key, new, old = f"{prefix}{name}", today.get(name), saved.get(name, {})
         if not any(f"{other}.".startswith(f"{key}.") for other in keys):

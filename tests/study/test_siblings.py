@@ -121,6 +121,17 @@ def test_a_users_file_applies_while_the_preset_is_kept(edit, capsys):
     assert "holds a run with another" in refusal(sweep, *command, "seed=0")
 
 
+def test_a_users_interpolations_are_no_edits(capsys):
+    Path("own/experiment").mkdir(parents=True)
+    Path("own/config.yaml").write_text("[Hydra reads the shipped config.yaml, and not this one")
+    Path("own/experiment/mine.yaml").write_text(
+        "# @package _global_\n_name: run${seed}\nagent: {gae_lambda: '${agent.gamma}'}"
+    )
+    sweep("sweep", "--config-dir=own", "experiment=mine", *SHORT, "agent.gamma=0.5,0.6", "seed=0,1")
+    assert "have changed" not in capsys.readouterr().err
+    assert (config("sweep/3")["_name"], config("sweep/3")["agent"]["gae_lambda"]) == ("run1", 0.6)
+
+
 def test_a_stored_lap_sweep_keeps_its_buffer(edit):
     command = ("sweep", *SMALL["td3"], "buffer=lap", "total_steps=80", "eval.max_steps=5")
     today = (ROOT / "conf/buffer/lap.yaml").read_text()
