@@ -187,7 +187,7 @@ def _migrate_envs(collector: Stored) -> None:
                 _fill(snapshot, seeded=snapshot["random_at_reset"] is None)
                 _fill(snapshot, events=[], attributes=None, streams_after=None, unknown=[])
         return
-    # Release 0.1 saved no seed for an env's random streams. Any seed does that differs between collectors.
+    # Release 0.1 saved no seed for an env's random streams. Any seed will do, if collectors' seeds differ.
     seed = zlib.crc32(collector["generator"].numpy().tobytes()) >> 1
     if "host_generator" in envs:  # A TorchEnv.
         _fill(envs, seed=seed, first_seed=None, streams={}, called=False)

@@ -24,7 +24,7 @@ from rl.training.numpy_rollout import NumpyRollout, as_row, tensors
 
 
 class Round(NamedTuple):
-    rows: Tensors  # Row 0 repeats the last round's final row. The final row's action is not chosen yet.
+    rows: Tensors  # Row 0 repeats the last round's final row. The final row's actions are still zeros.
     seconds: dict[str, float]  # The round's time, by phase.
     restarts: int  # How many env processes were replaced.
     outcomes: Totals = {}  # noqa: RUF012  Of the episodes that ended.
@@ -153,25 +153,25 @@ class Collector:
             return {}
         self._step, self._carry, (steps, carries, actions) = unrolled
         self.beats[0] += len(noises)
-        rows, final = as_row(steps, actions, carries), self._final_row(actions[0])
+        rows = as_row(steps, actions, carries)
+        final = as_row(self._step, torch.zeros_like(actions[0]), self._carry)
         return {name: torch.cat([field, final[name].unsqueeze(0)]) for name, field in rows.items()}
 
     def _step_by_step(self, noises: Tensor, outcomes: list[Outcome]) -> tuple[Tensors, float]:
         """Returns the rows and the seconds spent in the envs. Appends to `outcomes`."""
-        rows, in_envs = [], 0.0
+        steps, carries, actions, in_envs = [self._step], [self._carry], [], 0.0
         for noise in noises.unbind():
-            actions, env_actions, carry = self._advance(self._step, self._carry, noise)
-            rows.append(as_row(self._step, actions, self._carry))
+            chosen, env_actions, self._carry = self._advance(self._step, self._carry, noise)
             acted = perf_counter() - self._wrap.seconds
-            self._step, self._carry = self._envs.step(env_actions), carry
+            self._step = self._envs.step(env_actions)
             in_envs += perf_counter() - self._wrap.seconds - acted
+            steps.append(self._step)
+            carries.append(self._carry)
+            actions.append(chosen)
             outcomes += self._envs.outcomes.values()
             self.beats[0] += 1
-        return stacked([*rows, self._final_row(actions)]), in_envs
-
-    def _final_row(self, actions: Tensor) -> Tensors:
-        """Its actions are zeros, since the next round chooses them."""
-        return as_row(self._step, torch.zeros_like(actions), self._carry)
+        actions.append(torch.zeros_like(chosen))
+        return as_row(stacked(steps), torch.stack(actions), stacked(carries)), in_envs
 
     def heartbeat(self) -> int:
         return int(self.beats[0])

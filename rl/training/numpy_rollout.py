@@ -17,7 +17,7 @@ from rl.system.shared import Arrays, packed_offsets
 
 
 def as_row(step: dict[str, Any], actions: Any, carry: dict[str, Any]) -> dict[str, Any]:
-    """A row's fields: what the envs gave, the actions chosen on it, and the policy's memory before that."""
+    """The fields of one row or many: what the envs gave, the chosen actions, and the policy's memory."""
     return step | {"actions": actions} | {f"carry.{name}": field for name, field in carry.items()}
 
 
