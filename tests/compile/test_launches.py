@@ -9,6 +9,7 @@ from torch.overrides import TorchFunctionMode
 from rl.agents import off_policy
 from rl.compile import choice, cuda
 from rl.compile.accelerator import Accelerator, CompiledBlock
+from rl.compile.tracing import tracing
 from rl.ops import schedules
 from rl.training import loop
 from tests.commands import SMALL, curve, refusal, slow, train
@@ -32,7 +33,8 @@ def rounds(monkeypatch):
 
     class Counting(TorchFunctionMode):
         def __torch_function__(self, function, types, args=(), kwargs=None):
-            counts[-1]["waits"] += function.__name__ in READS
+            if not tracing.get():  # A trace would follow this count, and refuse the step for changing it.
+                counts[-1]["waits"] += function.__name__ in READS
             return function(*args, **kwargs or {})
 
     def counted(run):
