@@ -292,7 +292,7 @@ def test_rainbows_target_memory_is_noisy():
     assert not torch.equal(*(trial.agent.remembered(windows).observations["memory.target"] for _ in range(2)))
 
 
-def test_a_class_that_lacks_the_later_keys_still_takes_the_shipped_file():
+def test_a_class_must_take_every_key_of_the_shipped_file():
     class Old(DQN):
         def __init__(
             self, spec, net, double, dueling, loss, target_period, tau, final_epsilon, exploration_fraction,
@@ -302,9 +302,8 @@ def test_a_class_that_lacks_the_later_keys_still_takes_the_shipped_file():
             super().__init__(spec, net)
 
     overrides = merged(*QUICK, *SMALL["dqn"], "total_steps=9")
-    assert rl.fit(*overrides, agent=Old).summary["status"] == "finished"
     with pytest.raises(ConfigError, match=r"agent\.memory"):
-        rl.fit(*overrides, "agent.memory=4", agent=Old)
+        rl.fit(*overrides, agent=Old)
 
 
 @pytest.mark.parametrize("agent", ["qmix", slow("vdn"), slow("maddpg"), slow("dqn")])
