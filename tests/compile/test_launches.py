@@ -32,9 +32,11 @@ def rounds(monkeypatch):
         return launch
 
     class Counting(TorchFunctionMode):
+        rounds = counts  # A variable of the closure would be guarded, even where it is not read.
+
         def __torch_function__(self, function, types, args=(), kwargs=None):
             if not tracing.get():  # A trace would follow this count, and refuse the step for changing it.
-                counts[-1]["waits"] += function.__name__ in READS
+                self.rounds[-1]["waits"] += function.__name__ in READS
             return function(*args, **kwargs or {})
 
     def counted(run):
