@@ -2,7 +2,7 @@
 
 Q is [critic, batch, agent, action], so SAC's expectations over actions become exact sums:
 
-    y          = r + d sum_a pi(a|s') (mean_i Q_target,i(s', a) - alpha log pi(a|s'))
+    y          = r + d (sum_a pi(a|s') mean_i Q_target,i(s', a) + alpha (H(pi(.|s')) - H_target))
     actor loss = mean(sum_a pi(a|s) (alpha log pi(a|s) - min_i Q_i(s, a)))
 """
 
@@ -61,14 +61,15 @@ class SoftmaxPolicy(Policy):
 class DiscreteSAC(SAC):
     """The critics value every action at once, so both losses are exact means over the actions.
 
-    Targets use the critics' mean. The paper's minimum is lowest in states that have not been seen, so the
-    policy keeps away from them, and on Acrobot never finds the goal.
+    The target departs from the paper twice. It uses the critics' mean, since their minimum keeps the policy
+    away from unseen states, and so from Acrobot's goal. And with a learned temperature its entropy bonus is
+    centred, since a bonus that is always positive pays LunarLander to hover in place of landing.
     """
 
     policy: Any
     policy_class: Any = SoftmaxPolicy
     takes_lap = True
-    pessimistic = False  # Whether targets use that minimum.
+    as_published = False  # Set it for the paper's target.
     fresh_on_warm_start = (*SAC.fresh_on_warm_start, "entropy_share")
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -92,8 +93,11 @@ class DiscreteSAC(SAC):
             logs = self.policy.log_probs(features, batch.next_observations)
             probabilities = logs.exp()
             each = self.target_critics(features)
-            next_values = (probabilities * (each.amin(0) if self.pessimistic else each.mean(0))).sum(-1)
-            next_values -= self.log_temperature.exp() * (probabilities * logs).sum(-1)
+            next_values = (probabilities * (each.amin(0) if self.as_published else each.mean(0))).sum(-1)
+            bonuses = -(probabilities * logs).sum(-1)
+            if self.learn_temperature and not self.as_published:
+                bonuses = bonuses - self._reachable_entropy(batch.next_observations)
+            next_values += self.log_temperature.exp() * bonuses
         values = self.critics(self.policy.encoder(batch.observations))
         taken = batch.actions.expand(len(values), -1, -1, -1)
         return self.squared_td_loss(batch, values.gather(-1, taken).squeeze(-1), next_values)
@@ -107,14 +111,16 @@ class DiscreteSAC(SAC):
         loss = -temperature * entropy - (logs.exp() * values).sum(-1).mean()
         metrics = {"actor_loss": loss, "entropy": entropy, "temperature": temperature}
         if self.learn_temperature:
-            loss = loss + self.log_temperature * (entropy.detach() - self._reachable_entropy(batch))
+            loss = loss + self.log_temperature * (
+                entropy.detach() - self._reachable_entropy(batch.observations)
+            )
         return loss, metrics
 
-    def _reachable_entropy(self, batch: Transitions) -> Tensor | float:
+    def _reachable_entropy(self, observations: Tensors) -> Tensor | float:
         """A mask lowers the most entropy there can be, and the target in proportion."""
         if self.policy.mask is None or self.policy.choices == 1:
             return self.target_entropy
-        most = self.policy.mask(batch.observations).sum(-1).float().log().mean()
+        most = self.policy.mask(observations).sum(-1).float().log().mean()
         return most * (self.target_entropy / math.log(self.policy.choices))
 
 

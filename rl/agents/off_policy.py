@@ -110,7 +110,8 @@ class ReplayAgent(Agent):
         """Called for `buffer=lap`, which has no importance weights and therefore needs a Huber loss."""
         method = "critic_loss" if hasattr(self, "critic_loss") else "loss"
         nearest = next((vars(k) for k in type(self).__mro__ if {method, "takes_lap"} & vars(k).keys()), None)
-        if not nearest or not nearest.get("takes_lap"):
+        names = getattr(getattr(getattr(self, method, None), "__code__", None), "co_names", ())
+        if not (nearest and nearest.get("takes_lap")) and not {"huber", "huber_loss"}.intersection(names):
             raise ConfigError(
                 f"buffer=lap needs a Huber loss of TD errors, and {type(self).__name__} has a {method} of "
                 "its own. Use buffer=per. If that loss is a Huber loss, give its class takes_lap = True."

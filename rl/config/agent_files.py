@@ -49,7 +49,7 @@ def refuse_others_settings(target: Any, runtime: Any, overrides: Sequence[str]) 
         return
     if any(Path(source.path, "agent", f"{choice}.yaml").exists() for source in shipped):
         theirs = located(_composed([*overrides, f"agent={choice}"], "agent").agent["_target_"], "agent")
-        if theirs not in parents:
+        if not issubclass(theirs, tuple(parents)):  # A copy of vdn.py is a DQN, and takes agent=vdn.
             raise ConfigError(
                 f"{unwrapped(kind).__name__} is a kind of {next(iter(parents)).__name__}, but agent={choice} "
                 f"has the settings and presets of {theirs.__name__}. Choose {_choices(parents)}."

@@ -218,7 +218,7 @@ def migrate_learner(saved: Stored, agent: Any, compiles: bool) -> list[str]:
             _fill(weights[f"{prefix}_extra_state"], ratio=module.ratio, credit=0.0)
         elif isinstance(module, DiscreteSAC) and f"{prefix}entropy_share" not in weights:
             # Up to release 0.2, the defaults were the paper's.
-            module.pessimistic = True
+            module.as_published = True
             weights[f"{prefix}entropy_share"] = torch.tensor(0.98, dtype=torch.float64)
         elif isinstance(module, Critic) and not any(key.startswith(f"{prefix}net.") for key in weights):
             # In release 0.1, the critic was the bare network.

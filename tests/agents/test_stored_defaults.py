@@ -35,7 +35,7 @@ def test_it_still_does_after_a_checkpoint_of_today():
 def test_discrete_sac_starts_with_todays_defaults_and_keeps_them():
     agent = SAC(EnvSpec(UNIT, spaces.Discrete(4)), MLP)
     agent.load_state_dict(agent.state_dict())
-    assert agent.target_entropy == 0.3 * math.log(4) and not agent.pessimistic
+    assert agent.target_entropy == 0.3 * math.log(4) and not agent.as_published
 
 
 @pytest.mark.slow
