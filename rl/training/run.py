@@ -286,9 +286,10 @@ class Run:
         """A non-finite loss or weight stops the run, before a checkpoint could save its cause."""
         if not losses_are_finite or (bad_metrics and non_finite_weights(self.agent)):
             cause = ", ".join(bad_metrics) or "a loss"
+            infos = " An info field is NaN where the env gave none." if self.agent.info_keys else ""
             raise TrainingError(
                 f"Training diverged at env step {self.tracker.env_steps}: {cause} became non-finite. "
-                "Try a lower agent.learning_rate, or smaller rewards."
+                f"Try a lower agent.learning_rate, or smaller rewards.{infos}"
             )
 
     def log(self) -> None:
