@@ -1,5 +1,6 @@
 """What training knows about its envs, and how their observations are named and stored."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -13,6 +14,8 @@ from rl.core.errors import ConfigError
 from rl.core.layout import Layout, Leaf, difference, encloses
 from rl.core.spaces import MASK, mask_size, space_from_json, space_to_json
 from rl.core.team import Team
+
+ROLES = ("actor_keys", "critic_keys")
 
 
 class FrameStack(NamedTuple):
@@ -36,6 +39,9 @@ class EnvSpec:
     finals: bool = False  # Whether the rows have `final` fields.
     # Whether the state only joins the observations.
     derived_state: bool = field(default=False, compare=False)
+    # The entries of a Dict observation that the env means for each network. The agent's own keys come first.
+    actor_keys: tuple[str, ...] | None = None
+    critic_keys: tuple[str, ...] | None = None
 
     @classmethod
     def of_team(cls, team: Team, num_envs: int, state_space: Space[Any] | None) -> "EnvSpec":
@@ -111,6 +117,10 @@ class EnvSpec:
             state_space=None if self.state_space is None else read_by_dtype(self.state_space),
         )
 
+    def with_roles(self, actor_keys: Sequence[str] | None, critic_keys: Sequence[str] | None) -> "EnvSpec":
+        actor, critic = (None if keys is None else tuple(keys) for keys in (actor_keys, critic_keys))
+        return replace(self, actor_keys=actor, critic_keys=critic)
+
     def to_json(self) -> dict[str, Any]:
         data = {
             "observation_space": space_to_json(self.observation_space),
@@ -119,6 +129,7 @@ class EnvSpec:
             "num_agents": self.num_agents,
             "read_by_dtype": self.is_read_by_dtype,
         }
+        data |= {role: list(keys) for role in ROLES if (keys := getattr(self, role)) is not None}
         if self.team is None or self.state_space is None:
             return data
         by_agent = (
@@ -144,6 +155,7 @@ class EnvSpec:
         else:
             both = (space_from_json(data["observation_space"]), space_from_json(data["action_space"]))
             spec = cls(*both, data["num_envs"], data["num_agents"])
+        spec = spec.with_roles(*map(data.get, ROLES))
         return spec.read_by_dtype() if data["read_by_dtype"] else spec
 
 

@@ -1,5 +1,6 @@
 """The two ways to write an env for `vec=gpu`. Every tensor's first axis is the sub-env."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from gymnasium import Space
@@ -20,6 +21,8 @@ class TorchEnv:
 
     observation_space: Space[Any]  # One sub-env's.
     action_space: Space[Any]
+    actor_keys: Sequence[str] | None = None  # The defaults of the agent's keys of these names.
+    critic_keys: Sequence[str] | None = None
     max_episode_steps: int | None = None
     num_uniforms: int = 0
     agents: tuple[str, ...] = ()
@@ -51,6 +54,8 @@ class TorchSimulator:
 
     observation_space: Space[Any]  # One sub-env's.
     action_space: Space[Any]
+    actor_keys: Sequence[str] | None = None  # The defaults of the agent's keys of these names.
+    critic_keys: Sequence[str] | None = None
 
     def reset(self, seed: int) -> Any:
         """Starts an episode in every sub-env, and returns the observations."""

@@ -4,13 +4,14 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from gymnasium import spaces
 from torch import Tensor
 
 from rl.core.envs import InfoShapes
 from rl.core.errors import ConfigError
 from rl.core.outcomes import Outcome
 from rl.core.rows import Tensors, refuse_non_finite
-from rl.core.spec import EnvSpec
+from rl.core.spec import ROLES, EnvSpec
 from rl.core.team import Team
 from rl.envs.batched import TorchEnv, TorchSimulator
 from rl.envs.wrapper_stack import time_limit
@@ -39,6 +40,7 @@ class DeviceEnvs:
         if isinstance(env, TorchEnv) and (count := len(env.agents)):
             team = Team(env.agents, (env.observation_space,) * count, (env.action_space,) * count)
             self.spec = EnvSpec.of_team(team, num_envs, env.state_space)
+        self.spec = self.spec.with_roles(*(_role(env, name) for name in ROLES))
         # The cached layout is read here, because its first read must not happen inside a trace.
         self._device, self._action_layout = device, self.spec.action_layout
         dtypes = self.spec.observation_dtypes | self.spec.state_dtypes
@@ -106,6 +108,17 @@ class DeviceEnvs:
         self._checked({name: field[-1] for name, field in rows.items()})
         if not sum(field.sum() for field in rows.values() if field.is_floating_point()).isfinite():  # type: ignore[union-attr]
             refuse_non_finite(rows, self._steps + 1 - len(rows["first"]))
+
+
+def _role(env: TorchEnv | TorchSimulator, name: str) -> Sequence[str] | None:
+    keys, space = getattr(env, name), env.observation_space
+    entries = list(space.keys()) if isinstance(space, spaces.Dict) else []
+    if keys is None or (keys and not isinstance(keys, str) and all(key in entries for key in keys)):
+        return keys  # type: ignore[no-any-return]
+    raise ConfigError(
+        f"{type(env).__name__}.{name} must list entries of its Dict observation, which has "
+        f"{', '.join(entries) or 'none'}. It is {keys!r}."
+    )
 
 
 def cloned(step: Tensors) -> Tensors:
