@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 TORCH ?= 2.11.0 2.16.0  # The oldest and the newest that pyproject.toml allows.
 
-.PHONY: train test lint test-slow test-torch test-gpu test-windows test-slurm bench-setup
+.PHONY: train test lint test-slow test-torch test-simulators test-mjlab test-jax test-gpu test-windows test-slurm bench-setup
 
 train: .venv/.has-core
 	$(BIN)/python train.py env=pendulum vec=subproc vec.num_envs=4 $(ARGS)
@@ -18,6 +18,14 @@ test-torch: $(TORCH:%=.venv-torch/%/.has-torch)
 	for version in $(TORCH); do \
 		.venv-torch/$$version/bin/python -m pytest -n auto --maxprocesses 4 tests/compile tests/accel $(ARGS) || exit; \
 	done
+
+test-simulators: test-mjlab test-jax
+
+test-mjlab: .venv-simulators/mjlab/.has-mjlab
+	$(<D)/bin/python -m pytest -m simulators tests/simulators/test_mjlab.py $(ARGS)
+
+test-jax: .venv-simulators/jax/.has-jax
+	$(<D)/bin/python -m pytest -m simulators tests/simulators --ignore tests/simulators/test_mjlab.py $(ARGS)
 
 test-gpu: .venv/.has-test
 	$(BIN)/python -m pytest -m gpu $(ARGS)
@@ -45,6 +53,18 @@ bench-setup: .venv/.has-bench .venv-peers/.has-peers
 	$(PYTHON) -m venv $(@D)
 	grep -Ev '^(torch|setuptools)==' constraints.txt > $(@D)/constraints.txt
 	$(@D)/bin/python -m pip install --quiet -c $(@D)/constraints.txt -e . torch==$* hypothesis pytest-xdist
+	@touch $@
+
+# mjlab needs another MuJoCo than constraints.txt has, and its viewer needs older versions of the other three.
+.venv-simulators/mjlab/.has-mjlab: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(@D)
+	grep -Ev '^(mujoco|rich|trimesh|websockets)' constraints.txt > $(@D)/constraints.txt
+	$(@D)/bin/python -m pip install --quiet -c $(@D)/constraints.txt -e '.[mjlab,export]' hypothesis pytest
+	@touch $@
+
+.venv-simulators/jax/.has-jax: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet -c constraints.txt -e '.[playground,craftax,export]' hypothesis pytest
 	@touch $@
 
 $(BIN)/python:
