@@ -13,6 +13,7 @@ from rl.agents.on_policy import Advantages, StochasticPolicy, shared_idle_keys, 
 from rl.core.agent import Accelerate, Agent, Buffer, Needs, Progress
 from rl.core.changes import Key
 from rl.core.checks import Count, Flag, NotNegative, Number, Positive, Share, checked
+from rl.core.roles import Keys, with_agents_roles
 from rl.core.rows import Tensors, detached
 from rl.core.spec import EnvSpec
 from rl.nets.mlp import Net
@@ -46,8 +47,11 @@ class A2C(Agent):
         normalize_rewards: Flag = True,
         action_masks: bool = False,
         critic_net: Net | None = None,
+        actor_keys: Keys = None,
+        critic_keys: Keys = None,
     ) -> None:
         super().__init__()
+        spec = with_agents_roles(spec, actor_keys, critic_keys)
         self.needs = Needs(True, rollout_steps, 1 / (rollout_steps * spec.num_envs))
         self.normalize_advantages = normalize_advantages
         self.value_coef = value_coef

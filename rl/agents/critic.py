@@ -10,7 +10,7 @@ from rl.core.rows import Tensors, final_observations
 from rl.core.spec import EnvSpec
 from rl.nets.mlp import Net
 from rl.nets.normalizers import Moments
-from rl.nets.preprocessor import Preprocessor, beside_state, forward_in_chunks, joined
+from rl.nets.preprocessor import Preprocessor, beside_state, critics_encoder, forward_in_chunks, joined
 from rl.nets.recurrent import Memory
 
 
@@ -31,6 +31,7 @@ def _segments(batch: Tensors, names: tuple[str, ...]) -> list[Tensor]:
 class Critic(nn.Module):
     """V(s), from the policy's features and, given a `state` encoder, from the team's global state.
 
+    If it sees other entries than the actor, it has an `encoder` of its own, and reads `critic_features`.
     With `normalize`, the network learns returns that are standardised by their running moments.
     """
 
@@ -49,6 +50,9 @@ class Critic(nn.Module):
         super().__init__()
         if state is not None and spec.team is None:
             raise ConfigError("A central critic needs a team's global state. For one agent, use agent=ppo.")
+        self.encoder = critics_encoder(spec, encoder)
+        self._features = "features" if self.encoder is None else "critic_features"
+        encoder = self.encoder or encoder
         inputs, options = encoder.size + (state.size if state else 0), beside_state(encoder, state)
         self.state = state
         self.net = net(inputs, memory or 1, output_gain=1.0, **options)
@@ -59,18 +63,21 @@ class Critic(nn.Module):
 
     def forward(self, batch: Tensors) -> Tensor:
         """Values in the units of `targets`."""
-        outputs = self.net(features(batch, ("features", "state")))
+        outputs = self.net(features(batch, (self._features, "state")))
         if self.memory is not None:
             outputs, _ = self.memory.forward(outputs, batch["carry.critic"][:, 0], batch["starts"], axis=1)
         return outputs.squeeze(-1)
 
     def over_round(self, rows: Tensors, inputs: Tensors) -> tuple[Tensor, Tensors]:
         """Each row's value, and `inputs` plus the fields that `forward` needs. Call this once a round."""
+        if self.encoder is not None:
+            self.encoder.observe(rows)
+            inputs = inputs | as_fields(self._features, self.encoder.segments(rows))
         if self.state is not None:
             self.state.observe(rows)
             states = [segment.expand(*rows["first"].shape, -1) for segment in self.state.segments(rows)]
             inputs = inputs | as_fields("state", states)
-        outputs = forward_in_chunks(self.net, _segments(inputs, ("features", "state")))
+        outputs = forward_in_chunks(self.net, _segments(inputs, (self._features, "state")))
         if self.memory is not None:
             outputs, entering = self.memory.forward(outputs, self.carry, inputs["starts"], axis=0)
             inputs = inputs | {"carry.critic": torch.stack(entering)}
@@ -79,9 +86,9 @@ class Critic(nn.Module):
 
     def final_values(self, rows: Tensors, inputs: Tensors, encoder: Preprocessor) -> Tensor:
         """The values of the `final` observations from row 1 on, given the `inputs` from `over_round`."""
-        outputs = forward_in_chunks(self.net, encoder.segments(final_observations(rows)))
+        outputs = forward_in_chunks(self.net, (self.encoder or encoder).segments(final_observations(rows)))
         if self.memory is not None:
-            before = forward_in_chunks(self.net, _segments(inputs, ("features",)))[:-1]
+            before = forward_in_chunks(self.net, _segments(inputs, (self._features,)))[:-1]
             outputs, _ = self.memory.step(outputs, self.memory.step(before, inputs["carry.critic"][:-1])[1])
         return self._in_reward_units(outputs)
 

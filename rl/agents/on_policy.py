@@ -23,6 +23,8 @@ from rl.nets.preprocessor import Preprocessor, forward_in_chunks
 from rl.nets.recurrent import Memory
 from rl.ops import losses, returns
 
+_NETWORK_INPUTS = ("features", "critic_features", "state")
+
 
 class StochasticPolicy(Policy):
     """A Gaussian or categorical policy. With `memory`, a GRU of that size and a linear layer follow `net`."""
@@ -122,7 +124,8 @@ class Advantages(nn.Module):
 
         The batch is [sample, ...], or with a `sequence_length` [sequence, time, ...]. It has `features`,
         `actions`, `log_probs`, `advantages`, `returns` and `valid`. Any further field of the rows is there
-        under its name, and as it was one step later under `next.NAME`.
+        under its name, and as it was one step later under `next.NAME`. A critic that sees other entries than
+        the actor has its own `critic_features`.
         """
         if self._has_batch_norm is None:
             self._has_batch_norm = bool(batch_norms(policy) or batch_norms(critic))
@@ -153,7 +156,7 @@ class Advantages(nn.Module):
         targets = advantages + values
         batch = {name: zeroed(field[:-1], valid) for name, field in inputs.items()}
         if self._has_batch_norm:
-            seen = [name for name in batch if name.partition(".")[0] in ("features", "state")]
+            seen = [name for name in batch if name.partition(".")[0] in _NETWORK_INPUTS]
             batch |= {name: _filled(batch[name], valid) for name in seen}
         for name in extra_fields(rows):
             if name not in ("log_probs", "carry.actor"):

@@ -28,6 +28,7 @@ from rl.core.agent import Accelerate, Buffer, Needs, Progress
 from rl.core.changes import Key, plain_keys
 from rl.core.checks import Count, Flag, NotNegative, Number, Positive, Share, Whole, checked
 from rl.core.errors import ArgumentError
+from rl.core.roles import Keys, with_agents_roles
 from rl.core.rows import Tensors
 from rl.core.spec import EnvSpec
 from rl.nets.mlp import Net
@@ -73,8 +74,11 @@ class PPO(EpochAgent):
         agent_id: Flag = False,
         central_critic: Flag = False,
         critic_net: Net | None = None,
+        actor_keys: Keys = None,
+        critic_keys: Keys = None,
     ) -> None:
         super().__init__()
+        spec = with_agents_roles(spec, actor_keys, critic_keys)
         self.epochs, self.target_kl = epochs, target_kl
         self.value_coef, self.entropy_coef = value_coef, entropy_coef
         self.normalize_advantages = normalize_advantages

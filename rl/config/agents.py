@@ -2,7 +2,7 @@
 
 import contextlib
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -21,17 +21,19 @@ from rl.core.agent import Agent, Buffer, close_to_others
 from rl.core.changes import note_buffer
 from rl.core.errors import ConfigError
 from rl.core.layout import Layout
+from rl.core.roles import with_agents_roles
 from rl.core.seeding import Role, derived_seed
-from rl.core.spec import EnvSpec
+from rl.core.spec import ROLES, EnvSpec
 from rl.core.team import Team
 from rl.nets.factory import NetFactory
 from rl.nets.layers import batch_norms
-from rl.nets.preprocessor import Preprocessor
+from rl.nets.preprocessor import Image, NoImages, Preprocessor
 from rl.nets.target import refuse_stale_targets
 from rl.state.random_streams import seed_global_streams
 from rl.system.authorship import is_shipped
 
 _NO_KEYS = ("self", "spec", "net", "critic_net")
+_FOR_OTHER_IMAGES = "Its critic sees other images than its actor, so give it that parameter, and pass it up."
 
 
 def build_agent(
@@ -46,6 +48,7 @@ def build_agent(
     )
     if spec.team:
         _check_team(spec.team, kind, shared)
+    spec = agents_spec(spec, config)
     make = partial(make, **networks(config, kind, spec))
     seed_global_streams(derived_seed(seed, Role.LEARNER))
     with (
@@ -78,6 +81,13 @@ def build_agent(
     if config.get("optimizer"):
         _choose_optimizer(agent, config["optimizer"])
     return agent
+
+
+def agents_spec(spec: EnvSpec, config: Config) -> EnvSpec:
+    """The env's spec, with the roles that the config gives its agent."""
+    kind: Any = recipe(agent_node(config), "agent").target
+    keys = constructor_keys(getattr(kind, "func", kind))[0] | getattr(kind, "keywords", {}) | config["agent"]
+    return with_agents_roles(spec, *map(keys.get, ROLES))
 
 
 def constructor_keys(kind: Any) -> tuple[dict[str, Any], set[str]]:
@@ -131,18 +141,26 @@ class AgentCheck:
 
 
 def networks(config: Config, kind: Any, spec: EnvSpec) -> dict[str, NetFactory]:
-    known, encoder, nets = inherited_parameters(kind), Preprocessor(spec, False), {}
-    images = encoder.images or encoder.grids
+    known, nets = inherited_parameters(kind), {}
+    images = _images(spec, critic=False)
+    critics = _images(spec, critic=True) if "critic_keys" in constructor_keys(kind)[0] else images
+    critic = config.get("critic_net") or {}
+    if images != critics and "_target_" not in critic:  # One kind of network serves both.
+        images, critics = images or NoImages(), critics or NoImages()
     if "net" in known and "net" not in config["agent"]:
         nets["net"] = NetFactory(recipe(config["net"], "net"), images)
-    if critic := config.get("critic_net"):
+    if critic or (images != critics and "net" in nets):
         if "critic_net" not in known:
-            raise ConfigError(
-                f"{kind.__name__} takes no critic_net. Leave that out, and set its network with net."
-            )
+            fix = "Leave that out, and set its network with net." if critic else _FOR_OTHER_IMAGES
+            raise ConfigError(f"{kind.__name__} takes no critic_net. {fix}")
         node = critic if "_target_" in critic else config["net"] | critic
-        nets["critic_net"] = NetFactory(recipe(node, "critic_net"), images, "critic_net")
+        nets["critic_net"] = NetFactory(recipe(node, "critic_net"), critics, "critic_net")
     return nets
+
+
+def _images(spec: EnvSpec, critic: bool) -> Sequence[Image]:
+    encoder = Preprocessor(spec, False, critic=critic)
+    return encoder.images or encoder.grids
 
 
 def _choose_optimizer(agent: Agent, node: Config) -> None:

@@ -78,10 +78,18 @@ def inherited_parameters(target: Any) -> set[str]:
 
 
 def agent_node(config: Config) -> Config:
-    """The agent's node, without `share_parameters` unless its class takes that key."""
+    """The agent's node, without `share_parameters` and null roles, unless its class takes those keys."""
     node = config["agent"]
     takes = inherited_parameters(located(node.get("_target_"), "agent"))
-    return {key: value for key, value in node.items() if key in takes or key != "share_parameters"}
+    optional = {"share_parameters"}
+    for role in sorted({"actor_keys", "critic_keys"} - takes):
+        if node.get(role) is not None:
+            raise ConfigError(
+                f"agent.{role} is for an agent with an actor and a critic, such as ppo or sac, and this one "
+                "does not take it. To hide entries from it, use gymnasium.wrappers.FilterObservation."
+            )
+        optional.add(role)
+    return {key: value for key, value in node.items() if key in takes or key not in optional}
 
 
 def partials(config: Config) -> Any:

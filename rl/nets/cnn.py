@@ -14,7 +14,7 @@ from rl.core.checks import (
 from rl.core.errors import ArgumentError, ConfigError
 from rl.nets.layers import LayerNorm
 from rl.nets.mlp import MLP
-from rl.nets.preprocessor import Image
+from rl.nets.preprocessor import Image, NoImages
 
 
 def _convolutions(name: str, value: Any) -> list[list[int]]:
@@ -51,7 +51,7 @@ class CNN(nn.Module):
         noise: float = 0.0,
     ) -> None:
         super().__init__()
-        if not images:
+        if not images and not isinstance(images, NoImages):
             raise ConfigError("A convolutional network needs images, and the env shows none. Use net=mlp.")
         self._copies = copies
         self._sizes: list[int] = []  # They alternate: other features, an image, ...

@@ -10,6 +10,7 @@ from gymnasium import Space, spaces
 from torch import Tensor, nn
 
 from rl.core.bounds import brightest, is_picture, is_read_by_dtype, needs_float64, origin
+from rl.core.roles import roles_differ, seen_fields
 from rl.core.rows import Tensors, valid_transitions
 from rl.core.spec import EnvSpec
 from rl.nets.normalizers import CLIP, Moments
@@ -25,12 +26,18 @@ class Image(NamedTuple):
     shape: tuple[int, ...]
 
 
+class NoImages(tuple[Image, ...]):
+    """The images of an actor that sees none while its critic does, or the reverse. A CNN is then its MLP."""
+
+
 class Preprocessor(nn.Module):
     """Flattens and joins the fields: discrete ones as one-hot, and intensities scaled to [0, 1].
 
     A Box that lies far from 0 is counted from its nearer bound. With `normalize`, Box fields other than
     images of 0 to 255 are standardised and clipped. `agent_id` adds each slot's one-hot number, and `state`
     reads a team's global state instead. It has no parameters.
+
+    It reads the entries in the spec's `actor_keys`, or with `critic` or `state`, those in its `critic_keys`.
     """
 
     ids: Tensor
@@ -42,9 +49,12 @@ class Preprocessor(nn.Module):
         agent_id: bool = False,
         state: bool = False,
         center_images: bool = False,
+        critic: bool = False,
     ) -> None:
         super().__init__()
-        fields = spec.state_fields if state else spec.observation_fields
+        self.entries = spec.critic_keys if critic or state else spec.actor_keys  # None: all.
+        fields = seen_fields(spec, self.entries, state)
+        self._normalize, self._center_images = normalize, center_images
         self.parts = nn.ModuleList(_part(leaf.space, normalize, center_images) for leaf in fields.values())
         self._named: list[tuple[str, Any]] = list(zip(fields, self.parts, strict=True))
         self._with_ids = agent_id and spec.num_agents > 1
@@ -81,6 +91,13 @@ class Preprocessor(nn.Module):
             if isinstance(part, (_Standardized, _Intensities)):
                 values, valid = rows[name][:-1], valid_transitions(rows)
                 part.observe(values, valid if values.shape[2] == valid.shape[2] else valid.any(2))
+
+
+def critics_encoder(spec: EnvSpec, actors: Preprocessor) -> Preprocessor | None:
+    """A preprocessor like the actor's, for the critic's entries. None if both see the same entries."""
+    if not roles_differ(spec):
+        return None
+    return Preprocessor(spec, actors._normalize, actors._with_ids, False, actors._center_images, critic=True)
 
 
 def beside_state(encoder: Preprocessor, state: Preprocessor | None) -> dict[str, list[Image]]:

@@ -42,6 +42,8 @@ _ADDED_ARGUMENTS: Stored = {
     "agent.memory": 0,
     "agent.sequence_length": 16,
     "agent.burn_in": 4,
+    "agent.actor_keys": None,
+    "agent.critic_keys": None,
 }
 # Up to release 0.2, these envs hid a part of the observation that they now show unless a key says otherwise.
 _HIDDEN_BY_DEFAULT = {"rl.envs.minigrid.make_minigrid": "mission", "rl.envs.vizdoom.Doom": "notifications"}

@@ -9,15 +9,36 @@ from gymnasium import spaces
 
 from rl.core.agent import Policy
 from rl.core.layout import MisfitError
+from rl.core.roles import picked, with_only
+from rl.core.spaces import MASK
 from rl.core.spec import EnvSpec
 from rl.core.team import Team
+from rl.nets.actions import ActionMask
+from rl.nets.preprocessor import Preprocessor
 from rl.state.probes import Probe
+
+
+def acting_spec(policy: Policy, spec: EnvSpec) -> EnvSpec:
+    """The spec with only the entries that the policy reads: its preprocessors', and an action mask."""
+    each = [module.entries for module in policy.modules() if isinstance(module, Preprocessor)]
+    if not each or None in each:
+        return with_only(spec, None)
+    keys = [key for entries in each for key in entries or ()]
+    is_masked = bool(spec.team) or any(isinstance(module, ActionMask) for module in policy.modules())
+    return with_only(spec, list(dict.fromkeys(keys + [MASK] * is_masked)))
+
+
+def _observation_space(spec: EnvSpec) -> spaces.Space[Any]:
+    if team := spec.team:
+        return spaces.Dict(list(zip(team.agents, team.observation_spaces, strict=True)))
+    return spec.observation_space
 
 
 class SavedPolicy:
     """Maps one raw observation to one deterministic action. Its normalisers are frozen.
 
     For a team it maps a dict with the observations of the agents that act to a dict of their actions.
+    Its `spec` and `observation_space` have only the actor's entries. The env's other entries may be left in.
     """
 
     def __init__(
@@ -29,10 +50,9 @@ class SavedPolicy:
         probe: Probe | None = None,
     ) -> None:
         self.module = module.requires_grad_(False).eval()
-        self.spec, self.probe = spec, probe
-        self.observation_space, self.action_space = spec.observation_space, spec.action_space
+        self.spec, self.probe, self._whole = acting_spec(module, spec), probe, _observation_space(spec)
+        self.observation_space, self.action_space = _observation_space(self.spec), spec.action_space
         if team := spec.team:
-            self.observation_space = spaces.Dict(list(zip(team.agents, team.observation_spaces, strict=True)))
             self.action_space = spaces.Dict(list(zip(team.agents, team.action_spaces, strict=True)))
         self.env_steps = env_steps  # How long the policy had trained.
         self.wrappers = list(wrappers)  # Innermost first. Observations must have passed through them.
@@ -51,6 +71,8 @@ class SavedPolicy:
     def __call__(self, observation: Any, infos: Mapping[Any, Any] | None = None) -> Any:
         """`infos` is for a team whose action masks come in them."""
         spec = self.spec
+        if spec.actor_keys is not None:
+            observation = picked(observation, self._whole, self.observation_space)
         if spec.team:
             return self._for_team(spec.team, observation, infos)
         try:
