@@ -22,6 +22,7 @@ def train(run: "Run") -> dict[str, Any]:
     from rl.config.mistakes import refuse_mistakes
     from rl.config.nodes import inherited_parameters, keys_of, partials
     from rl.core.seeding import Role, derived_seed
+    from rl.runs.saved_policy import acting_spec
     from rl.runs.stored_spec import as_stored
     from rl.runs.warm_start import warm_start
     from rl.system import ranks
@@ -78,7 +79,7 @@ def train(run: "Run") -> dict[str, Any]:
         seed,
         settings.eval,
         settings.worker_timeout,
-        further=env.further(spec, device),
+        further=env.further(acting_spec(agent.policy, spec), device),
         outcome_keys=settings.log_info,
         recorder=VideoRecorder(env.for_video(), run.files.path) if settings.eval.video else None,
     )

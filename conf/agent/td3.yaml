@@ -20,3 +20,5 @@ agent:
   learning_rate_schedule: constant  # constant, or down to 0 at total_steps: linear or cosine.
   max_grad_norm: null
   normalize_observations: false
+  actor_keys: null                  # The entries of a Dict observation that the actor sees, as in [a,b],
+  critic_keys: null                 # and those that the critics see. null: the simulator's choice, or else all.

@@ -51,7 +51,7 @@ class CrossQ(SAC):
     def critic_loss(self, batch: Transitions, noise: Tensor) -> tuple[Tensor, Tensors]:
         next_features, next_actions, bonuses = self.next_actions(batch, noise)
         # One pass, so that the batch statistics cover both the stored actions and the policy's actions.
-        features = torch.cat([self.policy.encoder(batch.observations), next_features])
+        features = torch.cat([self.encoder_for_critics(batch.observations), next_features])
         both = action_values(self.critics, features, torch.cat([batch.actions, next_actions]))
         values, next_values = both.chunk(2, 1)
         return self.squared_td_loss(batch, values, next_values.amin(0) + bonuses)

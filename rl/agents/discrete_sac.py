@@ -82,7 +82,7 @@ class DiscreteSAC(SAC):
         return _ENTROPY_SHARE * math.log(self.policy.choices)
 
     def build_critics(self, net: Net, count: int) -> nn.Module:
-        return net(self.policy.encoder.size, self.policy.choices, copies=count)
+        return net(self.encoder_for_critics.size, self.policy.choices, copies=count)
 
     def noise(self, actions: Tensor) -> Tensor:
         return actions.new_zeros(())
@@ -92,13 +92,13 @@ class DiscreteSAC(SAC):
             features = self.policy.encoder(batch.next_observations)
             logs = self.policy.log_probs(features, batch.next_observations)
             probabilities = logs.exp()
-            each = self.target_critics(features)
+            each = self.target_critics(self.features_for_critics(batch.next_observations, features))
             next_values = (probabilities * (each.amin(0) if self.as_published else each.mean(0))).sum(-1)
             bonuses = -(probabilities * logs).sum(-1)
             if self.learn_temperature and not self.as_published:
                 bonuses = bonuses - self._reachable_entropy(batch.next_observations)
             next_values += self.log_temperature.exp() * bonuses
-        values = self.critics(self.policy.encoder(batch.observations))
+        values = self.critics(self.encoder_for_critics(batch.observations))
         taken = batch.actions.expand(len(values), -1, -1, -1)
         return self.squared_td_loss(batch, values.gather(-1, taken).squeeze(-1), next_values)
 
@@ -106,7 +106,7 @@ class DiscreteSAC(SAC):
         features, temperature = self.policy.encoder(batch.observations), self.log_temperature.detach().exp()
         logs = self.policy.log_probs(features, batch.observations)
         with torch.no_grad():
-            values = self.critics(features).amin(0)
+            values = self.critics(self.features_for_critics(batch.observations, features)).amin(0)
         entropy = -(logs.exp() * logs).sum(-1).mean()
         loss = -temperature * entropy - (logs.exp() * values).sum(-1).mean()
         metrics = {"actor_loss": loss, "entropy": entropy, "temperature": temperature}

@@ -11,7 +11,13 @@ from rl.core.rows import Tensors
 from rl.core.spec import EnvSpec
 from rl.nets.embeddings import BesideEmbeddings, Embeddings
 from rl.nets.mlp import Net
+from rl.nets.preprocessor import Preprocessor
 from rl.nets.target import Target
+
+
+def refuse_images(encoder: Preprocessor) -> None:
+    if encoder.images:
+        raise ConfigError("agent td7 embeds vectors, and the env shows images. Try agent=sac or agent=td3.")
 
 
 class EmbeddedPolicy(BoundedPolicy):
@@ -21,10 +27,7 @@ class EmbeddedPolicy(BoundedPolicy):
         self, spec: EnvSpec, nets: tuple[Net, Net], size: int, deviation: float, normalize: bool
     ) -> None:
         super().__init__("td7", spec, normalize)
-        if self.encoder.images:
-            raise ConfigError(
-                "agent td7 embeds vectors, and the env shows images. Try agent=sac or agent=td3."
-            )
+        refuse_images(self.encoder)
         self._deviation = checks.number("exploration_noise", deviation, 0)
         sizes = self.encoder.size, self.scaler.size
         self.actor, self.embeddings = (

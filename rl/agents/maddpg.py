@@ -21,11 +21,12 @@ from rl.agents.td3 import DeterministicPolicy
 from rl.core.changes import Key
 from rl.core.checks import Count, Flag, NotNegative, Positive, PositiveShare, Share, Whole, checked
 from rl.core.errors import ConfigError
+from rl.core.roles import Keys, with_agents_roles
 from rl.core.rows import Tensors
 from rl.core.spec import EnvSpec
 from rl.nets.actions import bounded_box
 from rl.nets.mlp import Net
-from rl.nets.preprocessor import Preprocessor, beside_state
+from rl.nets.preprocessor import Preprocessor, beside_state, critics_encoder
 from rl.nets.target import Target
 from rl.nets.teams import PerAgent
 from rl.ops.distributions import gumbel
@@ -46,11 +47,12 @@ class MADDPG(ActorCritic):
         learning_starts: Whole = 25_000, batch_size: Count = 1024, n_step: Count = 1, gamma: Share = 0.95,
         learning_rate: Positive = 0.01, learning_rate_schedule: str = "constant",
         max_grad_norm: Positive | None = 0.5, tau: PositiveShare = 0.01, normalize_observations: Flag = False,
-        critic_net: Net | None = None,
+        critic_net: Net | None = None, actor_keys: Keys = None, critic_keys: Keys = None,
     ) -> None:  # fmt: skip
         super().__init__(
             UpdateSchedule(rollout_steps, replay_ratio, learning_starts, batch_size, n_step, gamma)
         )
+        spec = with_agents_roles(spec, actor_keys, critic_keys)
         if spec.team is None:
             raise ConfigError("agent maddpg needs a team, and the env has one agent. Use agent=ddpg.")
         self.needs = self.needs._replace(window=1, state=True)
@@ -67,8 +69,9 @@ class MADDPG(ActorCritic):
             self.policy = DeterministicPolicy(spec, net, exploration_noise, normalize_observations, ids)
         self.width = self.policy.choices if self.discrete else self.policy.scaler.size
         self.state = Preprocessor(spec, normalize_observations, state=True)
-        inputs = self.policy.encoder.size + self.state.size + spec.num_agents * self.width
-        images = beside_state(self.policy.encoder, self.state)
+        self.critic_preprocessor = critics_encoder(spec, self.policy.encoder)
+        inputs = self.encoder_for_critics.size + self.state.size + spec.num_agents * self.width
+        images = beside_state(self.encoder_for_critics, self.state)
         self.critics = critic_net(inputs, 1, copies=critics, **images)
         self.target_actor, self.target_critics = Target(self.policy.actor), Target(self.critics)
         settings = learning_rate, learning_rate_schedule, max_grad_norm
@@ -98,7 +101,7 @@ class MADDPG(ActorCritic):
     def values(self, critics: Any, observations: Tensors, joint: Tensor, present: Tensor) -> Tensor:
         """[critic, ..., agent]. `joint` is [..., agent or 1, actor, part]; absent actors count as zeros."""
         joint = joint.where(present[..., None, :, None], 0.0).flatten(-2)
-        parts = self.policy.encoder(observations), self.state(observations), joint
+        parts = self.encoder_for_critics(observations), self.state(observations), joint
         values: Tensor = critics(torch.cat([part.expand(*present.shape, -1) for part in parts], -1))
         return values.squeeze(-1)
 

@@ -23,6 +23,7 @@ from rl.core.checks import (
 from rl.core.errors import ConfigError
 from rl.core.rows import Tensors, Transitions, detached, mean_metrics
 from rl.nets.modes import evaluation_mode
+from rl.nets.preprocessor import Preprocessor
 from rl.nets.target import Target
 from rl.ops.losses import huber
 from rl.ops.schedules import set_to
@@ -122,6 +123,7 @@ class ActorCritic(ReplayAgent):
     """Each update steps the critics. Every `policy_delay`-th update also steps the actor and the targets.
 
     A subclass builds `policy`, `critics`, their targets and two optimisers, and writes the two losses.
+    Critics that see other entries than the actor have a `critic_preprocessor`.
     """
 
     policy: BoundedPolicy
@@ -137,6 +139,23 @@ class ActorCritic(ReplayAgent):
     target_noise: NotNegative
     target_noise_clip: NotNegative
     exploration_noise: NotNegative
+
+    def __init__(self, replay: UpdateSchedule) -> None:
+        super().__init__(replay)
+        self.critic_preprocessor: Preprocessor | None = None
+
+    @property
+    def encoder_for_critics(self) -> Preprocessor:
+        return self.critic_preprocessor or self.policy.encoder
+
+    def features_for_critics(self, observations: Tensors, actors: Tensor) -> Tensor:
+        """The critics' features, given the actor's features of the same observations."""
+        return actors if self.critic_preprocessor is None else self.critic_preprocessor(observations)
+
+    def observe(self, rows: Tensors) -> None:
+        super().observe(rows)
+        if self.critic_preprocessor is not None:
+            self.critic_preprocessor.observe(rows)
 
     def noise(self, actions: Tensor) -> Tensor:
         """The Gaussian noise of one update."""

@@ -29,11 +29,13 @@ from rl.core.checks import (
     Whole,
     checked,
 )
+from rl.core.roles import Keys, with_agents_roles
 from rl.core.rows import Tensors, Transitions
 from rl.core.spec import EnvSpec
 from rl.nets.actions import bounded_box
 from rl.nets.mlp import Net
 from rl.nets.modes import evaluation_mode
+from rl.nets.preprocessor import critics_encoder
 from rl.nets.target import Target
 from rl.ops.distributions import squashed_gaussian
 
@@ -92,16 +94,20 @@ class SAC(ActorCritic):
         tau: PositiveShare = 0.005,
         normalize_observations: Flag = False,
         critic_net: Net | None = None,
+        actor_keys: Keys = None,
+        critic_keys: Keys = None,
     ) -> None:
         super().__init__(
             UpdateSchedule(rollout_steps, replay_ratio, learning_starts, batch_size, n_step, gamma)
         )
+        spec = with_agents_roles(spec, actor_keys, critic_keys)
         self.tau = tau
         self.learn_temperature = learn_temperature
 
         if self.policy_class is SquashedGaussianPolicy:  # So that a variant is refused by its own name.
             bounded_box(type(self).__name__.lower(), spec.action_space)
         self.policy = self.policy_class(spec, net, normalize_observations)
+        self.critic_preprocessor = critics_encoder(spec, self.policy.encoder)
         self.target_entropy = float(self.usual_entropy()) if target_entropy is None else target_entropy
         self.critics = self.build_critics(critic_net or net, critics)
         self.target_critics = Target(self.critics)
@@ -115,28 +121,29 @@ class SAC(ActorCritic):
         return -self.policy.scaler.size
 
     def build_critics(self, net: Net, count: int) -> nn.Module:
-        return net(self.policy.encoder.size + self.policy.scaler.size, 1, copies=count)
+        return net(self.encoder_for_critics.size + self.policy.scaler.size, 1, copies=count)
 
     def noise(self, actions: Tensor) -> Tensor:
         """[2, batch, agent, action]: the noise for a' in the critics' loss, and for a in the actor's."""
         return torch.randn(2, *actions.shape, device=actions.device)
 
     def next_actions(self, batch: Transitions, noise: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The features of s', the actions a' ~ pi(.|s'), and the entropy bonus -alpha log pi(a'|s')."""
+        """The critics' features of s', actions a' ~ pi(.|s'), and the bonus -alpha log pi(a'|s')."""
         with torch.no_grad(), evaluation_mode(self.policy):
             features = self.policy.encoder(batch.next_observations)
             actions, log_probs = squashed_gaussian(*self.policy.gaussians(features), noise[0])
+            features = self.features_for_critics(batch.next_observations, features)
             return features, actions, -self.log_temperature.exp() * log_probs
 
     def actor_values(self, features: Tensor, actions: Tensor) -> Tensor:
-        """The value that the actor maximises, together with its entropy."""
+        """The value that the actor maximises, together with its entropy. `features` are the critics'."""
         return action_values(self.critics, features, actions).amin(0)
 
     def critic_loss(self, batch: Transitions, noise: Tensor) -> tuple[Tensor, Tensors]:
         next_features, next_actions, bonuses = self.next_actions(batch, noise)
         with torch.no_grad():
             next_values = action_values(self.target_critics, next_features, next_actions).amin(0) + bonuses
-        values = action_values(self.critics, self.policy.encoder(batch.observations), batch.actions)
+        values = action_values(self.critics, self.encoder_for_critics(batch.observations), batch.actions)
         return self.squared_td_loss(batch, values, next_values)
 
     def squared_td_loss(
@@ -151,7 +158,7 @@ class SAC(ActorCritic):
     def actor_loss(self, batch: Transitions, noise: Tensor) -> tuple[Tensor, Tensors]:
         features, temperature = self.policy.encoder(batch.observations), self.log_temperature.detach().exp()
         actions, log_probs = squashed_gaussian(*self.policy.gaussians(features), noise[1])
-        entropy = -log_probs.mean()
+        entropy, features = -log_probs.mean(), self.features_for_critics(batch.observations, features)
         loss = -temperature * entropy - self.actor_values(features, actions).mean()
         metrics = {"actor_loss": loss, "entropy": entropy, "temperature": temperature}
         if self.learn_temperature:

@@ -14,9 +14,11 @@ from torch import Tensor
 from rl.accel.optimizer import Optimizer
 from rl.agents.off_policy import ActorCritic, BoundedPolicy, UpdateSchedule, action_values
 from rl.core.checks import Count, Flag, NotNegative, Positive, PositiveShare, Share, Whole, checked
+from rl.core.roles import Keys, with_agents_roles
 from rl.core.rows import Tensors, Transitions
 from rl.core.spec import EnvSpec
 from rl.nets.mlp import Net
+from rl.nets.preprocessor import critics_encoder
 from rl.nets.target import Target
 
 
@@ -70,17 +72,21 @@ class TD3(ActorCritic):
         tau: PositiveShare = 0.005,
         normalize_observations: Flag = False,
         critic_net: Net | None = None,
+        actor_keys: Keys = None,
+        critic_keys: Keys = None,
     ) -> None:
         super().__init__(
             UpdateSchedule(rollout_steps, replay_ratio, learning_starts, batch_size, n_step, gamma)
         )
+        spec = with_agents_roles(spec, actor_keys, critic_keys)
         self.policy_delay = policy_delay
         self.target_noise = target_noise
         self.target_noise_clip = target_noise_clip
         self.tau = tau
 
         self.policy = self.policy_class(spec, net, exploration_noise, normalize_observations)
-        inputs = self.policy.encoder.size + self.policy.scaler.size
+        self.critic_preprocessor = critics_encoder(spec, self.policy.encoder)
+        inputs = self.encoder_for_critics.size + self.policy.scaler.size
         self.critics = (critic_net or net)(inputs, 1, copies=critics)
         self.target_actor, self.target_critics = Target(self.policy.actor), Target(self.critics)
         settings = learning_rate, learning_rate_schedule, max_grad_norm
@@ -92,10 +98,11 @@ class TD3(ActorCritic):
             next_features = self.policy.encoder(batch.next_observations)
             noise = (self.target_noise * noise).clamp(-self.target_noise_clip, self.target_noise_clip)
             next_actions = (self.target_actor(next_features).tanh() + noise).clamp(-1, 1)
+            next_features = self.features_for_critics(batch.next_observations, next_features)
             next_values = action_values(self.target_critics, next_features, next_actions).amin(0)
             targets = batch.rewards + batch.discounts * next_values
 
-        values = action_values(self.critics, self.policy.encoder(batch.observations), batch.actions)
+        values = action_values(self.critics, self.encoder_for_critics(batch.observations), batch.actions)
         td_errors = targets - values
         if self.lap:
             return self.lap_loss(batch, values, td_errors)
@@ -104,7 +111,9 @@ class TD3(ActorCritic):
 
     def actor_loss(self, batch: Transitions, noise: Tensor) -> tuple[Tensor, Tensors]:
         features = self.policy.encoder(batch.observations)
-        return -action_values(self.critics, features, self.policy.actor(features).tanh())[0].mean(), {}
+        actions = self.policy.actor(features).tanh()
+        features = self.features_for_critics(batch.observations, features)
+        return -action_values(self.critics, features, actions)[0].mean(), {}
 
     def update_targets(self) -> None:
         self.target_actor.follow(self.tau)

@@ -1,7 +1,8 @@
 """TD7 (Fujimoto et al., 2023): TD3 with embeddings, loss-adjusted priorities and policy checkpoints.
 
 The embeddings z = f(s) and g(z, a) are [batch, agent, embedding]. The actor and critics read a copy of f
-and g that is one `target_period` old, and their targets read a copy that is two periods old.
+and g that is one `target_period` old, and their targets read a copy that is two periods old. Critics that see
+other entries than the actor have an f and a g of their own, which learn in the same way.
 
     embedding loss = mean((g(f(s), a) - f(s'))^2)               no gradient flows through f(s')
     y              = r + d clip(min_i Q_target,i(s', a'), to the range of earlier y)       a' as in TD3
@@ -18,16 +19,29 @@ from torch import Tensor, nn
 from rl.accel.optimizer import Optimizer
 from rl.agents.assessment import Assessment
 from rl.agents.embedded_policy import EmbeddedPolicy as EmbeddedPolicy
+from rl.agents.embedded_policy import refuse_images
 from rl.agents.off_policy import ActorCritic, UpdateSchedule
 from rl.core.agent import Buffer, Progress
 from rl.core.checks import Count, Flag, NotNegative, Positive, Share, Whole, checked
+from rl.core.roles import Keys, with_agents_roles
 from rl.core.rows import Tensors, Transitions
 from rl.core.spec import EnvSpec
-from rl.nets.embeddings import BesideEmbeddings
+from rl.nets.embeddings import BesideEmbeddings, Embeddings
 from rl.nets.mlp import Net
 from rl.nets.normalizers import Range
+from rl.nets.preprocessor import critics_encoder
 from rl.nets.target import Target
 from rl.ops.losses import huber
+
+
+class CriticsEmbeddings(nn.Module):
+    """The critics' own embeddings, with the copies that are one and two periods old."""
+
+    def __init__(self, net: Net, features: int, actions: int, size: int) -> None:
+        super().__init__()
+        self.live = Embeddings(net, features, actions, size)
+        self.fixed = Target(self.live)
+        self.target = Target(self.fixed.net)
 
 
 class TD7(ActorCritic):
@@ -45,16 +59,24 @@ class TD7(ActorCritic):
         rollout_steps: Count = 1, replay_ratio: Positive = 1.0, learning_starts: Whole = 25_000,
         batch_size: Count = 256, n_step: Count = 1, gamma: Share = 0.99, learning_rate: Positive = 3e-4,
         learning_rate_schedule: str = "constant", max_grad_norm: Positive | None = None,
-        normalize_observations: Flag = False, critic_net: Net | None = None,
+        normalize_observations: Flag = False, critic_net: Net | None = None, actor_keys: Keys = None,
+        critic_keys: Keys = None,
     ) -> None:  # fmt: skip
         super().__init__(
             UpdateSchedule(rollout_steps, replay_ratio, learning_starts, batch_size, n_step, gamma)
         )
+        spec = with_agents_roles(spec, actor_keys, critic_keys)
         self.policy_delay, self.target_period = policy_delay, target_period
         self.target_noise, self.target_noise_clip = target_noise, target_noise_clip
         size, nets = embedding, (net, critic_net or net)
         self.policy = policy = self.policy_class(spec, nets, size, exploration_noise, normalize_observations)
-        inputs = policy.encoder.size + policy.scaler.size
+        self.critic_preprocessor = encoder = critics_encoder(spec, policy.encoder)
+        self.critics_embeddings, embedded = None, ["policy.embeddings"]
+        if encoder is not None:
+            refuse_images(encoder)
+            self.critics_embeddings = CriticsEmbeddings(nets[1], encoder.size, policy.scaler.size, size)
+            embedded.append("critics_embeddings.live")
+        inputs = self.encoder_for_critics.size + policy.scaler.size
         self.critics = nn.ModuleList(BesideEmbeddings(nets[1], inputs, 1, size, 2) for _ in range(2))
         self.target_actor, self.target_critics = Target(policy.actor), Target(self.critics)
         self.target_embeddings, self.seen, self.bounds = Target(policy.fixed.net), Range(), Range(0.0, 0.0)
@@ -62,7 +84,7 @@ class TD7(ActorCritic):
         acting = nn.ModuleList([policy.encoder, policy.fixed.net, policy.actor])
         policy.kept = Target(acting) if assessed_episodes else None
         settings = learning_rate, learning_rate_schedule, max_grad_norm
-        self.embedding_optimizer = Optimizer.of(self, ("policy.embeddings",), *settings)
+        self.embedding_optimizer = Optimizer.of(self, tuple(embedded), *settings)
         self.critic_optimizer = Optimizer.of(self, ("critics",), *settings)
         self.actor_optimizer = Optimizer.of(self, ("policy.actor",), *settings)
 
@@ -79,6 +101,9 @@ class TD7(ActorCritic):
         if number % self.target_period == 0:
             for target in (self.target_actor, self.target_critics, self.target_embeddings, self.policy.fixed):
                 target.follow(1.0)
+            if own := self.critics_embeddings:
+                own.target.follow(1.0)
+                own.fixed.follow(1.0)
             self.bounds.ends.copy_(self.seen.ends)
         return result
 
@@ -94,11 +119,10 @@ class TD7(ActorCritic):
     def update(
         self, batch: Transitions, noise: Tensor, with_actor: bool = True
     ) -> tuple[Tensor | None, Tensors]:
-        embeddings, encoder = self.policy.embeddings, self.policy.encoder
-        predicted = embeddings.of_action(embeddings(encoder(batch.observations)), batch.actions)
-        with torch.no_grad():
-            next_state = embeddings(encoder(batch.next_observations))
-        self.embedding_optimizer.minimize(loss := (predicted - next_state).square().mean())
+        loss = _embedding_loss(self.policy.embeddings, self.policy.encoder, batch)
+        if own := self.critics_embeddings:
+            loss = loss + _embedding_loss(own.live, self.encoder_for_critics, batch)
+        self.embedding_optimizer.minimize(loss)
         td_errors, metrics = super().update(batch, noise, with_actor)
         return td_errors, metrics | {"embedding_loss": loss.detach()}
 
@@ -107,13 +131,15 @@ class TD7(ActorCritic):
             state = self.target_embeddings(features := self.policy.encoder(batch.next_observations))
             noise = (self.target_noise * noise).clamp(-self.target_noise_clip, self.target_noise_clip)
             actions = (self.target_actor(features, state).tanh() + noise).clamp(-1, 1)
-            next_values = self.values(
-                self.target_critics.net, self.target_embeddings.net, features, state, actions
-            )
+            embeddings = self.target_embeddings.net
+            if own := self.critics_embeddings:
+                embeddings = own.target.net
+                state = embeddings(features := self.encoder_for_critics(batch.next_observations))
+            next_values = self.values(self.target_critics.net, embeddings, features, state, actions)
             targets = self.seen.add(
                 batch.rewards + batch.discounts * next_values.amin(0).clamp(*self.bounds.ends)
             )
-        features, fixed = self.policy.encoder(batch.observations), self.policy.fixed.net
+        features, fixed = self.encoder_for_critics(batch.observations), (own or self.policy).fixed.net
         td_errors = targets - self.values(self.critics, fixed, features, fixed(features), batch.actions)
         priorities, q = td_errors.detach().abs().amax(0).clamp_min(1), (targets - td_errors.detach()).mean()
         return (batch.weights * huber(td_errors).sum(0)).mean(), {"td_errors": priorities, "q": q}
@@ -121,4 +147,14 @@ class TD7(ActorCritic):
     def actor_loss(self, batch: Transitions, noise: Tensor) -> tuple[Tensor, Tensors]:
         features, fixed = self.policy.encoder(batch.observations), self.policy.fixed.net
         actions = self.policy.actor(features, state := fixed(features)).tanh()
+        if own := self.critics_embeddings:
+            features, fixed = self.encoder_for_critics(batch.observations), own.fixed.net
+            state = fixed(features)
         return -self.values(self.critics, fixed, features, state, actions).mean(), {}
+
+
+def _embedding_loss(embeddings: Embeddings, encoder: nn.Module, batch: Transitions) -> Tensor:
+    predicted = embeddings.of_action(embeddings(encoder(batch.observations)), batch.actions)
+    with torch.no_grad():
+        next_state = embeddings(encoder(batch.next_observations))
+    return (predicted - next_state).square().mean()

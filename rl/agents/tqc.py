@@ -36,7 +36,7 @@ class TQC(SAC):
         super().__init__(spec, net, **kwargs)
 
     def build_critics(self, net: Net, count: int) -> nn.Module:
-        return net(self.policy.encoder.size + self.policy.scaler.size, self.quantiles, copies=count)
+        return net(self.encoder_for_critics.size + self.policy.scaler.size, self.quantiles, copies=count)
 
     def critic_loss(self, batch: Transitions, noise: Tensor) -> tuple[Tensor, Tensors]:
         next_features, next_actions, bonuses = self.next_actions(batch, noise)
@@ -47,7 +47,7 @@ class TQC(SAC):
                 -1
             )
             targets = batch.rewards.unsqueeze(-1) + batch.discounts.unsqueeze(-1) * kept
-        quantiles = self.critics(torch.cat([self.policy.encoder(batch.observations), batch.actions], -1))
+        quantiles = self.critics(torch.cat([self.encoder_for_critics(batch.observations), batch.actions], -1))
         losses = quantile_losses(quantiles, targets).mean((0, -1))
         return (batch.weights * losses).mean(), {"td_errors": losses.detach(), "q": quantiles.detach().mean()}
 

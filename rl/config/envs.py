@@ -14,6 +14,7 @@ from rl.config.vector_envs import for_envpool, for_external, for_mujoco
 from rl.core import checks
 from rl.core.envs import PlayableEnvs, TensorEnvs
 from rl.core.errors import ConfigError, ManyfoldError
+from rl.core.roles import with_only
 from rl.core.settings import Settings
 from rl.core.spec import EnvSpec, compare_spaces
 from rl.envs import classic
@@ -202,7 +203,7 @@ class EnvRecipes:
         except ManyfoldError as error:
             raise ConfigError(f"{what}: {error}") from None
         envs.close()
-        compare_spaces(spec, envs.spec, what)
+        compare_spaces(spec, with_only(envs.spec, spec.actor_keys), what)
 
 
 def _merged(node: Config, changes: Config) -> Config:

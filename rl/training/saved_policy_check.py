@@ -14,6 +14,7 @@ from rl.core.errors import ConfigError
 from rl.core.rows import Tensors
 from rl.core.settings import Settings
 from rl.core.spec import EnvSpec
+from rl.runs.saved_policy import acting_spec
 from rl.state.attributes import IN_WEIGHTS, PROBE, Attributes, set_weights
 from rl.state.probes import Observations, Probe, are_close, misfit, outputs
 from rl.state.random_streams import global_streams_kept
@@ -39,6 +40,7 @@ class SavedPolicyCheck:
         self._config, self._settings, self._fail = config, settings, fail
         self._agent, self._spec = agent, EnvSpec.from_json(spec.to_json())
         self._observations, self.attributes = Observations(), Attributes(agent.policy)
+        self._unseen = spec.observation_fields.keys() - acting_spec(agent.policy, spec).observation_fields
         self._copy: Policy | None = None
         self._stored: Probe | None = None
         modules = list(agent.policy.modules())
@@ -66,6 +68,8 @@ class SavedPolicyCheck:
         probe, noisy = self._stored, self._settings.eval.stochastic
         if self._observations:
             probe = self._observations.probe(self._agent.policy, noisy, with_infos=False)
+        if probe and self._unseen:  # A saved policy gets none of these fields, so the check gives it none.
+            probe = probe | {"step": {n: f for n, f in probe["step"].items() if n not in self._unseen}}
         error = self._error(probe) if self._observations or probe else None
         if distributed.all_reduce_max(error is not None):
             self._fail(error or ConfigError("The saved policy would differ on another rank; see its output."))
