@@ -77,11 +77,12 @@ def train(run: "Run") -> dict[str, Any]:
         env.for_evaluation(device),
         agent.policy,
         seed,
-        settings.eval,
+        env.evaluation,
         settings.worker_timeout,
         further=env.further(acting_spec(agent.policy, spec), device),
         outcome_keys=settings.log_info,
         recorder=VideoRecorder(env.for_video(), run.files.path) if settings.eval.video else None,
+        slow_start=env.simulates,
     )
     run.closing(evaluator)
     accelerator = chosen_accelerator(settings, device, agent.needs, spec, run.saved)

@@ -44,7 +44,9 @@ def _evaluate(options: argparse.Namespace) -> None:
     past.enter()
     config, policy = past.config(), rl.load_policy(past.path, options.policy)
     settings = Settings.of(config)
-    settings = dataclasses.replace(settings, eval=dataclasses.replace(settings.eval, episodes=episodes))
+    settings = dataclasses.replace(
+        settings, eval=dataclasses.replace(settings.eval, episodes=episodes, envs={})
+    )
     envs = EnvRecipes(config, settings, stored=True, links=past.record["links"])
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     if changes:
@@ -53,7 +55,7 @@ def _evaluate(options: argparse.Namespace) -> None:
     if video:
         try_drawing(envs.for_video())
     scorer = Scorer(
-        envs.for_evaluation(device),
+        envs.for_evaluation(device, seed=seeds[0]),
         policy.module,
         seeds,
         settings.eval.max_steps,

@@ -96,18 +96,18 @@ def with_stagger_settled(config: Config, overrides: Sequence[str], given: Given)
     """
     if config["vec"].get("stagger") is not True:
         return config
-    from rl.envs.batched import TorchSimulator  # Only here, since torch is slow to import.
+    from rl.envs.batched import TorchSimulator, makes  # Only here, since torch is slow to import.
 
     node = config["env"].get("batched") or config["env"]
     if not isinstance(node, dict) or "_target_" not in node:
         return config
     target = located(given.get("env", node["_target_"]) if node is config["env"] else node["_target_"], "env")
-    if not (inspect.isclass(target) and issubclass(target, TorchSimulator)):
+    if not (simulator := makes(target, TorchSimulator)):
         return config
     if "vec.stagger" in map(key_of, overrides):
         raise ConfigError(
-            f"vec.stagger cannot cut the episodes of {target.__name__}, since a TorchSimulator keeps its own "
-            "clocks. Leave it out, and start those clocks at random in the simulator's reset."
+            f"vec.stagger cannot cut the episodes of {simulator.__name__}, since a TorchSimulator keeps its "
+            "own clocks. Leave it out, and start those clocks at random in the simulator's reset."
         )
     return config | {"vec": config["vec"] | {"stagger": False}}
 

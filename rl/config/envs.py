@@ -15,10 +15,11 @@ from rl.core import checks
 from rl.core.envs import PlayableEnvs, TensorEnvs
 from rl.core.errors import ConfigError, ManyfoldError
 from rl.core.roles import with_only
-from rl.core.settings import Settings
+from rl.core.seeding import Role, derived_seed
+from rl.core.settings import Evaluation, Settings
 from rl.core.spec import EnvSpec, compare_spaces
 from rl.envs import classic
-from rl.envs.batched import TorchEnv, TorchSimulator
+from rl.envs.batched import TorchEnv, TorchSimulator, makes
 from rl.envs.checks.random_play import check_env
 from rl.envs.checks.running_statistics import StatisticsCheck
 from rl.envs.config_wrappers import Wrapped
@@ -26,9 +27,13 @@ from rl.envs.goals import GoalRules
 from rl.envs.gym import find_spec, make_gym
 from rl.envs.teams import as_gymnasium
 from rl.state.random_streams import global_streams_kept
+from rl.system import ranks
+from rl.system.portable import Portable
 from rl.system.recipe import Recipe
 from rl.system.resources import own_cores
 from rl.vec.device import make_device_envs
+from rl.vec.device.building import Seeded
+from rl.vec.device.in_process import EnvsInProcess
 from rl.vec.device.on_host import EnvsOnHost
 from rl.vec.external import ExternalEnvs
 from rl.vec.host import HostEnvs
@@ -58,10 +63,15 @@ class EnvRecipes:
         self._count = checks.whole("vec.num_envs", config["vec"].get("num_envs", 1))
         self._pooled = self._vec.target.__module__ == "rl.vec.envpool"
         self.on_device = self._vec.target is make_device_envs
-        self._bare = recipe({k: v for k, v in config["env"].items() if k != "batched"}, key)
-        self.only_batched = isinstance(self._bare.target, type) and issubclass(
-            self._bare.target, (TorchEnv, TorchSimulator)
-        )
+        own = {name: value for name, value in config["env"].items() if name != "batched"}
+        # An env's file may have only `batched`. Its other keys are then there for `batched` to refer to.
+        is_bare = "_target_" not in own and config["env"].get("batched") is not None
+        self._bare = recipe(config["env"]["batched"], f"{key}.batched") if is_bare else recipe(own, key)
+        self.only_batched = is_bare or bool(makes(self._bare, TorchEnv, TorchSimulator))
+        # A process may hold only one simulator, so by default each has its own.
+        self.simulates = bool(makes(self._bare, TorchSimulator))
+        self._apart = self.simulates and config["eval"]["process"] is not False
+        self._portable = Portable(self._bare) if self._apart and settings.eval.episodes else self._bare
         if self.only_batched and not self.on_device:
             raise ConfigError("This env is batched in torch, so it needs vec=gpu.")
         if self.on_device and settings.num_workers:
@@ -80,15 +90,13 @@ class EnvRecipes:
                 f"{given[0].key} wraps one Gymnasium env, and this vec steps a whole batch at once. "
                 "Use vec=sync, vec=thread or vec=subproc."
             )
-        if self.only_batched and settings.log_info:
-            raise ConfigError(
-                "log.info reads infos, and an env that is batched in torch has none. Leave it out."
-            )
+        self._further = {n: self.changed(keys, f"eval.envs.{n}") for n, keys in settings.eval.envs.items()}
 
-    def _batch(self) -> Callable[..., Any] | None:
+    def _batch(self) -> Any:
         """The function that makes all sub-envs at once, or None if `vec` makes them one by one."""
         if self.on_device:
-            return self._in_torch(self._config["env"])
+            first = derived_seed(self._settings.seed, Role.TRAIN_ENV, ranks.rank() * self._count)
+            return Seeded(self._in_torch(self._config["env"]), first)
         if self._vec.target is ExternalEnvs:
             make = for_external(self._bare, self._vec.arguments.get("autoreset_mode"))
             return partial(StatisticsCheck(strict=not self._stored).checked, make)
@@ -154,8 +162,15 @@ class EnvRecipes:
         shares = {key: share for key in ("num_processes", "num_threads") if given.get(key, 0) is None}
         return partial(dataclasses.replace(self._vec, arguments=given | shares), self.for_training)
 
-    def for_evaluation(self, device: torch.device, count: int | None = None) -> Callable[[], PlayableEnvs]:
-        """The function that makes the evaluation envs.
+    @property
+    def evaluation(self) -> Evaluation:
+        """The settings of `eval`, with the default of `eval.process` for this env."""
+        return dataclasses.replace(self._settings.eval, process=self._settings.eval.process or self._apart)
+
+    def for_evaluation(
+        self, device: torch.device, count: int | None = None, seed: int | None = None
+    ) -> Callable[[], PlayableEnvs]:
+        """The function that makes the evaluation envs. `seed` is the first episode's, if not the run's own.
 
         Evaluation uses the Gymnasium env if there is one, and the training backend, which the env may need.
         """
@@ -164,7 +179,8 @@ class EnvRecipes:
         if self._vec.arguments.get("backend") == "thread":
             count = evaluation.num_envs or self._count  # The sub-envs may be the players of one game.
         if self.only_batched:
-            return partial(EnvsOnHost, self._bare, device, count)
+            seed = derived_seed(self._settings.seed, Role.EVAL_ENV) if seed is None else seed
+            return partial(EnvsOnHost, Seeded(self._portable, seed), device, count)
         if self.on_device:
             return partial(HostEnvs, self.single, _CPU, "sync", count)
         if self._pooled:
@@ -177,8 +193,8 @@ class EnvRecipes:
     def changed(self, changes: Config, key: str) -> "EnvRecipes":
         """The recipes with `changes` merged over `env`. A new `_target_` gets none of the old keys."""
         before = self._config["env"]
-        same = changes.get("_target_", before["_target_"]) == before["_target_"]
-        if "batched" in changes:
+        same = changes.get("_target_", before.get("_target_")) == before.get("_target_")
+        if "batched" in changes and "_target_" in before:
             raise ConfigError(
                 f"{key}.batched would change nothing: evaluation plays the env itself. Leave it out."
             )
@@ -186,20 +202,24 @@ class EnvRecipes:
         config = followed(self._config, env, changes, self._links, key)
         if self.on_device and not self.only_batched:  # Evaluation uses the Gymnasium env.
             config["vec"] = {"_target_": HostEnvs, "backend": "sync", "num_envs": self._count}
-        return EnvRecipes(config, self._settings, self._stored, key)
+        alone = dataclasses.replace(self._settings, eval=dataclasses.replace(self._settings.eval, envs={}))
+        return EnvRecipes(config, alone, self._stored, key)
 
     def further(self, spec: EnvSpec, device: torch.device) -> dict[str, Callable[[], PlayableEnvs]]:
         """The makers of `eval.envs`. Each env is built once now, so that a mistake shows before training."""
         makers = {}
-        for name, changes in self._settings.eval.envs.items():
-            recipes = self.changed(changes, key := f"eval.envs.{name}")
-            recipes.refuse_misfit(spec, device, key)
-            makers[name] = recipes.for_evaluation(device)
+        for name, recipes in self._further.items():
+            recipes.refuse_misfit(spec, device, f"eval.envs.{name}")
+            makers[name] = recipes._beside_others(recipes.for_evaluation(device))
         return makers
+
+    def _beside_others(self, make: Callable[[], PlayableEnvs]) -> Callable[[], PlayableEnvs]:
+        """`make`, for a process that has or will have another env."""
+        return partial(EnvsInProcess, make, self._settings.worker_timeout) if self._apart else make
 
     def refuse_misfit(self, spec: EnvSpec, device: torch.device, what: str) -> None:
         try:
-            envs = self.for_evaluation(device, 1)()
+            envs = self._beside_others(self.for_evaluation(device, 1))()
         except ManyfoldError as error:
             raise ConfigError(f"{what}: {error}") from None
         envs.close()

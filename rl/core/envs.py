@@ -1,7 +1,7 @@
 """What collectors and evaluators ask of their envs. The `vec` config group builds one."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from torch import Tensor
@@ -27,6 +27,15 @@ def info_shapes(keys: InfoKeys) -> InfoShapes:
             case _:
                 raise ConfigError(f"An info key must be text or a (key, shape) pair, not {entry!r}.")
     return shapes
+
+
+class Reports(NamedTuple):
+    """What a batched env's steps gave besides their rows. The tensors are still on the device."""
+
+    outcomes: Tensors  # By metric, [time, env, agent]: the value if the episode ends at that step, or NaN.
+    names: Sequence[str] = ()  # Of the logged `values`. A name recurs for each step that logged it.
+    values: Tensor | None = None
+    numbers: Sequence[tuple[str, float]] = ()  # What was logged as Python's numbers.
 
 
 class PlayableEnvs(Protocol):

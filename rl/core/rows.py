@@ -132,13 +132,28 @@ def final_observations(rows: Tensors) -> Tensors:
     return {n.removeprefix(f"{FINAL}."): field[1:] for n, field in rows.items() if n.startswith(f"{FINAL}.")}
 
 
+def without_finals(fields: Tensors) -> Tensors:
+    if FINAL not in fields:
+        return fields
+    return {name: field for name, field in fields.items() if name.partition(".")[0] != FINAL}
+
+
+def without_infos(fields: Tensors) -> Tensors:
+    """Leaves out the only fields in which NaN is no fault."""
+    return {name: field for name, field in fields.items() if not name.startswith(("info.", f"{FINAL}.info."))}
+
+
 def zeroed(field: Tensor, valid: Tensor) -> Tensor:
     """[time, env, agent, ...], with zeros where the transition is not valid."""
     return field.masked_fill(~valid.view(*valid.shape, *[1] * (field.ndim - 3)), 0)
 
 
 def stacked(steps: Sequence[Tensors]) -> Tensors:
-    return {name: torch.stack([step[name] for step in steps]) for name in steps[0]}
+    """A simulator may begin to give last observations at any step. Earlier steps get zeros for those."""
+    if steps[0].keys() != steps[-1].keys():
+        zeros = {name: torch.zeros_like(field) for name, field in steps[-1].items()}
+        steps = [zeros | step for step in steps]
+    return {name: torch.stack([step[name] for step in steps]) for name in steps[-1]}
 
 
 def detached(metrics: dict[str, Any]) -> Tensors:

@@ -74,6 +74,11 @@ class Settings:
             raise ArgumentError(f"policy_lag is {lag}. It may be 0, or 1 with num_workers of at least 1.")
         eval_envs, process, most = evaluation["num_envs"], evaluation["process"], evaluation["max_steps"]
         apart = workers > 0 if process is None else checks.flag("eval.process", process)
+        for key in ("video", "envs") if evaluation["episodes"] == 0 else ():
+            if evaluation[key]:
+                raise ArgumentError(
+                    f"eval.{key} needs evaluation, which eval.episodes=0 turns off. Leave one out."
+                )
         modes = ("auto", "false", "true", "cudagraphs")
         return cls(
             seed=checks.whole("seed", config["seed"], least=0),
@@ -94,7 +99,7 @@ class Settings:
             log_info=checked_keys(config["log"]["info"]),
             eval=Evaluation(
                 every=_interval("eval.every", evaluation["every"]),
-                episodes=checks.whole("eval.episodes", evaluation["episodes"]),
+                episodes=checks.whole("eval.episodes", evaluation["episodes"], least=0),
                 num_envs=None if eval_envs is None else checks.whole("eval.num_envs", eval_envs),
                 max_steps=None if most is None else checks.whole("eval.max_steps", most),
                 process=apart,

@@ -36,12 +36,13 @@ class EnvSpec:
     state_space: Space[Any] | None = None  # A team's global state.
     frame_stack: FrameStack | None = None
     staggered: bool = False  # Whether each sub-env's first episode is cut short.
-    finals: bool = False  # Whether the rows have `final` fields.
+    finals: bool = False  # Whether the rows may have `final` fields.
     # Whether the state only joins the observations.
     derived_state: bool = field(default=False, compare=False)
     # The entries of a Dict observation that the env means for each network. The agent's own keys come first.
     actor_keys: tuple[str, ...] | None = None
     critic_keys: tuple[str, ...] | None = None
+    log_info: tuple[str, ...] = field(default=(), compare=False)  # Keys that the env adds to `log.info`.
 
     @classmethod
     def of_team(cls, team: Team, num_envs: int, state_space: Space[Any] | None) -> "EnvSpec":

@@ -23,6 +23,7 @@ class TorchEnv:
     action_space: Space[Any]
     actor_keys: Sequence[str] | None = None  # The defaults of the agent's keys of these names.
     critic_keys: Sequence[str] | None = None
+    log_info: Sequence[str] = ()  # Infos that are logged as if `log.info` named them.
     max_episode_steps: int | None = None
     num_uniforms: int = 0
     agents: tuple[str, ...] = ()
@@ -32,8 +33,11 @@ class TorchEnv:
         """The state at an episode's start."""
         raise NotImplementedError
 
-    def advance(self, state: Tensors, actions: Tensor, uniforms: Tensor) -> tuple[Tensors, Tensor, Tensor]:
-        """The next state, the rewards, and which sub-envs terminated."""
+    def advance(self, state: Tensors, actions: Tensor, uniforms: Tensor) -> tuple[Any, ...]:
+        """The next state, the rewards, which sub-envs terminated, and optionally a dict of infos.
+
+        An info is a tensor of [env, ...]. A team's is [env, agent, ...], or [env] for all of its agents.
+        """
         raise NotImplementedError
 
     def observe(self, state: Tensors) -> Any:
@@ -49,21 +53,36 @@ class TorchSimulator:
     """A simulator that is already batched, holds its state and resets within the step.
 
     Its constructor takes `num_envs` and `device`. Define `state_dict` and `load_state_dict` for an exact
-    resume.
+    resume. A run builds it once in a process, with the global random streams already seeded.
     """
 
     observation_space: Space[Any]  # One sub-env's.
     action_space: Space[Any]
     actor_keys: Sequence[str] | None = None  # The defaults of the agent's keys of these names.
     critic_keys: Sequence[str] | None = None
+    log_info: Sequence[str] = ()  # Infos that are logged as if `log.info` named them.
 
     def reset(self, seed: int) -> Any:
         """Starts an episode in every sub-env, and returns the observations."""
         raise NotImplementedError
 
-    def step(self, actions: Tensor) -> tuple[Any, Tensor, Tensor, Tensor]:
-        """Observations (of the new episode, where one ended), rewards, terminated and truncated."""
+    def step(self, actions: Tensor) -> tuple[Any, ...]:
+        """Observations (of the new episode, where one ended), rewards, terminated, truncated, and optionally
+        a dict. Any of the dict's entries may be left out at any step:
+
+        "final_obs"   the last observations of the sub-envs that ended, batched like the first value
+        "log"         a dict of numbers or 0-dim tensors, averaged as train/NAME
+        other keys    infos: tensors of [env, ...] that describe this step, before any reset
+        """
         raise NotImplementedError
 
     def close(self) -> None:
         pass
+
+
+def makes(make: Any, *kinds: type) -> type | None:
+    """The class that `make` is, or that this recipe or partial calls, if it is a subclass of the `kinds`."""
+    if isinstance(make, type):
+        return make if issubclass(make, kinds) else None
+    inner = getattr(make, "target", None) or getattr(make, "func", None)
+    return inner and makes(inner, *kinds)

@@ -58,13 +58,23 @@ class Unbatched(ParallelEnv):  # type: ignore[misc]
     def step(self, actions: dict[str, Any]) -> Any:
         agents = self.agents
         batch = torch.from_numpy(np.array([[actions[agent] for agent in agents]]))
-        self._state, rewards, ended = self._rules.advance(self._state, batch, self._uniforms())
+        self._state, rewards, ended, *infos = self._rules.advance(self._state, batch, self._uniforms())
         self._clock += 1
         terminated, truncated = bool(ended), self._clock == self._rules.max_episode_steps
         self.agents = [] if terminated or truncated else agents
         flags = dict.fromkeys(agents, terminated), dict.fromkeys(agents, truncated)
         earned = dict(zip(agents, rewards[0].tolist(), strict=True))
-        return self._observed(), earned, *flags, {agent: {} for agent in agents}
+        return self._observed(), earned, *flags, self._by_agent(infos[0] if infos else {})
+
+    def _by_agent(self, infos: dict[str, torch.Tensor]) -> dict[str, dict[str, Any]]:
+        """An info with no agent axis goes to every agent."""
+        agents = self.possible_agents
+        found: dict[str, dict[str, Any]] = {agent: {} for agent in agents}
+        for key, batch in infos.items():
+            values = batch[0].numpy().copy()
+            for slot, agent in enumerate(agents):
+                found[agent][key] = values[slot] if values.shape[:1] == (len(agents),) else values[()]
+        return found
 
     @torch.inference_mode()
     def state(self) -> np.ndarray:

@@ -110,7 +110,7 @@ def migrate_checkpoint(saved: Stored) -> Stored:
         _fill(run, attributes={}, unsaved=[], compile={}, callbacks={}, stopped_at=None)
         _fill(run, origin=None, hooks=None)
         _fill(run, inexact=[] if run["exact"] else ["an earlier resume was not exact"])
-        _fill(run["tally"], outcomes={})
+        _fill(run["tally"], outcomes={}, highest=None)
         _rename_functions(run)
     if source := saved.get("source"):
         if "workers" in source:
@@ -196,7 +196,7 @@ def _migrate_envs(collector: Stored) -> None:
     elif "finished" in envs:  # An external vector env.
         _fill(envs, successes=[])
     elif "state" in envs:  # A TorchSimulator.
-        _fill(envs, seed=seed, first_seed=None, streams={}, touched={})
+        _fill(envs, seed=seed, first_seed=None, streams={}, touched={}, finals=False)
 
 
 def migrate_learner(saved: Stored, agent: Any, compiles: bool) -> list[str]:

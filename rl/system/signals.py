@@ -11,6 +11,7 @@ from typing import Any
 _NAMES = ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR2")
 GRACE_SECONDS = 20.0  # Schedulers commonly kill a job 30 s after their signal.
 STARTING_SECONDS = 300.0  # Building simulators is allowed at least this long.
+COMPILING, _COMPILING_SECONDS = -1, 3600.0  # The heartbeat of a `TorchSimulator` that starts, and its time.
 
 
 def stop_signals() -> list[int]:
@@ -108,4 +109,4 @@ class StopRequest:
 
 def patience(timeout: float | None, beats: int) -> float | None:
     """How long a heartbeat may stand still. The first beat may take longer, since envs are being built."""
-    return timeout and (timeout if beats else max(timeout, STARTING_SECONDS))
+    return timeout and max(timeout, {0: STARTING_SECONDS, COMPILING: _COMPILING_SECONDS}.get(beats, 0))

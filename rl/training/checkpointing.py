@@ -145,7 +145,9 @@ class Checkpointer:
         Returns why that was not exact.
         """
         state = saved["run"]
-        self._tracker.load_state_dict(state["tally"] | ({} if saved["source"] else {"running": None}))
+        self._tracker.load_state_dict(
+            state["tally"] | ({} if saved["source"] else {"running": None, "highest": None})
+        )
         self.inexact, self.saved_at = state["inexact"], self._tracker.env_steps
         restore_global_streams(state)
         self._checkpoints.roll_back(self.saved_at)

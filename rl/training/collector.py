@@ -10,10 +10,10 @@ from torch import Tensor
 
 from rl.compile.accelerator import Accelerator, Step, as_block
 from rl.core.agent import Policy
-from rl.core.envs import INFO, InfoKeys, InfoShapes, TensorEnvs, info_shapes
+from rl.core.envs import INFO, InfoKeys, InfoShapes, Reports, TensorEnvs, info_shapes
 from rl.core.errors import ConfigError
 from rl.core.outcomes import Outcome, Totals, totals
-from rl.core.rows import Tensors, stacked
+from rl.core.rows import Tensors, stacked, without_finals
 from rl.core.seeding import Role, derived_seed, derived_seeds
 from rl.core.spec import EnvSpec
 from rl.state.attributes import Changes
@@ -32,6 +32,7 @@ class Round(NamedTuple):
         None  # On a GPU, the envs' check, to run only if a value is not finite.
     )
     arrays: Arrays | None = None  # The rows as NumPy arrays, if they were collected so.
+    reports: Reports | None = None  # A batched env's, in place of `outcomes`.
 
 
 class Source(Protocol):
@@ -95,6 +96,7 @@ class Collector:
         self._advance, self._wrap = wrap(policy.advance), wrap
         self._act = policy.advance
         self._unroll: Any = getattr(self._envs, "unroll", None)
+        self._reports: Callable[[], Reports | None] = getattr(self._envs, "reports", lambda: None)
         annotates = getattr(policy.annotations, "__func__", None) is not Policy.annotations
         self._annotate = as_block(wrap, policy.annotations) if annotates else None
         self._envs.accelerate(wrap)
@@ -126,13 +128,15 @@ class Collector:
         noises = self._policy.noise((self._rollout_steps, *self._shape), self._generator)
         outcomes: list[Outcome] = []
         arrays = None
-        if rows := self._unrolled(noises) if self._unroll else {}:
+        rows, reports = self._unrolled(noises) if self._unroll else ({}, None)
+        if rows:
             in_envs = 0.0
         elif self._numpy is not None:
             arrays, in_envs = self._numpy.collect(noises, outcomes)
             rows = tensors(arrays)
         else:
             rows, in_envs = self._step_by_step(noises, outcomes)
+            reports = self._reports()
         check = partial(self._envs.check, rows) if self._wrap.capture else None
         if check is None:
             self._envs.check(rows)
@@ -145,23 +149,24 @@ class Collector:
             "acting": perf_counter() - started - in_envs - (self._wrap.seconds - compiling),
         }
         ended = totals(outcomes) if outcomes else {}
-        return Round(rows, seconds, restarts, ended, check, arrays)
+        return Round(rows, seconds, restarts, ended, check, arrays, reports)
 
-    def _unrolled(self, noises: Tensor) -> Tensors:
+    def _unrolled(self, noises: Tensor) -> tuple[Tensors, Reports | None]:
         """A batched env's whole rollout as one compiled call. Empty if it cannot be compiled so."""
         if not (unrolled := self._unroll(self._act, self._step, self._carry, noises)):
-            return {}
-        self._step, self._carry, (steps, carries, actions) = unrolled
+            return {}, None
+        self._step, self._carry, (steps, carries, actions, outcomes) = unrolled
         self.beats[0] += len(noises)
         rows = as_row(steps, actions, carries)
         final = as_row(self._step, torch.zeros_like(actions[0]), self._carry)
-        return {name: torch.cat([field, final[name].unsqueeze(0)]) for name, field in rows.items()}
+        rows = {name: torch.cat([field, final[name].unsqueeze(0)]) for name, field in rows.items()}
+        return rows, Reports(outcomes)
 
     def _step_by_step(self, noises: Tensor, outcomes: list[Outcome]) -> tuple[Tensors, float]:
         """Returns the rows and the seconds spent in the envs. Appends to `outcomes`."""
         steps, carries, actions, in_envs = [self._step], [self._carry], [], 0.0
         for noise in noises.unbind():
-            chosen, env_actions, self._carry = self._advance(self._step, self._carry, noise)
+            chosen, env_actions, self._carry = self._advance(without_finals(self._step), self._carry, noise)
             acted = perf_counter() - self._wrap.seconds
             self._step = self._envs.step(env_actions)
             in_envs += perf_counter() - self._wrap.seconds - acted

@@ -4,6 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rl.core.outcomes import SUCCESS_ONCE_RATE, SUCCESS_RATE
 from rl.core.rows import Tensors, real_steps
 from rl.ops.teams import team_metrics
 
@@ -33,12 +34,41 @@ def episode_sums(
     bases = torch.cat([sums[:1], sums.gather(0, boundaries.unsqueeze(-1).expand_as(gains))])
     totals = sums[1:] - bases[:-1]
     if whole is not None:
-        # No first episode counts, even one that ended before its cut, or short ones would be favoured.
-        ended, whole = ended & (whole | (ended.cumsum(0) > 1)), whole | ended.any(0)
+        ended, whole = _counted(ended, whole), whole | ended.any(0)
     slots = list(map(str, range(totals.shape[-1] - 2)))
     columns = [totals[..., 0], totals[..., 1], *team_metrics(slots, totals[..., 2:]).values()]
     finished = (torch.stack(columns, -1) * ended.unsqueeze(-1)).sum((0, 1))
     return torch.cat([finished, torch.stack([real.sum(), ended.sum()])]), sums[-1] - bases[-1], whole
+
+
+def _counted(ended: Tensor, whole: Tensor) -> Tensor:
+    """No first episode counts, even one that ended before its cut, or short ones would be favoured."""
+    return ended & (whole | (ended.cumsum(0) > 1))
+
+
+def outcome_sums(
+    rows: Tensors, outcomes: Tensors, highest: Tensor | None, whole: Tensor | None
+) -> tuple[Tensors, Tensor | None]:
+    """Returns each outcome's [total, count] over the episodes that ended, and `highest` after the round.
+
+    `outcomes` are a batched env's `Reports`. `highest` is [env, agent]: each open episode's highest success
+    flag. It is None until the env has given a flag. `whole` is as in `episode_sums`.
+    """
+    ended = (rows["terminated"][1:] | rows["truncated"][1:]).all(-1)
+    if highest is not None:
+        flags = outcomes.get(SUCCESS_RATE, torch.zeros_like(rows["rewards"][1:])).double()
+        boundaries = (ended | rows["first"][1:, :, 0]).unsqueeze(-1).double()
+        # Each episode is lifted above the earlier ones, so that one running maximum serves them all.
+        lifts = 2 * (boundaries.cumsum(0) - boundaries)
+        so_far = (flags.masked_fill(flags != flags, 0).clamp(0, 1) + lifts).cummax(0).values
+        so_far = so_far.maximum(highest) - lifts
+        outcomes, highest = outcomes | {SUCCESS_ONCE_RATE: so_far}, so_far[-1] * (1 - boundaries[-1])
+    counted, sums = ended if whole is None else _counted(ended, whole), {}
+    for name, by_agent in outcomes.items():
+        values = by_agent.double().mean(-1)
+        known = counted & values.isfinite()
+        sums[name] = torch.stack([values.masked_fill(~known, 0).sum(), known.double().sum()])
+    return sums, highest
 
 
 def quiet_steps(arrays: dict[str, np.ndarray] | None, running: Tensor | None) -> int:

@@ -20,11 +20,12 @@ from rl.system import ranks
 from rl.system.process import end_children
 from rl.system.remote import Remote
 from rl.system.shared import Shapes, SharedMemory
-from rl.system.signals import Stalled, StopRequest, patience
+from rl.system.signals import COMPILING, Stalled, StopRequest, patience
 from rl.system.stalls import Stalls
 from rl.training.scoring import Scorer
 
 _BACKLOG = 8  # The learner waits once more than this many sets of weights are queued.
+_STARTING_BEATS = 3  # A simulator compiles as it is built, and in its first two steps.
 _HEARTBEAT: Shapes = {"beats": ((1,), np.dtype(np.int64))}
 _RATE = f"eval/{SUCCESS_RATE}"
 
@@ -41,18 +42,27 @@ class _Scorers:
     """A scorer for each env, by its metrics' prefix. Steps are counted in memory that the learner reads."""
 
     def __init__(
-        self, make: dict[str, Callable[[], Scorer]], recorder: Recorder | None, memory: SharedMemory
+        self,
+        make: dict[str, Callable[[], Scorer]],
+        recorder: Recorder | None,
+        memory: SharedMemory,
+        slow_start: bool,
     ) -> None:
+        self._slow_start, self._count = slow_start, 0
         self._scorers = {prefix: make_scorer() for prefix, make_scorer in make.items()}
         self._recorder, self._beats = recorder, memory.arrays(_HEARTBEAT)["beats"].data
 
     def metrics(self, score: Score, stopped: Callable[[], bool] = bool) -> dict[str, float] | None:
         def beat() -> bool:
-            self._beats[0] += 1
+            self._count += 1
+            self._beats[0] = COMPILING if self._count < started else self._count
             return stopped()
 
         found: dict[str, float] = {}
         for prefix, scorer in self._scorers.items():
+            started = 0
+            if self._slow_start and scorer.envs is None:
+                started, self._beats[0] = self._count + _STARTING_BEATS, COMPILING
             if (episodes := scorer.episodes(score.weights, beat)) is None:
                 return None
             found |= episodes.metrics(prefix)
@@ -69,6 +79,7 @@ class Evaluator:
     """Scores all weights that it is given, in order, always on the same episodes.
 
     `further` makes the envs of `eval.envs`. After `timeout` seconds with no step, evaluation counts as hung.
+    With `slow_start`, the envs get longer for their first steps. With no episodes, nothing is scored.
     """
 
     def __init__(
@@ -81,6 +92,7 @@ class Evaluator:
         further: Mapping[str, Callable[[], PlayableEnvs]] | None = None,
         outcome_keys: Sequence[str] = (),
         recorder: Recorder | None = None,
+        slow_start: bool = False,
     ) -> None:
         seeds = derived_seeds(seed, Role.EVAL_ENV, range(settings.episodes))
         self._memory, self._timeout = SharedMemory(), timeout
@@ -88,8 +100,9 @@ class Evaluator:
         every = {"eval": make_envs} | {f"eval/{name}": make for name, make in (further or {}).items()}
         shared = replica(policy).eval(), seeds, settings.max_steps, outcome_keys, settings.stochastic
         scorers: Any = {prefix: partial(Scorer, make, *shared) for prefix, make in every.items()}
-        make = partial(_Scorers, scorers, recorder, self._memory)
-        in_own_process = settings.process and not ranks.rank()  # Only rank 0 evaluates.
+        make = partial(_Scorers, scorers, recorder, self._memory, slow_start)
+        self._is_on = settings.episodes > 0
+        in_own_process = settings.process and self._is_on and not ranks.rank()  # Only rank 0 evaluates.
         self._scorer = Remote("The evaluator", make, [self._memory]) if in_own_process else make()
         self._asked: Stalls | None = None
         variants = (name for name, changes in settings.envs.items() if changes.keys() <= {"kwargs"})
@@ -98,6 +111,8 @@ class Evaluator:
 
     def submit(self, weights: dict[str, Any], row: dict[str, float], flags_success: bool = False) -> None:
         """Queues a copy of the weights. `flags_success` says that the env has reported a success flag."""
+        if not self._is_on:
+            return
         row = row | ({_RATE: 0.0} if flags_success else {})
         copies = {
             n: v.to("cpu", copy=True) if torch.is_tensor(v) else copy.deepcopy(v) for n, v in weights.items()

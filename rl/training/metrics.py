@@ -1,8 +1,9 @@
 """Counting steps, episodes and seconds, and averaging metrics between two logged rows."""
 
 import contextlib
+import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from time import perf_counter
 from typing import Any
 
@@ -10,15 +11,17 @@ import torch
 from torch import Tensor
 
 from rl.compile.accelerator import Accelerator, as_block
+from rl.core.envs import Reports
 from rl.core.errors import ConfigError
-from rl.core.outcomes import RATES, UNSHAPED_RETURN, Totals
-from rl.core.rows import Tensors, stacked_numbers
+from rl.core.outcomes import RATES, SUCCESS_RATE, UNSHAPED_RETURN, Totals
+from rl.core.rows import Tensors, stacked_numbers, without_infos
 from rl.ops.teams import team_metrics
 from rl.system import distributed, ranks
 from rl.training.collector import Round
-from rl.training.episodes import EPISODE_FIELDS, episode_sums, quiet_steps
+from rl.training.episodes import EPISODE_FIELDS, episode_sums, outcome_sums, quiet_steps
 
 _PHASES = ("env", "acting", "learning", "waiting", "evaluating", "saving", "compiling")
+_LOGGED = "log/"  # Marks a simulator's logged numbers among the sums.
 
 
 class MetricTracker:
@@ -37,9 +40,11 @@ class MetricTracker:
         self.times = dict.fromkeys(_PHASES, 0.0)
         self._sums: dict[str, tuple[float, float]] = {}  # Each metric's total and count since the last row.
         self._running: Tensor | None = None  # Each open episode's return, length and returns by agent.
+        self._highest: Tensor | None = None  # Each open episode's highest success flag, in a batched env.
         self._last_row = (0, 0.0)
         self._episode_names = ["return", "length", *team_metrics(agents, torch.zeros(len(agents)))]
         self._count: Callable[..., Any] = episode_sums
+        self._count_outcomes: Callable[..., Any] = outcome_sums
         self._defer_sync = self._is_open = False
         self._is_one_rank = ranks.count() == 1
         self._unread: tuple[list[str], Tensor] | None = None
@@ -64,6 +69,7 @@ class MetricTracker:
 
     def accelerate(self, wrap: Accelerator) -> None:
         self._count, self._defer_sync = as_block(wrap, episode_sums), wrap.capture
+        self._count_outcomes = as_block(wrap, outcome_sums)
 
     def add_round(self, collected: Round) -> int:
         """Returns the round's real env steps, over all ranks. On a GPU, this is the round's only sync."""
@@ -81,19 +87,24 @@ class MetricTracker:
             return steps
         fields = {name: rows[name] for name in EPISODE_FIELDS if name in rows}
         assert self._running is not None
+        reports = collected.reports or Reports({})
+        outcomes = self._outcome_sums(fields, reports.outcomes)
         sums, self._running, self._whole = self._count(fields, self._running, self._whole, bool(self._agents))
         if not self._is_one_rank:
             sums = distributed.all_reduce_sum(torch.cat([sums, sums.new_full((1,), collected.restarts)]))
-        if collected.check is None and self._unread is None:
-            values = sums.tolist()
-        else:
-            values = self._read_together(sums, collected)
+        parts = [sums, *outcomes.values(), *(() if reports.values is None else (reports.values.to(sums),))]
+        values, *reported = self._read(parts, collected)
+        if reports.names or reports.numbers:
+            self._add_logged(
+                [*zip(reports.names, reported[-1] if reported else (), strict=False), *reports.numbers]
+            )
+        ended = {name: (total, count) for name, (total, count) in zip(outcomes, reported, strict=False)}
         restarts = collected.restarts if self._is_one_rank else values.pop()
         *totals, steps, episodes = values
         if episodes:
             for name, total in zip(self._episode_names, totals, strict=True):
                 self._add(f"train/{name}", total, episodes)
-            self._add_outcomes(collected.outcomes)
+            self._add_outcomes(collected.outcomes | ended)
         self.env_steps += int(steps)
         self._episodes += int(episodes)
         self._restarts += int(restarts)
@@ -104,19 +115,48 @@ class MetricTracker:
         if self._running is None:
             self._running = first.new_zeros(shape, dtype=torch.float64)
         self._running, self._is_open = self._running.to(first.device), True
+        self._highest = None if self._highest is None else self._highest.to(first.device)
         if self._staggered:
             whole = torch.zeros_like(first[0, :, 0]) if self._whole is None else self._whole
             self._whole = whole.to(first.device)
 
-    def _read_together(self, sums: Tensor, collected: Round) -> list[float]:
-        """Reads `sums`, the last round's metrics and a check for non-finite rows in one transfer."""
-        floats = [field.sum() for field in collected.rows.values() if field.is_floating_point()]
-        (names, metrics), self._unread = self._unread or ([], sums[:0]), None
-        finite, *values = torch.cat([torch.stack(floats).sum().view(1), sums, metrics.to(sums)]).tolist()
-        self._take(names, values[len(sums) :])
+    def _outcome_sums(self, fields: Tensors, outcomes: Tensors) -> Tensors:
+        if self._highest is None and SUCCESS_RATE in outcomes:
+            self._highest = torch.zeros_like(fields["rewards"][0], dtype=torch.float64)
+        if not outcomes and self._highest is None:
+            return {}
+        sums: Tensors
+        sums, self._highest = self._count_outcomes(
+            fields, dict(sorted(outcomes.items())), self._highest, self._whole
+        )
+        return sums
+
+    def _read(self, parts: list[Tensor], collected: Round) -> list[list[float]]:
+        """On a GPU, one transfer reads the parts, the last round's metrics and a check for NaN in rows."""
+        if collected.check is None and self._unread is None:
+            return [part.tolist() for part in parts]
+        floats = [
+            field.sum() for field in without_infos(collected.rows).values() if field.is_floating_point()
+        ]
+        (names, metrics), self._unread = self._unread or ([], parts[0][:0]), None
+        parts = [torch.stack(floats).sum().view(1), metrics.to(parts[0]), *parts]
+        numbers = iter(torch.cat(parts).tolist())
+        (finite,), values, *read = (list(itertools.islice(numbers, len(part))) for part in parts)
+        self._take(names, values)
         if collected.check is not None and not math.isfinite(finite):
             collected.check()
-        return values[: len(sums)]
+        return read
+
+    def _add_logged(self, numbers: Iterable[tuple[str, float]]) -> None:
+        taken = {*self._episode_names, "episodes", "env_restarts", *self._outcome_names}
+        taken -= set(RATES if self._highest is None else ())
+        for name, value in numbers:
+            if name in taken:
+                raise ConfigError(
+                    f"The simulator logs {name!r}, and train/{name} is another metric. Rename it."
+                )
+            if math.isfinite(value):
+                self._add(_LOGGED + name, value, 1)
 
     def _add_outcomes(self, outcomes: Totals) -> None:
         if ranks.count() > 1:
@@ -193,6 +233,7 @@ class MetricTracker:
             row["train/shaped_return"] = row.pop("train/return")
             row |= {} if unshaped is None else {"train/return": unshaped}
         self.outcomes |= {key: row[key] for name in self._outcome_names if (key := f"train/{name}") in row}
+        row = {f"train/{n.removeprefix(_LOGGED)}" if n.startswith(_LOGGED) else n: v for n, v in row.items()}
         steps, seconds = self._last_row
         row["train/episodes"], row["train/env_restarts"] = self._episodes, self._restarts
         row["time/steps_per_second"] = (self.env_steps - steps) / (row["train_seconds"] - seconds)
@@ -222,6 +263,7 @@ class MetricTracker:
             "times": self.times,
             "sums": self._sums,
             "running": self._running,
+            "highest": self._highest,
             "last_row": self._last_row,
             "whole": self._whole,
             "outcomes": self.outcomes,
@@ -233,4 +275,4 @@ class MetricTracker:
         self.times |= state["times"]
         self._sums, self._running, self._last_row = state["sums"], state["running"], state["last_row"]
         self._whole, self.outcomes = state["whole"] if self._staggered else None, state["outcomes"]
-        self._is_open = False
+        self._highest, self._is_open = state["highest"], False

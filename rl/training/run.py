@@ -110,9 +110,8 @@ class Run:
         self._evaluator, self._logger, self._device = parts.evaluator, parts.logger, parts.device
         self._cleanup.enter_context(precision.for_the_run(settings.precision, parts.device))
         self._precision = precision.while_learning(settings.precision)
-        self.tracker = MetricTracker(
-            spec.agents, settings.log_info, spec.staggered, is_shaped(request.config)
-        )
+        outcome_keys = tuple(dict.fromkeys((*settings.log_info, *spec.log_info)))
+        self.tracker = MetricTracker(spec.agents, outcome_keys, spec.staggered, is_shaped(request.config))
         self._view = self.closing(LiveRun(parts, self.tracker, self.files.path))
         self.callbacks = Callbacks(parts.callbacks, self._view, self._write_row)
         blueprint = make_blueprint(request, parts)

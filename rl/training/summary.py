@@ -42,15 +42,18 @@ def summarize(
     if final:
         keys = (f"eval/{name}" for name in settings.outcomes)
         summary |= tracker.outcomes | {key: final[key] for key in keys if key in final}
+    elif is_saved and not settings.eval.episodes:
+        summary |= tracker.outcomes
     return summary
 
 
 def announce(summary: dict[str, Any]) -> None:
+    score = summary["eval_return"]
     log.info(
-        "Finished %s env steps in %.1f s of training. Evaluation return: %s",
+        "Finished %s env steps in %.1f s of training. %s",
         f"{summary['env_steps']:,}",
         summary["train_seconds"],
-        shown(summary["eval_return"]),
+        "Evaluation was off." if score is None else f"Evaluation return: {shown(score)}",
     )
 
 

@@ -115,7 +115,7 @@ def test_a_simulator_trains_and_is_evaluated_on_itself(tmp_path):
     (tmp_path / "env").mkdir()
     (tmp_path / "env/counting.yaml").write_text(f"_target_: {__name__}.Counting\n")
     overrides = (f"--config-dir={tmp_path}", *SMALL["ppo"], "env=counting", "total_steps=128")
-    summary = train("run", *overrides, "vec=gpu")
+    summary = train("run", *overrides, "vec=gpu", "eval.process=false")
     assert (summary["env_steps"], summary["eval_return"]) == (128, 2)
     assert resume("run", "total_steps=192")["exact"] is False
     assert "needs vec=gpu" in refusal(train, "other", *overrides)

@@ -185,7 +185,7 @@ def test_a_simulator_is_not_offered_stagger():
     Path("env/walk.yaml").write_text(f"_target_: {__name__}.WalkSimulator")
     overrides = "--config-dir=.", *SMALL["ppo"], "env=walk", "vec=gpu", "total_steps=64"
     assert "keeps its own clocks" in refusal(train, "asked", *overrides, "vec.stagger=true")
-    train("run", *overrides)
+    train("run", *overrides, "eval.episodes=0")
     assert OmegaConf.load("run/config.yaml").vec.stagger is False
 
 

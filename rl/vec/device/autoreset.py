@@ -10,6 +10,7 @@ from torch import Tensor
 
 from rl.compile.accelerator import Scan, as_scan
 from rl.core.agent import Accelerate
+from rl.core.errors import ConfigError
 from rl.core.rows import Tensors
 from rl.envs.batched import TorchEnv
 from rl.state.random_streams import restore_generator
@@ -32,9 +33,9 @@ class AutoresetEnvs(DeviceEnvs):
         num_envs: int,
         device: torch.device,
         stagger: bool,
-        rebuild: Callable[[], Any] | None = None,
+        built_with: int | None = None,
     ) -> None:
-        super().__init__(rules, num_envs, device, rebuild)
+        super().__init__(rules, num_envs, device, built_with)
         self._stagger = stagger
         self.spec = dataclasses.replace(self.spec, staggered=stagger and bool(rules.max_episode_steps))
         self._attributes: Attributes | None = None
@@ -72,7 +73,8 @@ class AutoresetEnvs(DeviceEnvs):
         spread = (self._rules.max_episode_steps or 0) * self._stagger
         self._clocks, self._finished = (self._uniforms(1)[0] * spread).int(), self._no
         rewards = self._no.unsqueeze(1).expand(-1, self.spec.num_agents) if self.spec.team else self._no
-        return cloned(self._checked(self._observed(self._state, rewards, self._no, self._no, ~self._no)))
+        step = cloned(self._checked(self._observed(self._state, rewards, self._no, self._no, ~self._no)))
+        return step | self._infos.fields({}, self._info_shapes)
 
     def _observed(
         self, state: Tensors, rewards: Tensor, terminated: Tensor, truncated: Tensor, first: Tensor
@@ -94,16 +96,17 @@ class AutoresetEnvs(DeviceEnvs):
         self._steps += 1
         uniforms = self._ahead.pop() if self._ahead else self._uniforms(self._rules.num_uniforms)
         with self._streams:
-            self._state, self._clocks, self._finished, step = self._accelerated(
+            self._state, self._clocks, self._finished, step, outcomes = self._accelerated(
                 self._state, self._clocks, self._finished, env_actions, uniforms
             )
+        self._reporter.add_step(outcomes)
         return step
 
     def unroll(self, act: Callable[..., Any], step: Tensors, carry: Tensors, noises: Tensor) -> Any:
         """Runs a whole rollout in one call. Returns the last step and carry, and the stacked earlier ones.
 
-        The stacks also hold the actions. Returns None if the rollout cannot be traced, and the caller then
-        takes the steps one by one.
+        The stacks also hold the actions and the outcomes. Returns None if the rollout cannot be traced, and
+        the caller then takes the steps one by one.
         """
         uniforms = self._uniforms(len(noises), self._rules.num_uniforms)
         held = self._state, self._clocks, self._finished, step, carry
@@ -120,16 +123,22 @@ class AutoresetEnvs(DeviceEnvs):
         """One step of `unroll`: act, then advance. `draws` are the policy's noise and the env's uniforms."""
         state, clocks, finished, step, carry = held
         actions, env_actions, next_carry = act(step, carry, draws[0])
-        advanced = self._advance(state, clocks, finished, env_actions, draws[1])
-        return (*advanced, next_carry), (step, carry, actions)
+        *advanced, outcomes = self._advance(state, clocks, finished, env_actions, draws[1])
+        return (*advanced, next_carry), (step, carry, actions, outcomes)
 
     def _advance(
         self, state: Tensors, clocks: Tensor, finished: Tensor, actions: Tensor, uniforms: Tensor
-    ) -> tuple[Tensors, Tensor, Tensor, Tensors]:
+    ) -> tuple[Tensors, Tensor, Tensor, Tensors, Tensors]:
         # A sub-env either starts or advances, so `start` and `advance` can share the draws.
         # The actions are cloned, because the env may write into them.
         fresh, actions = self._rules.start(uniforms.T), self._actions(actions.clone())
-        moved, rewards, terminated = self._rules.advance(state, actions, uniforms.T)
+        moved, rewards, terminated, *more = self._rules.advance(state, actions, uniforms.T)
+        infos = more[0] if more else {}
+        if not isinstance(infos, dict) or "log" in infos or "final_obs" in infos:
+            raise ConfigError(
+                f"The fourth value of {self._name}.advance must be a dict of infos, each [env, ...]. Only a "
+                "TorchSimulator gives 'log' and 'final_obs'."
+            )
         state = {
             name: torch.where(finished.view(-1, *[1] * (field.ndim - 1)), field, moved[name])
             for name, field in fresh.items()
@@ -140,7 +149,14 @@ class AutoresetEnvs(DeviceEnvs):
         rewards = rewards.masked_fill(finished.unsqueeze(1) if self.spec.team else finished, 0)
         step = self._observed(state, rewards, terminated, truncated, finished)
         step |= cloned({name: step[name] for name in self._dtypes})
-        return state, clocks, terminated | truncated, step
+        step |= self._blanked(self._infos.fields(infos, self._info_shapes), step["first"])
+        return (
+            state,
+            clocks,
+            terminated | truncated,
+            step,
+            self._blanked(self._outcomes(infos), step["first"]),
+        )
 
     def accelerate(self, wrap: Accelerate) -> None:
         self._accelerated = wrap(self._advance)
@@ -181,7 +197,7 @@ class AutoresetEnvs(DeviceEnvs):
         self._called = state["called"]
         self._watch_attributes()
         if self._attributes is None or "attributes" not in state:
-            unsaved = self._rebuild is not None and state["first_seed"] is None
+            unsaved = self._built_with is not None and state["first_seed"] is None
             return [not_restored("the checkpoint lacks what the env's constructor drew")] if unsaved else []
         self._attributes.load(dict(state["attributes"]))
         # An unreadable attribute counts as constant, unless a `call` may have changed it.

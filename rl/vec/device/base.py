@@ -1,39 +1,37 @@
 """What both kinds of batched env share: the spec, the random streams, and the checks of their steps."""
 
-from collections.abc import Callable, Sequence
+import dataclasses
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from gymnasium import spaces
 from torch import Tensor
 
-from rl.core.envs import InfoShapes
+from rl.core.envs import InfoShapes, Reports
 from rl.core.errors import ConfigError
-from rl.core.outcomes import Outcome
-from rl.core.rows import Tensors, refuse_non_finite
+from rl.core.outcomes import Outcome, checked_keys
+from rl.core.rows import Tensors, refuse_non_finite, without_finals, without_infos
 from rl.core.spec import ROLES, EnvSpec
 from rl.core.team import Team
 from rl.envs.batched import TorchEnv, TorchSimulator
 from rl.envs.wrapper_stack import time_limit
 from rl.state.env_streams import Streams
+from rl.vec.device.infos import InfoReader, Reporter
 
 
 class DeviceEnvs:
-    """The base of both kinds. `rebuild`, if given, builds the env again once its seed is known."""
+    """The base of both kinds. `built_with` is the seed of what the env's constructor drew, if it drew."""
 
     restarts = 0
-    outcomes: dict[int, Outcome] = {}  # noqa: RUF012  Batched envs have no infos.
+    outcomes: dict[int, Outcome] = {}  # noqa: RUF012  They stay on the device, in the `reports`.
     outcome_keys: Sequence[str] = ()
 
     def __init__(
-        self,
-        env: TorchEnv | TorchSimulator,
-        num_envs: int,
-        device: torch.device,
-        rebuild: Callable[[], Any] | None,
+        self, env: TorchEnv | TorchSimulator, num_envs: int, device: torch.device, built_with: int | None
     ) -> None:
         self._env: Any = env
-        self._rebuild, self._streams = rebuild, Streams()
+        self._name, self._built_with, self._streams = type(env).__name__, built_with, Streams()
         self._first_seed: int | None = None
         self._seed, self.time_limit = 0, time_limit(env)
         self.spec = EnvSpec(env.observation_space, env.action_space, num_envs)
@@ -41,22 +39,22 @@ class DeviceEnvs:
             team = Team(env.agents, (env.observation_space,) * count, (env.action_space,) * count)
             self.spec = EnvSpec.of_team(team, num_envs, env.state_space)
         self.spec = self.spec.with_roles(*(_role(env, name) for name in ROLES))
+        self.spec = dataclasses.replace(self.spec, log_info=checked_keys(list(env.log_info)))
         # The cached layout is read here, because its first read must not happen inside a trace.
         self._device, self._action_layout = device, self.spec.action_layout
         dtypes = self.spec.observation_dtypes | self.spec.state_dtypes
         self._dtypes = {name: getattr(torch, kind.name) for name, kind in dtypes.items()}
         self._no = torch.zeros(num_envs, dtype=torch.bool, device=device)
+        leaves = self.spec.observation_fields.items()
+        self._shapes = {name: (num_envs, *(leaf.space.shape or ())) for name, leaf in leaves}
+        self._infos, self._reporter = InfoReader(self._name, self.spec, device), Reporter(self._name)
+        self._info_shapes: InfoShapes = {}
         self._steps = 0
 
     def _start(self, seed: int, first_seed: int | None = None) -> None:
         """Seeds the env's global random streams. Call this inside `with self._streams`."""
         if self._first_seed is None:
             self._first_seed = seed if first_seed is None else first_seed
-            if self._rebuild is not None:
-                if isinstance(self._env, TorchSimulator):
-                    self._env.close()
-                self._streams.seed(self._first_seed, building=True)
-                self._env = self._rebuild()
         self._seed = seed
         self._streams.seed(seed)
 
@@ -65,10 +63,21 @@ class DeviceEnvs:
         return seeds | {"steps": self._steps, "streams": self._streams.state_dict()}
 
     def show_infos(self, shapes: InfoShapes) -> None:
-        raise ConfigError(
-            f"info[{next(iter(shapes))!r}] is asked for, and the batched envs of vec=gpu have no infos. "
-            "Use vec=sync or vec=subproc."
-        )
+        self._info_shapes = shapes
+
+    def _outcomes(self, infos: Mapping[str, Any]) -> Tensors:
+        return self._infos.outcomes(infos, (*self.spec.log_info, *self.outcome_keys)) if infos else {}
+
+    def _blanked(self, fields: Tensors, first: Tensor) -> Tensors:
+        """The fields, [env, agent, ...], with NaN where an episode starts."""
+        return {
+            name: field.masked_fill(first.view(*first.shape, *[1] * (field.ndim - 2)), torch.nan)
+            for name, field in fields.items()
+        }
+
+    def reports(self) -> Reports:
+        """What the steps since the last call have reported."""
+        return self._reporter.take()
 
     def _tensors(
         self, observations: Any, rewards: Tensor, terminated: Tensor, truncated: Tensor, first: Tensor
@@ -103,9 +112,9 @@ class DeviceEnvs:
 
     def check(self, rows: Tensors) -> None:
         rows = {
-            name: field for name, field in rows.items() if name.partition(".")[0] not in ("actions", "carry")
+            n: f for n, f in without_infos(rows).items() if n.partition(".")[0] not in ("actions", "carry")
         }
-        self._checked({name: field[-1] for name, field in rows.items()})
+        self._checked({name: field[-1] for name, field in without_finals(rows).items()})
         if not sum(field.sum() for field in rows.values() if field.is_floating_point()).isfinite():  # type: ignore[union-attr]
             refuse_non_finite(rows, self._steps + 1 - len(rows["first"]))
 

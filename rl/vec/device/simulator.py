@@ -1,51 +1,113 @@
 """Steps a `TorchSimulator`, which keeps its state and restarts its episodes itself."""
 
-from collections.abc import Callable
+import dataclasses
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from rl.core.agent import Accelerate
-from rl.core.rows import Tensors
+from rl.core.envs import InfoShapes
+from rl.core.errors import ConfigError
+from rl.core.layout import MisfitError
+from rl.core.rows import FINAL, Tensors
 from rl.envs.batched import TorchSimulator
+from rl.state.torch_flags import TorchFlags
 from rl.vec.device.base import DeviceEnvs, cloned
 from rl.vec.snapshots.calls import FIX, Touched, find_method, not_restored
 from rl.vec.tensors.checks import MaskedRewards
 
 
 class SimulatorEnvs(DeviceEnvs):
-    """A `TorchSimulator` shows no episode's last observation, so the step into a time-out is masked."""
+    """Steps have `final` fields once the simulator has given "final_obs", or if infos are asked for.
+
+    The step into a time-out whose last observation is not given is masked.
+    """
 
     def __init__(
         self,
         simulator: TorchSimulator,
         num_envs: int,
         device: torch.device,
-        rebuild: Callable[[], Any] | None = None,
+        built_with: int | None = None,
+        flags: TorchFlags | None = None,
     ) -> None:
-        super().__init__(simulator, num_envs, device, rebuild)
-        self._touched = Touched()
-        fix = "Report that end as terminated, or write the env as a TorchEnv."
-        self._masked = MaskedRewards(type(simulator).__name__, fix)
+        super().__init__(simulator, num_envs, device, built_with)
+        self.spec = dataclasses.replace(self.spec, finals=True)
+        self._flags, self._touched = flags or TorchFlags(), Touched()
+        fix = "Return that as 'final_obs' in the step's fifth value, or report that end as terminated."
+        self._masked = MaskedRewards(self._name, fix)
         self._pending_reset: list[int] | None = None  # Its seeds, after a restore that had no state.
+        self._no_finals: Tensors = {}  # The `final` fields of a step without "final_obs".
+
+    def show_infos(self, shapes: InfoShapes) -> None:
+        super().show_infos(shapes)
+        self._begin_finals()
+
+    def _begin_finals(self) -> None:
+        self._no_finals = {FINAL: self._no.unsqueeze(1)} | {
+            f"{FINAL}.{name}": self._no.new_zeros(self._shapes[name], dtype=dtype).unsqueeze(1)
+            for name, dtype in self._dtypes.items()
+        }
 
     def reset(self, seeds: list[int]) -> Tensors:
         self._pending_reset = None
-        with self._streams:
+        with self._streams, self._flags:
             self._start(seeds[0])
             no, observations = self._no, self._env.reset(seeds[0])
-        return cloned(self._checked(self._tensors(observations, no, no, no, ~no)))
+        with torch.no_grad():
+            step = cloned(self._checked(self._tensors(observations, no, no, no, ~no)))
+        return step | self._no_finals | self._info_fields({}, step["first"])
 
     def step(self, env_actions: Tensor) -> Tensors:
         self._steps += 1
         if self._pending_reset is not None:
+            self._reporter.add_step({})
             return self.reset(self._pending_reset)
         actions = self._actions(env_actions.clone())  # The simulator may keep or edit its actions.
-        with self._streams:
-            observations, rewards, terminated, truncated = self._env.step(actions)
+        with self._streams, self._flags:
+            result = self._env.step(actions)
+        extras = result[4] if len(result) == 5 else {}
+        if len(result) not in (4, 5) or not isinstance(extras, Mapping):
+            raise ConfigError(
+                f"{self._name}.step must return observations, rewards, terminated, truncated, and optionally "
+                "a dict."
+            )
+        observations, rewards, terminated, truncated = result[:4]
         terminated, truncated = terminated.bool(), truncated.bool()
-        return cloned(self._tensors(observations, rewards, terminated, truncated, terminated | truncated))
+        step = cloned(self._tensors(observations, rewards, terminated, truncated, terminated | truncated))
+        self._reporter.add_step(self._outcomes(extras))
+        if (log := extras.get("log")) is not None:
+            self._reporter.add_log(log, self._device)
+        last = extras.get("final_obs")
+        finals = self._no_finals if last is None else self._finals(last, truncated & ~terminated)
+        return step | finals | self._info_fields(extras, step["first"])
+
+    def _finals(self, observations: Any, timed_out: Tensor) -> Tensors:
+        """Only a time-out needs its last observation. Whatever the other sub-envs hold is zeroed."""
+        if not self._no_finals:
+            self._begin_finals()
+        try:
+            parts = self.spec.layout.split(observations)
+        except MisfitError as misfit:
+            raise ConfigError(f"{self._name}'s final_obs{misfit}. Nest it like the observations.") from None
+        finals, others = {FINAL: timed_out.unsqueeze(1)}, ~timed_out
+        for (name, dtype), part in zip(self._dtypes.items(), parts, strict=True):
+            if not isinstance(part, Tensor) or part.shape != self._shapes[name]:
+                found = tuple(part.shape) if isinstance(part, Tensor) else f"a {type(part).__name__}"
+                raise ConfigError(
+                    f"{self._name}'s final_obs must have a row for every sub-env, as its {name} has: a "
+                    f"tensor of shape {self._shapes[name]}, not {found}."
+                )
+            hidden = others.view(-1, *[1] * (part.ndim - 1))
+            finals[f"{FINAL}.{name}"] = part.to(dtype).masked_fill(hidden, 0).unsqueeze(1)
+        return finals
+
+    def _info_fields(self, infos: Mapping[str, Any], first: Tensor) -> Tensors:
+        """Infos describe the step that was taken. So a new episode's first observation has none."""
+        fields = self._infos.fields(infos, self._info_shapes)
+        return {f"{FINAL}.{name}": field for name, field in fields.items()} | self._blanked(fields, first)
 
     def check(self, rows: Tensors) -> None:
         super().check(rows)
@@ -56,29 +118,31 @@ class SimulatorEnvs(DeviceEnvs):
 
     def call(self, method: str, /, *args: Any, **kwargs: Any) -> list[Any]:
         function = find_method(self._env, method)
-        with self._streams, self._touched.watching(self._env):
+        with self._streams, self._flags, self._touched.watching(self._env):
             return [function(*args, **kwargs)]
 
     def state_dict(self) -> dict[str, Any]:
         saves = hasattr(self._env, "state_dict") and self._pending_reset is None
-        with self._streams:
-            saved = {"state": self._env.state_dict() if saves else None}
+        with self._streams, self._flags:
+            saved = {"state": self._env.state_dict() if saves else None, "finals": bool(self._no_finals)}
             return saved | self._common_state() | {"touched": self._touched.state_dict(self._env)}
 
     def restore(self, state: dict[str, Any], seeds: list[int]) -> list[str]:
         self._steps = state["steps"]
-        with self._streams:
+        if state["finals"]:
+            self._begin_finals()
+        with self._streams, self._flags:
             self._start(state["seed"], state["first_seed"])
             if state["state"] is None:
                 self._pending_reset = seeds
-                return [not_restored(f"{type(self._env).__name__} saved no state. {FIX}")]
+                return [not_restored(f"{self._name} saved no state. {FIX}")]
             self._env.reset(seeds[0])
             self._env.load_state_dict(state["state"])
-            if state["first_seed"] is None and (self._rebuild or self._streams.state_dict()):
+            if state["first_seed"] is None and (self._built_with is not None or self._streams.state_dict()):
                 return [not_restored("the checkpoint lacks the global random streams, which they use")]
             self._streams.load_state_dict(state["streams"])
         return self._touched.restore(self._env, state["touched"])
 
     def close(self) -> None:
-        with self._streams:
+        with self._streams, self._flags:
             self._env.close()

@@ -1,0 +1,57 @@
+"""Builds a batched env, once, with its own random streams and torch flags."""
+
+import contextlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+from rl.core.errors import ConfigError, ManyfoldError
+from rl.envs.batched import TorchEnv, TorchSimulator, makes
+from rl.state.env_streams import Streams
+from rl.state.torch_flags import TorchFlags
+
+_built: set[str] = set()  # The names of the simulators that this process has built.
+
+
+@dataclass(frozen=True)
+class Seeded:
+    """What makes a batched env, and the seed of the random numbers that its constructor may draw."""
+
+    target: Callable[..., Any]
+    seed: int
+
+
+class Built(NamedTuple):
+    env: Any
+    seed: int | None  # None unless the constructor used the global random streams.
+    flags: TorchFlags
+
+
+def build(env: Callable[..., Any] | Seeded, device: torch.device, num_envs: int) -> Built:
+    make, seed = (env.target, env.seed) if isinstance(env, Seeded) else (env, 0)
+    if device.type == "cuda":
+        torch.cuda.init()  # CUDA's random stream must exist, to be among the env's streams.
+    flags, simulator = TorchFlags(), makes(make, TorchSimulator)
+    with Streams() as streams, flags, contextlib.nullcontext() if simulator else device:
+        streams.seed(seed, building=True)
+        made = _simulator(simulator.__name__, make, device, num_envs) if simulator else make()
+    if not (simulator or isinstance(made, TorchEnv)):
+        raise ConfigError(f"env.batched must name a TorchEnv or TorchSimulator, not {type(made).__name__}.")
+    return Built(made, seed if streams.used() else None, flags)
+
+
+def _simulator(name: str, make: Callable[..., Any], device: torch.device, num_envs: int) -> Any:
+    try:
+        made = make(num_envs=num_envs, device=device)
+    except Exception as error:
+        if name not in _built or isinstance(error, ManyfoldError):
+            raise
+        raise ConfigError(
+            f"{name} could not be built a second time in this process: {error!r}. If a process can hold only "
+            "one, leave eval.process at null, and give each run a process: one command for each, or a sweep "
+            "with hydra/launcher=submitit_local or submitit_slurm."
+        ) from error
+    _built.add(name)
+    return made
