@@ -72,7 +72,7 @@ def test_ppo_bootstraps_a_time_out_from_its_last_observation():
 def test_replay_ends_its_windows_at_last_observations_that_begin_to_come_late():
     collector, _ = collecting(Clock, 1)
     buffer = UniformBuffer(
-        collector.spec, Needs(False, 1, 1.0, batch_size=500, n_step=2, gamma=0.5), CPU, 0, capacity=200
+        collector.spec, Needs(False, 1, 1.0, batch_size=500, n_step=2, gamma=0.5), CPU, 0, capacity=500
     )
     for _ in range(6):
         buffer.add(collector.collect().rows, Progress(4, 0, 1))
