@@ -76,7 +76,7 @@ def test_replay_ends_its_windows_at_last_observations_that_begin_to_come_late():
     )
     for _ in range(6):
         buffer.add(collector.collect().rows, Progress(4, 0, 1))
-    batch, name = buffer.sample(), "observation['critic']"
+    (batch, _), name = buffer.sample(), "observation['critic']"
     columns = batch.observations[name], batch.rewards, batch.discounts, batch.next_observations[name]
     found = {tuple(row) for row in torch.stack([column.flatten() for column in columns], 1).tolist()}
     assert {row for row in found if row[2]} == {(0, 2, 0.25, 20), (10, 3.5, 0.25, 30), (20, 3, 0.5, 30)}
