@@ -52,7 +52,12 @@ static bool holds(const Python& python, const Entry& entry) {
 // The first entry that does not hold, or null. Between two calls, most of what they point to leaves the cache.
 extern "C" Entry* first_change(const Python* python, Entry* entry) {
     for (; entry->kind != END; entry++) {
-        __builtin_prefetch(entry[AHEAD].holder);
+        const Entry& later = entry[AHEAD];
+        __builtin_prefetch(later.holder);
+        for (Long at = 0; later.kind == BYTES && at < Long(later.key); at += 64) {
+            __builtin_prefetch((char*)later.holder + at + 63);
+            __builtin_prefetch((char*)later.expected + at);
+        }
         if (entry->kind != VERSION) {
             if (!holds(*python, *entry)) return entry;
             continue;

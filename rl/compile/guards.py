@@ -111,6 +111,8 @@ class Guard:
                 if kind is Element
                 else (_LENGTH, id(holder), 0, len(value), 0)
             ]
+        if kind is Contents and isinstance(holder, set) and not value:
+            return [(_POINTER, id(holder) + 24, 0, 0, 0)]  # PySetObject's count of members.
         has_own_order = isinstance(holder, collections.OrderedDict) and len(value) > 1
         if kind is Contents and isinstance(holder, dict) and not has_own_order:
             keys = np.array([*(id(key) for key, _ in value), 0], np.uint64)

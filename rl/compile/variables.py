@@ -74,7 +74,9 @@ class Variable:
         function = getattr(operator, name)
         reads = [each._read if type(each) is Variable else repeat(each).__next__ for each in operands]
         formula = f"{name}({', '.join(map(formula_of, operands))})"
-        result = Variable(self._path, lambda: function(*[read() for read in reads]), self._uses, formula)
+        left, right = reads[0], reads[-1]
+        read = (lambda: function(left(), right())) if len(reads) == 2 else (lambda: function(left()))
+        result = Variable(self._path, read, self._uses, formula)
         return self._uses.assumed(result) if name in _COMPARISONS else result
 
     def __bool__(self) -> bool:

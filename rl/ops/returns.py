@@ -48,7 +48,7 @@ def n_step_returns(
     A window stops before its first invalid transition and after a termination.
     """
     follows = torch.cat([torch.ones_like(valid[:1]), valid[1:] & continues[:-1]])
-    inside = follows.cumprod(0).bool()
+    inside = (~follows).cumsum(0) == 0
     lengths = inside.sum(0)
     powers = gamma ** torch.arange(len(rewards), device=rewards.device, dtype=rewards.dtype)
     total = (rewards.where(inside, 0.0) * powers.view(-1, *[1] * lengths.ndim)).sum(0)

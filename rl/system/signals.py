@@ -5,8 +5,8 @@ import os
 import signal
 import threading
 import time
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Self
 
 _NAMES = ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR2")
 GRACE_SECONDS = 20.0  # Schedulers commonly kill a job 30 s after their signal.
@@ -66,14 +66,16 @@ class StopRequest:
         elif number == signal.SIGINT:
             raise KeyboardInterrupt
 
-    @contextlib.contextmanager
-    def watching(self, heartbeat: Callable[[], int] = int, timeout: float | None = None) -> Iterator[None]:
-        """Raises `Stalled` if the heartbeat stops for `timeout`, or for `GRACE_SECONDS` after a signal."""
+    def watching(self, heartbeat: Callable[[], int] = int, timeout: float | None = None) -> Self:
+        """Its block raises `Stalled` after no heartbeat for `timeout`, or `GRACE_SECONDS` after a signal."""
         self._watched = heartbeat, timeout
-        try:
-            yield
-        finally:
-            self.unwatch()
+        return self
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *exception: object) -> None:
+        self._watched = None
 
     def unwatch(self) -> None:
         self._watched = None

@@ -18,7 +18,7 @@ def train(run: Run) -> None:
         new_steps = tracker.add_round(collected)
         after = tracker.env_steps
 
-        with run.learning():
+        with run.learning:
             rows = collected.rows
             if settings.clip_rewards:
                 rows = rows | {"rewards": rows["rewards"].sign()}

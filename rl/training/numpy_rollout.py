@@ -35,9 +35,9 @@ class NumpyRollout:
         """Returns the rows and the seconds spent in the envs. Appends to `outcomes`."""
         envs, step, carry, in_envs = self._envs, self.step, self.carry, 0.0
         rows: Arrays = {}
-        for time, noise in enumerate(noises.numpy()):
+        for time, noise in enumerate(every := noises.numpy()):
             actions, env_actions, next_carry = self._act(step, carry, noise)
-            rows = rows or self._blank_rows(len(noises) + 1, actions)
+            rows = rows or self._blank_rows(len(every) + 1, actions)
             _write(rows, time, step, carry)
             rows["actions"][time] = actions
             acted = perf_counter()

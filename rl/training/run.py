@@ -5,7 +5,6 @@ import logging
 import shlex
 import signal
 from collections.abc import Callable, Iterator
-from time import perf_counter
 from typing import Any
 
 import torch
@@ -22,7 +21,6 @@ from rl.core.outcomes import absent_keys
 from rl.core.rows import Tensors
 from rl.core.seeding import Role, derived_seed
 from rl.loggers.terminal import Terminal
-from rl.nets.layers import batch_norms
 from rl.nets.modes import TrainingMode
 from rl.runs.checkpoints import Checkpoints
 from rl.runs.folder import read_rows, read_summary
@@ -35,6 +33,7 @@ from rl.system.signals import Interrupted, Stalled, StopRequest
 from rl.training.callbacks import Callbacks, LiveRun
 from rl.training.checkpointing import Checkpointer, make_blueprint, non_finite_weights
 from rl.training.collector import Round
+from rl.training.learning_phase import LearningPhase
 from rl.training.metrics import MetricTracker
 from rl.training.parts import Parts
 from rl.training.saved_policy_check import SavedPolicyCheck
@@ -109,7 +108,6 @@ class Run:
         self.accelerator = self.closing(parts.accelerator)
         self._evaluator, self._logger, self._device = parts.evaluator, parts.logger, parts.device
         self._cleanup.enter_context(precision.for_the_run(settings.precision, parts.device))
-        self._precision = precision.while_learning(settings.precision)
         outcome_keys = tuple(dict.fromkeys((*settings.log_info, *spec.log_info)))
         self.tracker = MetricTracker(spec.agents, outcome_keys, spec.staggered, is_shaped(request.config))
         self._view = self.closing(LiveRun(parts, self.tracker, self.files.path))
@@ -139,8 +137,8 @@ class Run:
         self.callbacks.call("on_start")
         # An attribute that `on_start` has set is saved from now on, even if it gets its first value back.
         self._checkpointer.attributes.changes()
-        self._training_mode = self.callbacks.training_mode = TrainingMode(agent)
-        self._shared_batch_norms = batch_norms(agent) if ranks.count() > 1 else []
+        self.callbacks.training_mode = mode = TrainingMode(agent)
+        self.learning = LearningPhase(agent, mode, settings.precision, self.tracker, self.accelerator)
         self._loss_totals = [module.loss_total for module in agent.modules() if isinstance(module, Optimizer)]
         lost = self._checkpointer.load_learner(saved) if saved else []
         self._check_agent()
@@ -266,17 +264,6 @@ class Run:
                 raise
             self._envs_are_stuck = True
             return None
-
-    @contextlib.contextmanager
-    def learning(self) -> Iterator[None]:
-        """Sets the networks' training mode and precision, and counts the time, less that of compiling."""
-        began = perf_counter() - self.accelerator.seconds
-        with self._training_mode, self._precision:
-            yield
-        for layer in self._shared_batch_norms:
-            for statistic in (layer.get_buffer("running_mean"), layer.get_buffer("running_var")):
-                statistic.copy_(distributed.all_reduce_mean(statistic))
-        self.tracker.times["learning"] += perf_counter() - self.accelerator.seconds - began
 
     def add_metrics(self, metrics: Tensors) -> None:
         self.tracker.add_metrics(metrics, self._loss_totals)
