@@ -47,6 +47,7 @@ class Optimizer(nn.Module):
         super().__init__()
         self.learning_rate = Schedule("learning_rate", learning_rate, schedule)
         self._max_norm = max_grad_norm
+        self._apart: str | None = None
         self._class: Any
         self._class, decays = _KINDS[checks.one_of("optimizer", kind, _KINDS)]
         self._keys: dict[str, Any] = {"eps": epsilon}
@@ -82,6 +83,10 @@ class Optimizer(nn.Module):
             epsilon=self._keys["eps"], decays=keys.get("betas", self._rule.decays)
         )
 
+    def clip_apart(self, part: str) -> None:
+        """Clips the gradient of one of the `parts` given to `of` by its own norm, and the rest by theirs."""
+        self._apart = part
+
     def unbind(self) -> None:
         """Makes the next `bind` collect the parameters again. Call this only before the first step."""
         self._stepper = None
@@ -105,6 +110,9 @@ class Optimizer(nn.Module):
             kept = set(map(id, now))
             self._trained = _unique([*(p for p in self._trained if id(p) in kept), *now, *spare])
             self._adopted = set(map(id, spare))
+            if self._apart:
+                apart = set(map(id, _parameters(agent, (self._apart,))))
+                self._is_apart = [id(parameter) in apart for parameter in self._trained]
         if not self._trained:
             raise ConfigError("An optimiser has no parameters. Give the network some, or use another net.")
         alike = (
@@ -145,13 +153,23 @@ class Optimizer(nn.Module):
         gradient = distributed.all_reduce_mean(torch.cat([piece.flatten() for piece in pieces]))
         norm: Tensor = torch.linalg.vector_norm(gradient)
         if self._max_norm is not None:
-            gradient.div_(norm.div(self._max_norm).clamp_min_(1.0))
+            for piece, its_norm in self._norms_apart(gradient) if self._apart else [(gradient, norm)]:
+                piece.div_(its_norm.div(self._max_norm).clamp_min_(1.0))
         reached = [part is not None for part in parts]
         if self._rule is None:
             self._torch_step(gradient, reached)
         else:
             self._stepper.step(gradient, reached, self.learning_rate.value)
         return norm
+
+    def _norms_apart(self, gradient: Tensor) -> list[tuple[Tensor, Tensor]]:
+        """Each parameter's piece of the gradient, with the norm of its side."""
+        pieces = list(zip(gradient.split([p.numel() for p in self._trained]), self._is_apart, strict=True))
+        norms = {
+            side: torch.linalg.vector_norm(torch.cat([piece for piece, its in pieces if its == side]))
+            for side in dict.fromkeys(self._is_apart)
+        }
+        return [(piece, norms[side]) for piece, side in pieces]
 
     def _gradients(self, loss: Tensor, claimed: set[int] | None) -> list[Tensor | None]:
         """None for a parameter that is frozen, claimed, or not reached by the loss."""
@@ -193,7 +211,8 @@ def _add_state(optimizer: Optimizer, state: dict[str, Any], prefix: str, *_: Any
 
 def _take_state(optimizer: Optimizer, state: dict[str, Any], prefix: str, *_: Any) -> None:
     optimizer.bind()
-    if saved := {key.removeprefix(prefix): state.pop(key) for key in list(state) if key.startswith(prefix)}:
+    keys = [key for key in state if key.startswith(prefix) and key != f"{prefix}learning_rate.value"]
+    if saved := {key.removeprefix(prefix): state.pop(key) for key in keys}:
         optimizer._stepper.load_state_dict(copy.deepcopy(saved))
 
 

@@ -9,9 +9,10 @@ from torch import Tensor
 from rl.accel.optimizer import Optimizer
 from rl.compile.accelerator import Scan, as_scan
 from rl.core.agent import Accelerate, Agent
-from rl.core.errors import ArgumentError
+from rl.core.errors import ArgumentError, ConfigError
 from rl.core.rows import Tensors, detached, mean_metrics, mean_of_stacks
 from rl.core.spec import EnvSpec
+from rl.ops.schedules import AdaptiveRate
 from rl.system import distributed
 
 
@@ -26,6 +27,17 @@ def minibatch_count(spec: EnvSpec, rollout_steps: int, minibatch_size: int) -> i
     return math.ceil(samples / minibatch_size)
 
 
+def minibatch_size_for(spec: EnvSpec, rollout_steps: int, count: int, least: int) -> int:
+    """The size of the smallest of `count` minibatches, which must be at least `least`."""
+    samples = rollout_steps * spec.num_envs * spec.num_agents
+    if samples // count < least:
+        raise ArgumentError(
+            f"num_minibatches is {count}, but a rollout has only {samples} samples ({rollout_steps} steps x "
+            f"{spec.num_envs} envs). Lower it, or raise agent.rollout_steps or vec.num_envs."
+        )
+    return samples // count
+
+
 class EpochAgent(Agent):
     """A subclass sets these attributes and writes `loss`. Its `learn` hands a batch to `learn_epochs`."""
 
@@ -33,6 +45,7 @@ class EpochAgent(Agent):
     epochs: int
     minibatches: int
     target_kl: float | None = None  # A minibatch whose `kl` metric exceeds 1.5 times this ends the round.
+    desired_kl: float  # What an `AdaptiveRate` keeps the `kl` metric near.
 
     def loss(self, batch: Tensors) -> tuple[Tensor, Tensors]:
         """A minibatch's loss and its metrics."""
@@ -40,6 +53,10 @@ class EpochAgent(Agent):
 
     def update(self, batch: Tensors) -> Tensors:
         loss, metrics = self.loss(dict(batch))
+        if isinstance(rate := getattr(self.optimizer, "learning_rate", None), AdaptiveRate):
+            if "kl" not in metrics:
+                raise ConfigError("An adaptive learning rate follows the metric `kl`. Return it from `loss`.")
+            rate.follow(distributed.all_reduce_mean(metrics["kl"].detach()), self.desired_kl)
         return detached({**metrics, "grad_norm": self.optimizer.minimize(loss)})
 
     def learn_epochs(self, batch: Tensors) -> tuple[Tensors, int]:

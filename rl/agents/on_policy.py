@@ -29,6 +29,8 @@ _NETWORK_INPUTS = ("features", "critic_features", "state")
 class StochasticPolicy(Policy):
     """A Gaussian or categorical policy. With `memory`, a GRU of that size and a linear layer follow `net`."""
 
+    records_distribution = False  # Whether the rows get the field `distribution`, for an exact KL.
+
     @checked
     def __init__(
         self,
@@ -72,10 +74,14 @@ class StochasticPolicy(Policy):
         self, features: Tensor, actions: Tensor, batch: Tensors | None = None
     ) -> tuple[Tensor, Tensor]:
         """The actions' log-probabilities, and the entropies. Masks and memory need the `batch`."""
-        outputs, batch = self.actor(features), batch or {}
+        return self.head.log_prob_and_entropy(self.outputs(features, batch or {}), actions)
+
+    def outputs(self, features: Tensor, batch: Tensors) -> Tensor:
+        """The means or logits that the head reads."""
+        outputs = self.actor(features)
         if self.memory is not None:
             outputs, _ = self.memory.forward(outputs, batch["carry.actor"][:, 0], batch["starts"], axis=1)
-        return self.head.log_prob_and_entropy(self._allowed(outputs, batch), actions)
+        return self._allowed(outputs, batch)
 
     def annotations(self, rows: Tensors) -> Tensors:
         # The acting weights compute log pi_old: under policy lag, the learner's weights are newer.
@@ -84,7 +90,11 @@ class StochasticPolicy(Policy):
             outputs, _ = self.memory.step(
                 outputs, rows["carry.actor"].where(~rows["first"].unsqueeze(-1), 0.0)
             )
-        return {"log_probs": self.head.log_prob_and_entropy(self._allowed(outputs, rows), rows["actions"])[0]}
+        outputs = self._allowed(outputs, rows)
+        fields = {"log_probs": self.head.log_prob_and_entropy(outputs, rows["actions"])[0]}
+        if self.records_distribution:
+            fields["distribution"] = self.head.distribution(outputs)
+        return fields
 
 
 class Advantages(nn.Module):

@@ -12,8 +12,12 @@ Then for `epochs` passes over the rollout, one gradient step on each minibatch:
     loss  = -mean(min(ratio A, clip(ratio, 1 - clip_range, 1 + clip_range) A))
             + value_coef mean((V(s) - R)^2) - entropy_coef mean(H(pi(.|s)))
 
+With `learning_rate_schedule=adaptive`, the rate follows KL(pi_old || pi) before each step, as in rsl_rl.
+
 On a team it is IPPO (de Witt et al., 2020), and with a central critic MAPPO (Yu et al., 2022).
 """
+
+from typing import Annotated
 
 import torch
 from torch import Tensor
@@ -21,20 +25,20 @@ from torch.nn.functional import mse_loss
 
 from rl.accel.optimizer import Optimizer
 from rl.agents.critic import Critic, features
-from rl.agents.epochs import EpochAgent, minibatch_count
+from rl.agents.epochs import EpochAgent, minibatch_count, minibatch_size_for
 from rl.agents.on_policy import Advantages, StochasticPolicy, shared_idle_keys, shared_keys
 from rl.core import checks
 from rl.core.agent import Accelerate, Buffer, Needs, Progress
 from rl.core.changes import Key, plain_keys
 from rl.core.checks import Count, Flag, NotNegative, Number, Positive, Share, Whole, checked
-from rl.core.errors import ArgumentError
+from rl.core.errors import ArgumentError, ConfigError
 from rl.core.roles import Keys, with_agents_roles
 from rl.core.rows import Tensors
 from rl.core.spec import EnvSpec
 from rl.nets.mlp import Net
 from rl.nets.preprocessor import Preprocessor
 from rl.ops import losses
-from rl.ops.schedules import Schedule
+from rl.ops.schedules import ADAPTIVE, AdaptiveRate, Schedule
 
 
 class PPO(EpochAgent):
@@ -76,15 +80,24 @@ class PPO(EpochAgent):
         critic_net: Net | None = None,
         actor_keys: Keys = None,
         critic_keys: Keys = None,
+        desired_kl: Positive | None = None,
+        num_minibatches: Count | None = None,
+        value_clip_range: Positive | None = None,
+        advantage_statistics: Annotated[str, checks.choice("minibatch", "rollout")] = "minibatch",
+        separate_grad_norms: Flag = False,
     ) -> None:
         super().__init__()
         spec = with_agents_roles(spec, actor_keys, critic_keys)
         self.epochs, self.target_kl = epochs, target_kl
         self.value_coef, self.entropy_coef = value_coef, entropy_coef
-        self.normalize_advantages = normalize_advantages
+        self.desired_kl, self.value_clip_range = desired_kl or 0.01, value_clip_range
+        self.normalize_advantages, self.advantage_statistics = normalize_advantages, advantage_statistics
         self.clip_range = Schedule("clip_range", clip_range, clip_range_schedule)
-        minibatch_size = checks.whole("minibatch_size", minibatch_size, 2 if normalize_advantages else 1)
-        self.minibatches = minibatch_count(spec, rollout_steps, minibatch_size)
+        self._counts_minibatches, least = bool(num_minibatches), 2 if normalize_advantages else 1
+        if num_minibatches:
+            minibatch_size = minibatch_size_for(spec, rollout_steps, num_minibatches, least)
+        minibatch_size = checks.whole("minibatch_size", minibatch_size, least)
+        self.minibatches = num_minibatches or minibatch_count(spec, rollout_steps, minibatch_size)
         self.needs = Needs(True, rollout_steps, epochs * self.minibatches / (rollout_steps * spec.num_envs))
         length = _checked_length(sequence_length, rollout_steps, minibatch_size) if memory else None
 
@@ -95,11 +108,20 @@ class PPO(EpochAgent):
             state = Preprocessor(spec, normalize_observations, state=True, center_images=center_images)
         self.critic = Critic(spec, critic_net or net, self.policy.encoder, state, memory, normalize_values)
         self.advantages = Advantages(spec, gamma, gae_lambda, normalize_rewards, length)
+        self._adaptive = learning_rate_schedule == ADAPTIVE
+        schedule = "constant" if self._adaptive else learning_rate_schedule
         self.optimizer = Optimizer.of(
-            self, ("policy", "critic"), learning_rate, learning_rate_schedule, max_grad_norm, epsilon=1e-5
+            self, ("policy", "critic"), learning_rate, schedule, max_grad_norm, epsilon=1e-5
         )
+        if self._adaptive:
+            self.optimizer.learning_rate = AdaptiveRate(learning_rate)
+            self.policy.records_distribution = True
+        if separate_grad_norms:
+            self.optimizer.clip_apart("critic")
 
     def learn(self, buffer: Buffer, progress: Progress) -> Tensors:
+        if self._adaptive:
+            _refuse_unknown_kl(self.policy, buffer.rollout)
         self.optimizer.learning_rate.set(progress.before)
         self.clip_range.set(progress.before)
         # From rows [time, env, agent, ...] to samples [sample, ...] with their A and R.
@@ -114,16 +136,30 @@ class PPO(EpochAgent):
             "clip_range": self.clip_range.value,
         }
 
+    def learn_epochs(self, batch: Tensors) -> tuple[Tensors, int]:
+        """First adds V_old if the value loss is clipped, and normalises A if that is done by rollout."""
+        batch, advantages, moments = dict(batch), batch["advantages"], self.critic.moments
+        if self.value_clip_range is not None:  # V_old = R - A, in the critic's units.
+            batch["values"] = batch["returns"] - advantages * (1.0 if moments is None else moments.scale())
+        if self.normalize_advantages and self.advantage_statistics == "rollout":
+            standardized = losses.standardized(advantages.flatten(), batch["valid"].flatten())
+            batch["advantages"] = standardized.view_as(advantages) * batch["valid"]
+        return super().learn_epochs(batch)
+
     def loss(self, batch: Tensors) -> tuple[Tensor, Tensors]:
         """A minibatch's loss and its metrics. `Advantages.forward` describes the batch."""
         # Each vector below is [sample]. `x.dot(weights)` is the mean of x over the valid samples.
         valid, advantages = batch["valid"].flatten(), batch["advantages"].flatten()
         weights, clip_range = losses.mask_weights(valid), self.clip_range.value
-        if self.normalize_advantages:
+        if self.normalize_advantages and self.advantage_statistics == "minibatch":
             advantages = losses.standardized(advantages, valid)
 
         # ratio = pi(a|s) / pi_old(a|s)
-        log_probs, entropies = self.policy.log_prob_and_entropy(features(batch), batch["actions"], batch)
+        if self._adaptive:  # The exact KL needs the whole distribution.
+            outputs = self.policy.outputs(features(batch), batch)
+            log_probs, entropies = self.policy.head.log_prob_and_entropy(outputs, batch["actions"])
+        else:
+            log_probs, entropies = self.policy.log_prob_and_entropy(features(batch), batch["actions"], batch)
         log_ratios = (log_probs - batch["log_probs"]).flatten() * valid
         ratios = log_ratios.exp()
 
@@ -131,7 +167,11 @@ class PPO(EpochAgent):
         policy_loss = losses.clipped_surrogate(ratios, advantages, clip_range).dot(-weights)
 
         # mean((V(s) - R)^2)
-        value_errors = mse_loss(self.critic(batch), batch["returns"], reduction="none")
+        values = self.critic(batch)
+        value_errors = mse_loss(values, batch["returns"], reduction="none")
+        if (reach := self.value_clip_range) is not None:  # V gains nothing by moving further from V_old.
+            clipped = batch["values"] + (values - batch["values"]).clamp(-reach, reach)
+            value_errors = value_errors.maximum(mse_loss(clipped, batch["returns"], reduction="none"))
         value_loss = value_errors.flatten().dot(weights)
 
         entropy = entropies.flatten().dot(weights)
@@ -140,11 +180,15 @@ class PPO(EpochAgent):
             loss = loss - self.entropy_coef * entropy
 
         changes = ratios.detach() - 1
+        if self._adaptive:
+            kls = self.policy.head.kl(batch["distribution"], outputs).detach().flatten()
+        else:
+            kls = changes - log_ratios.detach()  # An estimate: ratio - 1 - log ratio.
         return loss, {
             "policy_loss": policy_loss,
             "value_loss": value_loss,
             "entropy": entropy,
-            "kl": (changes - log_ratios.detach()).dot(weights),  # mean(ratio - 1 - log ratio)
+            "kl": kls.dot(weights),
             "clip_fraction": (changes.abs() > clip_range).float().dot(weights),
         }
 
@@ -153,11 +197,36 @@ class PPO(EpochAgent):
         self.advantages.accelerate(wrap)
 
     def changeable_keys(self) -> dict[str, Key]:
-        return shared_keys(self) | Schedule.keys_of(self.clip_range) | plain_keys("epochs", "target_kl")
+        own = plain_keys("epochs", "target_kl", "value_clip_range", "advantage_statistics")
+        own["desired_kl"] = Key(check=checks.positive)
+        return shared_keys(self) | Schedule.keys_of(self.clip_range) | own
 
     def idle_keys(self) -> dict[str, str]:
-        no_memory = self.critic.memory is None
-        return shared_idle_keys(self) | ({"sequence_length": "with agent.memory=0"} if no_memory else {})
+        idle = shared_idle_keys(self)
+        if self.critic.memory is None:
+            idle["sequence_length"] = "with agent.memory=0"
+        if not self._adaptive:
+            idle["desired_kl"] = "without agent.learning_rate_schedule=adaptive"
+        if self._counts_minibatches:
+            idle["minibatch_size"] = "unless agent.num_minibatches=null"
+        if not self.normalize_advantages:
+            idle["advantage_statistics"] = "with agent.normalize_advantages=false"
+        if getattr(self, "max_grad_norm", 1) is None:
+            idle["separate_grad_norms"] = "with agent.max_grad_norm=null"
+        return idle
+
+
+def _refuse_unknown_kl(policy: StochasticPolicy, rows: Tensors) -> None:
+    """A policy or head with log-probabilities of its own may have another KL than the one it inherits."""
+    for part, needed in ((policy, "outputs"), *((head, "kl") for head in policy.head.modules())):
+        owners = (vars(kind) for kind in type(part).__mro__)
+        newest = next((own for own in owners if "log_prob_and_entropy" in own or needed in own), None)
+        if (newest and needed not in newest) or "distribution" not in rows:
+            raise ConfigError(
+                f"agent.learning_rate_schedule=adaptive needs the exact KL, which {type(part).__name__} does "
+                "not give. Choose another schedule, or put your distribution in a head that has "
+                "`distribution` and `kl`, and keep the policy's `log_prob_and_entropy` and `annotations`."
+            )
 
 
 def _checked_length(sequence_length: int, rollout_steps: int, minibatch_size: int) -> int:

@@ -71,7 +71,12 @@ class SeparatePolicies(Policy):
         )
 
     def annotations(self, rows: Tensors) -> Tensors:
-        return _joined([p.annotations(self.share(rows, slot, 2)) for slot, p in enumerate(self._policies)], 2)
+        each = [policy.annotations(self.share(rows, slot, 2)) for slot, policy in enumerate(self._policies)]
+        if self._mixed and "distribution" in each[0]:
+            width = max(own["distribution"].shape[-1] for own in each)
+            for own in each:
+                own["distribution"] = pad(own["distribution"], (0, width - own["distribution"].shape[-1]))
+        return _joined(each, 2)
 
 
 def _joined(parts: list[Tensors], axis: int) -> Tensors:

@@ -123,6 +123,15 @@ class GaussianHead(nn.Module):
         log_probs = distributions.gaussian_log_probs(means, log_stds, actions)
         return log_probs, distributions.gaussian_entropies(log_stds).expand_as(log_probs)
 
+    def distribution(self, means: Tensor) -> Tensor:
+        """What `kl` needs of an earlier policy: the means, then the log deviations."""
+        return torch.cat([means, self.log_stds.expand_as(means)], -1)
+
+    def kl(self, old: Tensor, means: Tensor) -> Tensor:
+        """KL(old || this). Every head reads `old` from its start, and ignores any further columns."""
+        old_means, old_log_stds = old[..., : 2 * self.size].chunk(2, -1)
+        return distributions.gaussian_kl(old_means, old_log_stds, means, self.log_stds)
+
 
 class CategoricalHead(nn.Module):
     """An independent categorical for each part of a Discrete, MultiDiscrete or MultiBinary."""
@@ -153,6 +162,13 @@ class CategoricalHead(nn.Module):
     def log_prob_and_entropy(self, outputs: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
         """Log-probabilities and entropies."""
         return distributions.categorical(self._logits(outputs), actions)
+
+    def distribution(self, outputs: Tensor) -> Tensor:
+        """What `kl` needs of an earlier policy: each choice's log-probability."""
+        return self._logits(outputs).log_softmax(-1).flatten(-2)
+
+    def kl(self, old: Tensor, outputs: Tensor) -> Tensor:
+        return distributions.categorical_kl(old[..., : self.size], self.distribution(outputs))
 
 
 class ActionMask(nn.Module):
@@ -245,6 +261,17 @@ class NestedHead(nn.Module):
         ]
         log_probs, entropies = (torch.stack(parts).sum(0) for parts in zip(*pairs, strict=True))
         return log_probs, entropies
+
+    def distribution(self, outputs: Tensor) -> Tensor:
+        each = zip(self.parts, outputs.split(self._sizes, -1), strict=True)
+        return torch.cat([head.distribution(own) for head, own in each], -1)
+
+    def kl(self, old: Tensor, outputs: Tensor) -> Tensor:
+        parts = []
+        for head, own in zip(self.parts, outputs.split(self._sizes, -1), strict=True):
+            parts.append(head.kl(old, own))
+            old = old[..., head.distribution(own).shape[-1] :]
+        return torch.stack(parts).sum(0)
 
 
 def stochastic_head(

@@ -21,6 +21,12 @@ def gaussian_entropies(log_stds: Tensor) -> Tensor:
     return (log_stds + (0.5 + _LOG_SQRT_2PI)).sum(-1)
 
 
+def gaussian_kl(old_means: Tensor, old_log_stds: Tensor, means: Tensor, log_stds: Tensor) -> Tensor:
+    """KL(old || new)."""
+    shifts, log_ratios = (old_means - means) * log_stds.neg().exp(), 2 * (old_log_stds - log_stds)
+    return 0.5 * (shifts.square() + (log_ratios.expm1() - log_ratios)).sum(-1)
+
+
 def squashed_gaussian(means: Tensor, log_stds: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
     """tanh of a Gaussian sample, and its log-probability."""
     raw = torch.addcmul(means, log_stds.exp(), noise)
@@ -33,6 +39,13 @@ def categorical(logits: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
     """Log-probabilities and entropies for logits [..., part, choice] and actions [..., part]."""
     logs = logits.log_softmax(-1)
     return logs.gather(-1, actions.unsqueeze(-1)).sum((-2, -1)), -(logs.exp() * logs).sum((-2, -1))
+
+
+def categorical_kl(old_logs: Tensor, logs: Tensor) -> Tensor:
+    """KL(old || new), for log-probabilities [..., choice] of all parts side by side."""
+    # The sum of p (q/p - 1 - log q/p). Unlike that of -p log q/p, it stays exact as q nears p.
+    log_ratios = (logs - old_logs).clamp_max(80)
+    return (old_logs.exp() * (log_ratios.expm1() - log_ratios)).sum(-1)
 
 
 def gumbel(uniforms: Tensor) -> Tensor:

@@ -44,6 +44,9 @@ _ADDED_ARGUMENTS: Stored = {
     "agent.burn_in": 4,
     "agent.actor_keys": None,
     "agent.critic_keys": None,
+    **{f"agent.{name}": None for name in ("desired_kl", "num_minibatches", "value_clip_range")},
+    "agent.advantage_statistics": "minibatch",
+    "agent.separate_grad_norms": False,
 }
 # Up to release 0.2, these envs hid a part of the observation that they now show unless a key says otherwise.
 _HIDDEN_BY_DEFAULT = {"rl.envs.minigrid.make_minigrid": "mission", "rl.envs.vizdoom.Doom": "notifications"}

@@ -33,6 +33,8 @@ OTHER = {
     **dict.fromkeys(("learning_rate_schedule", "clip_range_schedule"), "cosine"),
     **dict.fromkeys(("epochs", "policy_delay", "target_period", "dropped"), 4),
     "target_kl": 1e-9,
+    "value_clip_range": 1e-4,
+    "advantage_statistics": "rollout",
     "replay_ratio": 0.2,
 }
 FLAGS = ("normalize_advantages", "double", "learn_temperature")

@@ -141,6 +141,8 @@ def test_every_preset_loads_and_names_real_keys():
     with hydra.initialize_config_dir(str(ROOT / "conf"), version_base="1.3"):
         for _, *choices in presets:
             overrides = [f"{g}={c}" for g, c in zip(("agent", "env", "vec"), reversed(choices), strict=False)]
+            if choices[0] == "legged":  # It belongs to no env, and is chosen by name.
+                overrides = ["tuned=legged/ppo"]
             composed = OmegaConf.to_container(hydra.compose("config", overrides), resolve=True)
             assert composed["preset"] == "/".join(choices)
             refuse_unknown_keys(composed)

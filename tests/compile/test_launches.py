@@ -78,6 +78,17 @@ def test_a_round_is_a_few_launches_and_one_wait(name, learning, request):
     assert curve("captured") == [pytest.approx(row, rel=1e-4, abs=1e-5) for row in curve("eager")]
 
 
+def test_the_legged_presets_adaptive_rate_adds_no_launch_and_no_wait(request):
+    overrides = "tuned=legged/ppo", "net.hidden=[8]", "vec.num_envs=2", "agent.epochs=2", *ON_DEVICE
+    overrides += ("tuned_vec=none", "total_steps=240")
+    train("eager", *overrides)
+    rounds = request.getfixturevalue("rounds")
+    train("captured", *overrides)
+    assert [(count["learning"], count["waits"]) for count in rounds[-4:-1]] == [(2, 1)] * 3
+    assert curve("captured")[0]["learn/learning_rate"] > 2e-3
+    assert curve("captured") == [pytest.approx(row, rel=1e-4, abs=1e-5) for row in curve("eager")]
+
+
 def test_a_loss_that_is_read_late_still_stops_the_run(rounds):
     assert "diverged" in refusal(train, "run", *SMALL["ppo"], *ON_DEVICE, "agent.learning_rate=1e30")
 

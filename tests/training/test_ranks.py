@@ -74,6 +74,7 @@ def test_an_averaged_update_equals_one_on_the_joined_batch():
     "overrides",
     [
         (*SMALL["ppo"], "agent.target_kl=0.002"),
+        (*SMALL["ppo"], "agent.learning_rate_schedule=adaptive", "agent.advantage_statistics=rollout"),
         (*SMALL["sac"], "buffer=per", "num_workers=1"),
         (*SMALL["mappo"], "agent.memory=4"),
         *(SMALL[name] for name in ("crossq", "tqc", "droq", "td7", "rainbow", "pqn", "qmix", "maddpg")),
