@@ -14,4 +14,4 @@ normalize_observations: true
 normalize_rewards: true           # By the deviation of their discounted running sum.
 action_masks: true                # Obey observation["action_mask"], if the env has one.
 actor_keys: null                  # The entries of a Dict observation that the actor sees, as in [a,b],
-critic_keys: null                 # and those that the critic sees. null: the simulator's choice, or else all.
+critic_keys: null                 # and those that the critic sees. null: the simulator's choice, or all.

@@ -27,4 +27,4 @@ center_images: false              # Subtract the running mean image. It helps wh
 memory: 0                         # The size of a GRU after the actor's and the critic's network. 0: none.
 sequence_length: 16               # With memory: the steps that a gradient flows back through.
 actor_keys: null                  # The entries of a Dict observation that the actor sees, as in [a,b],
-critic_keys: null                 # and those that the critic sees. null: the simulator's choice, or else all.
+critic_keys: null                 # and those that the critic sees. null: the simulator's choice, or all.

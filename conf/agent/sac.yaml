@@ -20,4 +20,4 @@ agent:
   max_grad_norm: null
   normalize_observations: false
   actor_keys: null                  # The entries of a Dict observation that the actor sees, as in [a,b],
-  critic_keys: null                 # and those that the critics see. null: the simulator's choice, or else all.
+  critic_keys: null                 # and those that the critics see. null: the simulator's choice, or all.

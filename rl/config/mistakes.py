@@ -11,6 +11,7 @@ from typing import Any
 
 from omegaconf import OmegaConf
 
+from rl.agents.off_policy import ActorCritic
 from rl.config import files
 from rl.config.agents import constructor_keys
 from rl.config.keys import key_of
@@ -42,6 +43,7 @@ def refuse_mistakes(agent: Agent, config: Config, spec: EnvSpec, overrides: Sequ
             f"The agent's constructor sets self.{name} after agent.{name} has been used, which changes "
             "nothing. Pass it up to super().__init__, or give your attribute another name."
         )
+    _refuse_actors_features_in_critics(agent)
     typed = {key_of(override) for override in overrides if not override.startswith("~")}
     if typed & {"net", "net._target_"} and "net" not in inherited_parameters(_target(config, "agent")):
         raise ConfigError("net has no effect, as the agent takes no net. Leave it out.")
@@ -59,6 +61,21 @@ def refuse_mistakes(agent: Agent, config: Config, spec: EnvSpec, overrides: Sequ
         if meant:
             raise ConfigError(f"{key}={value} has no effect {why}. Leave it out.")
     _refuse_swallowed_layers(config)
+
+
+def _refuse_actors_features_in_critics(agent: Agent) -> None:
+    """A subclass's loss may feed the critics the actor's entries, which can even fit in size."""
+    if not isinstance(agent, ActorCritic) or agent.critic_preprocessor is None:
+        return
+    for base in type(agent).__mro__:
+        for method in ("critic_loss", "actor_loss"):
+            names = set(getattr(getattr(vars(base).get(method), "__code__", None), "co_names", ()))
+            feeds = "encoder" in names and names & {"critics", "target_critics", "actor_values"}
+            if feeds and not names & {"encoder_for_critics", "features_for_critics", "critic_preprocessor"}:
+                raise ConfigError(
+                    f"{base.__name__}.{method} calls the critics with the features of policy.encoder, and "
+                    "they see other entries than the actor. Give them self.encoder_for_critics(observations)."
+                )
 
 
 def _is_shipped_value(key: str, value: Any) -> bool:

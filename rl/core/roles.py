@@ -54,16 +54,11 @@ def with_only(spec: EnvSpec, keys: Keys) -> EnvSpec:
     return replace(spec, observation_space=team.layout.space, team=team)
 
 
-def picked(observation: Any, whole: Space[Any], wanted: Space[Any]) -> Any:
-    """The observation without the entries that are in the `whole` space, and not in the `wanted` one."""
-    if not (isinstance(observation, Mapping) and isinstance(whole, spaces.Dict)):
-        return observation
-    assert isinstance(wanted, spaces.Dict)
-    return {
-        key: picked(value, whole[key], wanted[key]) if key in wanted.spaces else value
-        for key, value in observation.items()
-        if key in wanted.spaces or key not in whole.spaces
-    }
+def picked(observation: Any, space: Space[Any]) -> Any:
+    """The observation with only the space's entries. One that lacks an entry is returned as it is."""
+    if isinstance(observation, Mapping) and isinstance(space, spaces.Dict) and observation.keys() >= {*space}:
+        return {key: picked(observation[key], part) for key, part in space.items()}
+    return observation
 
 
 def _only(space: Space[Any], keys: Sequence[str], prefix: str = "") -> Space[Any]:

@@ -28,17 +28,11 @@ def acting_spec(policy: Policy, spec: EnvSpec) -> EnvSpec:
     return with_only(spec, list(dict.fromkeys(keys + [MASK] * is_masked)))
 
 
-def _observation_space(spec: EnvSpec) -> spaces.Space[Any]:
-    if team := spec.team:
-        return spaces.Dict(list(zip(team.agents, team.observation_spaces, strict=True)))
-    return spec.observation_space
-
-
 class SavedPolicy:
     """Maps one raw observation to one deterministic action. Its normalisers are frozen.
 
     For a team it maps a dict with the observations of the agents that act to a dict of their actions.
-    Its `spec` and `observation_space` have only the actor's entries. The env's other entries may be left in.
+    Its `spec` and `observation_space` have only the actor's entries. A call ignores any others.
     """
 
     def __init__(
@@ -50,9 +44,11 @@ class SavedPolicy:
         probe: Probe | None = None,
     ) -> None:
         self.module = module.requires_grad_(False).eval()
-        self.spec, self.probe, self._whole = acting_spec(module, spec), probe, _observation_space(spec)
-        self.observation_space, self.action_space = _observation_space(self.spec), spec.action_space
+        spec = acting_spec(module, spec)
+        self.spec, self.probe = spec, probe
+        self.observation_space, self.action_space = spec.observation_space, spec.action_space
         if team := spec.team:
+            self.observation_space = spaces.Dict(list(zip(team.agents, team.observation_spaces, strict=True)))
             self.action_space = spaces.Dict(list(zip(team.agents, team.action_spaces, strict=True)))
         self.env_steps = env_steps  # How long the policy had trained.
         self.wrappers = list(wrappers)  # Innermost first. Observations must have passed through them.
@@ -71,10 +67,10 @@ class SavedPolicy:
     def __call__(self, observation: Any, infos: Mapping[Any, Any] | None = None) -> Any:
         """`infos` is for a team whose action masks come in them."""
         spec = self.spec
-        if spec.actor_keys is not None:
-            observation = picked(observation, self._whole, self.observation_space)
         if spec.team:
             return self._for_team(spec.team, observation, infos)
+        if spec.actor_keys is not None:
+            observation = picked(observation, spec.observation_space)
         try:
             parts = spec.layout.split(spec.layout.checked(observation))
         except MisfitError as misfit:
@@ -90,6 +86,9 @@ class SavedPolicy:
             raise ValueError(f"The policy takes a dict of observations by agent: {list(team.agents)}.")
         if team.masks_in_infos and infos is None:
             raise ValueError("This env's action masks are in its infos. Call policy(observations, infos).")
+        if self.spec.actor_keys is not None:
+            own = dict(zip(team.agents, team.observation_spaces, strict=True))
+            observations = {agent: picked(each, own[agent]) for agent, each in observations.items()}
         try:
             parts = team.packed(observations, infos or {})
         except MisfitError as misfit:

@@ -13,12 +13,13 @@ from rl.runs.checkpoints import Checkpoints
 
 
 def as_stored(spec: EnvSpec, saved: dict[str, Any] | None, init_from: object) -> EnvSpec:
-    """The env's spec, with the stored run's way of scaling. `saved` is the checkpoint of a resume."""
+    """The env's spec, with the stored run's way of scaling. A resume, from `saved`, keeps its roles too."""
     if saved is None and not init_from:
         return spec
     checkpoint = saved or Checkpoints(Path(str(init_from)).expanduser()).load("final", ("blueprint",))
     stored = EnvSpec.from_json(checkpoint["blueprint"]["spec"])
     spec = spec.read_by_dtype() if stored.is_read_by_dtype else spec
+    spec = spec.with_roles(stored.actor_keys, stored.critic_keys) if saved else spec
     fits = not difference(spec.observation_space, stored.observation_space, box_bounds=False)
     if saved is None and fits and stored.agents == spec.agents:
         _refuse_other_bounds(stored, spec, f"With init_from={init_from}, the env")

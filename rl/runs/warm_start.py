@@ -8,10 +8,12 @@ from typing import Any
 import torch
 
 from rl.accel.optimizer import Optimizer
+from rl.config.agents import agents_spec
 from rl.config.nodes import Config
 from rl.core.agent import Agent
 from rl.core.errors import ConfigError
-from rl.core.spec import EnvSpec, compare_spaces
+from rl.core.roles import seen_fields
+from rl.core.spec import ROLES, EnvSpec, compare_spaces
 from rl.runs.checkpoints import Checkpoints
 from rl.runs.warm_start_keys import set_by_this_command
 from rl.state.attributes import apply
@@ -27,6 +29,7 @@ def warm_start(agent: Agent, spec: EnvSpec, config: Config) -> None:
     """
     folder = Path(str(config["init_from"])).expanduser()
     saved = Checkpoints(folder).load("final", ("blueprint", "agent", "run"))
+    _refuse_other_roles(spec, config, saved["blueprint"])
     fresh = tuple(_fresh(agent))
 
     def inherited(state: dict[str, Any]) -> dict[str, torch.Tensor]:
@@ -60,6 +63,23 @@ def warm_start(agent: Agent, spec: EnvSpec, config: Config) -> None:
     for optimizer in (module for module in modules.values() if isinstance(module, Optimizer)):
         optimizer.unbind()  # A callback's `on_start` may still replace a layer.
     log.info("Starting from the networks of %s at its env step %d.", folder, saved["blueprint"]["env_steps"])
+
+
+def _refuse_other_roles(spec: EnvSpec, config: Config, blueprint: dict[str, Any]) -> None:
+    """Other entries of the same size would fit the weights, and mean something else."""
+    keys = {role: blueprint["agent"][role] for role in ROLES if role in blueprint["agent"]}
+    others = {key: value for key, value in config["agent"].items() if key not in ROLES}
+    then = agents_spec(EnvSpec.from_json(blueprint["spec"]), config | {"agent": others | keys})
+    now = agents_spec(spec, config)
+    if then.observation_fields.keys() != now.observation_fields.keys():
+        return  # `compare_spaces` says what differs.
+    for role in ROLES:
+        before, after = (list(seen_fields(each, getattr(each, role))) for each in (then, now))
+        if before != after:
+            raise ConfigError(
+                f"init_from={config['init_from']} does not fit: its {role.removesuffix('_keys')} saw "
+                f"{', '.join(before)}, and this one would see {', '.join(after)}. Give its agent.{role}."
+            )
 
 
 def _fresh(agent: Agent) -> Iterator[str]:

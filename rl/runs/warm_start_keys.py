@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from rl.accel.optimizer import Optimizer
-from rl.config.agents import build_agent, constructor_keys, networks
+from rl.config.agents import agents_spec, build_agent, constructor_keys, networks
 from rl.config.nodes import Config, agent_node, located, recipe
 from rl.core.errors import ConfigError
 from rl.core.spec import EnvSpec
@@ -118,10 +118,10 @@ def _same(one: Any, other: Any) -> bool:
 @torch.no_grad()
 def _compute_the_same(config: Config, before: Config, spec: EnvSpec) -> bool:
     """Whether the two configs' networks give the same outputs from the same parameters, in eval mode."""
-    kind, size = recipe(agent_node(config), "agent").target, Preprocessor(spec, False).size
+    kind, spec = recipe(agent_node(config), "agent").target, agents_spec(spec, config)
     ours, theirs = (networks(each, getattr(kind, "func", kind), spec) for each in (config, before))
     for name, make in ours.items():
-        nets = []
+        nets, size = [], Preprocessor(spec, False, critic=name == "critic_net").size
         for factory in (make, make, theirs.get(name, theirs["net"])):
             seed_global_streams(0)
             nets.append(factory(size, 2).eval())
