@@ -5,6 +5,7 @@ import numpy as np
 from gymnasium import spaces
 
 from tests.probes import SPACES, Sampler
+from tests.team_probes import Motley
 
 VECTOR = spaces.Box(-5, 5, (3,), np.float32)
 PICTURE = spaces.Box(0, 255, (8, 8, 1), np.uint8)
@@ -22,6 +23,16 @@ OBSERVATIONS = {
 
 def secretive(observations="vectors", actions="unit"):
     return Sampler(OBSERVATIONS[observations], actions)
+
+
+def parallel_env(masks=None, actions="discrete", observations="vectors"):
+    return Motley([OBSERVATIONS[observations]] * 2, [actions] * 2, masks)
+
+
+def several(num_envs):
+    """It resets within the step, so its rows have `final` fields."""
+    mode = gymnasium.vector.AutoresetMode.SAME_STEP
+    return gymnasium.vector.SyncVectorEnv([secretive] * num_envs, autoreset_mode=mode)
 
 
 gymnasium.register("Secretive-v0", secretive, disable_env_checker=True)

@@ -42,9 +42,9 @@ def discrete_choices(agent: str, space: Space[Any], team: bool = False) -> int:
 def bounded_box(agent: str, space: Space[Any], team: bool = False) -> spaces.Box:
     if not isinstance(space, spaces.Box) or not is_bounded(space).all():
         others = "agent=dqn, agent=sac or agent=ppo" if isinstance(space, spaces.Discrete) else "agent=ppo"
-        raise refuse_actions(
-            agent, space, "a Box with finite bounds", f"Try {'agent=mappo' if team else others}."
-        )
+        bounds = "Give it bounds (env.action_bound=1 for mjlab and isaaclab), or try"
+        fix = f"{bounds if isinstance(space, spaces.Box) else 'Try'} {'agent=mappo' if team else others}."
+        raise refuse_actions(agent, space, "a Box with finite bounds", fix)
     return space
 
 
