@@ -3,6 +3,9 @@
 A point walks to the origin, and pays its distance at each step. Each episode also has a wage, which is drawn at
 its start and added to every reward. The wage changes nothing about the best actions, and the actor never sees
 it. A critic that sees it takes it out of the advantages. To any other critic it is noise.
+
+The learning rate was chosen from 3e-4, 1e-3 and 3e-3 on the seeds 100 and 101, where no other served either
+critic clearly better. With `env.spread=0` there are no wages, and the privileged critic has no advantage.
 """
 
 import argparse
@@ -17,16 +20,17 @@ from gymnasium import spaces
 from torch import Tensor
 
 import rl
+from rl.core.callback import Callback, RunView
 from rl.core.rows import Tensors
 from rl.envs.batched import TorchEnv
 
 CRITICS = {"privileged": "[position,wage]", "blind": "[position]"}
 GOOD = -5.0  # The return without wages. Walking straight earns about -2.2, and standing still -24.
-_MOST_STEPS = 400_000
+_MOST_STEPS = 200_000
 _SETTINGS = (
     "vec=gpu vec.num_envs=64 agent.rollout_steps=16 agent.minibatch_size=256 agent.epochs=4 agent.gamma=0.9 "
     "agent.learning_rate=1e-3 agent.actor_keys=[position] compile=false logger=none checkpoint.every=0 "
-    "eval.every=2048 eval.episodes=64 +eval.envs.unpaid.spread=0"
+    "threads=1 eval.every=2048 eval.episodes=64 +eval.envs.unpaid.spread=0"
 )
 
 
@@ -39,7 +43,7 @@ class Wages(TorchEnv):
     action_space = spaces.Box(-1, 1, (2,), np.float32)
     max_episode_steps, num_uniforms = 32, 3
 
-    def __init__(self, spread: float = 10.0) -> None:
+    def __init__(self, spread: float = 3.0) -> None:
         self.spread = spread
 
     def start(self, uniforms: Tensor) -> Tensors:
@@ -54,8 +58,8 @@ class Wages(TorchEnv):
         return state
 
 
-class _StopWhenGood(rl.Callback):
-    def on_evaluation(self, run: "rl.training.callbacks.RunView", scores: dict[str, float]) -> None:
+class _StopWhenGood(Callback):
+    def on_evaluation(self, run: RunView, scores: dict[str, float]) -> None:
         if scores["eval/unpaid/return"] >= GOOD:
             run.stop()
 

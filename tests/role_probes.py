@@ -1,5 +1,7 @@
 """Envs with an entry that only a critic should see. No torch here."""
 
+import copy
+
 import gymnasium
 import numpy as np
 from gymnasium import spaces
@@ -17,22 +19,36 @@ OBSERVATIONS = {
     "images": spaces.Dict(own=spaces.Tuple([VECTOR, PICTURE]), secret=PICTURE),
     "masked": spaces.Dict(own=VECTOR, secret=VECTOR, action_mask=spaces.MultiBinary(3)),
     "nested": spaces.Dict(own=spaces.Dict(arm=VECTOR, mode=spaces.Discrete(3)), secret=SPACES["tuple"]),
-    "blind": spaces.Dict(own=VECTOR),
 }
 
 
-def secretive(observations="vectors", actions="unit"):
-    return Sampler(OBSERVATIONS[observations], actions)
+def _space(observations, without):
+    parts = OBSERVATIONS[observations].items()
+    return spaces.Dict({key: copy.deepcopy(part) for key, part in parts if key != without})
 
 
-def parallel_env(masks=None, actions="discrete", observations="vectors"):
-    return Motley([OBSERVATIONS[observations]] * 2, [actions] * 2, masks)
+def _shown(observation, halved, without):
+    return {key: part // 2 if key == halved else part for key, part in observation.items() if key != without}
 
 
-def several(num_envs):
-    """It resets within the step, so its rows have `final` fields."""
-    mode = gymnasium.vector.AutoresetMode.SAME_STEP
-    return gymnasium.vector.SyncVectorEnv([secretive] * num_envs, autoreset_mode=mode)
+def secretive(observations="vectors", actions="unit", halved=None, without=None):
+    """Envs that differ only in `halved` or `without` agree in their other entries, rewards and ends."""
+    env = Sampler(_space(observations, None), actions)
+    shown = _space(observations, without)
+    return gymnasium.wrappers.TransformObservation(env, lambda each: _shown(each, halved, without), shown)
 
 
+class SecretiveTeam(Motley):
+    """Two agents that each see what `secretive` shows."""
+
+    def __init__(self, observations="vectors", actions="discrete", halved=None, without=None, masks=None):
+        super().__init__([_space(observations, without)] * 2, [actions] * 2, masks)
+        self.seen, self.changes = dict.fromkeys(self.seen, _space(observations, None)), (halved, without)
+
+    def _observed(self):
+        observations, infos = super()._observed()
+        return {agent: _shown(own, *self.changes) for agent, own in observations.items()}, infos
+
+
+parallel_env = SecretiveTeam
 gymnasium.register("Secretive-v0", secretive, disable_env_checker=True)

@@ -17,7 +17,7 @@ from rl.nets.target import Target
 
 def refuse_images(encoder: Preprocessor) -> None:
     if encoder.images:
-        raise ConfigError("agent td7 embeds vectors, and the env shows images. Try agent=sac or agent=td3.")
+        raise ConfigError("agent td7 embeds vectors, and it would see images. Try agent=sac or agent=td3.")
 
 
 class EmbeddedPolicy(BoundedPolicy):

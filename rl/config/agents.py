@@ -49,7 +49,7 @@ def build_agent(
     if spec.team:
         _check_team(spec.team, kind, shared)
     spec = agents_spec(spec, config)
-    make = partial(make, **networks(config, kind, spec))
+    make = partial(make, **(nets := networks(config, kind, spec)))
     seed_global_streams(derived_seed(seed, Role.LEARNER))
     with (
         keys_of("agent"),
@@ -72,6 +72,7 @@ def build_agent(
             f"{kind.__name__} learns from windows of rows here, whose masked rows would enter the statistics "
             "of the network's batch normalisation. Use layer normalisation."
         )
+    _refuse_misplaced_images(agent, spec, nets)
     refuse_stale_targets(agent)
     usual, own = constructor_keys(kind)
     # The collector and the buffer copy these keys, so a subclass's attribute cannot replace them.
@@ -85,8 +86,8 @@ def build_agent(
 
 def agents_spec(spec: EnvSpec, config: Config) -> EnvSpec:
     """The env's spec, with the roles that the config gives its agent."""
-    kind: Any = recipe(agent_node(config), "agent").target
-    keys = constructor_keys(getattr(kind, "func", kind))[0] | getattr(kind, "keywords", {}) | config["agent"]
+    kind: Any = recipe(node := agent_node(config), "agent").target
+    keys = constructor_keys(getattr(kind, "func", kind))[0] | getattr(kind, "keywords", {}) | node
     return with_agents_roles(spec, *map(keys.get, ROLES))
 
 
@@ -161,6 +162,16 @@ def networks(config: Config, kind: Any, spec: EnvSpec) -> dict[str, NetFactory]:
 def _images(spec: EnvSpec, critic: bool) -> Sequence[Image]:
     encoder = Preprocessor(spec, False, critic=critic)
     return encoder.images or encoder.grids
+
+
+def _refuse_misplaced_images(agent: Agent, spec: EnvSpec, nets: dict[str, NetFactory]) -> None:
+    """The networks were told where their images lie before the constructor could choose other roles."""
+    seen = {module.entries for module in agent.modules() if isinstance(module, Preprocessor)}
+    if seen - {spec.actor_keys, spec.critic_keys, None} and any(net.reads_images for net in nets.values()):
+        raise ConfigError(
+            f"{type(agent).__name__} chooses its roles inside its constructor, too late for a network that "
+            "reads images. Make them the defaults of its parameters actor_keys and critic_keys."
+        )
 
 
 def _choose_optimizer(agent: Agent, node: Config) -> None:

@@ -64,17 +64,18 @@ def refuse_mistakes(agent: Agent, config: Config, spec: EnvSpec, overrides: Sequ
 
 
 def _refuse_actors_features_in_critics(agent: Agent) -> None:
-    """A subclass's loss may feed the critics the actor's entries, which can even fit in size."""
+    """A subclass may feed the critics the actor's entries, which can even fit in size."""
     if not isinstance(agent, ActorCritic) or agent.critic_preprocessor is None:
         return
     for base in type(agent).__mro__:
-        for method in ("critic_loss", "actor_loss"):
+        for method in ("critic_loss", "actor_loss", "build_critics", "next_actions"):
             names = set(getattr(getattr(vars(base).get(method), "__code__", None), "co_names", ()))
-            feeds = "encoder" in names and names & {"critics", "target_critics", "actor_values"}
-            if feeds and not names & {"encoder_for_critics", "features_for_critics", "critic_preprocessor"}:
+            feeds = not method.endswith("_loss") or names & {"critics", "target_critics", "actor_values"}
+            knows = names & {"encoder_for_critics", "features_for_critics", "critic_preprocessor"}
+            if feeds and "encoder" in names and not knows:
                 raise ConfigError(
-                    f"{base.__name__}.{method} calls the critics with the features of policy.encoder, and "
-                    "they see other entries than the actor. Give them self.encoder_for_critics(observations)."
+                    f"{base.__name__}.{method} uses policy.encoder for the critics, which see other entries "
+                    "than the actor. Use self.encoder_for_critics for their inputs."
                 )
 
 

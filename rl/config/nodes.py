@@ -26,6 +26,7 @@ CHOICES = (*GROUPS, "critic_net", "optimizer", "experiment", "sweep")
 OPEN_SECTIONS = ("critic_net", "optimizer")  # Their keys are a class's arguments, and need no plus.
 NAMED_SECTIONS = ("callbacks", "wrappers", "train_wrappers")  # Each holds named nodes, in order.
 PRESET_GROUPS = ("tuned", "tuned_vec")
+_ROLES = {"actor_keys", "critic_keys"}
 # The constructor arguments that the run supplies, and the config does not.
 _SUPPLIED = {"spec", "needs", "device", "seed", "inputs", "outputs", "images", "net", "critic_net"}
 _SUPPLIED |= {"goal_rules"}
@@ -78,18 +79,20 @@ def inherited_parameters(target: Any) -> set[str]:
 
 
 def agent_node(config: Config) -> Config:
-    """The agent's node, without `share_parameters` and null roles, unless its class takes those keys."""
-    node = config["agent"]
+    """The agent's node, without null roles, and without `share_parameters` unless its class takes that."""
+    node = {key: value for key, value in config["agent"].items() if key not in _ROLES or value is not None}
     takes = inherited_parameters(located(node.get("_target_"), "agent"))
-    optional = {"share_parameters"}
-    for role in sorted({"actor_keys", "critic_keys"} - takes):
-        if node.get(role) is not None:
-            raise ConfigError(
-                f"agent.{role} is for an agent with an actor and a critic, such as ppo or sac, and this one "
-                "does not take it. To hide entries from it, use gymnasium.wrappers.FilterObservation."
-            )
-        optional.add(role)
-    return {key: value for key, value in node.items() if key in takes or key not in optional}
+    for role in sorted(node.keys() & _ROLES - takes):
+        raise ConfigError(_no_roles(f"agent.{role}"))
+    return {key: value for key, value in node.items() if key in takes or key != "share_parameters"}
+
+
+def _no_roles(key: str) -> str:
+    return (
+        f"This agent takes no {key}, which is for agents with an actor and a critic, such as ppo and sac. "
+        "Hide entries from others with gymnasium.wrappers.FilterObservation. A subclass of an actor-critic "
+        "must pass the key up."
+    )
 
 
 def partials(config: Config) -> Any:
@@ -226,6 +229,8 @@ def unknown_key(key: str, config: Config) -> str:
         return f"{key} is a new key, so it needs a plus: +{key}=VALUE."
     if section == "buffer" and name in ("alpha", "beta", "final_beta", "epsilon"):
         return f"{key} belongs to prioritized replay. Add buffer=per."
+    if section == "agent" and name in _ROLES:
+        return _no_roles(key)
     keys = [known for known, _ in walk(config) if not known.rpartition(".")[2].startswith("_")]
     if key in keys:
         return f"{key} is written as one name, with dots in it. Nest it, with a line for each of its parts."

@@ -52,7 +52,7 @@ class CNN(nn.Module):
     ) -> None:
         super().__init__()
         if not images and not isinstance(images, NoImages):
-            raise ConfigError("A convolutional network needs images, and the env shows none. Use net=mlp.")
+            raise ConfigError("A convolutional network needs images, and it would see none. Use net=mlp.")
         self._copies = copies
         self._sizes: list[int] = []  # They alternate: other features, an image, ...
         for start, shape in images:

@@ -40,6 +40,7 @@ class NetFactory:
         self._name = getattr(target, "__name__", repr(target))
         found = inspect.signature(target).parameters
         self._named = set(found)
+        self.reads_images = "images" in found and bool(images)
         self._takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in found.values())
 
     def __call__(
