@@ -1,8 +1,8 @@
 """The env steps that PPO needs on a task where only a privileged critic can see why its rewards are noisy.
 
-A point walks to the origin, and pays its distance at each step. Each episode also has a wage, which is drawn at
-its start and added to every reward. The wage changes nothing about the best actions, and the actor never sees
-it. A critic that sees it takes it out of the advantages. To any other critic it is noise.
+A point walks to the origin, and pays its distance at each step. Each episode also has a wage, which is drawn
+at its start and added to every reward. The wage changes nothing about the best actions, and the actor never
+sees it. A critic that sees it takes it out of the advantages. To any other critic it is noise.
 
 The learning rate was chosen from 3e-4, 1e-3 and 3e-3 on the seeds 100 and 101, where no other served either
 critic clearly better. With `env.spread=0` there are no wages, and the privileged critic has no advantage.
@@ -25,7 +25,7 @@ from rl.core.rows import Tensors
 from rl.envs.batched import TorchEnv
 
 CRITICS = {"privileged": "[position,wage]", "blind": "[position]"}
-GOOD = -5.0  # The return without wages. Walking straight earns about -2.2, and standing still -24.
+GOOD = -5.0  # The return without wages. Walking straight earns about -2.4, and standing still -24.
 _MOST_STEPS = 200_000
 _SETTINGS = (
     "vec=gpu vec.num_envs=64 agent.rollout_steps=16 agent.minibatch_size=256 agent.epochs=4 agent.gamma=0.9 "

@@ -143,8 +143,7 @@ class AgentCheck:
 
 def networks(config: Config, kind: Any, spec: EnvSpec) -> dict[str, NetFactory]:
     known, nets = inherited_parameters(kind), {}
-    images = _images(spec, critic=False)
-    critics = _images(spec, critic=True) if "critic_keys" in constructor_keys(kind)[0] else images
+    images, critics = _images(spec, "critic_keys" in constructor_keys(kind)[0])
     critic = config.get("critic_net") or {}
     if images != critics and "_target_" not in critic:  # One kind of network serves both.
         images, critics = images or NoImages(), critics or NoImages()
@@ -159,9 +158,10 @@ def networks(config: Config, kind: Any, spec: EnvSpec) -> dict[str, NetFactory]:
     return nets
 
 
-def _images(spec: EnvSpec, critic: bool) -> Sequence[Image]:
-    encoder = Preprocessor(spec, False, critic=critic)
-    return encoder.images or encoder.grids
+def _images(spec: EnvSpec, has_roles: bool) -> tuple[Sequence[Image], Sequence[Image]]:
+    """The actor's images and the critic's. Grids stand in only if neither sees an image."""
+    actor, critic = Preprocessor(spec, False), Preprocessor(spec, False, critic=has_roles)
+    return (actor.images, critic.images) if actor.images or critic.images else (actor.grids, critic.grids)
 
 
 def _refuse_misplaced_images(agent: Agent, spec: EnvSpec, nets: dict[str, NetFactory]) -> None:

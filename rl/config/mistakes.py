@@ -67,6 +67,8 @@ def _refuse_actors_features_in_critics(agent: Agent) -> None:
     """A subclass may feed the critics the actor's entries, which can even fit in size."""
     if not isinstance(agent, ActorCritic) or agent.critic_preprocessor is None:
         return
+    if agent.needs.window:  # MADDPG's losses hand whole observations to the critics.
+        return
     for base in type(agent).__mro__:
         for method in ("critic_loss", "actor_loss", "build_critics", "next_actions"):
             names = set(getattr(getattr(vars(base).get(method), "__code__", None), "co_names", ()))

@@ -58,6 +58,11 @@ class CNN(nn.Module):
         for start, shape in images:
             self._sizes += [start - sum(self._sizes), math.prod(shape)]
         self._sizes.append(inputs - sum(self._sizes))
+        if self._sizes[-1] < 0:
+            raise ConfigError(
+                f"A convolutional network got {inputs} inputs, too few for its images. Build it for the "
+                "features of the entries in agent.actor_keys, or as critic_net of those in agent.critic_keys."
+            )
         self.towers, self.mlps = nn.ModuleList(), nn.ModuleList()
         for _ in range(copies or 1):
             towers = [

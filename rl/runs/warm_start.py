@@ -78,7 +78,8 @@ def _refuse_other_roles(spec: EnvSpec, config: Config, blueprint: dict[str, Any]
         if before != after:
             raise ConfigError(
                 f"init_from={config['init_from']} does not fit: its {role.removesuffix('_keys')} saw "
-                f"{', '.join(before)}, and this one would see {', '.join(after)}. Give that run's agent.{role}."
+                f"{', '.join(before)}, and this one would see {', '.join(after)}. "
+                f"Give that run's agent.{role}."
             )
 
 

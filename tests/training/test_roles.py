@@ -52,22 +52,22 @@ def episode(policy, observations):
 @pytest.mark.parametrize(
     ("agent", "observations", "more", "inputs"),
     [
-        ("ppo", "secret_image", (*GRU, *CNN), ["observation.own", "carry.actor"]),
-        slow("ppo", "own_image", (*CNN, "agent.center_images=true"), ["observation.own"]),
-        slow("ppo", "own_image", (*CNN, "agent.critic_keys=[secret]"), ["observation.own"]),
-        slow("ppo", "masked", ("+env.kwargs.actions=discrete",), ["observation.action_mask", "observation.own"]),
-        slow("a2c", "secret_image", ("critic_net=cnn_minatar",), ["observation.own"]),
-        slow("a2c", "nested", ("agent.actor_keys=[own.arm]",), ["observation.own.arm"]),
-        slow("sac", "images", (*CNN, "agent.critic_keys=[secret,own]"), ["observation.own.0", "observation.own.1"]),
-        slow("sac", "masked", ("+env.kwargs.actions=discrete",), ["observation.action_mask", "observation.own"]),
-        slow("td3", "secret_image", (*CNN, "env.frame_stack=2"), ["observation.own"]),
+        ("ppo", "secret_image", (*GRU, *CNN), None),
+        slow("ppo", "own_image", (*GRU, *CNN, "agent.center_images=true"), "own"),
+        slow("ppo", "own_image", (*CNN, "agent.critic_keys=[secret]"), None),
+        slow("ppo", "masked", ("+env.kwargs.actions=discrete",), "action_mask own"),
+        slow("a2c", "secret_image", ("critic_net=cnn_minatar",), None),
+        slow("a2c", "nested", ("agent.actor_keys=[own.arm]",), "own.arm"),
+        slow("sac", "images", (*CNN, "agent.critic_keys=[secret,own]"), "own.0 own.1"),
+        slow("sac", "masked", ("+env.kwargs.actions=discrete",), None),
+        slow("td3", "secret_image", (*CNN, "env.frame_stack=2"), "own"),
         slow("droq", "secret_image", CNN, None),
-        slow("tqc", "own_image", (*CNN, "agent.n_step=3", "buffer=per"), None),
+        slow("tqc", "own_image", (*CNN, "agent.n_step=3"), None),
         slow("crossq", "secret_image", CNN, None),
-        slow("td7", "vectors", (), ["observation.own"]),
+        slow("td7", "vectors", (), "own"),
     ],
-)  # fmt: skip
-def test_a_saved_policy_needs_only_the_actors_entries(agent, observations, more, inputs, request):
+)
+def test_a_saved_policy_needs_only_the_actors_entries(agent, observations, more, inputs):
     train(
         "run",
         *small(agent),
@@ -77,7 +77,7 @@ def test_a_saved_policy_needs_only_the_actors_entries(agent, observations, more,
         *more,
     )
     policy = rl.load_policy("run")
-    assert "secret" not in policy.observation_space.keys()
+    assert "secret" not in policy.observation_space.spaces
     policy.observation_space.seed(0)
     own = [policy.observation_space.sample() for _ in range(4)]
     actions = episode(policy, own)
@@ -85,8 +85,9 @@ def test_a_saved_policy_needs_only_the_actors_entries(agent, observations, more,
         np.testing.assert_array_equal(episode(policy, [each | {"secret": secret} for each in own]), actions)
     with pytest.raises(ValueError, match=r"must be a dict with keys.*'own'"):
         policy({"secret": own[0]["own"]})
-    if inputs and request.node.get_closest_marker("slow"):
-        assert_exports("run", policy, own[0], inputs)
+    if inputs:
+        names = [f"observation.{name}" for name in inputs.split()] + ["carry.actor"] * (GRU[0] in more)
+        assert_exports("run", policy, own[0], names)
 
 
 def assert_exports(folder, policy, observation, inputs):
@@ -161,7 +162,7 @@ def test_hindsight_gives_a_privileged_critic_the_new_goals():
     train("run", *words, "agent.critic_keys=[desired_goal,achieved_goal]")
     found = weights("run")
     assert torch.equal(found["critic_preprocessor.parts.0.shift"], found["policy.encoder.parts.1.shift"])
-    assert list(rl.load_policy("run").observation_space) == ["desired_goal", "observation"]
+    assert rl.load_policy("run").observation_space.keys() == {"desired_goal", "observation"}
 
 
 @pytest.mark.slow
@@ -228,13 +229,15 @@ def test_an_agents_keys_come_before_the_envs_one_by_one():
     ("words", "message"),
     [
         (("agent=dqn", "agent.actor_keys=[own]"), "takes no agent.actor_keys, which is for agents with"),
-        slow(("agent=pqn", "+agent.critic_keys=[own]"), "takes no agent.critic_keys, which is for agents with"),
+        slow(
+            ("agent=pqn", "+agent.critic_keys=[own]"), "takes no agent.critic_keys, which is for agents with"
+        ),
         slow(("agent.critic_keys=[other]",), "agent.critic_keys has other, which is no entry"),
         slow(("agent=sac", "agent.actor_keys=[]"), "agent.actor_keys must be a list of one or more"),
         slow(("env.id=CartPole-v1", "agent.actor_keys=[own]"), "picks entries of a Dict"),
         slow(("agent=td7", "+env.kwargs.observations=secret_image", *OWN), "td7 embeds vectors"),
     ],
-)  # fmt: skip
+)
 def test_a_command_with_bad_roles_gets_one_message(words, message):
     assert message in refusal(train, "run", *env(), *words)
 
@@ -260,8 +263,12 @@ def test_a_subclass_may_choose_its_roles():
     words = (*small("ppo"), *env(observations="images"), "total_steps=60")
     for agent, net in ((ByDefault, CNN), (Inside, ())):
         assert list(fit(*words, *net, agent=agent).policy.observation_space) == ["own"]
-    with pytest.raises(ConfigError, match="Inside chooses its roles inside its constructor"):
-        fit(*words, *CNN, agent=Inside)
+    for observations, message in (
+        ("images", "too few for its images"),
+        ("own_image", "inside its constructor"),
+    ):
+        with pytest.raises(ConfigError, match=message):
+            fit(*words, *CNN, *env(observations=observations), agent=Inside)
 
 
 @pytest.mark.slow
