@@ -149,7 +149,7 @@ def networks(config: Config, kind: Any, spec: EnvSpec) -> dict[str, NetFactory]:
         images, critics = images or NoImages(), critics or NoImages()
     if "net" in known and "net" not in config["agent"]:
         nets["net"] = NetFactory(recipe(config["net"], "net"), images)
-    if critic or (images != critics and "net" in nets):
+    if critic or (images != critics and "net" in nets and nets["net"].takes_images):
         if "critic_net" not in known:
             fix = "Leave that out, and set its network with net." if critic else _FOR_OTHER_IMAGES
             raise ConfigError(f"{kind.__name__} takes no critic_net. {fix}")
@@ -167,7 +167,7 @@ def _images(spec: EnvSpec, has_roles: bool) -> tuple[Sequence[Image], Sequence[I
 def _refuse_misplaced_images(agent: Agent, spec: EnvSpec, nets: dict[str, NetFactory]) -> None:
     """The networks were told where their images lie before the constructor could choose other roles."""
     seen = {module.entries for module in agent.modules() if isinstance(module, Preprocessor)}
-    if seen - {spec.actor_keys, spec.critic_keys, None} and any(net.reads_images for net in nets.values()):
+    if seen - {spec.actor_keys, spec.critic_keys, None} and any(net.takes_images for net in nets.values()):
         raise ConfigError(
             f"{type(agent).__name__} chooses its roles inside its constructor, too late for a network that "
             "reads images. Make them the defaults of its parameters actor_keys and critic_keys."

@@ -40,7 +40,7 @@ class NetFactory:
         self._name = getattr(target, "__name__", repr(target))
         found = inspect.signature(target).parameters
         self._named = set(found)
-        self.reads_images = "images" in found and bool(images)
+        self.takes_images = "images" in found
         self._takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in found.values())
 
     def __call__(
@@ -64,7 +64,7 @@ class NetFactory:
                 raise ConfigError(
                     f"{self._key}.{key} is {value}, and the agent's {asked[key]}. Set agent.{key} instead."
                 )
-        if "images" in self._named:
+        if self.takes_images:
             keys["images"] = images
         chosen = "output_gain" in getattr(self._make, "arguments", {})  # The config overrides the agent.
         hints = {"copies": copies, "output_gain": None if chosen else output_gain}

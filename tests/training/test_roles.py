@@ -16,6 +16,7 @@ from rl.agents.ppo import PPO
 from rl.agents.sac import SAC
 from rl.core.errors import ConfigError
 from rl.runs.checkpoints import Checkpoints
+from tests.agents.test_roles import same
 from tests.commands import QUICK, SMALL, merged, refusal, resume, run_here, slow, train
 from tests.role_probes import OBSERVATIONS
 
@@ -140,19 +141,24 @@ def test_backends_give_the_same_bits_and_so_does_a_resume(agent):
 @pytest.mark.parametrize(
     ("agent", "more"),
     [
-        ("ppo", ("num_workers=1", "eval.process=true", *GRU)),
-        ("ppo", ("vec=external", "vec.autoreset_mode=same_step", *GRU)),
-        ("ppo", ("compile=true",)),
+        ("a2c", ("num_workers=1",)),
+        ("ppo", ("vec=external", "vec.autoreset_mode=same_step", "compile=true", *GRU)),
         ("sac", ("vec=external", "vec.autoreset_mode=same_step", "compile=true")),
     ],
 )
 def test_a_critic_learns_from_its_entries_wherever_they_are_collected(agent, more):
-    """That includes the last observations of an env that resets within the step."""
+    """And from no others, not in a time-out's last observation either. The actor ignores its inputs."""
     words = (*small(agent), *env(), *OWN, "agent.critic_keys=[secret]", *more)
-    train("run", *words)
-    train("other", *words, "+env.kwargs.halved=secret")
-    one, other = weights("run"), weights("other")
-    assert any(not torch.equal(one[name], other[name]) for name in one if "critic" in name)
+    words += ("net._target_=tests.agents.test_roles.Deaf", "critic_net=mlp", "critic_net.hidden=[8]")
+    critics = {}
+    for halved in ("null", "own", "secret"):
+        train(
+            f"with-{halved}",
+            *(w for w in words if "net.hidden=[16]" not in w),
+            f"+env.kwargs.halved={halved}",
+        )
+        critics[halved] = {n: v for n, v in weights(f"with-{halved}").items() if n.startswith("critic")}
+    assert same(critics["null"], critics["own"]) and not same(critics["null"], critics["secret"])
 
 
 @pytest.mark.slow
