@@ -52,10 +52,10 @@ log:
   info: []            # Keys of each episode's last info to average. Success rates are logged without this.
 eval:
   every: 20_000       # Env steps between evaluations. 0: evaluate only at the end.
-  episodes: 20        # Episodes in each evaluation.
+  episodes: 20        # Episodes in each evaluation. 0: no evaluation, and no envs for it.
   num_envs: null      # Envs that evaluate side by side. null: vec.num_envs, but at most eval.episodes.
   max_steps: null     # Cut episodes off at this length. null: at 10,000 steps if the env has no time limit.
-  process: null       # Evaluate in a separate process. null: only if num_workers is above 0.
+  process: null       # Evaluate in a separate process. null: with workers, or for a TorchSimulator.
   stochastic: false   # Sample actions as in training, exploration included. false: act greedily.
   video: false        # Record each evaluation's first episode.
   envs: {}            # Further envs to evaluate in. +eval.envs.NAME.KEY=VALUE changes a key of env for NAME.

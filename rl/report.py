@@ -49,7 +49,9 @@ def _report(options: argparse.Namespace) -> None:
     with needs_extra("rl.report", "report"):
         from rl.study import figures, tables
 
-    groups, metric = grouped(options.folders, options.pool), options.metric
+    groups = grouped(options.folders, options.pool)
+    evaluated = {run.is_evaluated for group in groups for run in group.runs}
+    metric = options.metric or ("train/return" if evaluated == {False} else "eval/return")
     given = _given_ranges(options.normalize, {group.env for group in groups})
     _measure(groups, metric, options.step)
     drawn, ranges = figures.figures(groups, metric), tables.score_ranges(groups, metric, given)
@@ -93,7 +95,8 @@ def main() -> None:
     )
     parser.add_argument("--output", type=Path, metavar="FOLDER", help="default: report, in the first DIR")
     parser.add_argument(
-        "--metric", default="eval/return", help="what the tables and curves show; default: eval/return"
+        "--metric",
+        help="what the tables and curves show; default: eval/return, or train/return with evaluation off",
     )
     parser.add_argument(
         "--normalize",

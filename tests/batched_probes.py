@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from gymnasium import spaces
 
+from rl.compile.tracing import tracing
 from rl.envs.batched import TorchEnv, TorchSimulator
 
 NUMBER = spaces.Box(-np.inf, np.inf, (1,))
@@ -68,6 +69,23 @@ class Clock(TorchSimulator):
 
     def load_state_dict(self, state):
         self.time.copy_(state["time"])
+
+
+class Unread(Clock):
+    """Reads no tensor's value, and fails if it is traced. With `bonus`, pays that at unshown time-outs."""
+
+    def __init__(self, num_envs, device, bonus=0.0):
+        super().__init__(num_envs, device)
+        self.bonus = bonus
+
+    def step(self, actions):
+        assert not tracing.get()
+        now = self.time + 1
+        late = now == self.limit
+        extras = {"cost": now + 10, "success": late, "log": {"latest": now.max()}}
+        extras |= {} if self.bonus else {"final_obs": self.show(self.last, now)}
+        seen = self.show(self.seen, self.time.copy_(now.masked_fill(late, 0)))
+        return seen, now + self.bonus * late, now < 0, late, extras
 
 
 class OnlyOne(Clock):

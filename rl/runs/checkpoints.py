@@ -83,7 +83,14 @@ class Checkpoints:
         if name not in paths and not steps:
             raise ConfigError(f"{self._folder.parent} holds no checkpoint. Give the folder of a run.")
         if name not in paths:
-            raise ConfigError(f"The run has no policy {which!r}. Choose from: final, {', '.join(paths)}.")
+            why = (
+                ", since it has had no evaluation"
+                if name == "best" and summary.get("best_eval_return") is None
+                else ""
+            )
+            raise ConfigError(
+                f"The run has no policy {which!r}{why}. Choose from: final, {', '.join(paths)}."
+            )
         try:
             if which == "final":
                 self._refuse_stale(steps[0], summary, list(paths))

@@ -51,8 +51,9 @@ class Run:
             self.traits[EXTENDED] = ",".join(budgets)  # The schedules first ran over these budgets.
 
         score = self.summary.get("eval_return")
-        self.finished = (
-            self.summary.get("status") == "finished" and score is not None and math.isfinite(score)
+        self.is_evaluated = self.config["eval"]["episodes"] != 0
+        self.finished = self.summary.get("status") == "finished" and (
+            not self.is_evaluated or (score is not None and math.isfinite(score))
         )
         self.step: int | None = None  # The env step whose values the tables show. None: the last one.
 

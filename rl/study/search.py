@@ -75,7 +75,12 @@ def run_search(sweep: Sweep, overrides: list[Any], settings: Settings) -> None:
     ]
     if not space:
         raise ConfigError("There is nothing to search. Add a range, such as agent.gamma='interval(0.9,1)'.")
-    sweep.composed([*fixed, *(f"{key}={getattr(d, 'choices', [1])[0]}" for key, d in space.items())])
+    config = sweep.composed([*fixed, *(f"{key}={getattr(d, 'choices', [1])[0]}" for key, d in space.items())])
+    if config.eval.episodes == 0 and settings.metric.startswith("eval/"):
+        raise ConfigError(
+            f"The search scores trials by {settings.metric}, and eval.episodes=0 turns evaluation off. "
+            "Leave that out, or add hydra.sweeper.metric=train/return."
+        )
 
     def job(trial: Any, seed: int) -> list[str]:
         return [*fixed, *(f"{key}={value}" for key, value in trial.params.items()), f"seed={seed}"]
@@ -105,7 +110,7 @@ def run_search(sweep: Sweep, overrides: list[Any], settings: Settings) -> None:
 
 def _scored(outcome: Outcome, metric: str) -> Outcome:
     """The outcome, with the final value of `metric` as its score."""
-    if outcome.score is None:
+    if outcome.problem:
         return outcome
     if (score := final_value(outcome.folder, read_summary(outcome.folder), metric)) is None:
         logged = {key for row in read_rows(outcome.folder) for key in row}

@@ -30,6 +30,7 @@ from rl.runs.folder import read_summary
 from rl.runs.past_run import PastRun, resolved
 from rl.runs.siblings import with_sweep_settings
 from rl.runs.sweep_plan import PLAN, Plan
+from rl.study.own_process import Task
 from rl.system import ranks
 from rl.system.files import write_error
 from rl.system.resources import PARALLEL_JOBS, usable_cores
@@ -42,7 +43,7 @@ log = logging.getLogger(__name__)
 class Outcome(NamedTuple):
     folder: Path
     overrides: list[str]
-    score: float | None  # None unless the job finished.
+    score: float | None  # None unless the job finished, and was evaluated.
     problem: str | None
 
 
@@ -51,11 +52,11 @@ class Sweep:
         if ranks.count() > 1:
             raise ConfigError("A sweep cannot run under torchrun. Start one torchrun for each run.")
         self._context, self._config = context, config
+        self.path = Path(config.hydra.sweep.dir).resolve()
         plugins: Any = Plugins.instance()
         self._launcher = plugins.instantiate_launcher(
-            hydra_context=context, task_function=task, config=config
+            hydra_context=context, task_function=Task(task, self.path), config=config
         )
-        self.path = Path(config.hydra.sweep.dir).resolve()
         self._stop, self._signalled = StopFile(self.path), False
         self._warn_once = functools.cache(log.warning)
         if type(self._launcher).__name__ == "JoblibLauncher":

@@ -1,4 +1,4 @@
-"""The cores and memory that this job may really use."""
+"""The cores and memory that this job may really use, and the simulators that its process has built."""
 
 import math
 import os
@@ -8,6 +8,8 @@ from pathlib import Path
 from rl.system import ranks
 
 PARALLEL_JOBS = "MANYFOLD_PARALLEL_JOBS"  # The variable through which a sweep tells its jobs.
+
+simulators_built: list[str] = []  # By name. A process may be able to hold only one, even after it is closed.
 
 
 def _cgroup_folders(root: Path, controller: str) -> Iterator[Path]:

@@ -140,6 +140,8 @@ class Collector:
         check = partial(self._envs.check, rows) if self._wrap.capture else None
         if check is None:
             self._envs.check(rows)
+        elif hasattr(self._envs, "watch"):
+            self._envs.watch(rows)
         if self._annotate is not None:
             rows = rows | _checked(self._annotate(rows), rows)
         self._rounds += 1

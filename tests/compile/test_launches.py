@@ -12,6 +12,7 @@ from rl.compile.accelerator import Accelerator, CompiledBlock
 from rl.compile.tracing import tracing
 from rl.ops import schedules
 from rl.training import loop
+from tests.batched_probes import batched
 from tests.commands import SMALL, curve, refusal, slow, train
 
 READS = {"item", "tolist", "numpy", "__bool__", "__int__", "__float__", "__index__", "cpu", "nonzero"}
@@ -87,6 +88,23 @@ def test_the_legged_presets_adaptive_rate_adds_no_launch_and_no_wait(request):
     assert [(count["learning"], count["waits"]) for count in rounds[-4:-1]] == [(2, 1)] * 3
     assert curve("captured")[0]["learn/learning_rate"] > 2e-3
     assert curve("captured") == [pytest.approx(row, rel=1e-4, abs=1e-5) for row in curve("eager")]
+
+
+@pytest.mark.parametrize(("name", "steps", "learning"), [("ppo", 16, 2), slow("sac", 8, 1)])
+def test_a_simulators_round_has_one_wait_and_a_launch_for_each_action(name, steps, learning, rounds):
+    train("run", *SMALL[name], *ON_DEVICE, *batched("Unread"), "log.info=[cost]", "eval.episodes=0")
+    for count in rounds[-4:-1]:
+        assert (count["learning"], count["waits"]) == (learning, 1)
+        assert count["launches"] > steps + learning
+    (row,) = curve("run")
+    assert [row[f"train/{key}"] for key in ("return", "cost", "success_rate")] == [6, 13, 1]
+
+
+@pytest.mark.slow
+def test_a_reward_that_masked_time_outs_pay_is_found_with_no_further_wait(rounds):
+    overrides = *SMALL["ppo"], *ON_DEVICE, *batched("Unread", bonus=100), "eval.episodes=0"
+    assert "pays rewards at its time-outs, 103 on average" in refusal(train, "run", *overrides)
+    assert [count["waits"] for count in rounds[-3:-1]] == [1, 1]
 
 
 def test_a_loss_that_is_read_late_still_stops_the_run(rounds):

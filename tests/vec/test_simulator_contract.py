@@ -2,6 +2,7 @@
 
 import json
 import random
+import signal
 from functools import partial
 from pathlib import Path
 
@@ -15,7 +16,8 @@ from rl.agents.ppo import PPO
 from rl.buffers.uniform import UniformBuffer
 from rl.compile.accelerator import Accelerator
 from rl.core.agent import Needs, Progress
-from rl.core.errors import ConfigError, TrainingError
+from rl.core.errors import ConfigError, TrainingError, warn_once
+from rl.core.rows import stacked
 from rl.core.spec import EnvSpec
 from rl.nets.mlp import MLP
 from rl.state import torch_flags
@@ -26,11 +28,13 @@ from rl.vec.device import make_device_envs
 from rl.vec.device.building import Seeded
 from tests.batched_probes import Clock, ClockRules, OnlyOne, batched
 from tests.commands import (
+    CONTINUOUS,
     MEMORY,
     QUICK,
     SMALL,
     Started,
     curve,
+    has_logged,
     refusal,
     resume,
     rows,
@@ -39,6 +43,7 @@ from tests.commands import (
     summary,
     sweep,
     train,
+    until,
 )
 
 CPU, NAN = torch.device("cpu"), float("nan")
@@ -250,9 +255,46 @@ def test_an_envs_roles_reach_the_stored_spec(monkeypatch):
 
 
 @pytest.mark.slow
-def test_unbounded_actions_are_refused_where_they_would_be_squashed(monkeypatch):
+@pytest.mark.parametrize("agent", CONTINUOUS)
+def test_unbounded_actions_are_refused_where_they_would_be_squashed(agent, monkeypatch):
     monkeypatch.setattr(Clock, "action_space", spaces.Box(-np.inf, np.inf, (1,)))
-    assert "finite bounds" in refusal(train, "run", *SMALL["sac"], *batched("Clock"), *HERE)
+    message = refusal(train, "run", f"agent={agent}", *batched("Clock"), "vec.num_envs=2")
+    assert "finite bounds" in message and "give the env's action_space the bounds" in message
+
+
+def test_rows_keep_their_actions_although_the_simulator_zeroes_them():
+    assert collecting(Clock, 3)[0].collect().rows["actions"][:-1].all()
+
+
+def test_a_time_out_without_its_last_observation_is_masked_and_named(caplog):
+    warn_once.cache_clear()
+    keys = {"gamma": 0.5, "gae_lambda": 1.0, "normalize_rewards": False, "normalize_observations": False}
+    collector, agent = collecting(changed(lambda _: {}), 3, **keys)
+    batch, _ = agent.advantages(collector.collect().rows, agent.policy, agent.critic)
+    two = agent.critic.net(torch.tensor([[2.0, 20]])).item()
+    assert_values(batch["valid"].view(3, 4)[:, 1], [1, 1, 0])
+    assert_values(batch["returns"].view(3, 4)[:2, 1], [1 + 2 / 2 + two / 4, 2 + two / 2])
+    assert "Changed gave no last observation at a time-out" in caplog.text
+
+
+def test_no_step_reads_a_value():
+    """Tensors on the meta device have no values, so any read raises."""
+    envs = make_device_envs(Clock, torch.device("meta"), 4)
+    envs.outcome_keys = ["cost"]
+    envs.show_infos({"cost": ()})
+    steps = [envs.reset([0]), *(envs.step(torch.zeros(4, 1, 1, device="meta")) for _ in range(2))]
+    assert all(field.is_meta for field in stacked(steps).values())
+    assert envs.reports().outcomes["cost"].shape == (2, 4, 1)
+
+
+def test_rewards_of_the_wrong_shape_are_refused():
+    class Column(Clock):
+        def step(self, actions):
+            observations, rewards, *rest = super().step(actions)
+            return observations, rewards[:, None], *rest
+
+    with pytest.raises(ConfigError, match=r"rewards must have shape \(4,\), not \(4, 1\)"):
+        collecting(Column, 1)[0].collect()
 
 
 def meddle(newer_api):
@@ -311,7 +353,7 @@ def test_a_constructor_that_draws_runs_once_and_follows_the_seed(monkeypatch):
         return envs._env.bias
 
     assert bias(1) == bias(1) != bias(2)
-    with pytest.raises(ConfigError, match=r"a second time in this process: .*already exists.* submitit"):
+    with pytest.raises(ConfigError, match=r"a second time in this process: .*already exists.* train.py -m"):
         make_device_envs(OnlyOne, CPU, 4)
 
 
@@ -392,8 +434,25 @@ def test_a_slow_start_is_no_hang(monkeypatch):
 
 
 @pytest.mark.slow
-def test_a_sweep_in_one_process_names_the_fix(monkeypatch):
+@pytest.mark.parametrize("launcher", [(), ("hydra/launcher=joblib", "hydra.launcher.n_jobs=1")])
+def test_each_job_of_a_sweep_builds_its_simulator_in_another_process(launcher, monkeypatch):
+    overrides = *SMALL["ppo"], *batched("OnlyOne"), "total_steps=64", "eval.episodes=0"
     monkeypatch.setattr(OnlyOne, "is_built", False)
-    overrides = *SMALL["ppo"], *batched("OnlyOne"), "total_steps=64", "eval.episodes=0", "seed=0,1"
-    assert "submitit" in refusal(sweep, "sweep", *overrides)
-    assert summary("sweep/0")["status"] == "finished"
+    sweep("sweep", *overrides, *launcher, "seed=0,1")
+    assert builds() == [4, 4]
+    monkeypatch.setattr(OnlyOne, "is_built", False)
+    alone = train("alone", *overrides, "seed=1")["weights_sha256"]
+    assert summary("sweep/0")["weights_sha256"] != summary("sweep/1")["weights_sha256"] == alone
+
+
+@pytest.mark.slow
+def test_a_signal_stops_a_job_in_its_own_process_after_a_checkpoint():
+    overrides = *SMALL["ppo"], *batched("OnlyOne"), "total_steps=64,10000000,128", "log.every=64"
+    with Started.sweep("sweep", *overrides) as started:
+        until(has_logged("sweep/1"), 300)
+        started.process.send_signal(signal.SIGTERM)
+        assert started.wait() == 128 + signal.SIGTERM, started.output
+        started.leaves_nothing()
+    assert summary("sweep/0")["eval_return"] == pytest.approx((3 + 6) / 2, abs=0.01)
+    assert summary("sweep/1")["status"] == "interrupted"
+    assert not Path("sweep/2/summary.json").exists()

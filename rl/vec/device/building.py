@@ -11,8 +11,7 @@ from rl.core.errors import ConfigError, ManyfoldError
 from rl.envs.batched import TorchEnv, TorchSimulator, makes
 from rl.state.env_streams import Streams
 from rl.state.torch_flags import TorchFlags
-
-_built: set[str] = set()  # The names of the simulators that this process has built.
+from rl.system.resources import simulators_built
 
 
 @dataclass(frozen=True)
@@ -46,12 +45,12 @@ def _simulator(name: str, make: Callable[..., Any], device: torch.device, num_en
     try:
         made = make(num_envs=num_envs, device=device)
     except Exception as error:
-        if name not in _built or isinstance(error, ManyfoldError):
+        if name not in simulators_built or isinstance(error, ManyfoldError):
             raise
         raise ConfigError(
             f"{name} could not be built a second time in this process: {error!r}. If a process can hold only "
-            "one, leave eval.process at null, and give each run a process: one command for each, or a sweep "
-            "with hydra/launcher=submitit_local or submitit_slurm."
+            "one, leave eval.process at null, and call rl.fit once in a process. For several runs, use "
+            "python train.py -m."
         ) from error
-    _built.add(name)
+    simulators_built.append(name)
     return made

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from rl.core.agent import Accelerate
 from rl.core.envs import InfoShapes
-from rl.core.errors import ConfigError
+from rl.core.errors import ConfigError, warn_once
 from rl.core.layout import MisfitError
 from rl.core.rows import FINAL, Tensors
 from rl.envs.batched import TorchSimulator
@@ -17,6 +17,8 @@ from rl.state.torch_flags import TorchFlags
 from rl.vec.device.base import DeviceEnvs, cloned
 from rl.vec.snapshots.calls import FIX, Touched, find_method, not_restored
 from rl.vec.tensors.checks import MaskedRewards
+
+_GIVE_FINALS = "Return that as 'final_obs' in the step's fifth value, or report that end as terminated."
 
 
 class SimulatorEnvs(DeviceEnvs):
@@ -36,8 +38,8 @@ class SimulatorEnvs(DeviceEnvs):
         super().__init__(simulator, num_envs, device, built_with)
         self.spec = dataclasses.replace(self.spec, finals=True)
         self._flags, self._touched = flags or TorchFlags(), Touched()
-        fix = "Return that as 'final_obs' in the step's fifth value, or report that end as terminated."
-        self._masked = MaskedRewards(self._name, fix)
+        self._masked = MaskedRewards(self._name, _GIVE_FINALS)
+        self._may_mask = False  # Whether a step since the last `watch` had no "final_obs".
         self._pending_reset: list[int] | None = None  # Its seeds, after a restore that had no state.
         self._no_finals: Tensors = {}  # The `final` fields of a step without "final_obs".
 
@@ -76,11 +78,13 @@ class SimulatorEnvs(DeviceEnvs):
             )
         observations, rewards, terminated, truncated = result[:4]
         terminated, truncated = terminated.bool(), truncated.bool()
-        step = cloned(self._tensors(observations, rewards, terminated, truncated, terminated | truncated))
+        step = self._tensors(observations, rewards, terminated, truncated, terminated | truncated)
+        step = cloned(self._checked(step))
         self._reporter.add_step(self._outcomes(extras))
         if (log := extras.get("log")) is not None:
             self._reporter.add_log(log, self._device)
         last = extras.get("final_obs")
+        self._may_mask |= last is None
         finals = self._no_finals if last is None else self._finals(last, truncated & ~terminated)
         return step | finals | self._info_fields(extras, step["first"])
 
@@ -111,7 +115,21 @@ class SimulatorEnvs(DeviceEnvs):
 
     def check(self, rows: Tensors) -> None:
         super().check(rows)
-        self._masked.check(rows)
+        self.watch(rows)
+        self._judge_masked()
+
+    def watch(self, rows: Tensors) -> None:
+        """The part of `check` that reads no value. Under CUDA graphs, the next checkpoint judges it."""
+        if self._may_mask:
+            self._masked.watch(rows)
+        self._may_mask = False
+
+    def _judge_masked(self) -> None:
+        if self._masked.judge():
+            warn_once(
+                f"{self._name} gave no last observation at a time-out, so that step is not learned from. "
+                f"{_GIVE_FINALS}"
+            )
 
     def accelerate(self, wrap: Accelerate) -> None:
         """A simulator's step is not compiled."""
@@ -122,6 +140,7 @@ class SimulatorEnvs(DeviceEnvs):
             return [function(*args, **kwargs)]
 
     def state_dict(self) -> dict[str, Any]:
+        self._judge_masked()
         saves = hasattr(self._env, "state_dict") and self._pending_reset is None
         with self._streams, self._flags:
             saved = {"state": self._env.state_dict() if saves else None, "finals": bool(self._no_finals)}

@@ -193,7 +193,8 @@ class ExternalEnvs(VectorTensors):
     def check(self, rows: Tensors) -> None:
         super().check(rows)
         if self._masked is not None:
-            self._masked.check(rows)
+            self._masked.watch(rows)
+            self._masked.judge()
             if rows[FINAL].any():  # The env gives its last observations, so nothing is masked.
                 self._masked = None
 

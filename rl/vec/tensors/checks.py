@@ -4,7 +4,6 @@ import math
 from typing import Any
 
 import numpy as np
-from torch import Tensor
 
 from rl.core.errors import TrainingError
 from rl.core.rows import Tensors, real_steps, valid_or_timed_out
@@ -70,23 +69,30 @@ class MaskedRewards:
 
     def __init__(self, env: str, fix: str) -> None:
         self._env, self._fix = env, fix
-        self._low, self._high, self._outliers = math.inf, -math.inf, 0
+        self._range: Any = math.inf, -math.inf  # Of the rewards that are learned from.
+        self._masked: Any = 0  # These counts and the sum stay on the rows' device until `judge` reads them.
+        self._outliers: Any = 0
+        self._outliers_sum: Any = 0
 
-    def check(self, rows: Tensors) -> None:
-        rewards, learned = rows["rewards"][1:], valid_or_timed_out(rows)
-        if (others := rewards[learned]).numel():
-            low, high = others.aminmax()
-            self._low, self._high = min(self._low, float(low)), max(self._high, float(high))
-        if others.numel() < rewards.numel():
-            self._count(rewards[real_steps(rows) & ~learned])
+    def watch(self, rows: Tensors) -> None:
+        """Reads no value, so it never waits for a GPU."""
+        rewards, unlearned = rows["rewards"][1:], ~valid_or_timed_out(rows)
+        low, high = self._range = (
+            rewards.masked_fill(unlearned, math.inf).min().clamp_max(self._range[0]),
+            rewards.masked_fill(unlearned, -math.inf).max().clamp_min(self._range[1]),
+        )
+        margin, masked = (high - low).clamp_min(0), real_steps(rows) & unlearned
+        outliers = rewards * (masked & ((rewards < low - margin) | (rewards > high + margin)))
+        self._masked += masked.sum()
+        self._outliers += outliers.count_nonzero()  # Missing a reward of 0 loses nothing.
+        self._outliers_sum += outliers.sum()
 
-    def _count(self, masked: Tensor) -> None:
-        margin = max(self._high - self._low, 0)
-        outliers = masked[(masked < self._low - margin) | (masked > self._high + margin)]
-        self._outliers += int(outliers.count_nonzero())  # Missing a reward of 0 loses nothing.
+    def judge(self) -> bool:
+        """Raises if the masked rewards are unlike the others. Returns whether any step was masked."""
         if self._outliers >= _MOST_OUTLIERS:
             raise TrainingError(
-                f"{self._env} pays rewards at its time-outs, such as {outliers[outliers != 0][0]:g}, that no "
-                "other step comes near. They cannot be learned from without the episode's last observation. "
-                f"{self._fix}"
+                f"{self._env} pays rewards at its time-outs, {self._outliers_sum / self._outliers:g} on "
+                "average, that no other step comes near. They cannot be learned from without the episode's "
+                f"last observation. {self._fix}"
             )
+        return bool(self._masked)
