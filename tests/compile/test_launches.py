@@ -103,7 +103,7 @@ def test_a_simulators_round_has_one_wait_and_a_launch_for_each_action(name, step
 @pytest.mark.slow
 def test_a_reward_that_masked_time_outs_pay_is_found_with_no_further_wait(rounds):
     overrides = *SMALL["ppo"], *ON_DEVICE, *batched("Unread", bonus=100), "eval.episodes=0"
-    assert "pays rewards at its time-outs, 103 on average" in refusal(train, "run", *overrides)
+    assert "pays rewards at its time-outs, such as 103," in refusal(train, "run", *overrides)
     assert [count["waits"] for count in rounds[-3:-1]] == [1, 1]
 
 

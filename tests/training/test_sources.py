@@ -101,10 +101,10 @@ def tunable():
     return contextlib.closing(AutoresetEnvs(Tunable(), 2, CPU, stagger=False))
 
 
-def test_a_batched_env_takes_one_call_and_has_no_infos():
+def test_a_batched_env_takes_one_call_and_must_give_the_infos_that_are_read():
     assert resumed(tunable, 3, ("set_bonus", 2.0), 1) is None
     with tunable() as envs, pytest.raises(ConfigError, match=r"info\['time'\].*no infos"):
-        started(Collector(envs, CPU, 0))
+        started(Collector(envs, CPU, 0)).collect()
 
 
 @pytest.mark.slow

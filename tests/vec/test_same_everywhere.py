@@ -176,7 +176,7 @@ def test_a_reward_that_only_masked_time_outs_pay_stops_the_run():
     for envs in (simulator, outside(Forgets, "SameStep")()):
         rows = played(envs, 15)[0]
         envs.check(rows)  # Five such rewards may be chance.
-        with pytest.raises(TrainingError, match="pays rewards at its time-outs, 1 on average,"):
+        with pytest.raises(TrainingError, match="pays rewards at its time-outs, such as 1,"):
             envs.check(rows)
 
 

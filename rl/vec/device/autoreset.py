@@ -133,6 +133,11 @@ class AutoresetEnvs(DeviceEnvs):
         # The actions are cloned, because the env may write into them.
         fresh, actions = self._rules.start(uniforms.T), self._actions(actions.clone())
         moved, rewards, terminated, *more = self._rules.advance(state, actions, uniforms.T)
+        if self._info_shapes and not more:
+            raise ConfigError(
+                f"The agent reads info[{next(iter(self._info_shapes))!r}], and {self._name}.advance gives no "
+                "infos. Return a dict of them as its fourth value."
+            )
         infos = more[0] if more else {}
         if not isinstance(infos, dict) or "log" in infos or "final_obs" in infos:
             raise ConfigError(

@@ -39,7 +39,7 @@ class SimulatorEnvs(DeviceEnvs):
         self.spec = dataclasses.replace(self.spec, finals=True)
         self._flags, self._touched = flags or TorchFlags(), Touched()
         self._masked = MaskedRewards(self._name, _GIVE_FINALS)
-        self._may_mask = False  # Whether a step since the last `watch` had no "final_obs".
+        self._gives_finals = False  # Whether any step has had "final_obs".
         self._pending_reset: list[int] | None = None  # Its seeds, after a restore that had no state.
         self._no_finals: Tensors = {}  # The `final` fields of a step without "final_obs".
 
@@ -84,7 +84,7 @@ class SimulatorEnvs(DeviceEnvs):
         if (log := extras.get("log")) is not None:
             self._reporter.add_log(log, self._device)
         last = extras.get("final_obs")
-        self._may_mask |= last is None
+        self._gives_finals |= last is not None
         finals = self._no_finals if last is None else self._finals(last, truncated & ~terminated)
         return step | finals | self._info_fields(extras, step["first"])
 
@@ -120,9 +120,8 @@ class SimulatorEnvs(DeviceEnvs):
 
     def watch(self, rows: Tensors) -> None:
         """The part of `check` that reads no value. Under CUDA graphs, the next checkpoint judges it."""
-        if self._may_mask:
+        if not self._gives_finals:
             self._masked.watch(rows)
-        self._may_mask = False
 
     def _judge_masked(self) -> None:
         if self._masked.judge():

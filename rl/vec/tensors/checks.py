@@ -70,9 +70,9 @@ class MaskedRewards:
     def __init__(self, env: str, fix: str) -> None:
         self._env, self._fix = env, fix
         self._range: Any = math.inf, -math.inf  # Of the rewards that are learned from.
-        self._masked: Any = 0  # These counts and the sum stay on the rows' device until `judge` reads them.
+        self._masked: Any = 0  # The counts and the example stay on the rows' device until `judge` reads them.
         self._outliers: Any = 0
-        self._outliers_sum: Any = 0
+        self._example: Any = 0.0
 
     def watch(self, rows: Tensors) -> None:
         """Reads no value, so it never waits for a GPU."""
@@ -85,14 +85,15 @@ class MaskedRewards:
         outliers = rewards * (masked & ((rewards < low - margin) | (rewards > high + margin)))
         self._masked += masked.sum()
         self._outliers += outliers.count_nonzero()  # Missing a reward of 0 loses nothing.
-        self._outliers_sum += outliers.sum()
+        largest = outliers.take(outliers.abs().argmax())
+        self._example = largest.where(largest != 0, self._example)
 
     def judge(self) -> bool:
         """Raises if the masked rewards are unlike the others. Returns whether any step was masked."""
         if self._outliers >= _MOST_OUTLIERS:
             raise TrainingError(
-                f"{self._env} pays rewards at its time-outs, {self._outliers_sum / self._outliers:g} on "
-                "average, that no other step comes near. They cannot be learned from without the episode's "
-                f"last observation. {self._fix}"
+                f"{self._env} pays rewards at its time-outs, such as {self._example:g}, that no "
+                "other step comes near. They cannot be learned from without the episode's last observation. "
+                f"{self._fix}"
             )
         return bool(self._masked)
