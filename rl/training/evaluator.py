@@ -97,6 +97,7 @@ class Evaluator:
         seeds = derived_seeds(seed, Role.EVAL_ENV, range(settings.episodes))
         self._memory, self._timeout = SharedMemory(), timeout
         self._beats = self._memory.arrays(_HEARTBEAT)["beats"]
+        self._beats[0] = COMPILING if slow_start else 0
         every = {"eval": make_envs} | {f"eval/{name}": make for name, make in (further or {}).items()}
         shared = replica(policy).eval(), seeds, settings.max_steps, outcome_keys, settings.stochastic
         scorers: Any = {prefix: partial(Scorer, make, *shared) for prefix, make in every.items()}

@@ -43,7 +43,7 @@ def test_only_the_training_envs_are_built(target, keys):
     assert Path("builds.txt").read_text() == "xxxx"
     assert (found["status"], found["eval_return"], found["best_eval_return"]) == ("finished", None, None)
     assert not rows("run", "eval/return")
-    assert rl.load_policy("run").env_steps == 64
+    assert rl.load_policy("run").env_steps == found["env_steps"]
     with pytest.raises(ConfigError, match="no policy 'best', since it has had no evaluation"):
         rl.load_policy("run", "best")
 

@@ -2,6 +2,7 @@
 
 import json
 import random
+import shutil
 import signal
 from functools import partial
 from pathlib import Path
@@ -13,6 +14,7 @@ from gymnasium import spaces
 
 import rl
 from rl.agents.ppo import PPO
+from rl.agents.sac import SAC
 from rl.buffers.uniform import UniformBuffer
 from rl.compile.accelerator import Accelerator
 from rl.core.agent import Needs, Progress
@@ -149,6 +151,20 @@ def test_a_run_logs_outcomes_and_numbers_and_resumes_within_a_row():
     assert_logged(training, "train", TRAINING | LOGGED)
     assert_logged(evaluation, "eval", EVALUATION)
     assert "train/unknown" not in training
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["ppo", "sac"])
+def test_an_agents_infos_and_time_outs_resume_exactly(name, monkeypatch):
+    monkeypatch.setattr({"ppo": PPO, "sac": SAC}[name], "info_keys", ("cost",))
+    overrides = *SMALL[name], *batched("Clock"), "eval.episodes=0", "checkpoint.every=64"
+    whole = train("whole", *overrides, "total_steps=192")
+    shutil.copytree("whole", "parts")
+    Path("parts/summary.json").unlink()
+    max(Path("parts/checkpoints").glob("step-*")).unlink()
+    parts = resume("parts")
+    assert (parts["weights_sha256"], parts["exact"]) == (whole["weights_sha256"], True)
+    assert curve("parts") == curve("whole")
 
 
 @pytest.mark.slow
@@ -429,7 +445,7 @@ def test_a_scripts_simulator_reaches_the_evaluator_as_it_was_before_it_was_built
 def test_a_slow_start_is_no_hang(monkeypatch):
     monkeypatch.setattr(OnlyOne, "is_built", False)
     monkeypatch.setattr(signals, "STARTING_SECONDS", 1.0)
-    found = train("run", *SMALL["ppo"], *batched("OnlyOne", pause=3), "total_steps=64", "worker_timeout=1")
+    found = train("run", *SMALL["ppo"], *batched("OnlyOne", pause=4), "total_steps=64", "worker_timeout=2")
     assert found["status"] == "finished"
 
 

@@ -42,15 +42,15 @@ def build(env: Callable[..., Any] | Seeded, device: torch.device, num_envs: int)
 
 
 def _simulator(name: str, make: Callable[..., Any], device: torch.device, num_envs: int) -> Any:
+    is_first = name not in simulators_built
+    simulators_built.append(name)  # A constructor that fails may have started its engine too.
     try:
-        made = make(num_envs=num_envs, device=device)
+        return make(num_envs=num_envs, device=device)
     except Exception as error:
-        if name not in simulators_built or isinstance(error, ManyfoldError):
+        if is_first or isinstance(error, ManyfoldError):
             raise
         raise ConfigError(
             f"{name} could not be built a second time in this process: {error!r}. If a process can hold only "
             "one, leave eval.process at null, and call rl.fit once in a process. For several runs, use "
             "python train.py -m."
         ) from error
-    simulators_built.append(name)
-    return made
