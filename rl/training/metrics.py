@@ -81,10 +81,10 @@ class MetricTracker:
         if (
             self._is_one_rank
             and not collected.restarts
-            and (steps := quiet_steps(collected.arrays, self._running))
+            and (quiet := quiet_steps(collected.arrays, self._running))
         ):
-            self.env_steps += steps
-            return steps
+            self.env_steps += quiet
+            return quiet
         fields = {name: rows[name] for name in EPISODE_FIELDS if name in rows}
         assert self._running is not None
         reports = collected.reports or Reports({})

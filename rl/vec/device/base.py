@@ -115,7 +115,7 @@ class DeviceEnvs:
             n: f for n, f in without_infos(rows).items() if n.partition(".")[0] not in ("actions", "carry")
         }
         self._checked({name: field[-1] for name, field in without_finals(rows).items()})
-        if not sum(field.sum() for field in rows.values() if field.is_floating_point()).isfinite():  # type: ignore[union-attr]
+        if not sum(field.sum() for field in rows.values() if field.is_floating_point()).isfinite():
             refuse_non_finite(rows, self._steps + 1 - len(rows["first"]))
 
 
