@@ -275,7 +275,7 @@ def test_an_envs_roles_reach_the_stored_spec(monkeypatch):
 def test_unbounded_actions_are_refused_where_they_would_be_squashed(agent, monkeypatch):
     monkeypatch.setattr(Clock, "action_space", spaces.Box(-np.inf, np.inf, (1,)))
     message = refusal(train, "run", f"agent={agent}", *batched("Clock"), "vec.num_envs=2")
-    assert "finite bounds" in message and "give the env's action_space the bounds" in message
+    assert "finite bounds" in message and "Give it bounds" in message
 
 
 def test_rows_keep_their_actions_although_the_simulator_zeroes_them():
