@@ -44,6 +44,10 @@ class EnvSpec:
     critic_keys: tuple[str, ...] | None = None
     log_info: tuple[str, ...] = field(default=(), compare=False)  # Keys that the env adds to `log.info`.
 
+    def __post_init__(self) -> None:
+        # A compiled env step reads these, and cannot be the first to read a cached property.
+        _ = self.layout, self.action_layout, self.state_layout
+
     @classmethod
     def of_team(cls, team: Team, num_envs: int, state_space: Space[Any] | None) -> "EnvSpec":
         """A team without a `state_space` uses its agents' joined observations as the state."""

@@ -17,7 +17,7 @@ from rl.agents.sac import SAC
 from rl.core.errors import ConfigError
 from rl.runs.checkpoints import Checkpoints
 from tests.agents.test_roles import same
-from tests.commands import QUICK, SMALL, merged, refusal, resume, run_here, slow, train
+from tests.commands import QUICK, SMALL, merged, refusal, resume, run_here, slow, summary, sweep, train
 from tests.role_probes import OBSERVATIONS
 
 OWN = ("agent.actor_keys=[own]", "total_steps=120")
@@ -289,3 +289,21 @@ def test_a_subclass_that_feeds_the_critics_the_actors_features_is_refused():
 def test_a_privileged_critic_learns_in_fewer_steps():
     steps = steps_to_learn("privileged", 0, most=30_000)
     assert steps < 30_000 and steps_to_learn("blind", 0, most=2 * int(steps)) == np.inf
+
+
+@pytest.mark.slow
+def test_a_resume_keeps_the_roles_that_the_env_had(monkeypatch):
+    words = (*small("sac"), *BATCHED, "compile=true")
+    wanted = fit(*words, "total_steps=200", env=Declaring).summary["weights_sha256"]
+    folder = fit(*words, env=Declaring).folder
+    monkeypatch.setattr(Declaring, "critic_keys", ("position", "wage"))
+    assert resume(folder, "total_steps=200")["weights_sha256"] == wanted
+
+
+@pytest.mark.slow
+def test_a_report_tells_the_roles_of_a_sweep_apart():
+    sweep("jobs", *small("ppo"), *env(), *OWN, "agent.critic_keys=[own],[own,secret]")
+    run_here("rl.report", "jobs")
+    assert summary("jobs/0")["weights_sha256"] != summary("jobs/1")["weights_sha256"]
+    _, *variants = Path("jobs/report/table.csv").read_text().splitlines()
+    assert sorted("secret" in line for line in variants) == [False, True]
