@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from typing import TYPE_CHECKING, Any
 
 from rl.core.callback import Callback
@@ -15,6 +16,9 @@ if TYPE_CHECKING:  # At run time the functions import these, since env processes
 
 __all__ = ["Callback", "fit", "load_policy"]
 from rl.core.version import __version__ as __version__
+
+# Or JAX takes three quarters of a GPU at its first array, which an env's package may make on import.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 
 def fit(

@@ -15,6 +15,7 @@ from tests.training.test_ranks import finished
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 COMMAND = re.compile(r"python (train|-m rl)|torchrun")
+JAX = re.compile(r"env=(playground|craftax|corridor_jax)")
 FILE = re.compile(r"`(mine/[^`]+)`:\n\n```(?:python|yaml)\n(.*?)```", re.DOTALL)
 TINY = (
     "logger=none",
@@ -87,6 +88,8 @@ def shrunk(words):
 
 @pytest.mark.parametrize(("page", "lines"), list(blocks()))
 def test_the_commands_run(page, lines):
+    if JAX.search(" ".join(lines)) and not find_spec("craftax"):
+        pytest.skip("make test-jax runs these.")
     write_files(page)
     for line in lines:
         if "RUN_DIR" in line and not Path("RUN_DIR").exists():

@@ -1,0 +1,1 @@
+_target_: corridor_jax.JaxCorridor  # Needs the jax extra, and vec=gpu.
