@@ -17,6 +17,7 @@ from rl.nets.normalizers import CLIP, Moments
 from rl.system.distributed import all_reduce_sum
 
 _PIECE = 2**24  # Features that `forward_in_chunks` makes at a time.
+_CPU_SAMPLES = 2**12  # Many more outgrow the caches, and the system must clear new memory for each layer.
 
 
 class Image(NamedTuple):
@@ -113,10 +114,14 @@ def joined(segments: Sequence[Tensor]) -> Tensor:
 
 
 def forward_in_chunks(net: nn.Module, segments: Sequence[Tensor]) -> Tensor:
-    """The network's outputs for a whole round. Images go a few rows at a time, to bound the memory."""
-    if all(segment.is_floating_point() for segment in segments):
+    """The network's outputs for a whole round. A large one goes a few rows at a time, to bound the memory."""
+    first = segments[0]
+    if not all(segment.is_floating_point() for segment in segments):
+        rows = max(_PIECE // sum(segment[0].numel() for segment in segments), 1)
+    elif first.is_cpu and (samples := first.shape[:-1].numel()) > 4 * _CPU_SAMPLES:
+        rows = max(_CPU_SAMPLES * len(first) // samples, 1)
+    else:
         return net(joined(segments))
-    rows = max(_PIECE // sum(segment[0].numel() for segment in segments), 1)
     return torch.cat([net(joined(piece)) for piece in zip(*(s.split(rows) for s in segments), strict=True)])
 
 
