@@ -56,10 +56,10 @@ TASKS = {
     "cartpole": Task(
         robot_tasks.mjlab_cartpole,
         f"env=mjlab env.task={robot_tasks.CARTPOLE} vec=gpu device=cpu",
-        Work(64, "actor", "critic", rollout_steps=32, hidden=(64, 64), normalize=False),
-        rounds=60,
+        Work(256, "actor", "critic", rollout_steps=32, hidden=(64, 64), normalize=False),
+        rounds=50,
         seeds=(1, 2, 3),
-        episodes=16,
+        episodes=256,
         scorings=1,
     ),
 }

@@ -1,7 +1,7 @@
 """Time outside the simulator beside rsl_rl: 4,096 envs x 24 steps, with networks of 512, 256 and 128.
 
 The env costs nothing, and has Go1's sizes. All take turns of one round on one pinned core.
-`python -m benchmarks.robot_speed [--turns N] [KEY=VALUE ...]`
+`python -m benchmarks.robot_speed [--turns N] [--envs N] [KEY=VALUE ...]`
 """
 
 import argparse
@@ -13,13 +13,15 @@ from typing import Any
 import numpy as np
 import torch
 from gymnasium import spaces
+from tensordict import TensorDict
 from torch import Tensor
 
+from benchmarks import rsl_peer
 from benchmarks.common import best, compare, show
 from benchmarks.turns import manyfold, trained_in_turns
 from rl.envs.batched import TorchSimulator
 
-ENVS, SIZES, ACTIONS, EPISODE = 4096, {"state": 48, "privileged_state": 123}, 12, 1000
+SIZES, ACTIONS, EPISODE = {"state": 48, "privileged_state": 123}, 12, 1000
 OURS = (
     "env=pendulum ~env.id ~env.kwargs env._target_=benchmarks.robot_speed.Replayed vec=gpu tuned_vec=none "
     "device=cpu eval.episodes=0"
@@ -49,12 +51,11 @@ class Replayed(TorchSimulator):
 
 
 class ForRslRl:
-    num_envs, num_actions, device, cfg = ENVS, ACTIONS, "cpu", None
+    num_actions, device, cfg = ACTIONS, "cpu", None
 
-    def __init__(self) -> None:
-        from tensordict import TensorDict
-
-        self._env, self._wrap = Replayed(ENVS, "cpu"), partial(TensorDict, batch_size=[ENVS])
+    def __init__(self, num_envs: int) -> None:
+        self.num_envs, self._env = num_envs, Replayed(num_envs, "cpu")
+        self._wrap = partial(TensorDict, batch_size=[num_envs])
 
     def get_observations(self) -> Any:
         return self._wrap(self._env.reset(0))
@@ -64,11 +65,8 @@ class ForRslRl:
         return self._wrap(observations), rewards, timed_out.long(), {"time_outs": timed_out}
 
 
-def peer(compiled: bool, pipe: Any) -> None:
-    from benchmarks import rsl_peer
-
-    work = rsl_peer.Work(ENVS, *SIZES)
-    runner = rsl_peer.runner(ForRslRl(), work, 0, compiled)
+def peer(work: rsl_peer.Work, compiled: bool, pipe: Any) -> None:
+    runner = rsl_peer.runner(ForRslRl(work.num_envs), work, 0, compiled)
     while steps := pipe.recv():
         began = time.perf_counter()
         runner.learn(steps // work.round_steps)
@@ -76,16 +74,16 @@ def peer(compiled: bool, pipe: Any) -> None:
 
 
 def main() -> None:
-    from benchmarks.rsl_peer import Work
-
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--turns", type=int, default=5)
+    parser.add_argument("--envs", type=int, default=4096)
     parser.add_argument("overrides", nargs="*")
-    given, work = parser.parse_args(), Work(ENVS, *SIZES)
+    given = parser.parse_args()
+    work = rsl_peer.Work(given.envs, *SIZES)
     os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
     makers = {
-        "rsl_rl": partial(peer, False),
-        "rsl_rl with torch.compile": partial(peer, True),
+        "rsl_rl": partial(peer, work, False),
+        "rsl_rl with torch.compile": partial(peer, work, True),
         "Manyfold": partial(manyfold, " ".join([OURS, *work.overrides(), *given.overrides])),
     }
     speeds, _ = trained_in_turns(makers, work.round_steps, given.turns)

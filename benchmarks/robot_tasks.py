@@ -1,5 +1,7 @@
 """Robot tasks behind rsl_rl's `VecEnv` interface, for its training and for scoring both sides' policies."""
 
+import contextlib
+import io
 from typing import Any
 
 import numpy as np
@@ -50,4 +52,5 @@ def mjlab_cartpole(num_envs: int, seed: int) -> Any:
 
     config = load_env_cfg(CARTPOLE)
     config.scene.num_envs, config.seed = num_envs, seed
-    return RslRlVecEnvWrapper(ManagerBasedRlEnv(config, "cpu"))
+    with contextlib.redirect_stdout(io.StringIO()):
+        return RslRlVecEnvWrapper(ManagerBasedRlEnv(config, "cpu"))
