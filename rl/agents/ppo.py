@@ -38,7 +38,7 @@ from rl.core.spec import EnvSpec
 from rl.nets.mlp import Net
 from rl.nets.preprocessor import Preprocessor
 from rl.ops import losses
-from rl.ops.schedules import ADAPTIVE, AdaptiveRate, Schedule
+from rl.ops.schedules import ADAPTIVE, WITH_ADAPTIVE, AdaptiveRate, Schedule
 
 
 class PPO(EpochAgent):
@@ -108,6 +108,7 @@ class PPO(EpochAgent):
             state = Preprocessor(spec, normalize_observations, state=True, center_images=center_images)
         self.critic = Critic(spec, critic_net or net, self.policy.encoder, state, memory, normalize_values)
         self.advantages = Advantages(spec, gamma, gae_lambda, normalize_rewards, length)
+        checks.one_of("learning_rate_schedule", learning_rate_schedule, WITH_ADAPTIVE)
         self._adaptive = learning_rate_schedule == ADAPTIVE
         schedule = "constant" if self._adaptive else learning_rate_schedule
         self.optimizer = Optimizer.of(
@@ -128,6 +129,8 @@ class PPO(EpochAgent):
         batch, metrics = self.advantages(buffer.rollout, self.policy, self.critic)
         # For each epoch and minibatch, an optimiser step on `self.loss(minibatch)`.
         means, count = self.learn_epochs(batch)
+        if not progress.before:
+            _refuse_idle_rate(self.optimizer.learning_rate)
         return {
             **means,
             **metrics,
@@ -227,6 +230,15 @@ def _refuse_unknown_kl(policy: StochasticPolicy, rows: Tensors) -> None:
                 "not give. Choose another schedule, or put your distribution in a head that has "
                 "`distribution` and `kl`, and keep the policy's `log_prob_and_entropy` and `annotations`."
             )
+
+
+def _refuse_idle_rate(rate: Schedule) -> None:
+    """A subclass may take its steps itself. This waits for the device, so only the first round calls it."""
+    if isinstance(rate, AdaptiveRate) and not rate.has_followed:
+        raise ConfigError(
+            "agent.learning_rate_schedule=adaptive acts in PPO.update, which your agent does not call. Call "
+            "self.optimizer.learning_rate.follow(kl, self.desired_kl) before each step, or choose another."
+        )
 
 
 def _checked_length(sequence_length: int, rollout_steps: int, minibatch_size: int) -> int:

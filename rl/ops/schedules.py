@@ -17,6 +17,7 @@ _SHAPES = {
     "cosine": lambda done: 0.5 * (1.0 + math.cos(math.pi * done)),
 }
 ADAPTIVE = "adaptive"
+WITH_ADAPTIVE = (*_SHAPES, ADAPTIVE)
 
 
 class Schedule(nn.Module):
@@ -80,10 +81,12 @@ class AdaptiveRate(Schedule):
 
     LEAST, MOST, FACTOR = 1e-5, 1e-2, 1.5
     _shown = False
+    has_followed: Tensor
 
     def __init__(self, start: float) -> None:
         super().__init__("learning_rate", self._checked_level("learning_rate", start), ADAPTIVE)
         self.register_buffer("value", self.value, persistent=True)
+        self.register_buffer("has_followed", torch.tensor(False), persistent=False)
 
     @staticmethod
     def _checked_level(name: str, level: Any) -> float:
@@ -117,6 +120,7 @@ class AdaptiveRate(Schedule):
     def follow(self, kl: Tensor, desired: float) -> None:
         """Lowers the rate if `kl` is over twice the desired one, and raises it if under half."""
         rate = self.value
+        self.has_followed.fill_(True)
         # Before a round's first step the KL may be 0 but for rounding, which says nothing about the rate.
         raised = (rate * self.FACTOR).where((kl < desired / 2) & (kl > 1e-10), rate)
         rate.copy_((rate / self.FACTOR).where(kl > 2 * desired, raised).clamp(self.LEAST, self.MOST))

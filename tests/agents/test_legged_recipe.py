@@ -14,6 +14,7 @@ from rl.agents.on_policy import StochasticPolicy
 from rl.agents.ppo import PPO
 from rl.core.errors import ConfigError
 from rl.nets.actions import NEVER, GaussianHead, stochastic_head
+from rl.nets.preprocessor import forward_in_chunks
 from rl.ops.schedules import AdaptiveRate
 from tests.agents.test_updates import LINEAR, ONE_TORQUE, TWO_ACTIONS, fill, near, on_policy_metrics
 from tests.commands import SMALL, curve, refusal, resume, rows, slow, summary, team_probe, train
@@ -133,6 +134,7 @@ def test_assignments_act_or_raise():
     [
         (("agent.desired_kl=0.01",), "has no effect without agent.learning_rate_schedule=adaptive"),
         (("agent=sac", ADAPTIVE), "only the learning rate of PPO"),
+        slow((ADAPTIVE[:-1],), "Did you mean adaptive?"),
         slow(("agent=a2c", ADAPTIVE), "only the learning rate of PPO"),
         slow(("agent=pqn", "env=cartpole", ADAPTIVE), "only the learning rate of PPO"),
         slow(("agent.clip_range_schedule=adaptive",), "only the learning rate of PPO"),
@@ -160,6 +162,21 @@ def test_a_distribution_of_ones_own_is_not_given_the_inherited_kl():
         (trial.agent.policy.head if kind is Wider else trial.agent.policy).__class__ = kind
         with pytest.raises(ConfigError, match=f"exact KL, which {kind.__name__}"):
             trial.run(1)
+
+
+def test_an_update_of_ones_own_cannot_leave_the_rate_as_it_is():
+    trial = Trial(AGENTS["ppo"], Clock, learning_rate_schedule="adaptive")
+    agent = trial.agent
+    vars(agent)["update"] = lambda batch: {"grad_norm": agent.optimizer.minimize(agent.loss(batch)[0])}
+    with pytest.raises(ConfigError, match="which your agent does not call"):
+        trial.run(1)
+
+
+@pytest.mark.parametrize(("envs", "most"), [(1000, 4000), (5000, 5000), (100, 2500)])
+def test_a_large_round_goes_through_a_network_in_chunks(envs, most):
+    rows, sizes = torch.arange(25.0 * envs * 2).view(25, envs, 1, 2), []
+    outputs = forward_in_chunks(lambda x: sizes.append(x.shape[:-1].numel()) or x.sum(-1), [rows, rows])
+    assert outputs.equal(2 * rows.sum(-1)) and max(sizes) == most
 
 
 def seen_by_the_loss(agent, **fields):
