@@ -82,6 +82,7 @@ class Step:
         key = accelerator.key(self._name)
         self._resumed = key in accelerator.histories
         self._history = accelerator.histories.setdefault(key, {"numbers": {}, "retraces": 0, "eager": None})
+        self._was_compiled = bool(self._history["numbers"])  # Before a resume, and not yet since.
         self._graphs: dict[tuple[Any, ...], list[Graph]] = {}
         self._sequences: dict[tuple[Graph, ...], Callable[[], list[list[Tensor]]]] = {}
         accelerator.steps.append(self)
@@ -136,6 +137,8 @@ class Step:
                 raise Untraceable("its arguments are too large to be worth a copy")
             return self._new_graph(key, (args, kwargs), change)
         except Untraceable as reason:
+            if self._was_compiled:
+                self._accelerator.inexact.append(f"{self._name} was compiled, and now is not: {reason}")
             self._go_eager(str(reason))
             return None
 
@@ -159,6 +162,7 @@ class Step:
             history["retraces"] -= counts
             self._drop_graphs()
         self._graphs.setdefault(signature, []).append(graph)
+        self._was_compiled = False
         return graph
 
     def _traced(self, arguments: Any) -> "Graph":

@@ -48,7 +48,7 @@ def refuse_others_settings(target: Any, runtime: Any, overrides: Sequence[str]) 
     if not parents or any(choice in names for names in parents.values()):
         return
     if any(Path(source.path, "agent", f"{choice}.yaml").exists() for source in shipped):
-        theirs = located(_composed([*overrides, f"agent={choice}"], "agent").agent["_target_"], "agent")
+        theirs: Any = located(_composed([*overrides, f"agent={choice}"], "agent").agent["_target_"], "agent")
         if not issubclass(theirs, tuple(parents)):  # A copy of vdn.py is a DQN, and takes agent=vdn.
             raise ConfigError(
                 f"{unwrapped(kind).__name__} is a kind of {next(iter(parents)).__name__}, but agent={choice} "

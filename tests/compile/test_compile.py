@@ -1,4 +1,5 @@
 import contextlib
+import random
 from functools import partial
 
 import pytest
@@ -195,3 +196,17 @@ def test_no_batched_env_makes_a_tensor_of_a_python_number(rules):
         rules.observe(rules.advance(rules.start(uniforms), actions, uniforms)[0])
     names = {event.name for event in profile.events()}
     assert "aten::add" in names and "aten::lift_fresh" not in names
+
+
+@pytest.mark.parametrize("draws", [False, True])
+def test_a_step_that_turns_eager_at_a_resume_makes_it_inexact(trace_only, draws):
+    settings = {"scale": 2.0, "draws": False}
+
+    def step(values):
+        return values * settings["scale"] + (random.random() if settings["draws"] else 0.0)
+
+    before, after = Accelerator(compiles=True), Accelerator(compiles=True)
+    before(step)(torch.ones(2))
+    after.histories, settings["draws"] = before.histories, draws
+    after(step)(torch.ones(2))
+    assert ["was compiled, and now is not" in reason for reason in after.inexact] == [True] * draws
