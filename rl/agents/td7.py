@@ -26,22 +26,12 @@ from rl.core.checks import Count, Flag, NotNegative, Positive, Share, Whole, che
 from rl.core.roles import Keys, with_agents_roles
 from rl.core.rows import Tensors, Transitions
 from rl.core.spec import EnvSpec
-from rl.nets.embeddings import BesideEmbeddings, Embeddings
+from rl.nets.embeddings import BesideEmbeddings, CriticsEmbeddings, Embeddings
 from rl.nets.mlp import Net
 from rl.nets.normalizers import Range
 from rl.nets.preprocessor import critics_encoder
 from rl.nets.target import Target
 from rl.ops.losses import huber
-
-
-class CriticsEmbeddings(nn.Module):
-    """The critics' own embeddings, with the copies that are one and two periods old."""
-
-    def __init__(self, net: Net, features: int, actions: int, size: int) -> None:
-        super().__init__()
-        self.live = Embeddings(net, features, actions, size)
-        self.fixed = Target(self.live)
-        self.target = Target(self.fixed.net)
 
 
 class TD7(ActorCritic):

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from rl.nets.mlp import MLP, Net
+from rl.nets.target import Target
 
 
 def average_l1_norm(values: Tensor) -> Tensor:
@@ -33,3 +34,13 @@ class BesideEmbeddings(nn.Module):
 
     def forward(self, inputs: Tensor, *embeddings: Tensor) -> Tensor:
         return self.net(torch.cat([average_l1_norm(self.projection(inputs)), *embeddings], -1))
+
+
+class CriticsEmbeddings(nn.Module):
+    """The critics' own embeddings, with the copies that are one and two periods old."""
+
+    def __init__(self, net: Net, features: int, actions: int, size: int) -> None:
+        super().__init__()
+        self.live = Embeddings(net, features, actions, size)
+        self.fixed = Target(self.live)
+        self.target = Target(self.fixed.net)
