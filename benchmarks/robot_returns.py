@@ -86,11 +86,10 @@ def train_manyfold(task: Task, seed: int) -> Trained:
     """EnvPool spends a row on each reset, so a round may hold fewer steps. We never get more steps in all."""
     steps = task.rounds * task.work.round_steps
     overrides = [*task.ours.split(), *task.work.overrides(), f"seed={seed}", "log.every=1"]
-    overrides += [f"total_steps={steps - task.work.round_steps + 1}", "eval.every=0", "eval.episodes=1"]
-    overrides += ["eval.max_steps=1", f"checkpoint.every={steps // task.scorings}"]
+    overrides += [f"total_steps={steps - task.work.round_steps + 1}", "eval.episodes=0"]
+    overrides += [f"checkpoint.every={steps // task.scorings}", f"checkpoint.keep={task.scorings}"]
     with tempfile.TemporaryDirectory() as folder:
-        run = command(folder, *overrides, f"checkpoint.keep={task.scorings}")
-        subprocess.run(run, check=True, stdout=subprocess.DEVNULL)
+        subprocess.run(command(folder, *overrides), check=True, stdout=subprocess.DEVNULL)
         policies = [rl.load_policy(folder, step) for step in Checkpoints(Path(folder)).steps()[::-1]]
         rows = map(json.loads, Path(folder, "metrics.jsonl").read_text().splitlines())
         rows = [row for row in rows if "learn/updates" in row]
