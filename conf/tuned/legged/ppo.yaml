@@ -5,6 +5,7 @@ total_steps: 150_000_000  # About 1,500 rounds of 4,096 envs.
 net:
   hidden: [512, 256, 128]
   activation: elu
+  output_gain: null  # Weights start as in nn.Linear, and not orthogonal.
 optimizer:
   eps: 1e-8
 agent:
