@@ -46,7 +46,9 @@ def test_isaac_lab_gives_last_observations_and_logs_only_at_their_own_step(stand
         observations, _, terminated, truncated, infos = env.step(torch.ones(3, 1))
         assert not terminated.any() and truncated.tolist() == [clock == 4] * 3
         if clock == 4:
-            assert torch.allclose(infos["final_obs"]["policy"], start + 4) and observations["policy"].max() < 1
+            assert (
+                torch.allclose(infos["final_obs"]["policy"], start + 4) and observations["policy"].max() < 1
+            )
             assert infos["log"] == {"Episode/steps": 4, "Resets": 3}
         else:
             assert "final_obs" not in infos and not infos["log"]

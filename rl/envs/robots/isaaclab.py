@@ -1,8 +1,12 @@
 """Isaac Lab's tasks, manager-based and direct."""
 
 import contextlib
+import copy
+import functools
 import signal
+from collections import deque
 from collections.abc import Mapping, Sequence
+from dataclasses import is_dataclass
 from typing import Any
 
 import gymnasium
@@ -11,7 +15,7 @@ from torch import Tensor
 
 from rl.core.errors import ArgumentError, ConfigError, needs_extra
 from rl.envs.robots.lab import LabTask, configured
-from rl.envs.robots.steps import copied
+from rl.envs.robots.observations import copied
 from rl.envs.robots.tasks import find_task
 from rl.system.signals import stop_signals
 
@@ -21,9 +25,11 @@ _launched = contextlib.ExitStack()
 
 
 class IsaacLab(LabTask):
-    """`presets` are Isaac Lab's own, such as the name of a physics backend."""
+    """`presets` are Isaac Lab's own, such as the name of a physics backend.
 
-    one_per_process = True
+    Its `compute_final_obs` stays off. That shows a history or a delay as it was a step earlier, and advances
+    every sub-env's filters and frame stacks twice. This class computes the last observations itself.
+    """
 
     def __init__(
         self,
@@ -59,29 +65,75 @@ class IsaacLab(LabTask):
             raise ArgumentError(f"presets do not suit {name}. {error}") from None
         if hasattr(config, "possible_agents"):
             raise ArgumentError(f"task {name} has several agents. Choose a task with one.")
-        config.compute_final_obs = True
         config = configured(config, cfg, num_envs)
+        config.compute_final_obs = False
         config.sim.device = "cpu" if device.type == "cpu" else f"cuda:{device.index or 0}"
         _launch(app, config)
         env: Any = gymnasium.make(name, cfg=config).unwrapped
         if not isinstance(env.single_action_space, gymnasium.spaces.Box):
             env.close()
             raise ArgumentError(f"task {name} has {env.single_action_space} actions. Choose one with a Box.")
-        env.extras = _Extras(env.extras)
         self._adopt(env, runner)
 
-    def _step(self, actions: Tensor) -> tuple[Any, Tensor, Tensor, Tensor, Mapping[str, Any]]:
-        # The env writes these only when an episode ends, and they would stay until the next one does.
-        self._env.extras.pop("final_obs", None)
-        self._env.extras["log"] = {}
-        return self._env.step(actions)
+    def _step(self, actions: Tensor) -> tuple[Any, Tensor, Tensor, Tensor, dict[str, Any]]:
+        env, last = self._env, {}
+        reset = env._reset_idx
+
+        def observe_and_reset(indices: Any) -> None:
+            if not last:  # A viewer's reset button makes a second call.
+                last["final_obs"] = _peek(env)
+            reset(indices)
+
+        env.extras["log"] = {}  # The env writes it when an episode ends, and it would stay until the next.
+        env._reset_idx = observe_and_reset
+        try:
+            observations, rewards, terminated, truncated, extras = env.step(actions)
+        finally:
+            env._reset_idx = reset
+        return observations, rewards, terminated, truncated, extras | last
 
 
-class _Extras(dict[str, Any]):
-    """Copies the last observations. A direct task may return tensors that its reset then writes into."""
+def _peek(env: Any) -> Any:
+    """The observations that the step would return if it reset nothing. It changes no history or filter."""
+    manager = getattr(env, "observation_manager", None)  # A direct task has none.
+    owner = env if manager is None else manager
+    attributes = vars(owner)
+    owner.__dict__ = _scratch(attributes, {})
+    try:
+        return copied(
+            env._compute_observations() if manager is None else manager.compute(update_history=True)
+        )
+    finally:
+        owner.__dict__ = attributes
 
-    def __setitem__(self, key: str, value: Any) -> None:
-        super().__setitem__(key, copied(value) if key == "final_obs" else value)
+
+def _scratch(value: Any, done: dict[int, Any]) -> Any:
+    """A copy of the tensors, buffers, filters and terms in `value`. The scene and the rest are shared."""
+    if id(value) in done:
+        return done[id(value)]
+    kind, made = type(value), value
+    if isinstance(value, Tensor):
+        made = value.clone()
+    elif kind is dict:
+        made = {key: _scratch(item, done) for key, item in value.items()}
+    elif kind in (list, deque):
+        made = copy.copy(value)
+        for index, item in enumerate(value):
+            made[index] = _scratch(item, done)
+    elif _holds_history(kind):
+        made = done[id(value)] = copy.copy(value)
+        made.__dict__ = _scratch(vars(value), done)
+    done[id(value)] = made
+    return made
+
+
+@functools.cache
+def _holds_history(kind: type) -> bool:
+    """Whether it is one of Isaac Lab's buffers, filters or terms, or the config that holds a term."""
+    is_part = any(
+        base.__module__.startswith(("isaaclab.utils", "isaaclab.managers")) for base in kind.__mro__
+    )
+    return is_part and (hasattr(kind, "reset") or is_dataclass(kind)) and not hasattr(kind, "__del__")
 
 
 def _tasks() -> list[str]:

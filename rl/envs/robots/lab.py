@@ -11,11 +11,17 @@ from torch import Tensor
 from rl.core import checks
 from rl.core.errors import ArgumentError
 from rl.envs.batched import TorchSimulator
-from rl.envs.robots.steps import infos_among, space_of
+from rl.envs.robots.observations import space_of
 from rl.envs.robots.tasks import changed
 
 _SEEDS = 2**31  # Warp takes a signed 32-bit seed.
-_SET_BY = {"scene.num_envs": "vec.num_envs", "seed": "seed", "sim.device": "device"}
+_NOT_THE_USERS = {
+    "scene.num_envs": "is given by vec.num_envs. Set that instead.",
+    "seed": "is given by seed. Set that instead.",
+    "sim.device": "is given by device. Set that instead.",
+    "auto_reset": "would change nothing: Manyfold resets the envs. Leave it out.",
+    "compute_final_obs": "would change nothing: Manyfold computes the last observations. Leave it out.",
+}
 
 
 class LabTask(TorchSimulator):
@@ -48,12 +54,9 @@ class LabTask(TorchSimulator):
 
     def reset(self, seed: int) -> Any:
         """Also sets the curriculum back, so that every evaluation plays the same episodes."""
-        self._env.common_step_counter = self._curriculum["step"]
+        self.load_state_dict(self._curriculum)
         if (terrain := self._terrain) is None:
             return self._env.reset(seed=seed % _SEEDS)[0]
-        terrain.terrain_levels[:] = self._curriculum["levels"]
-        terrain.terrain_types[:] = self._curriculum["types"]
-        terrain.env_origins[:] = terrain.terrain_origins[terrain.terrain_levels, terrain.terrain_types]
         # The curriculum would judge each robot by where it happens to stand, as if an episode had ended.
         terrain.update_env_origins = lambda *_, **__: None
         try:
@@ -70,14 +73,10 @@ class LabTask(TorchSimulator):
         observations, rewards, terminated, truncated, extras = self._step(actions)
         if self._env.cfg.is_finite_horizon:  # The time limit is part of the task, so nothing follows it.
             terminated, truncated = terminated | truncated, torch.zeros_like(truncated)
-        infos = infos_among(extras, len(rewards))
-        infos["log"] = {name: _mean(value) for name, value in extras.get("log", {}).items()}
-        if "final_obs" in extras:
-            infos["final_obs"] = extras["final_obs"]
-        return observations, rewards, terminated, truncated, infos
+        return observations, rewards, terminated, truncated, extras
 
-    def _step(self, actions: Tensor) -> tuple[Any, Tensor, Tensor, Tensor, Mapping[str, Any]]:
-        """The env's step, with its resets. `final_obs` and `log` among the extras are this step's."""
+    def _step(self, actions: Tensor) -> tuple[Any, Tensor, Tensor, Tensor, dict[str, Any]]:
+        """The env's step, with its resets. "final_obs" and "log" in the dict are this step's."""
         raise NotImplementedError
 
     def state_dict(self) -> dict[str, Any]:
@@ -87,8 +86,10 @@ class LabTask(TorchSimulator):
         return state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """It takes effect at the next `reset`."""
-        self._curriculum = state
+        self._curriculum, self._env.common_step_counter = state, state["step"]
+        if (terrain := self._terrain) is not None:
+            terrain.terrain_levels[:], terrain.terrain_types[:] = state["levels"], state["types"]
+            terrain.env_origins[:] = terrain.terrain_origins[terrain.terrain_levels, terrain.terrain_types]
 
     def close(self) -> None:
         self._env.close()
@@ -98,10 +99,10 @@ def configured(config: Any, changes: Mapping[str, Any] | None, num_envs: int) ->
     """The task's config with the changes of `env.cfg`, and the run's size and seed."""
     if not isinstance(changes := {} if changes is None else changes, Mapping):
         raise ArgumentError("cfg is a section. Set its keys, as in +env.cfg.episode_length_s=10.")
-    for path, instead in _SET_BY.items():
+    for path, why in _NOT_THE_USERS.items():
         section, _, name = path.rpartition(".")
         if isinstance(given := changes.get(section) if section else changes, Mapping) and name in given:
-            raise ArgumentError(f"cfg.{path} is given by {instead}. Set that instead.")
+            raise ArgumentError(f"cfg.{path} {why}")
     config = changed(config, changes, "cfg")
     # The constructor draws terrain and physical parameters. The run has seeded NumPy's stream for it.
     config.scene.num_envs, config.seed = num_envs, int(np.random.randint(_SEEDS))
@@ -115,7 +116,3 @@ def _roles(stated: Any, groups: Mapping[str, Any]) -> tuple[list[str] | None, li
     actor = list(stated.get("actor") or stated.get("policy") or named)
     critic = list(stated.get("critic") or (["critic"] if "critic" in groups else actor))
     return actor or None, critic or None
-
-
-def _mean(value: Any) -> Any:
-    return value.float().mean() if isinstance(value, Tensor) and value.ndim else value

@@ -11,7 +11,7 @@ from torch import Tensor
 from rl.core import checks
 from rl.core.errors import ArgumentError, ConfigError, needs_extra, unsuited_kwargs
 from rl.envs.batched import TorchSimulator
-from rl.envs.robots.steps import infos_among, space_of
+from rl.envs.robots.observations import space_of
 from rl.envs.robots.tasks import find_task
 
 _SEEDS = 2**31  # ManiSkill's own range.
@@ -19,7 +19,7 @@ _SET_BY = {"num_envs": "vec.num_envs", "sim_backend": "device"}
 
 
 class ManiSkill(TorchSimulator):
-    """`kwargs` go to the task. With `ignore_terminations`, an episode goes on after a success or a failure."""
+    """`kwargs` go to the task. With `ignore_terminations`, episodes go on after a success or a failure."""
 
     def __init__(
         self,
@@ -45,12 +45,15 @@ class ManiSkill(TorchSimulator):
         else:
             gpu = device.index or 0
             backends = {"sim_backend": f"physx_cuda:{gpu}", "render_backend": f"sapien_cuda:{gpu}"}
-        with unsuited_kwargs(name):
-            env = gymnasium.make(name, num_envs=num_envs, **backends | kwargs)
-        self._task: Any = env.unwrapped
+        try:
+            with unsuited_kwargs(name):
+                env: Any = gymnasium.make(name, num_envs=num_envs, **backends | kwargs)
+        except (EOFError, SystemExit):  # It has asked whether to download, and got no answer, or a no.
+            raise ConfigError(
+                f"{name} needs assets. Get them with: python -m mani_skill.utils.download_asset {name}"
+            ) from None
         # Such a task builds a new scene at a reset, and can do so only for all of its envs at once.
-        self._ends_together = bool(self._task.reconfiguration_freq) and num_envs > 1
-        if self._ends_together and not ignore:
+        if env.unwrapped.reconfiguration_freq and num_envs > 1 and not ignore:
             env.close()
             raise ConfigError(
                 f"{name} rebuilds its scene at resets, so its episodes must all end together. "
@@ -63,18 +66,10 @@ class ManiSkill(TorchSimulator):
     def reset(self, seed: int) -> Any:
         return self._env.reset(seed=seed % _SEEDS)[0]
 
-    def stagger(self) -> None:
-        if self._ends_together:
-            raise ConfigError(
-                "This task rebuilds its scene at resets, so its episodes must all end together. "
-                "Set +env.kwargs.reconfiguration_freq=0, or vec.stagger=false."
-            )
-        self._task.elapsed_steps.random_(self.max_episode_steps or 1)
-
     def step(self, actions: Tensor) -> tuple[Any, Tensor, Tensor, Tensor, dict[str, Any]]:
         observations, rewards, terminated, truncated, given = self._env.step(actions)
         # If any episode has ended, `given` describes the reset, and `final_info` the step of every env.
-        infos = infos_among(given.get("final_info", given), len(rewards))
+        infos = dict(given.get("final_info", given))
         if "final_observation" in given:
             infos["final_obs"] = given["final_observation"]
         return observations, rewards, terminated, truncated, infos

@@ -3,23 +3,25 @@
 import contextlib
 import io
 import logging
-import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from importlib import metadata
+from pathlib import Path
 from typing import Any
 
 import torch
 from packaging.requirements import Requirement
 from torch import Tensor
 
-from rl.core.errors import ArgumentError, ConfigError, needs_extra
+from rl.core.errors import ConfigError, needs_extra
 from rl.envs.robots.lab import LabTask, configured
-from rl.envs.robots.steps import copied
+from rl.envs.robots.observations import chosen, copied
 from rl.envs.robots.tasks import find_task
 
 log = logging.getLogger(__name__)
 
-_OLDEST = Requirement("mjlab>=1.6.1")  # Its partial reset leaves the other envs' histories and commands alone.
+_OLDEST = Requirement(
+    "mjlab>=1.6.1"
+)  # Its partial reset leaves the other envs' histories and commands alone.
 _PHYSICS = ("mujoco", "mujoco-warp", "warp-lang")
 
 
@@ -37,15 +39,20 @@ class Mjlab(LabTask):
         curriculum_step: int = 0,
     ) -> None:
         super().__init__(clip_actions, action_bound, curriculum_step)
-        os.environ.setdefault("MJLAB_WARP_QUIET", "1")  # Or Warp prints a line for each of its kernels.
         with needs_extra("env=mjlab", "mjlab"):
             _refuse_clashes()
+            import warp
             from mjlab.envs import ManagerBasedRlEnv
             from mjlab.tasks import registry
+        warp.config.log_level = warp.LOG_WARNING  # Or it prints a line for each of its kernels.
         name = find_task(task, registry.list_tasks)
         config = configured(registry.load_env_cfg(name), cfg, num_envs)
-        if cfg and "auto_reset" in cfg:
-            raise ArgumentError("cfg.auto_reset would change nothing: Manyfold resets the envs. Leave it out.")
+        for command, term in config.commands.items():
+            if (motion := getattr(term, "motion_file", None)) is not None and not Path(motion).is_file():
+                raise ConfigError(
+                    f"{name} tracks a motion, and there is no file {motion!r}. "
+                    f"Give its .npz file as +env.cfg.commands.{command}.motion_file=PATH."
+                )
         config.auto_reset = False
         log.info("Building %s. The first time, Warp takes a minute or more to compile it.", name)
         with _quiet():
@@ -55,21 +62,44 @@ class Mjlab(LabTask):
         with _quiet():
             return super().reset(seed)
 
-    def _step(self, actions: Tensor) -> tuple[Any, Tensor, Tensor, Tensor, Mapping[str, Any]]:
-        env = self._env
+    def _step(self, actions: Tensor) -> tuple[Any, Tensor, Tensor, Tensor, dict[str, Any]]:
+        env, before = self._env, self._env.obs_buf
         observations, rewards, terminated, truncated, extras = env.step(actions)
         ended, extras = terminated | truncated, dict(extras)
         # mjlab's step has just waited for the device to find these same indices.
         if len(indices := ended.nonzero()[:, 0]):
-            extras["final_obs"] = copied(observations)
-            commands = map(env.command_manager.get_term, env.command_manager.active_terms)
-            metrics = [(command.metrics, copied(command.metrics)) for command in commands]
-            observations, of_reset = env.reset(env_ids=indices)
+            extras["final_obs"] = last = copied(observations)
+            env.obs_buf = before  # What a recorder expects to find.
+            env.recorder_manager.record_pre_reset(indices)
+            with _only_for(ended, _running_state(env)):
+                first, of_reset = env.reset(env_ids=indices)
+            env.obs_buf = observations = chosen(ended, first, last)
             extras["log"] = extras["log"] | of_reset["log"]
-            # A reset adds to the commands' metrics in every env, which would count this step twice.
-            for now, before in metrics:
-                now.update({name: now[name].where(ended, value) for name, value in before.items()})
         return observations, rewards, terminated, truncated, extras
+
+
+def _running_state(env: Any) -> list[dict[str, Any]]:
+    """What a reset advances in every sub-env: the commands' metrics, and observation terms with a state."""
+    commands, groups = env.command_manager, env.observation_manager
+    terms = [
+        groups.get_term_cfg(group, n).func for group, names in groups.active_terms.items() for n in names
+    ]
+    metrics = [commands.get_term(name).metrics for name in commands.active_terms]
+    return metrics + [vars(term) for term in terms if hasattr(term, "reset")]
+
+
+@contextlib.contextmanager
+def _only_for(ended: Tensor, states: list[dict[str, Any]]) -> Iterator[None]:
+    """Afterwards, the tensors in `states` hold what they did before for every sub-env that has not ended."""
+    kept = [
+        (state, name, value.clone())
+        for state in states
+        for name, value in state.items()
+        if isinstance(value, Tensor) and value.shape[:1] == ended.shape and value.is_contiguous()
+    ]
+    yield
+    for state, name, value in kept:
+        state[name].copy_(chosen(ended, state[name], value))
 
 
 def _quiet() -> contextlib.AbstractContextManager[Any]:

@@ -2,7 +2,8 @@
 
 import copy
 import importlib
-from collections.abc import Callable, Collection, Mapping
+import inspect
+from collections.abc import Callable, Collection, Iterable, Mapping
 from numbers import Real
 from typing import Any
 
@@ -25,10 +26,11 @@ def find_task(task: str, registered: Callable[[], Collection[str]]) -> str:
     return name
 
 
-def changed(config: Any, changes: Any, key: str) -> Any:
+def changed(config: Any, changes: Any, key: str, function: Any = None) -> Any:
     """A task's config with nested `changes`. `key` is their place in our config, for errors.
 
-    What changes is copied first, because tasks share terms between groups of observations.
+    What changes is copied first, because tasks share terms between groups of observations. `function` is a
+    term's, if `config` is its `params`, which may lack the arguments that have defaults.
     """
     if not isinstance(changes, Mapping):
         return _value(config, changes, key)
@@ -41,22 +43,39 @@ def changed(config: Any, changes: Any, key: str) -> Any:
         raise ArgumentError(f"{key} is {config!r}, and has no keys.")
     config = copy.copy(config)
     entries = config if isinstance(config, dict) else vars(config)
-    for name, change in changes.items():
-        name = str(name)
-        # A term's `params` lack the arguments that its function has defaults for.
-        if name not in entries and not key.endswith(".params"):
-            raise ArgumentError(f"{key}.{name} is no key of the task's config. {suggestion(name, entries)}")
-        entries[name] = changed(entries.get(name), change, f"{key}.{name}")
+    known = {*entries, *_arguments(function, changes)}
+    for name, change in ((str(name), change) for name, change in changes.items()):
+        if name not in known:
+            raise ArgumentError(f"{key}.{name} is no key of the task's config. {suggestion(name, known)}")
+        inner = entries.get("func") if name == "params" else None
+        entries[name] = changed(entries.get(name), change, f"{key}.{name}", inner)
     return config
+
+
+def _arguments(function: Any, given: Iterable[str]) -> Iterable[str]:
+    if function is None:
+        return ()
+    if isinstance(function, str):  # Isaac Lab imports it after the launch, and checks the names then.
+        return given
+    parameters = inspect.signature(function.__call__ if inspect.isclass(function) else function).parameters
+    return given if any(p.kind is p.VAR_KEYWORD for p in parameters.values()) else parameters
 
 
 def _value(old: Any, new: Any, key: str) -> Any:
     if old is None or new is None:  # None removes a term.
         return new
+    by_joint = isinstance(old, dict) and old and all(isinstance(each, Real) for each in old.values())
+    if by_joint and isinstance(new, Real) and key.endswith((".scale", ".offset")):  # One number for all.
+        return new
     if _is_section(old):
         names = ", ".join(map(str, old if isinstance(old, dict) else vars(old)))
         raise ArgumentError(f"{key} is a section, and cannot be {new!r}. Set one of its keys: {names}.")
-    if callable(old) or (isinstance(old, Real) and isinstance(new, str)):
+    is_range = isinstance(old, (list, tuple))
+    if (
+        callable(old)
+        or (isinstance(old, Real) and isinstance(new, str))
+        or (is_range and isinstance(new, Real))
+    ):
         raise ArgumentError(f"{key} is {old!r}, and cannot be {new!r}.")
     return tuple(new) if isinstance(old, tuple) and isinstance(new, list) else new
 

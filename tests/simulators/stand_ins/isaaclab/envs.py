@@ -3,6 +3,7 @@
 import gymnasium
 import numpy as np
 import torch
+
 from isaaclab import app
 
 assert app.launches, "The envs' modules need a launched app."
@@ -47,7 +48,10 @@ class ManagerBasedRLEnv(gymnasium.Env):
     def _reset_idx(self, env_ids):
         if self.scene.terrain:
             self.scene.terrain.update_env_origins(env_ids, 1, 0)
-        self.extras["log"] = {"Episode/steps": self.episode_length_buf[env_ids].float(), "Resets": len(env_ids)}
+        self.extras["log"] = {
+            "Episode/steps": self.episode_length_buf[env_ids].float(),
+            "Resets": len(env_ids),
+        }
         self.position[env_ids], self.episode_length_buf[env_ids] = torch.rand(len(env_ids), 1), 0
 
     def _observe(self):

@@ -7,7 +7,9 @@ class Reach(gymnasium.Env):
 
     limit = 4
 
-    def __init__(self, num_envs=1, obs_mode="state", reconfiguration_freq=0, sim_backend="auto", render_backend="gpu"):
+    def __init__(
+        self, num_envs=1, obs_mode="state", reconfiguration_freq=0, sim_backend="auto", render_backend="gpu"
+    ):
         if sim_backend == "physx_cpu" and num_envs > 1:
             raise RuntimeError("Cannot set the sim backend to 'cpu' and have multiple environments.")
         self.num_envs, self.obs_mode, self.reconfiguration_freq = num_envs, obs_mode, reconfiguration_freq

@@ -1,4 +1,4 @@
-"""Reading what a simulator returns: its observations' space, and the infos among its other values."""
+"""A simulator's batch of observations: a tensor, or nested dicts of them."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -24,6 +24,8 @@ def copied(observations: Any) -> Any:
     return observations.clone()
 
 
-def infos_among(values: Mapping[str, Any], num_envs: int) -> dict[str, Any]:
-    """The tensors that have a value for each sub-env."""
-    return {k: v for k, v in values.items() if isinstance(v, Tensor) and v.shape[:1] == (num_envs,)}
+def chosen(mask: Tensor, these: Any, others: Any) -> Any:
+    """`these` for the sub-envs in `mask`, and `others` for the rest."""
+    if isinstance(these, Mapping):
+        return {name: chosen(mask, entry, others[name]) for name, entry in these.items()}
+    return these.where(mask.view(-1, *[1] * (these.ndim - 1)), others)
