@@ -90,7 +90,8 @@ def keep_bound_keys(node: Any, group: str, target: Any, overrides: Sequence[str]
 
 
 def with_stagger_settled(config: Config, overrides: Sequence[str], given: Given) -> Config:
-    """Turns `vec.stagger` off for a `TorchSimulator`, which counts its episodes' steps itself.
+    """Turns `vec.stagger` off for a `TorchSimulator`, which counts its episodes' steps itself,
+    unless it has a `stagger` method.
 
     An override that asks for staggering is refused.
     """
@@ -102,12 +103,12 @@ def with_stagger_settled(config: Config, overrides: Sequence[str], given: Given)
     if not isinstance(node, dict) or "_target_" not in node:
         return config
     target = located(given.get("env", node["_target_"]) if node is config["env"] else node["_target_"], "env")
-    if not (simulator := makes(target, TorchSimulator)):
+    if not (simulator := makes(target, TorchSimulator)) or hasattr(simulator, "stagger"):
         return config
     if "vec.stagger" in map(key_of, overrides):
         raise ConfigError(
             f"vec.stagger cannot cut the episodes of {simulator.__name__}, since a TorchSimulator keeps its "
-            "own clocks. Leave it out, and start those clocks at random in the simulator's reset."
+            "own clocks. Leave it out, or give the class a stagger() that starts those clocks at random."
         )
     return config | {"vec": config["vec"] | {"stagger": False}}
 

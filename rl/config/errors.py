@@ -25,14 +25,26 @@ def plain_errors() -> Iterator[None]:
     """Wraps a command, which then exits with the message of any error that Manyfold has explained."""
     outlive_the_readers()
     show_messages()
+    with _failure_noted():
+        try:
+            yield
+        except ManyfoldError as error:
+            sys.exit(f"Error: {error}")
+        except OmegaConfBaseException as error:
+            sys.exit(f"Error: {_one_line(error)}")
+        except KeyboardInterrupt:
+            sys.exit(130)
+
+
+@contextlib.contextmanager
+def _failure_noted() -> Iterator[None]:
+    """Isaac Sim ends the process in an exit handler, with status 0 unless `sys.last_exc` is set."""
     try:
         yield
-    except ManyfoldError as error:
-        sys.exit(f"Error: {error}")
-    except OmegaConfBaseException as error:
-        sys.exit(f"Error: {_one_line(error)}")
-    except KeyboardInterrupt:
-        sys.exit(130)
+    except SystemExit as stop:
+        if stop.code:
+            vars(sys)["last_exc"] = SystemExit(stop.code)
+        raise
 
 
 def _one_line(error: OmegaConfBaseException) -> str:

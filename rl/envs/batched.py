@@ -54,8 +54,12 @@ class TorchSimulator:
 
     Its constructor takes `num_envs` and `device`. Define `state_dict` and `load_state_dict` for an exact
     resume. A run builds it once in a process, with the global random streams already seeded.
+
+    With a method `stagger()`, `vec.stagger` applies: training calls it after `reset`, and it starts the
+    episodes' clocks at random.
     """
 
+    exact_resume = True  # False: `state_dict` holds only a part, such as a curriculum, so episodes restart.
     observation_space: Space[Any]  # One sub-env's.
     action_space: Space[Any]
     actor_keys: Sequence[str] | None = None  # The defaults of the agent's keys of these names.

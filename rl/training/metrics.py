@@ -77,7 +77,7 @@ class MetricTracker:
             self.times[phase] += seconds
         rows = collected.rows
         if not self._is_open:
-            self._open_episodes(rows["first"])
+            self._open_episodes(rows)
         if (
             self._is_one_rank
             and not collected.restarts
@@ -110,7 +110,8 @@ class MetricTracker:
         self._restarts += int(restarts)
         return int(steps)
 
-    def _open_episodes(self, first: Tensor) -> None:
+    def _open_episodes(self, rows: Tensors) -> None:
+        first = rows["first"]
         shape = first.shape[1], 2 + len(self._agents)
         if self._running is None:
             self._running = first.new_zeros(shape, dtype=torch.float64)
@@ -118,7 +119,9 @@ class MetricTracker:
         self._highest = None if self._highest is None else self._highest.to(first.device)
         if self._staggered:
             whole = torch.zeros_like(first[0, :, 0]) if self._whole is None else self._whole
-            self._whole = whole.to(first.device)
+            # A resume that cannot restore the episodes starts new ones, which are staggered again.
+            restarted = (first & ~rows["terminated"] & ~rows["truncated"])[1, :, 0]
+            self._whole = whole.to(first.device) & ~restarted
 
     def _outcome_sums(self, fields: Tensors, outcomes: Tensors) -> Tensors:
         if self._highest is None and SUCCESS_RATE in outcomes:

@@ -39,17 +39,20 @@ def stand_ins(monkeypatch):
 
 
 @pytest.mark.parametrize("task", ["Isaac-Point", "Isaac-Point-Direct"])
-def test_isaac_lab_gives_last_observations_and_logs_only_at_their_own_step(stand_ins, task):
-    env = IsaacLab(task, 3, CPU)
+def test_isaac_lab_gives_true_last_observations_and_leaves_other_histories_alone(stand_ins, task):
+    env = IsaacLab(task, 2, CPU)
     start = env.reset(2**40)["policy"].clone()
-    for clock in range(1, 7):
-        observations, _, terminated, truncated, infos = env.step(torch.ones(3, 1))
-        assert not terminated.any() and truncated.tolist() == [clock == 4] * 3
-        if clock == 4:
-            assert (
-                torch.allclose(infos["final_obs"]["policy"], start + 4) and observations["policy"].max() < 1
-            )
-            assert infos["log"] == {"Episode/steps": 4, "Resets": 3}
+    sys.modules["isaaclab.envs"].running[0].episode_length_buf[0] = 2  # Two steps from its time-out.
+    for clock in range(1, 4):
+        observations, _, terminated, truncated, infos = env.step(torch.ones(2, 1))
+        assert not terminated.any() and truncated.tolist() == [clock == 2, False]
+        history = start + torch.tensor([clock - 1, clock])
+        assert torch.allclose(observations["history"][1], history[1])
+        if clock == 2:
+            last = infos["final_obs"]
+            assert torch.allclose(last["history"], history) and torch.allclose(last["policy"], start + 2)
+            assert observations["history"][0].max() < 1
+            assert infos["log"] == {"Episode/steps": 4, "Resets": 1}
         else:
             assert "final_obs" not in infos and not infos["log"]
 
@@ -104,7 +107,8 @@ def test_isaac_lab_trains_and_resumes_with_staggered_episodes(stand_ins):
     assert len(set(built.episode_length_buf.tolist())) > 1
     second = resume("run", "total_steps=256")
     assert first["exact"] and not second["exact"]
-    assert sys.modules["isaaclab.envs"].built[1].common_step_counter >= 32
+    assert "cannot save its episodes" in second["inexact"]
+    assert sys.modules["isaaclab.envs"].built[1].common_step_counter == second["env_steps"] // 8
     assert {row["train/length"] for row in rows("run", "train/length")} == {4}
     assert rows("run", "train/Episode/steps")[-1]["train/Episode/steps"] == 4
     assert rl.load_policy("run")({"policy": [0.5]}).shape == (1,)
@@ -143,7 +147,7 @@ def test_isaac_sims_exit_keeps_a_failed_runs_status(agent, status):
         (lambda: ManiSkill("Reach-v1", 1, CPU, {"obs": "rgb"}), "env.kwargs does not suit Reach-v1"),
         (lambda: ManiSkill("Reach-v1", 1, CPU, {"num_envs": 2}), "given by vec.num_envs"),
         (lambda: ManiSkill("Reach-v1", 2, GPU, {"reconfiguration_freq": 1}, False), "all end together"),
-        (lambda: ManiSkill("Reach-v1", 2, GPU, {"reconfiguration_freq": 1}).stagger(), "vec.stagger=false"),
+        (lambda: ManiSkill("Kitchen-v1", 1, CPU), "python -m mani_skill.utils.download_asset Kitchen-v1"),
     ],
 )
 def test_a_mistake_is_refused_with_its_fix(stand_ins, make, message):
@@ -178,7 +182,7 @@ def test_another_backend_is_refused():
 @pytest.mark.parametrize("ignore", [True, False])
 def test_maniskill_reports_the_step_and_not_the_partial_reset(stand_ins, ignore):
     env = ManiSkill("Reach-v1", 2, GPU, ignore_terminations=ignore)
-    assert env._task.backends == ("physx_cuda:1", "sapien_cuda:1")
+    assert env._env.unwrapped.backends == ("physx_cuda:1", "sapien_cuda:1")
     env.reset(2**40)
     *_, third, fourth = [env.step(torch.tensor([[1.0], [0.25]])) for _ in range(4)]
     observations, _, terminated, truncated, infos = fourth if ignore else third
@@ -197,7 +201,7 @@ def test_maniskill_trains_and_logs_its_success_rate(stand_ins, obs_mode):
 
 @dataclass(frozen=True)
 class Term:
-    func: object = abs
+    func: object = lambda env, std=1: None
     scale: float = 1.0
     range: tuple = (0, 1)
     params: dict = field(default_factory=dict)
@@ -213,6 +217,15 @@ def test_a_change_to_a_tasks_config_reaches_only_its_own_key():
         "push": None,
         "sensors": (Term(), Term(scale=2)),
     }
-    for wrong in (3, {"scale": "big"}, {"scale": {"x": 1}}, {"func": "max"}, {"scael": 2}):
+    typo = {"params": {"stdd": 5}}
+    for wrong in (
+        3,
+        {"scale": "big"},
+        {"scale": {"x": 1}},
+        {"func": "max"},
+        {"scael": 2},
+        {"range": 1},
+        typo,
+    ):
         with pytest.raises(ConfigError, match=r"^cfg\.actor"):
             changed(config, {"actor": wrong}, "cfg")

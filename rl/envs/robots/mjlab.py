@@ -19,9 +19,7 @@ from rl.envs.robots.tasks import find_task
 
 log = logging.getLogger(__name__)
 
-_OLDEST = Requirement(
-    "mjlab>=1.6.1"
-)  # Its partial reset leaves the other envs' histories and commands alone.
+_OLDEST = Requirement("mjlab>=1.6.1")  # Its partial reset leaves the other envs' histories alone.
 _PHYSICS = ("mujoco", "mujoco-warp", "warp-lang")
 
 

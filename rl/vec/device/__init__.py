@@ -19,5 +19,5 @@ def make_device_envs(
     num_envs, stagger = checks.whole("num_envs", num_envs), checks.flag("stagger", stagger)
     made, seed, flags = build(env, device, num_envs)
     if isinstance(made, TorchSimulator):
-        return SimulatorEnvs(made, num_envs, device, seed, flags)
+        return SimulatorEnvs(made, num_envs, device, seed, flags, stagger)
     return AutoresetEnvs(made, num_envs, device, stagger, seed)

@@ -34,9 +34,12 @@ class SimulatorEnvs(DeviceEnvs):
         device: torch.device,
         built_with: int | None = None,
         flags: TorchFlags | None = None,
+        stagger: bool = False,
     ) -> None:
         super().__init__(simulator, num_envs, device, built_with)
-        self.spec = dataclasses.replace(self.spec, finals=True)
+        self.spec = dataclasses.replace(
+            self.spec, finals=True, staggered=stagger and hasattr(simulator, "stagger")
+        )
         self._flags, self._touched = flags or TorchFlags(), Touched()
         self._masked = MaskedRewards(self._name, _GIVE_FINALS)
         self._gives_finals = False  # Whether any step has had "final_obs".
@@ -58,6 +61,8 @@ class SimulatorEnvs(DeviceEnvs):
         with self._streams, self._flags:
             self._start(seeds[0])
             no, observations = self._no, self._env.reset(seeds[0])
+            if self.spec.staggered:
+                self._env.stagger()
         with torch.no_grad():
             step = cloned(self._checked(self._tensors(observations, no, no, no, ~no)))
         return step | self._no_finals | self._info_fields({}, step["first"])
@@ -140,7 +145,8 @@ class SimulatorEnvs(DeviceEnvs):
 
     def state_dict(self) -> dict[str, Any]:
         self._judge_masked()
-        saves = hasattr(self._env, "state_dict") and self._pending_reset is None
+        is_stale = self._pending_reset is not None and self._env.exact_resume
+        saves = hasattr(self._env, "state_dict") and not is_stale
         with self._streams, self._flags:
             saved = {"state": self._env.state_dict() if saves else None, "finals": bool(self._no_finals)}
             return saved | self._common_state() | {"touched": self._touched.state_dict(self._env)}
@@ -156,6 +162,9 @@ class SimulatorEnvs(DeviceEnvs):
                 return [not_restored(f"{self._name} saved no state. {FIX}")]
             self._env.reset(seeds[0])
             self._env.load_state_dict(state["state"])
+            if not self._env.exact_resume:
+                self._pending_reset = seeds
+                return [not_restored(f"{self._name} cannot save its episodes, so new ones start")]
             if state["first_seed"] is None and (self._built_with is not None or self._streams.state_dict()):
                 return [not_restored("the checkpoint lacks the global random streams, which they use")]
             self._streams.load_state_dict(state["streams"])

@@ -3,7 +3,7 @@ from copy import deepcopy
 
 class ManiSkillVectorEnv:
     def __init__(self, env, num_envs=1, auto_reset=True, ignore_terminations=False):
-        task = env.unwrapped
+        task = self.unwrapped = env.unwrapped
         assert ignore_terminations or not task.reconfiguration_freq or task.num_envs == 1
         self._ignore, self.single_action_space = ignore_terminations, task.single_action_space
         self._step, self.reset, self.close = env.step, env.reset, env.close
