@@ -69,21 +69,21 @@ class Mjlab(LabTask):
             extras["final_obs"] = last = copied(observations)
             env.obs_buf = before  # What a recorder expects to find.
             env.recorder_manager.record_pre_reset(indices)
-            with _only_for(ended, _running_state(env)):
-                first, of_reset = env.reset(env_ids=indices)
-            env.obs_buf = observations = chosen(ended, first, last)
+            # A reset computes metrics and observations for every sub-env, which must not count as a step.
+            commands, stateful = env.command_manager, _stateful_terms(env.observation_manager)
+            metrics = [commands.get_term(name).metrics for name in commands.active_terms]
+            with _only_for(ended, metrics + [vars(term) for _, term in stateful]):
+                observations, of_reset = env.reset(env_ids=indices)
+            observations |= {group: chosen(ended, observations[group], last[group]) for group, _ in stateful}
             extras["log"] = extras["log"] | of_reset["log"]
         return observations, rewards, terminated, truncated, extras
 
 
-def _running_state(env: Any) -> list[dict[str, Any]]:
-    """What a reset advances in every sub-env: the commands' metrics, and observation terms with a state."""
-    commands, groups = env.command_manager, env.observation_manager
-    terms = [
-        groups.get_term_cfg(group, n).func for group, names in groups.active_terms.items() for n in names
-    ]
-    metrics = [commands.get_term(name).metrics for name in commands.active_terms]
-    return metrics + [vars(term) for term in terms if hasattr(term, "reset")]
+def _stateful_terms(manager: Any) -> list[tuple[str, Any]]:
+    """The observation terms that keep a state, such as a filter's, each with its group."""
+    names = ((group, name) for group, names in manager.active_terms.items() for name in names)
+    terms = ((group, manager.get_term_cfg(group, name).func) for group, name in names)
+    return [(group, term) for group, term in terms if hasattr(term, "reset")]
 
 
 @contextlib.contextmanager
