@@ -20,7 +20,7 @@ from tests.commands import ROOT, Started, refusal, resume, rows, train
 
 STAND_INS = Path(__file__).with_name("stand_ins")
 CPU, GPU = torch.device("cpu"), torch.device("cuda:1")
-SMALL = ("vec=gpu", "tuned=null", "net.hidden=[8]", "agent.rollout_steps=8", "agent.epochs=1", "log.every=1")
+SMALL = ("vec=gpu", "tuned=none", "net.hidden=[8]", "agent.rollout_steps=8", "agent.epochs=1", "log.every=1")
 POINT = ("env=isaaclab", "env.task=Isaac-Point", *SMALL, "vec.num_envs=8")
 
 
