@@ -4,7 +4,7 @@ vec:
   _target_: rl.vec.device.make_device_envs
   num_envs: 1024
   # Cut the first episodes short at random, so that the sub-envs do not all reach their time limit together.
-  # A TorchSimulator counts its episodes' steps itself, and is never staggered.
+  # A TorchSimulator counts its episodes' steps itself, and needs a stagger() method for this.
   stagger: true
 log:
   every: 20_000

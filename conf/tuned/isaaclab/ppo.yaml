@@ -4,5 +4,7 @@ defaults:
   - _self_
 
 preset: isaaclab/ppo
+vec:
+  num_envs: 4096
 eval:
   every: 5_000_000

@@ -1,5 +1,6 @@
 """ManiSkill's tasks, through its vector env."""
 
+import re
 from collections.abc import Mapping
 from importlib import metadata
 from typing import Any
@@ -20,6 +21,8 @@ _SET_BY = {"num_envs": "vec.num_envs", "sim_backend": "device"}
 
 class ManiSkill(TorchSimulator):
     """`kwargs` go to the task. With `ignore_terminations`, episodes go on after a success or a failure."""
+
+    exact_resume = False
 
     def __init__(
         self,
@@ -51,6 +54,13 @@ class ManiSkill(TorchSimulator):
         except (EOFError, SystemExit):  # It has asked whether to download, and got no answer, or a no.
             raise ConfigError(
                 f"{name} needs assets. Get them with: python -m mani_skill.utils.download_asset {name}"
+            ) from None
+        except RuntimeError as error:
+            if not re.search("(physical|rendering) device", str(error)):
+                raise
+            raise ConfigError(
+                f"ManiSkill needs a Vulkan device, even with no cameras, and says: {error}. Install your GPU's "
+                "Vulkan driver, or for the CPU a recent lavapipe from Mesa."
             ) from None
         # Such a task builds a new scene at a reset, and can do so only for all of its envs at once.
         if env.unwrapped.reconfiguration_freq and num_envs > 1 and not ignore:

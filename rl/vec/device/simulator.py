@@ -37,13 +37,12 @@ class SimulatorEnvs(DeviceEnvs):
         stagger: bool = False,
     ) -> None:
         super().__init__(simulator, num_envs, device, built_with)
-        self.spec = dataclasses.replace(
-            self.spec, finals=True, staggered=stagger and hasattr(simulator, "stagger")
-        )
+        staggered = stagger and hasattr(simulator, "stagger")
+        self.spec = dataclasses.replace(self.spec, finals=True, staggered=staggered)
         self._flags, self._touched = flags or TorchFlags(), Touched()
         self._masked = MaskedRewards(self._name, _GIVE_FINALS)
         self._gives_finals = False  # Whether any step has had "final_obs".
-        self._pending_reset: list[int] | None = None  # Its seeds, after a restore that had no state.
+        self._pending_reset: list[int] | None = None  # Its seeds, after a restore that lacked the episodes.
         self._no_finals: Tensors = {}  # The `final` fields of a step without "final_obs".
 
     def show_infos(self, shapes: InfoShapes) -> None:
@@ -157,14 +156,13 @@ class SimulatorEnvs(DeviceEnvs):
             self._begin_finals()
         with self._streams, self._flags:
             self._start(state["seed"], state["first_seed"])
-            if state["state"] is None:
+            if state["state"] is not None:
+                self._env.reset(seeds[0])
+                self._env.load_state_dict(state["state"])
+            if state["state"] is None or not self._env.exact_resume:
                 self._pending_reset = seeds
-                return [not_restored(f"{self._name} saved no state. {FIX}")]
-            self._env.reset(seeds[0])
-            self._env.load_state_dict(state["state"])
-            if not self._env.exact_resume:
-                self._pending_reset = seeds
-                return [not_restored(f"{self._name} cannot save its episodes, so new ones start")]
+                why = f"saved no state. {FIX}" if self._env.exact_resume else "cannot save its episodes"
+                return [not_restored(f"{self._name} {why}")]
             if state["first_seed"] is None and (self._built_with is not None or self._streams.state_dict()):
                 return [not_restored("the checkpoint lacks the global random streams, which they use")]
             self._streams.load_state_dict(state["streams"])
