@@ -11,7 +11,7 @@ import onnxruntime
 
 import rl
 
-task = ["env=mjlab", "env.task=Mjlab-Velocity-Flat-Unitree-Go1", "vec=gpu", "vec.num_envs=4096"]
+task = ["env=mjlab", "env.task=Mjlab-Velocity-Flat-Unitree-Go1", "vec=gpu"]
 result = rl.fit(*task, *sys.argv[1:])
 subprocess.run([sys.executable, "-m", "rl.export", result.folder], check=True)
 

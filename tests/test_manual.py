@@ -46,7 +46,7 @@ HEAVY = (
 
 def blocks():
     """A block's commands run in order, in one folder. So do all of the tutorial's."""
-    for page in PAGES:
+    for page in (page for page in PAGES if page.stem != "robots"):  # tests/simulators runs that one's.
         texts = re.findall(r"```bash\n(.*?)```", page.read_text(), re.DOTALL)
         for number, text in enumerate(["".join(texts)] if page.stem == "tutorial" else texts):
             lines = [line for line in text.splitlines() if COMMAND.match(line)]

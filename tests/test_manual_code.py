@@ -17,6 +17,7 @@ from tests.test_manual import COMMAND, FILE, PAGES, write_files
 ELSEWHERE = {
     "python examples/fine_tune.py": ("tests/extending/test_examples.py", 'script("fine_tune"'),
     "python examples/one_file.py": ("tests/extending/test_examples.py", 'script("one_file"'),
+    "pip install -e '.[mjlab,export]'": ("Makefile", "-e '.[mjlab,export]'"),
     "wandb login": ("tests/cli/test_wandb.py", "def test_a_plain_wandb_login_is_found"),
     "export WANDB_API_KEY": ("tests/cli/test_wandb.py", "def test_with_a_key_in_the_environment"),
     "wandb sync": ("tests/cli/test_wandb.py", "one_command_uploads_all"),

@@ -14,7 +14,7 @@ _CONTENTS = {
     "separate td3 td7 tqc update_schedule vdn",
     "rl.buffers": "frames hindsight kernels memory prioritized ring sum_trees uniform",
     "rl.envs": "atari batched bit_flipping checks classic config_wrappers dilemmas dmc foraging goals "
-    "gridworld gym highway jax lbf minatar minigrid mpe point_maze smarts smarts_process spread "
+    "gridworld gym highway jax lbf minatar minigrid mpe point_maze robots smarts smarts_process spread "
     "team_wrappers teams two_step unbatched vizdoom wrapper_stack wrappers",
     "rl.nets": "actions cnn embeddings factory layers mixing mlp modes normalizers "
     "preprocessor recurrent residual target teams",

@@ -15,7 +15,9 @@ from rl.core.errors import ConfigError
 from rl.envs.robots.mjlab import Mjlab
 from rl.runs.checkpoints import Checkpoints
 from rl.vec.device import make_device_envs
-from tests.commands import QUICK, refusal, resume, rows, run_here, train
+from tests.commands import QUICK, refusal, resume, rows, run_here, summary, train
+from tests.simulators.manual import ROBOTS, robots_commands, run_small
+from tests.test_manual import write_files
 
 pytestmark = pytest.mark.simulators
 
@@ -109,12 +111,17 @@ def test_the_learners_streams_and_flags_are_untouched(capfd):
     assert globals_() == before and not capfd.readouterr().out
 
 
-def test_cartpole_learns():
-    found = train("run", "env=mjlab", f"env.task={CARTPOLE}", "vec=gpu", *LEARNS)
-    assert found["eval_return"] > 9.5  # Of 10. A pole that falls earns about 4.
+def test_cartpole_learns_under_its_preset():
+    found = train("run", "env=mjlab", f"env.task={CARTPOLE}", "vec=gpu")
+    assert found["eval_return"] > 45  # Of 50. The first policy earns under 10.
 
 
-LEARNS = ("vec.num_envs=256", "total_steps=150_000", "net.hidden=[64,64]", "+env.cfg.episode_length_s=10")
+def test_the_manuals_commands_run():
+    write_files(ROBOTS)
+    lines = [line for line in robots_commands() if not re.search("env=(isaaclab|maniskill)", line)]
+    for number, line in enumerate(lines):
+        run_small(line, "RUN_DIR" if number == 0 else f"run-{number}", SHORT[1], "eval.process=false")
+    assert summary("RUN_DIR")["env_steps"] >= 48 and Path("RUN_DIR/policy.onnx").exists()
 
 
 def test_go1_trains_resumes_evaluates_and_exports(capfd):

@@ -1,5 +1,6 @@
 """The adapters of Isaac Lab and ManiSkill, on stand-ins that keep those packages' rules."""
 
+import re
 import signal
 import sys
 from dataclasses import dataclass, field
@@ -7,16 +8,19 @@ from importlib import metadata
 from pathlib import Path
 
 import gymnasium
+import hydra
 import pytest
 import torch
 
 import rl
+from rl.config.composing import initialized
 from rl.core.errors import ConfigError
 from rl.envs.robots.isaaclab import IsaacLab
 from rl.envs.robots.maniskill import ManiSkill
 from rl.envs.robots.mjlab import Mjlab
 from rl.envs.robots.tasks import changed
 from tests.commands import ROOT, Started, refusal, resume, rows, train
+from tests.simulators.manual import robots_commands, run_small
 
 STAND_INS = Path(__file__).with_name("stand_ins")
 CPU, GPU = torch.device("cpu"), torch.device("cuda:1")
@@ -123,6 +127,25 @@ def test_isaac_lab_is_evaluated_under_default_settings(stand_ins, task):
 
 
 @pytest.mark.slow
+def test_the_manuals_commands_run(stand_ins):
+    lines = [line for line in robots_commands() if re.search("env=(isaaclab|maniskill)", line)]
+    assert len(lines) == 2
+    for number, line in enumerate(lines):
+        run_small(line, f"run-{number}")
+
+
+@pytest.mark.parametrize(
+    ("task", "size"),
+    [("Mjlab-Cartpole-Balance", (256, [64, 64])), ("my.tasks:Walk", (4096, [512, 256, 128]))],
+)
+def test_mjlabs_preset_suits_the_task(task, size):
+    with initialized(ROOT / "conf"):
+        config = hydra.compose("config", ["env=mjlab", f"env.task={task}", "vec=gpu"])
+    assert (config.vec.num_envs, config.net.hidden) == size
+    assert config.agent.learning_rate_schedule == "adaptive"
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(("agent", "status"), [("ppo", 0), ("sac", 1)])
 def test_isaac_sims_exit_keeps_a_failed_runs_status(agent, status):
     overrides = ("env=isaaclab", "env.task=Isaac-Point", "vec=gpu", "vec.num_envs=8", "total_steps=100")
@@ -148,6 +171,7 @@ def test_isaac_sims_exit_keeps_a_failed_runs_status(agent, status):
         (lambda: ManiSkill("Reach-v1", 1, CPU, {"num_envs": 2}), "given by vec.num_envs"),
         (lambda: ManiSkill("Reach-v1", 2, GPU, {"reconfiguration_freq": 1}, False), "all end together"),
         (lambda: ManiSkill("Kitchen-v1", 1, CPU), "python -m mani_skill.utils.download_asset Kitchen-v1"),
+        (lambda: ManiSkill("Blind-v1", 1, CPU), "needs a Vulkan device"),
     ],
 )
 def test_a_mistake_is_refused_with_its_fix(stand_ins, make, message):

@@ -59,8 +59,8 @@ class ManiSkill(TorchSimulator):
             if not re.search("(physical|rendering) device", str(error)):
                 raise
             raise ConfigError(
-                f"ManiSkill needs a Vulkan device, even with no cameras, and says: {error}. Install your GPU's "
-                "Vulkan driver, or for the CPU a recent lavapipe from Mesa."
+                f"ManiSkill needs a Vulkan device, even with no cameras, and says: {error}. Install your "
+                "GPU's Vulkan driver, or for the CPU a recent lavapipe from Mesa."
             ) from None
         # Such a task builds a new scene at a reset, and can do so only for all of its envs at once.
         if env.unwrapped.reconfiguration_freq and num_envs > 1 and not ignore:

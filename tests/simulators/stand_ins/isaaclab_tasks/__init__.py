@@ -35,6 +35,7 @@ _register(
     obs_groups={"actor": ["policy"], "critic": ["policy", "critic"]},
     clip_actions=2.0,
 )
+_register("Isaac-Velocity-Flat-UnitreeGo2", "ManagerBasedRLEnv")  # As in the manual.
 _register("Isaac-Point-Direct", "DirectRLEnv")
 _register("Isaac-Buttons", "DirectRLEnv", lambda: EnvCfg(action_space=gymnasium.spaces.Discrete(2)))
 _register("Isaac-Handover", "DirectMARLEnv", lambda: SimpleNamespace(possible_agents=["left", "right"]))

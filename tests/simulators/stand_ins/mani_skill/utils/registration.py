@@ -52,6 +52,11 @@ def without_assets(**kwargs):
     sys.exit()  # With status 0, after the user has declined the download.
 
 
-REGISTERED_ENVS = {"Reach-v1": Reach, "Kitchen-v1": without_assets}
+def without_vulkan(**kwargs):
+    raise RuntimeError('Failed to find a supported physical device "cpu"')
+
+
+REGISTERED_ENVS = {"Reach-v1": Reach, "Kitchen-v1": without_assets, "Blind-v1": without_vulkan}
+REGISTERED_ENVS["PickCube-v1"] = lambda control_mode, **kwargs: Reach(**kwargs)  # As in the manual.
 for name, make in REGISTERED_ENVS.items():
     gymnasium.register(name, make, disable_env_checker=True)
