@@ -219,7 +219,8 @@ def test_maniskill_reports_the_step_and_not_the_partial_reset(stand_ins, ignore)
 @pytest.mark.parametrize("obs_mode", ["state", pytest.param("rgb", marks=pytest.mark.slow)])
 def test_maniskill_trains_and_logs_its_success_rate(stand_ins, obs_mode):
     task = ("env=maniskill", "env.task=Reach-v1", f"+env.kwargs.obs_mode={obs_mode}", "vec.num_envs=1")
-    train("run", *task, *SMALL, "agent.minibatch_size=8", "total_steps=24", "eval.num_envs=1")
+    here = ("eval.num_envs=1", "eval.process=false")
+    train("run", *task, *SMALL, "agent.minibatch_size=8", "total_steps=24", *here)
     assert rows("run", "train/success_rate") and rows("run", "eval/success_rate")[-1]["eval/length"] == 4
 
 
