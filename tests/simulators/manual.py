@@ -23,5 +23,5 @@ def run_small(line, folder, *overrides):
         resume("RUN_DIR", "total_steps=48")
     else:
         small = ["vec.num_envs=1", "agent.rollout_steps=24", "total_steps=24", "eval.num_envs=1"]
-        small += ["buffer.capacity=99"] if "agent=sac" in words else ["agent.num_minibatches=2"]
+        small += ["buffer.capacity=999"] if "agent=sac" in words else ["agent.num_minibatches=2"]
         assert train(folder, *words, *small, *overrides)["status"] == "finished"

@@ -98,6 +98,18 @@ def test_a_seed_gives_the_same_episodes_whatever_came_before():
     assert first.equal(again) and not first.equal(other)
 
 
+def test_a_reset_keeps_the_terrains_loaded_levels():
+    small = {"scene": {"terrain": {"terrain_generator": {"num_rows": 3, "size": [4.0, 4.0]}}}}
+    env = Mjlab("Mjlab-Velocity-Rough-Unitree-Go1", 2, CPU, small)
+    state = env.state_dict() | {"step": 500, "levels": torch.tensor([2, 1])}
+    env.load_state_dict(state)
+    env.reset(0)
+    torch.testing.assert_close(env.state_dict(), state)
+    scene = env._env.scene
+    tiles = scene.terrain.terrain_origins[state["levels"], state["types"]]
+    assert (scene["robot"].data.root_link_pos_w - tiles).abs().max() < 1
+
+
 def test_the_learners_streams_and_flags_are_untouched(capfd):
     def globals_():
         flags = torch.backends.cudnn.benchmark, torch.get_float32_matmul_precision(), torch.get_num_threads()
@@ -135,7 +147,10 @@ def test_go1_trains_resumes_evaluates_and_exports(capfd):
         policy({"actor": observation, "critic": np.ones(72)}).tolist()
         == policy({"actor": observation}).tolist()
     )
-    assert Checkpoints(run).load()["agent"]["critic.net.layers.0.weight"].shape == (16, 72)
+    shapes = {
+        tuple(each.shape) for each in Checkpoints(run).load()["agent"].values() if torch.is_tensor(each)
+    }
+    assert {shape for shape in shapes if len(shape) == 2 and shape[0] == 16} == {(16, 48), (16, 72)}
 
     found = resume(run, "total_steps=192")
     assert found["status"] == "finished" and "cannot save its episodes" in found["inexact"]
