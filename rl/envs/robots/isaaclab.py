@@ -27,8 +27,8 @@ _launched = contextlib.ExitStack()
 class IsaacLab(LabTask):
     """`presets` are Isaac Lab's own, such as the name of a physics backend.
 
-    Its `compute_final_obs` stays off. That shows a history or a delay as it was a step earlier, and advances
-    every sub-env's filters and frame stacks twice. This class computes the last observations itself.
+    Its `compute_final_obs` stays off. It would show a history or a delay as it was a step earlier, and
+    advance every sub-env's filters and frame stacks twice. This class computes the last observations itself.
     """
 
     def __init__(
@@ -100,9 +100,8 @@ def _peek(env: Any) -> Any:
     attributes = vars(owner)
     owner.__dict__ = _scratch(attributes, {})
     try:
-        return copied(
-            env._compute_observations() if manager is None else manager.compute(update_history=True)
-        )
+        found = env._compute_observations() if manager is None else manager.compute(update_history=True)
+        return copied(found)  # A direct task may return the scene's own tensors.
     finally:
         owner.__dict__ = attributes
 
@@ -130,10 +129,11 @@ def _scratch(value: Any, done: dict[int, Any]) -> Any:
 @functools.cache
 def _holds_history(kind: type) -> bool:
     """Whether it is one of Isaac Lab's buffers, filters or terms, or the config that holds a term."""
-    is_part = any(
-        base.__module__.startswith(("isaaclab.utils", "isaaclab.managers")) for base in kind.__mro__
-    )
-    return is_part and (hasattr(kind, "reset") or is_dataclass(kind)) and not hasattr(kind, "__del__")
+    if hasattr(kind, "__del__"):  # Deleting a manager's copy would free what the manager still uses.
+        return False
+    packages = ("isaaclab.utils", "isaaclab.managers")
+    is_part = any(base.__module__.startswith(packages) for base in kind.__mro__)
+    return is_part and (hasattr(kind, "reset") or is_dataclass(kind))
 
 
 def _tasks() -> list[str]:
@@ -145,5 +145,5 @@ def _launch(app: Any, config: Any) -> None:
     handlers = {number: signal.getsignal(number) for number in stop_signals()}
     _launched.enter_context(app.launch_simulation(config, {"device": config.sim.device}))
     for number, handler in handlers.items():
-        if callable(handler):
+        if callable(handler) and signal.getsignal(number) != handler:
             signal.signal(number, handler)

@@ -70,12 +70,8 @@ def _value(old: Any, new: Any, key: str) -> Any:
     if _is_section(old):
         names = ", ".join(map(str, old if isinstance(old, dict) else vars(old)))
         raise ArgumentError(f"{key} is a section, and cannot be {new!r}. Set one of its keys: {names}.")
-    is_range = isinstance(old, (list, tuple))
-    if (
-        callable(old)
-        or (isinstance(old, Real) and isinstance(new, str))
-        or (is_range and isinstance(new, Real))
-    ):
+    misfits = (Real, str), ((list, tuple), Real)
+    if callable(old) or any(isinstance(old, was) and isinstance(new, given) for was, given in misfits):
         raise ArgumentError(f"{key} is {old!r}, and cannot be {new!r}.")
     return tuple(new) if isinstance(old, tuple) and isinstance(new, list) else new
 
