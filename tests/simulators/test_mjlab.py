@@ -150,7 +150,7 @@ def test_go1_trains_resumes_evaluates_and_exports(capfd):
     shapes = {
         tuple(each.shape) for each in Checkpoints(run).load()["agent"].values() if torch.is_tensor(each)
     }
-    assert {shape for shape in shapes if len(shape) == 2 and shape[0] == 16} == {(16, 48), (16, 72)}
+    assert {shape for shape in shapes if shape[1:] == (16,)} == {(48, 16), (72, 16)}
 
     found = resume(run, "total_steps=192")
     assert found["status"] == "finished" and "cannot save its episodes" in found["inexact"]
