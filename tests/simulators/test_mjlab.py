@@ -156,7 +156,8 @@ def test_go1_trains_resumes_evaluates_and_exports(capfd):
     assert found["status"] == "finished" and "cannot save its episodes" in found["inexact"]
     assert {row["train/length"] for row in rows(run, "train/length")} == {10}  # None that was staggered.
     # The commands get faster at the task's step 120,000, and stay so after the resume.
-    before, after = (row["train/Curriculum/command_vel/lin_vel_x_max"] for row in rows(run, "train/return"))
+    fastest = "train/Curriculum/command_vel/lin_vel_x_max"
+    before, after, *_ = (row[fastest] for row in rows(run, fastest))
     assert 1 < before < after == 2
     assert rows(run, "train/Episode_Reward/track_linear_velocity")
 
