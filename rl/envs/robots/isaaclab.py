@@ -76,8 +76,8 @@ class IsaacLab(LabTask):
         self._adopt(env, runner)
 
     def _step(self, actions: Tensor) -> tuple[Any, Tensor, Tensor, Tensor, dict[str, Any]]:
-        env, last = self._env, {}
-        reset = env._reset_idx
+        env, reset = self._env, self._env._reset_idx
+        last: dict[str, Any] = {}
 
         def observe_and_reset(indices: Any) -> None:
             if not last:  # A viewer's reset button makes a second call.
@@ -110,7 +110,8 @@ def _scratch(value: Any, done: dict[int, Any]) -> Any:
     """A copy of the tensors, buffers, filters and terms in `value`. The scene and the rest are shared."""
     if id(value) in done:
         return done[id(value)]
-    kind, made = type(value), value
+    kind: type = type(value)
+    made = value
     if isinstance(value, Tensor):
         made = value.clone()
     elif kind is dict:

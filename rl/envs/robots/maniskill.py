@@ -44,7 +44,7 @@ class ManiSkill(TorchSimulator):
         if device.type == "cpu" and num_envs > 1:
             raise ConfigError("ManiSkill steps only one env on the CPU. Use device=cuda, or vec.num_envs=1.")
         if device.type == "cpu":
-            backends = {"sim_backend": "physx_cpu"}
+            backends: dict[str, Any] = {"sim_backend": "physx_cpu"}
         else:
             gpu = device.index or 0
             backends = {"sim_backend": f"physx_cuda:{gpu}", "render_backend": f"sapien_cuda:{gpu}"}
