@@ -17,7 +17,7 @@ from rl.core.errors import ConfigError, suggestion
 
 log = logging.getLogger(__name__)
 
-_SHIPPED_NET_KEYS = {"_target_", "hidden", "activation", "convolutions"}
+_SHIPPED_NET_KEYS = {"_target_", "hidden", "activation", "convolutions", "output_gain"}
 
 
 def settle_networks(config: Any, choices: Any, overrides: Sequence[str], given: Any = None) -> None:

@@ -14,6 +14,7 @@ import torch
 
 import rl
 from rl.config.composing import initialized
+from rl.config.defaults import settle_networks
 from rl.core.errors import ConfigError
 from rl.envs.robots.isaaclab import IsaacLab
 from rl.envs.robots.maniskill import ManiSkill
@@ -143,6 +144,14 @@ def test_mjlabs_preset_suits_the_task(task, size):
         config = hydra.compose("config", ["env=mjlab", f"env.task={task}", "vec=gpu"])
     assert (config.vec.num_envs, config.net.hidden) == size
     assert config.agent.learning_rate_schedule == "adaptive"
+
+
+def test_another_network_gets_none_of_the_presets_keys():
+    overrides = ["env=mjlab", "vec=gpu", "net=simba"]
+    with initialized(ROOT / "conf"):
+        config = hydra.compose("config", overrides, return_hydra_config=True)
+        settle_networks(config, config.hydra.runtime.choices, overrides)
+    assert set(config.net) == {"_target_", "width", "blocks"}
 
 
 @pytest.mark.slow
