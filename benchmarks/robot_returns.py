@@ -46,8 +46,10 @@ TASKS = {
     "go1": Task(
         robot_tasks.PoolGo1,
         f"env=gym env.id={robot_tasks.GO1} vec=envpool vec.num_threads=1",
-        Work(128, "state", "privileged_state"),  # Each sub-env takes about 65 MB.
-        rounds=640,
+        # Each sub-env takes about 65 MB. The task clips rewards at 0, and with the usual deviation of 1,
+        # 999 steps in 1,000 earn nothing: rsl_rl's return is then still 0 after two million steps.
+        Work(128, "state", "privileged_state", deviation=0.15),
+        rounds=320,
         seeds=(1, 2),
         episodes=64,
         scorings=4,

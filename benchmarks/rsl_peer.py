@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import math
 from typing import Any, NamedTuple
 
 import torch
@@ -17,6 +18,7 @@ class Work(NamedTuple):
     rollout_steps: int = 24
     hidden: tuple[int, ...] = (512, 256, 128)
     normalize: bool = True
+    deviation: float = 1.0  # Of the actions, at the start.
 
     @property
     def round_steps(self) -> int:
@@ -31,6 +33,7 @@ class Work(NamedTuple):
             f"agent.rollout_steps={self.rollout_steps}",
             f"net.hidden=[{','.join(map(str, self.hidden))}]",
             f"agent.normalize_observations={self.normalize}",
+            f"agent.log_std_init={math.log(self.deviation)}",
         ]
 
 
@@ -38,10 +41,11 @@ def runner(env: Any, work: Work, seed: int, compiled: bool = False) -> OnPolicyR
     """On one thread, as Manyfold is. It has no log folder, so it keeps no statistics and saves nothing."""
     model = {"class_name": "MLPModel", "hidden_dims": work.hidden, "activation": "elu"}
     model["obs_normalization"] = work.normalize
+    gaussian = {"class_name": "GaussianDistribution", "init_std": work.deviation}
     settings = {
         "num_steps_per_env": work.rollout_steps,
         "obs_groups": {"actor": [work.actor_key], "critic": [work.critic_key]},
-        "actor": model | {"distribution_cfg": {"class_name": "GaussianDistribution", "init_std": 1.0}},
+        "actor": model | {"distribution_cfg": gaussian},
         "critic": model,
         # The other keys' defaults are the values of the preset.
         "algorithm": {"class_name": "PPO", "num_learning_epochs": EPOCHS, "num_mini_batches": MINIBATCHES},
