@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 
 import rl
 from rl.core.errors import ConfigError
+from rl.vec.device.simulator import SimulatorEnvs
 from tests.commands import ROOT, Started, curve, refusal, resume, rows, summary, train
 
 pytestmark = pytest.mark.simulators
@@ -76,6 +77,14 @@ def test_each_episode_ends_rightly_and_starts_afresh(counter, seed, share):
         names, counts[ended] = observations[:, 0], 0
         seen += names[ended].tolist()
     assert len(set(seen)) >= len(seen) - 4  # A few of the 23-bit draws may meet by chance.
+
+
+@pytest.mark.parametrize(("stagger", "ends"), [(True, [1 / 3] * 6), (False, [0, 0, 1] * 2)])
+def test_stagger_spreads_the_time_outs(counter, stagger, ends):
+    envs = SimulatorEnvs(counter, COUNT, CPU, stagger=stagger)
+    envs.reset([0] * COUNT)
+    shares = [envs.step(torch.zeros(COUNT, 1).long())["truncated"].float().mean().item() for _ in ends]
+    assert shares == pytest.approx(ends, abs=0.1) and shares[:3] == shares[3:]
 
 
 def test_a_sub_env_depends_on_the_seed_and_not_on_its_neighbours(counter):

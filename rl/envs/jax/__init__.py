@@ -48,6 +48,9 @@ class JaxSimulator(TorchSimulator):
     def reset(self, seed: int) -> Any:
         return self._batch.reset(seed)
 
+    def stagger(self) -> None:
+        self._batch.stagger()
+
     def step(self, actions: Tensor) -> tuple[Any, ...]:
         return self._batch.step(actions)
 

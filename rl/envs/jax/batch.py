@@ -50,6 +50,12 @@ class Batch:
         self._carry, observations = self._restart_ended(*blank)
         return to_torch(observations)
 
+    def stagger(self) -> None:
+        """Starts the episodes' step counts at random, so that their time-outs do not come together."""
+        if self._time_limit is not None:
+            steps = torch.randint(self._time_limit, (self._num_envs,), dtype=torch.int32, device=self._device)
+            self._carry[1] = to_jax(steps)
+
     def step(self, actions: Tensor) -> tuple[Any, ...]:
         carry, final, ended, results = self._advance_all(self._carry, to_jax(actions))
         self._carry, observations = self._restart_ended(carry, final, ended)
