@@ -4,13 +4,14 @@ from typing import Any
 
 import jax
 import torch
+from torch.utils.dlpack import from_dlpack
 
 from rl.core.errors import ConfigError
 
 
 def to_torch(arrays: Any) -> Any:
     """Tensors on the arrays' own memory."""
-    return jax.tree.map(torch.from_dlpack, arrays)
+    return jax.tree.map(from_dlpack, arrays)
 
 
 def to_jax(tensors: Any) -> Any:
