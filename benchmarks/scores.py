@@ -44,6 +44,7 @@ RECENT = [
     *(Case(f"env=acrobot agent={a}", -80, seeds=LATER) for a in ("qrdqn", "rainbow")),
     Case("env=cartpole agent=pqn", 495),
     Case("env=cartpole agent=sac", 475),
+    Case("env=lunar_lander agent=sac", 200),
     Case("env=minatar agent=pqn", 28, seeds=LATER),
     Case("env=half_cheetah agent=sac total_steps=100000", 5400, seeds=range(1, 4)),
     Case("env=half_cheetah agent=td7", 8000),
