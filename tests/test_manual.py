@@ -70,7 +70,7 @@ def shrunk(words):
     if "resume=" in text:
         return [re.sub(r"^total_steps=.*", "total_steps=40", word) for word in words]
     replay = re.search(r"agent=(\w*[^p]qn|sac|td3|ddpg|tqc|crossq|qmix)|sweep=replay|experiment=long", text)
-    ppo = not replay and not re.search("=a2c|reinforce", text)
+    ppo = not replay and not re.search("=a2c|reinforce|=legged", text)  # These have no minibatch size.
     tiny = [
         o
         for o in TINY

@@ -24,6 +24,11 @@ from tests.commands import ROOT, merged, resume, run_here, slow, summary, sweep,
 RELEASE = ROOT / "tests/data/release-0.1"
 MAIN = ("ppo", "sac_per_workers", "team")
 OWN = ("reinforce", "my_td3", "my_dqn", "my_net")
+# The values that these presets had when the runs were stored.
+RETUNED = {
+    "pendulum/ppo": ("agent.entropy_coef=0.01", "agent.gamma=0.97", "agent.gae_lambda=0.8"),
+    "harvest/ippo": ("agent.gamma=0.95", "agent.gae_lambda=0.9", "eval.stochastic=false"),
+}
 OTHERS = ("a2c_gpu", "td3", "d3qn", "separate_team")
 UPGRADE_STEPS = {
     r"\bReplay\b": "UpdateSchedule",
@@ -72,8 +77,8 @@ def test_a_stored_run_opens_evaluates_resumes_and_groups(name, capsys):
         config = Path("new/config.yaml")
         config.write_text(config.read_text().replace("seed: 0", "seed: 1"))
     else:
-        retuned = "preset: pendulum/ppo" in Path(name, "config.yaml").read_text()
-        as_then = ("agent.entropy_coef=0.01", "agent.gamma=0.97", "agent.gae_lambda=0.8") * retuned
+        config = Path(name, "config.yaml").read_text()
+        as_then = [key for preset, keys in RETUNED.items() if f"preset: {preset}" in config for key in keys]
         train("new", *as_then, *wanted["overrides"], "seed=1")
     (group,) = grouped([Path(name), Path("new")], pooled=["code"])
     assert [run.seed for run in group.runs] == [0, 1]
