@@ -85,6 +85,10 @@ def explained(error: HydraException, overrides: Sequence[str]) -> str:
             return unknown_key(match[1], _composed_groups(overrides))
     lines = text.partition("\nSee https")[0].partition("\nConfig search path")[0].strip()
     override = getattr(error, "override", None)
+    if override and override.count("[") > override.count("]"):
+        return (
+            f"The list in {override} is not closed. Write it with no spaces, or put the override in quotes."
+        )
     return f"Cannot read the override {override}: {lines}" if override else lines
 
 

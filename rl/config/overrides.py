@@ -11,10 +11,11 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
 
 from rl.config.limits import MOST_DEPTH
-from rl.config.nodes import CHOICES, GROUPS, OPEN_SECTIONS
+from rl.config.nodes import CHOICES, GROUPS, OPEN_SECTIONS, PRESET_GROUPS
 from rl.core.errors import ConfigError
 
 _OVERRIDE = re.compile(r"([+~]*)([\w.@/]+)=(.*)", re.DOTALL)
+_NOT_TEXT = re.compile(r"null|true|false|[+-]?(inf|nan|\.?\d[\d_.]*(e[+-]?\d+)?)", re.IGNORECASE)
 _FLAGS = (
     *("--help", "--hydra-help", "--version", "--cfg", "--resolve", "--package", "--run", "--multirun"),
     *("--shell-completion", "--config-", "--experimental-rerun", "--info"),
@@ -63,6 +64,7 @@ def as_meant(overrides: Sequence[str], multirun: bool) -> list[str]:
         if match := _OVERRIDE.fullmatch(override):
             prefix, key, value = match.groups()
             _refuse_deep(key, value)
+            _refuse_nameless_choice(key, value)
             is_text = (key in _PATH_KEYS and value != "null") or not value.isascii()
             if is_text and value[:1] not in "'\"[{" and not (multirun and "," in value):
                 value = quoted(value)
@@ -97,6 +99,15 @@ def _refuse_deep(key: str, value: str) -> None:
         raise ConfigError(
             f"The override {key[:60]} is nested deeper than the limit of {MOST_DEPTH} levels. Flatten it."
         )
+
+
+def _refuse_nameless_choice(key: str, value: str) -> None:
+    """Hydra fails with a bare ValueError if a group's choice reads as null, a flag or a number."""
+    if key not in (*CHOICES, *PRESET_GROUPS) and not key.startswith("hydra/"):
+        return
+    for choice in filter(_NOT_TEXT.fullmatch, value.strip("[]").split(",")):
+        off = f"write {key}=none to turn it off" if key in (*PRESET_GROUPS, "logger") else "leave it out"
+        raise ConfigError(f"{key} takes the name of a file, not {choice}. Give one, or {off}.")
 
 
 def quoted(text: str) -> str:
