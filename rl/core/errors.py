@@ -56,8 +56,10 @@ def warn_once(message: str) -> None:
 
 
 def missing_extra(what: str, extra: str) -> ConfigError:
+    # These pin their own MuJoCo or torch, and would break the other extras.
+    where = ", with a new virtual environment" if extra in ("mjlab", "isaaclab") else ""
     return ConfigError(
-        f"{what} needs the {extra} extra. In the Manyfold checkout: pip install -e '.[{extra}]'"
+        f"{what} needs the {extra} extra. In the Manyfold checkout{where}: pip install -e '.[{extra}]'"
     )
 
 

@@ -191,8 +191,9 @@ def test_a_mistake_is_refused_with_its_fix(stand_ins, make, message):
 
 @pytest.mark.parametrize("adapter", [Mjlab, IsaacLab, ManiSkill])
 def test_a_missing_extra_is_named(adapter):
-    with pytest.raises(ConfigError, match=rf"pip install -e '\.\[{adapter.__name__.lower()}\]'"):
+    with pytest.raises(ConfigError, match=rf"pip install -e '\.\[{adapter.__name__.lower()}\]'") as caught:
         adapter("Task", 1, CPU)
+    assert ("new virtual environment" in str(caught.value)) == (adapter is not ManiSkill)
 
 
 def test_another_mujoco_beside_mjlab_is_refused(monkeypatch):
