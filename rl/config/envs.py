@@ -96,13 +96,23 @@ class EnvRecipes:
         """The function that makes all sub-envs at once, or None if `vec` makes them one by one."""
         if self.on_device:
             first = derived_seed(self._settings.seed, Role.TRAIN_ENV, ranks.rank() * self._count)
-            return Seeded(self._in_torch(self._config["env"]), first)
+            make = self._in_torch(self._config["env"])
+            if makes(make, TorchSimulator) and not self._stored:
+                self._refuse_supplied_keys(make)
+            return Seeded(make, first)
         if self._vec.target is ExternalEnvs:
-            make = for_external(self._bare, self._vec.arguments.get("autoreset_mode"))
-            return partial(StatisticsCheck(strict=not self._stored).checked, make)
+            outside = for_external(self._bare, self._vec.arguments.get("autoreset_mode"))
+            return partial(StatisticsCheck(strict=not self._stored).checked, outside)
         if self._vec.target.__module__ == "rl.vec.mujoco":
             return for_mujoco(self._bare)
         return for_envpool(self._bare, stored=self._stored) if self._pooled else None
+
+    def _refuse_supplied_keys(self, simulator: Recipe) -> None:
+        """The run gives a simulator these arguments, so other values in its node would be ignored."""
+        supplied = ("num_envs", "vec.num_envs", self._count), ("device", "device", self._config["device"])
+        for name, key, value in supplied:
+            if simulator.arguments.get(name, value) != value:
+                raise ConfigError(f"{simulator.key}.{name} is given by {key}. Leave it out, and set that.")
 
     def _in_torch(self, node: Config) -> Recipe:
         if node.get("batched") is not None:
@@ -115,7 +125,8 @@ class EnvRecipes:
             raise ConfigError(
                 f"vec=gpu needs a batched version of the env, and {name} has none. These have one: "
                 "env=pendulum, cartpole, acrobot, mountain_car, mountain_car_continuous, mpe, lbf, "
-                f"harvest and cleanup. {instead}"
+                f"harvest and cleanup. {instead} A batched env of your own must subclass TorchSimulator "
+                "or TorchEnv."
             )
         if node.get("frame_stack", 1) != 1 or node.get("action_mask"):
             raise ConfigError(f"vec=gpu has neither env.frame_stack nor env.action_mask. {instead}")

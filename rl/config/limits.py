@@ -84,7 +84,10 @@ def _check_round(steps: int, envs: int, row_bytes: int, total_steps: int | None)
     refuse_past_memory(f"A round of {what}", rows * row_bytes + steps * _STEP)
     # A small overshoot is allowed, so that total_steps=1 works as a quick test.
     if total_steps is not None and rows * ranks.count() > 2 * total_steps + 100_000:
+        # Raising total_steps alone would leave PPO's defaults, which are meant for a few envs.
+        untuned = envs > 256 and steps > 256
+        preset = " For PPO on this many envs, start from tuned=legged/ppo." if untuned else ""
         raise ConfigError(
             f"One round takes {rows * ranks.count():,} env steps, far over total_steps={total_steps}: "
-            f"{what}. Lower one of these, or raise total_steps."
+            f"{what}. Lower one of these, or raise total_steps.{preset}"
         )

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
+from gymnasium.vector.utils import batch_space
 
 import rl
 from rl.agents.ppo import PPO
@@ -311,6 +312,68 @@ def test_rewards_of_the_wrong_shape_are_refused():
 
     with pytest.raises(ConfigError, match=r"rewards must have shape \(4,\), not \(4, 1\)"):
         collecting(Column, 1)[0].collect()
+
+
+def mistaken(**members):
+    return type("Mine", (Clock,), members)
+
+
+def resetting(change):
+    return mistaken(reset=lambda self, seed: change(Clock.reset(self, seed)))
+
+
+def stepping(change):
+    return mistaken(step=lambda self, actions: change(*Clock.step(self, actions)))
+
+
+class LostEntry(ClockRules):
+    observation_space = spaces.Dict(policy=spaces.Box(0, 9, (1,)), critic=spaces.Box(0, 9, (1,)))
+
+    def observe(self, state):
+        return {"policy": torch.zeros(4, 1)}
+
+
+@pytest.mark.parametrize(
+    ("env", "cause"),
+    [
+        (resetting(lambda seen: (seen, {})), "Mine.reset must return only the observations"),
+        (resetting(lambda seen: seen | {"debug": 0}), "Mine's observation must be a dict with keys .*debug"),
+        (resetting(lambda seen: seen | {"critic": np.zeros((4, 1))}), r"\['critic'\] must be a tensor"),
+        (LostEntry, r"LostEntry's observation must be a dict .* not keys \['policy'\]"),
+        (stepping(lambda *_: None), "Mine.step must return observations, rewards"),
+        (
+            stepping(lambda seen, paid, fell, late, more: (seen, paid, fell | late, more)),
+            "dones & ~time_outs",
+        ),
+        (stepping(lambda seen, paid, *rest: (seen, paid.numpy(), *rest)), "rewards must be a tensor"),
+        (stepping(lambda seen, paid, fell, *_: (seen, paid, fell, False)), "truncated must be a tensor"),
+        (mistaken(action_space=None), "Mine needs an action_space"),
+        (mistaken(__init__=lambda self, num_envs: None), "constructor must take num_envs and device"),
+        (mistaken(reset=lambda self, *, seed=None: None), r"Write reset\(self, seed\)"),
+        (
+            mistaken(observation_space=batch_space(Clock.observation_space, 4)),
+            "The spaces must be one sub-env's",
+        ),
+    ],
+)
+def test_the_habits_of_other_interfaces_are_refused_with_their_fix(env, cause):
+    with pytest.raises(ConfigError, match=cause):
+        envs = make_device_envs(env, CPU, 4)
+        envs.reset([0])
+        envs.step(torch.zeros(4, 1, 1))
+
+
+def test_ppos_defaults_on_a_thousand_envs_are_refused_with_the_preset_that_suits_them():
+    with pytest.raises(ConfigError, match=r"\(512 x 1,024\).* tuned=legged/ppo"):
+        rl.fit("vec=gpu", "logger=none", env=Clock)
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "ours"), [("num_envs", 7, "vec.num_envs"), ("device", "cuda", "device")]
+)
+def test_a_size_or_device_in_the_simulators_file_is_not_ignored(key, value, ours):
+    command = *batched("Clock", **{key: value}), "vec.num_envs=4"
+    assert f"env.{key} is given by {ours}." in refusal(train, "run", *command)
 
 
 def meddle(newer_api):

@@ -86,7 +86,7 @@ class AutoresetEnvs(DeviceEnvs):
         flags["alive"] = ~(terminated | truncated)
         step = {name: flag.unsqueeze(1).repeat(1, spec.num_agents) for name, flag in flags.items()}
         states = spec.state_layout.split(self._rules.global_state(state, observations))
-        parts = *spec.layout.split(observations), *(part.unsqueeze(1) for part in states)
+        parts = *self._parts(observations), *(part.unsqueeze(1) for part in states)
         step |= {
             name: part.to(dtype) for (name, dtype), part in zip(self._dtypes.items(), parts, strict=True)
         }

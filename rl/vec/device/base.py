@@ -1,7 +1,7 @@
 """What both kinds of batched env share: the spec, the random streams, and the checks of their steps."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor
 
 from rl.core.envs import InfoShapes, Reports
 from rl.core.errors import ConfigError
+from rl.core.layout import MisfitError
 from rl.core.outcomes import Outcome, checked_keys
 from rl.core.rows import Tensors, refuse_non_finite, without_finals, without_infos
 from rl.core.spec import ROLES, EnvSpec
@@ -34,6 +35,9 @@ class DeviceEnvs:
         self._name, self._built_with, self._streams = type(env).__name__, built_with, Streams()
         self._first_seed: int | None = None
         self._seed, self.time_limit = 0, time_limit(env)
+        for name in ("observation_space", "action_space"):
+            if not isinstance(getattr(env, name, None), spaces.Space):
+                raise ConfigError(f"{self._name} needs an {name}: the Gymnasium space of one sub-env.")
         self.spec = EnvSpec(env.observation_space, env.action_space, num_envs)
         if isinstance(env, TorchEnv) and (count := len(env.agents)):
             team = Team(env.agents, (env.observation_space,) * count, (env.action_space,) * count)
@@ -83,11 +87,24 @@ class DeviceEnvs:
         self, observations: Any, rewards: Tensor, terminated: Tensor, truncated: Tensor, first: Tensor
     ) -> Tensors:
         step = {"rewards": rewards.float(), "terminated": terminated, "truncated": truncated, "first": first}
-        for (name, dtype), part in zip(
-            self._dtypes.items(), self.spec.layout.split(observations), strict=True
-        ):
+        for (name, dtype), part in zip(self._dtypes.items(), self._parts(observations), strict=True):
             step[name] = part.to(dtype)
         return {name: field.unsqueeze(1) for name, field in step.items()}
+
+    def _parts(self, observations: Any) -> list[Tensor]:
+        """A tensor for each of the observation's fields."""
+        try:
+            parts = self.spec.layout.split(observations)
+        except MisfitError as misfit:
+            raise ConfigError(f"{self._name}'s observation{misfit}. Nest it like its space.") from None
+        self._refuse_non_tensors(self._shapes, parts)
+        return parts
+
+    def _refuse_non_tensors(self, names: Iterable[str], values: Sequence[Any]) -> None:
+        for name, value in zip(names, values, strict=True):
+            if not isinstance(value, Tensor):
+                kind = type(value).__name__
+                raise ConfigError(f"{self._name}'s {name} must be a tensor of [env, ...], not a {kind}.")
 
     def outcomes_so_far(self, chosen: Any) -> dict[int, Outcome]:
         return {}
@@ -107,7 +124,11 @@ class DeviceEnvs:
             agents, found = ((self.spec.num_agents,), field.shape) if by_agent else ((), field[:, 0].shape)
             wanted = (self.spec.num_envs, *agents, *((leaf and leaf.space.shape) or ()))
             if found != wanted:
-                raise ConfigError(f"The batched env's {name} must have shape {wanted}, not {tuple(found)}.")
+                is_batch = leaf is not None and found == leaf.space.shape
+                raise ConfigError(
+                    f"The batched env's {name} must have shape {wanted}, not {tuple(found)}."
+                    + " The spaces must be one sub-env's, and the tensors the whole batch's." * is_batch
+                )
         return step
 
     def check(self, rows: Tensors) -> None:

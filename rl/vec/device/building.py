@@ -1,6 +1,7 @@
 """Builds a batched env, once, with its own random streams and torch flags."""
 
 import contextlib
+import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -33,12 +34,31 @@ def build(env: Callable[..., Any] | Seeded, device: torch.device, num_envs: int)
     if device.type == "cuda":
         torch.cuda.init()  # CUDA's random stream must exist, to be among the env's streams.
     flags, simulator = TorchFlags(), makes(make, TorchSimulator)
+    if simulator:
+        _refuse_other_signatures(simulator)
     with Streams() as streams, flags, contextlib.nullcontext() if simulator else device:
         streams.seed(seed, building=True)
         made = _simulator(simulator.__name__, make, device, num_envs) if simulator else make()
     if not (simulator or isinstance(made, TorchEnv)):
         raise ConfigError(f"env.batched must name a TorchEnv or TorchSimulator, not {type(made).__name__}.")
     return Built(made, seed if streams.used() else None, flags)
+
+
+def _refuse_other_signatures(kind: Any) -> None:
+    """Checked before the build, since an engine may take minutes to start."""
+    try:
+        inspect.signature(kind).bind_partial(num_envs=1, device=None)
+    except TypeError:
+        raise ConfigError(f"{kind.__name__}'s constructor must take num_envs and device, by name.") from None
+    for method, argument in (("reset", "seed"), ("step", "actions")):
+        function = inspect.getattr_static(kind, method)
+        try:
+            if inspect.isfunction(function):
+                inspect.signature(function, follow_wrapped=False).bind("self", argument)
+        except TypeError:
+            raise ConfigError(
+                f"{kind.__name__}.{method} is called with one argument. Write {method}(self, {argument})."
+            ) from None
 
 
 def _simulator(name: str, make: Callable[..., Any], device: torch.device, num_envs: int) -> Any:

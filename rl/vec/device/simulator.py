@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
+from gymnasium import spaces
 from torch import Tensor
 
 from rl.core.agent import Accelerate
@@ -62,6 +63,9 @@ class SimulatorEnvs(DeviceEnvs):
             no, observations = self._no, self._env.reset(seeds[0])
             if self.spec.staggered:
                 self._env.stagger()
+        is_pair = isinstance(observations, tuple) and len(observations) == 2
+        if is_pair and not isinstance(self.spec.observation_space, spaces.Tuple):
+            raise ConfigError(f"{self._name}.reset must return only the observations, with no info.")
         with torch.no_grad():
             step = cloned(self._checked(self._tensors(observations, no, no, no, ~no)))
         return step | self._no_finals | self._info_fields({}, step["first"])
@@ -74,13 +78,7 @@ class SimulatorEnvs(DeviceEnvs):
         actions = self._actions(env_actions.clone())  # The simulator may keep or edit its actions.
         with self._streams, self._flags:
             result = self._env.step(actions)
-        extras = result[4] if len(result) == 5 else {}
-        if len(result) not in (4, 5) or not isinstance(extras, Mapping):
-            raise ConfigError(
-                f"{self._name}.step must return observations, rewards, terminated, truncated, and optionally "
-                "a dict."
-            )
-        observations, rewards, terminated, truncated = result[:4]
+        observations, rewards, terminated, truncated, extras = self._five_values(result)
         terminated, truncated = terminated.bool(), truncated.bool()
         step = self._tensors(observations, rewards, terminated, truncated, terminated | truncated)
         step = cloned(self._checked(step))
@@ -91,6 +89,19 @@ class SimulatorEnvs(DeviceEnvs):
         self._gives_finals |= last is not None
         finals = self._no_finals if last is None else self._finals(last, truncated & ~terminated)
         return step | finals | self._info_fields(extras, step["first"])
+
+    def _five_values(self, result: Any) -> tuple[Any, Tensor, Tensor, Tensor, Mapping[str, Any]]:
+        count = len(result) if isinstance(result, (tuple, list)) else 0
+        extras = result[4] if count == 5 else {}
+        is_rsl_rls = count == 4 and isinstance(result[3], Mapping)
+        if count not in (4, 5) or is_rsl_rls or not isinstance(extras, Mapping):
+            raise ConfigError(
+                f"{self._name}.step must return observations, rewards, terminated, truncated, and optionally "
+                "a dict." + " Split dones into `dones & ~time_outs` and `time_outs`." * is_rsl_rls
+            )
+        observations, rewards, terminated, truncated = result[:4]
+        self._refuse_non_tensors(("rewards", "terminated", "truncated"), result[1:4])
+        return observations, rewards, terminated, truncated, extras
 
     def _finals(self, observations: Any, timed_out: Tensor) -> Tensors:
         """Only a time-out needs its last observation. Whatever the other sub-envs hold is zeroed."""
