@@ -1,6 +1,7 @@
 """What both kinds of batched env share: the spec, the random streams, and the checks of their steps."""
 
 import dataclasses
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -136,7 +137,7 @@ class DeviceEnvs:
             n: f for n, f in without_infos(rows).items() if n.partition(".")[0] not in ("actions", "carry")
         }
         self._checked({name: field[-1] for name, field in without_finals(rows).items()})
-        if not sum(field.sum() for field in rows.values() if field.is_floating_point()).isfinite():
+        if not math.isfinite(sum(field.sum() for field in rows.values() if field.is_floating_point())):
             refuse_non_finite(rows, self._steps + 1 - len(rows["first"]))
 
 
@@ -144,7 +145,7 @@ def _role(env: TorchEnv | TorchSimulator, name: str) -> Sequence[str] | None:
     keys, space = getattr(env, name), env.observation_space
     entries = list(space.keys()) if isinstance(space, spaces.Dict) else []
     if keys is None or (keys and not isinstance(keys, str) and all(key in entries for key in keys)):
-        return keys  # type: ignore[no-any-return]
+        return keys
     raise ConfigError(
         f"{type(env).__name__}.{name} must list entries of its Dict observation, which has "
         f"{', '.join(entries) or 'none'}. It is {keys!r}."
