@@ -132,7 +132,7 @@ def _layout_bytes(tensor: Any, flag: int) -> list[tuple[Any, int, int]]:
     """They are compared in this order, so the AutogradMeta is known to be there when it is read."""
     storage, meta = tensor.untyped_storage(), _autograd_meta(tensor)
     return [
-        (tensor, tensor._cdata + 16, 152),  # The TensorImpl, from its storage to its dtype.
+        (tensor, tensor._cdata + 16, 160),  # The TensorImpl, from its storage to just past its dtype.
         (storage, storage._cdata + 16, 8),  # The data pointer.
         (tensor, id(tensor) + 16, _C.TensorBase.__basicsize__ - 16),  # The hooks.
         (tensor, meta + flag if meta else id(tensor) + 16, 1),

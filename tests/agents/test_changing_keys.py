@@ -27,11 +27,12 @@ SETUPS |= {
 # Each differs from every agent's usual value.
 OTHER = {
     **dict.fromkeys(("gamma", "gae_lambda", "q_lambda", "td_lambda", "tau", "final_epsilon"), 0.6),
-    **dict.fromkeys(("value_coef", "entropy_coef", "temperature", "target_entropy", "reward_scale"), 0.3),
+    **dict.fromkeys(("value_coef", "entropy_coef", "temperature", "target_entropy", "reward_scale"), 0.35),
     **dict.fromkeys(("target_noise", "exploration_noise", "output_penalty", "exploration_fraction"), 0.9),
     **dict.fromkeys(("learning_rate", "max_grad_norm", "clip_range", "target_noise_clip"), 1e-4),
     **dict.fromkeys(("learning_rate_schedule", "clip_range_schedule"), "cosine"),
-    **dict.fromkeys(("epochs", "policy_delay", "target_period", "dropped"), 4),
+    **dict.fromkeys(("policy_delay", "target_period", "dropped"), 4),
+    "epochs": 3,
     "target_kl": 1e-9,
     "value_clip_range": 1e-4,
     "advantage_statistics": "rollout",
@@ -104,7 +105,8 @@ def test_each_key_acts_as_on_the_command_line_or_raises(setup):
 @pytest.mark.parametrize("setup", ["ppo", "a2c", "pqn", "dqn", "td3", "sac", "tqc", "td7", "vdn", "maddpg"])
 def test_each_key_that_is_accepted_changes_the_run(setup):
     settings = (*SETUPS[setup], *["agent.target_period=3"] * (setup in ("dqn", "vdn")))
-    settings += ("agent.learning_rate=3e-3",)
+    # At a low rate, DQN's two networks may never differ in their best action, and `double` changes nothing.
+    settings += (f"agent.learning_rate={0.1 if setup == 'dqn' else 3e-3}",)
     plain = fit(*settings, callbacks=[trial := TriesEachKey()])
     for name, value in trial.accepted.items():
         beside = {"clip_range": 1e-4} if name == "clip_range_schedule" else {}
