@@ -34,6 +34,7 @@ def meta(monkeypatch):
     class MetaGenerator(torch.Generator):
         device = torch.device("meta")
 
+    torch.eye(1, device="meta")  # Its first use imports modules that need the real `torch.Generator`.
     monkeypatch.setattr(torch, "Generator", lambda device: MetaGenerator())
     return MetaGenerator.device
 
