@@ -106,7 +106,7 @@ def test_each_key_acts_as_on_the_command_line_or_raises(setup):
 def test_each_key_that_is_accepted_changes_the_run(setup):
     settings = (*SETUPS[setup], *["agent.target_period=3"] * (setup in ("dqn", "vdn")))
     # At a low rate, DQN's two networks may never differ in their best action, and `double` changes nothing.
-    settings += (f"agent.learning_rate={0.1 if setup == 'dqn' else 3e-3}",)
+    settings += (f"agent.learning_rate={0.1 if setup in ('dqn', 'vdn') else 3e-3}",)
     plain = fit(*settings, callbacks=[trial := TriesEachKey()])
     for name, value in trial.accepted.items():
         beside = {"clip_range": 1e-4} if name == "clip_range_schedule" else {}

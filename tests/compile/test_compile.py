@@ -17,6 +17,7 @@ from rl.envs.dilemmas import Cleanup, Harvest
 from rl.envs.spread import SimpleSpread
 from rl.nets import CNN
 from rl.nets.preprocessor import Preprocessor
+from rl.state.random_streams import torch_head
 from rl.training.collector import Collector
 from rl.vec.device.autoreset import AutoresetEnvs
 from rl.vec.host import HostEnvs
@@ -34,7 +35,9 @@ def meta(monkeypatch):
     class MetaGenerator(torch.Generator):
         device = torch.device("meta")
 
-    torch.eye(1, device="meta")  # Its first use imports modules that need the real `torch.Generator`.
+    # The first call of each of these needs the real `torch.Generator`.
+    torch.eye(1, device="meta")
+    torch_head()
     monkeypatch.setattr(torch, "Generator", lambda device: MetaGenerator())
     return MetaGenerator.device
 

@@ -75,7 +75,7 @@ def test_the_table_across_envs_and_the_comparisons(copy):
             pytest.approx((0.05 + 0.15 + 0.2 + 0.5) / 4),
         ),
     ]
-    assert table[1]["Overrides"] == "env=a agent.epochs=2 seed=0,1,2,3"
+    assert table[1]["Overrides"] == f"repeat={Path.cwd()}/runs/4 seed=0,1,2,3"  # No file makes `env=a`.
     assert [float(row["P(beats)"]) for row in read("comparisons")] == [4.5 / 16, 0.5, (4.5 / 16 + 0.5) / 2]
     for name, start in (("png", b"\x89PNG"), ("pdf", b"%PDF")):
         assert all(

@@ -102,7 +102,7 @@ def test_a_study_of_the_first_format_goes_on():
 @pytest.mark.slow
 def test_every_experiment_file_runs():
     for path in sorted((ROOT / "conf/experiment").glob("*.yaml")):
-        small = ("total_steps=1", "eval.max_steps=1", "vec.num_envs=2", "agent.rollout_steps=128")
+        small = ("total_steps=1", "eval.max_steps=1", "vec.num_envs=8", "agent.rollout_steps=128")
         assert train(path.stem, f"experiment={path.stem}", *small)["status"] == "finished"
 
 
