@@ -110,6 +110,8 @@ def test_each_key_that_is_accepted_changes_the_run(setup):
     plain = fit(*settings, callbacks=[trial := TriesEachKey()])
     for name, value in trial.accepted.items():
         beside = {"clip_range": 1e-4} if name == "clip_range_schedule" else {}
+        if setup == "vdn" and name == "double":  # Its env's actions are all alike, so the target must lag.
+            beside = {"target_period": 1000, "tau": 1e-9, "learning_rate": 1.0}
         before = fit(*settings, callbacks=[Sets(**beside)]) if beside else plain
         assert not same(fit(*settings, callbacks=[Sets(**beside, **{name: value})]), before), name
 
