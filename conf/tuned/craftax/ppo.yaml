@@ -6,7 +6,6 @@ net:
   hidden: [128, 128]
 vec:
   num_envs: 64
-  stagger: false  # Deaths already spread the episodes.
 agent:
   rollout_steps: 32
   minibatch_size: 512
