@@ -144,6 +144,7 @@ def test_after_a_stored_login_a_run_and_its_resume_arrive_whole(server, stored_l
     assert (stored_login(), offline_files("run")) == (files, [])
 
 
+@pytest.mark.slow
 def test_with_a_key_in_the_environment_a_sweeps_jobs_are_runs_in_one_group(server, key):
     sweep("sweep", *LOGGED, "seed=0,1")
     first, second = server.runs.values()

@@ -122,7 +122,8 @@ class Notes(rl.Callback):
 ]
 
 
-@pytest.mark.parametrize("more", [["vec=subproc"], pytest.param(["num_workers=2"], marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("more", [["vec=subproc"], ["num_workers=2"]])
 def test_classes_from_a_notebook(more):
     manager = KernelManager(ip="127.0.0.1")
     manager.start_kernel(env=os.environ | {"IPYTHONDIR": os.getcwd(), "PYTHONPATH": str(ROOT)})

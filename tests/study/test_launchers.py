@@ -28,6 +28,7 @@ def test_joblib_jobs_with_subprocess_envs_give_the_weights_of_plain_runs(plain):
     assert swept("hydra/launcher=joblib", "hydra.launcher.n_jobs=2", "vec=subproc") == plain
 
 
+@pytest.mark.slow
 def test_submitits_local_jobs_give_the_weights_of_plain_runs(plain):
     assert swept("hydra/launcher=submitit_local") == plain
     assert len(list(Path("sweep/.submitit").glob("*/*_result.pkl"))) == 2
@@ -40,6 +41,7 @@ def test_submitit_is_handed_no_credential():
     assert not any(b"swordfish" in path.read_bytes() for path in Path().rglob("*") if path.is_file())
 
 
+@pytest.mark.slow
 def test_two_torchrun_ranks_learn_together(plain):
     finished(ROOT / "train.py", *merged(*QUICK, *SHORT, "hydra.run.dir=run"))
     first, second = shas("run")
