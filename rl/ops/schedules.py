@@ -57,14 +57,14 @@ class Schedule(nn.Module):
 
     @property
     def level(self) -> float:
-        """The same as `start`, but setting it changes a constant schedule's value at once."""
+        """The same as `start`, but setting it changes a constant or adaptive value at once."""
         return self.start
 
     @level.setter
     def level(self, start: float) -> None:
         self.start = start
-        if self._shape == "constant":
-            self.set(0.0)
+        if self._shape in ("constant", ADAPTIVE):
+            self.value.fill_(start)
 
     def set(self, done: float) -> None:
         """Sets the value for the share `done` of the run. Agents call this once a round."""
@@ -104,15 +104,6 @@ class AdaptiveRate(Schedule):
                 f"{name} cannot change from adaptive in mid-run. Give it on the command line."
             )
         return ADAPTIVE
-
-    @property
-    def level(self) -> float:
-        return self.start
-
-    @level.setter
-    def level(self, start: float) -> None:
-        self.start = start
-        self.value.fill_(start)
 
     def set(self, done: float) -> None:
         """The share of the run plays no part."""

@@ -75,7 +75,7 @@ class StopRequest:
         pass
 
     def __exit__(self, *exception: object) -> None:
-        self._watched = None
+        self.unwatch()
 
     def unwatch(self) -> None:
         self._watched = None

@@ -45,8 +45,7 @@ class DeviceEnvs:
             self.spec = EnvSpec.of_team(team, num_envs, env.state_space)
         self.spec = self.spec.with_roles(*(_role(env, name) for name in ROLES))
         self.spec = dataclasses.replace(self.spec, log_info=checked_keys(list(env.log_info)))
-        # The cached layout is read here, because its first read must not happen inside a trace.
-        self._device, self._action_layout = device, self.spec.action_layout
+        self._device = device
         dtypes = self.spec.observation_dtypes | self.spec.state_dtypes
         self._dtypes = {name: getattr(torch, kind.name) for name, kind in dtypes.items()}
         self._no = torch.zeros(num_envs, dtype=torch.bool, device=device)
@@ -111,7 +110,7 @@ class DeviceEnvs:
         return {}
 
     def _actions(self, env_actions: Tensor) -> Any:
-        actions, layout = env_actions if self.spec.team else env_actions[:, 0], self._action_layout
+        actions, layout = env_actions if self.spec.team else env_actions[:, 0], self.spec.action_layout
         if not layout.nested:
             return actions
         parts = zip(layout.leaves, layout.unflattened(actions), strict=True)
