@@ -32,14 +32,15 @@ def main() -> None:
     import envpool
     import torch
 
-    from rl.vec.envpool import EnvPoolEnvs, make_pool
+    from rl.vec.envpool import EnvPoolEnvs
+    from rl.vec.envpool.tasks import pool_task
 
     for name, count in POOLS:
         pool = envpool.make_gymnasium(name, num_envs=count)
         actions = itertools.cycle(_actions(pool.action_space, count))
         pool.reset()
         own = partial(rate, lambda pool=pool, actions=actions: pool.step(next(actions)), count, 0.1)
-        ours = stepper(EnvPoolEnvs(partial(make_pool, name, {}), torch.device("cpu"), count))
+        ours = stepper(EnvPoolEnvs(pool_task(name, {}), torch.device("cpu"), count))
         samples = in_turns({"EnvPool": own, "vec=envpool": ours}, TURNS)
         show(f"{name} x{count}", samples, "steps a second")
         compare("vec=envpool over EnvPool", samples["vec=envpool"], samples["EnvPool"], 0.9)
