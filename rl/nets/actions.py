@@ -84,6 +84,13 @@ class BoxScaler(nn.Module):
             scaled = scaled.round().long() + base
         return scaled if len(self._shape) == 1 else scaled.reshape(actions.shape[:-1] + self._shape)
 
+    def inverse(self, env_actions: Tensor) -> Tensor:
+        """The policy's flat actions that give these. A part whose bounds are equal becomes 0."""
+        centre, radius, _, _, base = self._table
+        flat = env_actions.reshape(*env_actions.shape[: env_actions.ndim - len(self._shape)], self.size)
+        flat = flat.long() - base if self._rounds else flat
+        return ((flat - centre) / radius.where(radius > 0, 1.0)).float()
+
 
 class ChoiceScaler(nn.Module):
     """Gives choices the space's shape and start."""
@@ -100,6 +107,11 @@ class ChoiceScaler(nn.Module):
     def forward(self, actions: Tensor) -> Tensor:
         shaped = actions.reshape(actions.shape[:-1] + self._shape)
         return shaped + self.starts if self._shifts else shaped
+
+    def inverse(self, env_actions: Tensor) -> Tensor:
+        """The policy's flat choices that give these."""
+        choices = env_actions.long() - self.starts
+        return choices.reshape(*choices.shape[: choices.ndim - len(self._shape)], math.prod(self._shape))
 
 
 class GaussianHead(nn.Module):
@@ -230,6 +242,12 @@ class NestedScaler(nn.Module):
         pairs = zip(self.parts, actions.split(self._widths, -1), strict=True)
         parts = [scaler(own.long() if isinstance(scaler, ChoiceScaler) else own) for scaler, own in pairs]
         return torch.cat([part.reshape(*actions.shape[:-1], -1).double() for part in parts], -1)
+
+    def inverse(self, env_actions: Tensor) -> Tensor:
+        """The policy's actions that give these joined ones."""
+        pairs: Any = zip(self.parts, env_actions.split(self._widths, -1), strict=True)
+        parts = [scaler.inverse(own.reshape(own.shape[:-1] + scaler._shape)) for scaler, own in pairs]
+        return torch.cat([part.float() for part in parts], -1)
 
 
 class NestedHead(nn.Module):
