@@ -80,7 +80,7 @@ def train(run: "Run") -> dict[str, Any]:
         env.evaluation,
         settings.worker_timeout,
         further=env.further(acting_spec(agent.policy, spec), device),
-        outcome_keys=settings.log_info,
+        outcome_keys=settings.outcome_keys,
         recorder=VideoRecorder(env.for_video(), run.files.path) if settings.eval.video else None,
         slow_start=env.simulates,
     )

@@ -39,6 +39,7 @@ repeat: null          # A run folder to train again from scratch, with its saved
 init_from: null       # A run folder whose networks and normalisers this run starts from.
 check_env: false      # Before training, play random actions to look for faults in the env.
 save_diff: false      # Save the uncommitted git diff in provenance.json. The diff may contain secrets.
+label: null           # The variant's name in reports and on W&B. null: the agent, and the keys that differ.
 preset: null          # The name of the preset in use. The preset's file sets this key.
 
 callbacks: {}         # Add one with +callbacks.NAME._target_=CLASS (an rl.Callback) and +callbacks.NAME.KEY=VALUE.
@@ -50,6 +51,10 @@ optimizer: {}         # Choose with optimizer=NAME. Empty: the agent's default o
 log:
   every: 2_000        # Env steps between rows of metrics.
   info: []            # Keys of each episode's last info to average. Success rates are logged without this.
+  info_sum: []        # Keys of the infos to sum over each episode, logged as train/KEY_sum and eval/KEY_sum.
+score:                # What picks the best policy, and by default what a search and a report rank by.
+  metric: eval/return # Any metric of an evaluation, such as eval/success_rate or eval/cost_sum.
+  lower_is_better: false
 eval:
   every: 20_000       # Env steps between evaluations. 0: evaluate only at the end.
   episodes: 20        # Episodes in each evaluation. 0: no evaluation, and no envs for it.

@@ -59,7 +59,7 @@ def _evaluate(options: argparse.Namespace) -> None:
         policy.module,
         seeds,
         settings.eval.max_steps,
-        settings.log_info,
+        settings.outcome_keys,
         settings.eval.stochastic,
     )
     try:

@@ -45,19 +45,34 @@ def _measure(groups: list[Group], metric: str, step: str | None) -> None:
         choose_steps(list(in_env), metric, int(step) if step else None)
 
 
+def _ranking(groups: list[Group], metric: str | None, lower_is_better: bool | None) -> tuple[str, bool]:
+    """The metric and its direction. Whichever is not given comes from the runs' `score`."""
+    runs = [run for group in groups for run in group.runs]
+    scored = sorted({run.scoring.metric for run in runs if run.is_evaluated})
+    if metric is None and len(scored) > 1:
+        raise ConfigError(f"These runs differ in score.metric: {', '.join(scored)}. Choose with --metric.")
+    metric = metric or (scored[0] if scored else "train/return" if runs else "eval/return")
+    directions = {run.scoring.lower_is_better for run in runs if run.scoring.metric == metric}
+    if lower_is_better is None and len(directions) > 1:
+        raise ConfigError(
+            "These runs differ in score.lower_is_better. Give --lower-is-better or --no-lower-is-better."
+        )
+    return metric, any(directions) if lower_is_better is None else lower_is_better
+
+
 def _report(options: argparse.Namespace) -> None:
     with needs_extra("rl.report", "report"):
         from rl.study import figures, tables
 
     groups = grouped(options.folders, options.pool)
-    evaluated = {run.is_evaluated for group in groups for run in group.runs}
-    metric = options.metric or ("train/return" if evaluated == {False} else "eval/return")
+    metric, lower_is_better = _ranking(groups, options.metric, options.lower_is_better)
     given = _given_ranges(options.normalize, {group.env for group in groups})
     _measure(groups, metric, options.step)
-    drawn, ranges = figures.figures(groups, metric), tables.score_ranges(groups, metric, given)
+    drawn = figures.figures(groups, metric, lower_is_better)
+    ranges = tables.score_ranges(groups, metric, given)
     made = {
         "table": tables.results(groups, metric, ranges),
-        "comparisons": tables.comparisons(groups, metric, options.lower_is_better),
+        "comparisons": tables.comparisons(groups, metric, lower_is_better),
         "metrics": tables.outcomes(groups),
     }
     across = any(row["Env"] == tables.ALL_ENVS for row in made["table"])
@@ -84,7 +99,7 @@ def _report(options: argparse.Namespace) -> None:
     if across:
         print("Normalised by", ", ".join(f"{env}={low:g}:{high:g}" for env, (low, high) in ranges.items()))
     what = "Evaluation returns" if metric == "eval/return" else f"Values of {metric}"
-    print(f"{what}{', where lower is better' * options.lower_is_better}, with 95% intervals.", end=" ")
+    print(f"{what}{', where lower is better' * lower_is_better}, with 95% intervals.", end=" ")
     print(f"Tables and figures: {output}")
 
 
@@ -96,7 +111,7 @@ def main() -> None:
     parser.add_argument("--output", type=Path, metavar="FOLDER", help="default: report, in the first DIR")
     parser.add_argument(
         "--metric",
-        help="what the tables and curves show; default: eval/return, or train/return with evaluation off",
+        help="what the tables and curves show; default: score.metric, or train/return with evaluation off",
     )
     parser.add_argument(
         "--normalize",
@@ -105,7 +120,11 @@ def main() -> None:
         metavar="ENV=LOW:HIGH",
         help="the scores that count as 0 and 1 across envs; default: the env's lowest and highest run",
     )
-    parser.add_argument("--lower-is-better", action="store_true", help="the metric is a cost")
+    parser.add_argument(
+        "--lower-is-better",
+        action=argparse.BooleanOptionalAction,
+        help="the metric is a cost; default: as the runs' score says",
+    )
     parser.add_argument(
         "--step",
         help="the env step to compare at, or final for each run's own end; default: the last that all share",

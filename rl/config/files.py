@@ -63,7 +63,7 @@ def load_choice(path: Path) -> tuple[Any, str | None]:
     plain: Any = OmegaConf.to_container(config)
     if isinstance(plain, dict) and (package == "_global_" or (not package and path.parent.name in CHOICES)):
         nested = _nested(plain, path)
-        for section in (*CHOICES, *NAMED_SECTIONS, "log", "eval", "checkpoint") if package else ():
+        for section in (*CHOICES, *NAMED_SECTIONS, "log", "eval", "score", "checkpoint") if package else ():
             if isinstance(nested.get(section), dict):
                 nested[section] = _nested(nested[section], path, f"{section}.")
         config = config if nested == plain else OmegaConf.create(nested)

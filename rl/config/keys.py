@@ -7,7 +7,7 @@ from rl.config.nodes import NAMED_SECTIONS, Config
 # A resume may change these, since training's results do not depend on them.
 _FREE = (
     *("logger", "log", "checkpoint", "eval.every", "eval.process", "eval.video", "check_env"),
-    *("worker_timeout", "rank_timeout", "save_diff"),
+    *("worker_timeout", "rank_timeout", "save_diff", "label"),
     *("vec.num_processes", "vec.timeout", "vec.max_restarts"),
 )
 # A resume may also change these. They change only the rounding, and the run is then marked as not exact.

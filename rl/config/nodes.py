@@ -15,6 +15,7 @@ from hydra.errors import InstantiationException
 from omegaconf import OmegaConf
 
 from rl.core.errors import ArgumentError, ConfigError, ManyfoldError, suggestion
+from rl.core.score import Scoring
 from rl.core.settings import Checkpointing, Evaluation, Settings
 from rl.system.recipe import Recipe
 
@@ -184,9 +185,10 @@ def refuse_unknown_keys(config: Config) -> None:
     """Without this check, a misspelt key in a preset or an experiment file would silently do nothing."""
     sections = (*GROUPS, *OPEN_SECTIONS, *NAMED_SECTIONS)
     known: Config = dict.fromkeys((*sections, "preset", "resume", "repeat", "init_from", *_names(Settings)))
-    del known["log_every"], known["log_info"]
+    del known["log_every"], known["log_info"], known["log_info_sum"]
     known |= {
-        "log": dict.fromkeys(("every", "info")),
+        "log": dict.fromkeys(("every", "info", "info_sum")),
+        "score": _names(Scoring),
         "eval": _names(Evaluation),
         "checkpoint": _names(Checkpointing),
     }

@@ -66,6 +66,7 @@ def as_meant(overrides: Sequence[str], multirun: bool) -> list[str]:
             _refuse_deep(key, value)
             _refuse_nameless_choice(key, value)
             is_text = (key in _PATH_KEYS and value != "null") or not value.isascii()
+            is_text |= key == "label" and not value.isidentifier()
             if is_text and value[:1] not in "'\"[{" and not (multirun and "," in value):
                 value = quoted(value)
             section, dot, _ = key.partition(".")

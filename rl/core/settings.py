@@ -5,7 +5,8 @@ from typing import Any
 
 from rl.core import checks
 from rl.core.errors import ArgumentError
-from rl.core.outcomes import RATES, checked_keys
+from rl.core.outcomes import RATES, Sum, checked_keys, checked_sums, sum_names
+from rl.core.score import Scoring
 
 ENDLESS_STEPS = 10_000  # Where evaluation cuts off an env that has no time limit.
 
@@ -49,11 +50,19 @@ class Settings:
     precision: str = "fp32"
     team_reward: float = 0.0
     save_diff: bool = False
+    log_info_sum: tuple[str, ...] = ()
+    score: Scoring = field(default_factory=Scoring)
+    label: str | None = None
+
+    @property
+    def outcome_keys(self) -> tuple[str, ...]:
+        """What the envs report of each episode, besides success."""
+        return (*self.log_info, *(Sum(sum_names(key)[0]) for key in self.log_info_sum))
 
     @property
     def outcomes(self) -> list[str]:
         """The metrics that follow a return on the console and in the summary, without `train/` or `eval/`."""
-        names = [*RATES, *self.log_info]
+        names = [*RATES, *map(str, self.outcome_keys)]
         return names + [f"{env}/{name}" for env in self.eval.envs for name in ("return", *names)]
 
     @classmethod
@@ -96,7 +105,10 @@ class Settings:
             team_reward=checks.number("team_reward", config["team_reward"], 0, 1),
             save_diff=checks.flag("save_diff", config["save_diff"]),
             log_every=checks.whole("log.every", config["log"]["every"]),
-            log_info=checked_keys(config["log"]["info"]),
+            log_info=(log_info := checked_keys(config["log"]["info"])),
+            log_info_sum=checked_sums(config["log"]["info_sum"], log_info),
+            score=_score(config["score"], evaluation["episodes"] != 0),
+            label=_label(config["label"]),
             eval=Evaluation(
                 every=_interval("eval.every", evaluation["every"]),
                 episodes=checks.whole("eval.episodes", evaluation["episodes"], least=0),
@@ -113,6 +125,23 @@ class Settings:
                 buffer=checks.flag("checkpoint.buffer", saving["buffer"]),
             ),
         )
+
+
+def _score(keys: Any, is_evaluated: bool) -> Scoring:
+    if not isinstance(keys, dict) or not str(keys["metric"]).startswith("eval/"):
+        raise ArgumentError(
+            "score.metric must name an evaluation's metric, as in score.metric=eval/cost_sum."
+        )
+    score = Scoring(keys["metric"], checks.flag("score.lower_is_better", keys["lower_is_better"]))
+    if score != Scoring() and not is_evaluated:
+        raise ArgumentError("score needs evaluation, which eval.episodes=0 turns off. Leave one out.")
+    return score
+
+
+def _label(value: Any) -> str | None:
+    if value is not None and (isinstance(value, (list, dict)) or len(str(value).strip().splitlines()) != 1):
+        raise ArgumentError(f"""label must be one line of text, as in label='"PPO (ours)"', not {value!r}.""")
+    return None if value is None else str(value).strip()
 
 
 def _further_envs(envs: Any) -> dict[str, dict[str, Any]]:

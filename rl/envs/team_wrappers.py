@@ -6,6 +6,8 @@ from typing import Any
 from gymnasium.wrappers.utils import create_zero_array
 from pettingzoo.utils.wrappers import BaseParallelWrapper
 
+from rl.envs.teams import RepeatedInfo
+
 _KEEP_REFERENCES = ("pettingzoo.utils.wrappers.delay_observation", "pettingzoo.utils.wrappers.frame_skip")
 
 
@@ -30,7 +32,7 @@ class AlwaysPresent(BaseParallelWrapper):  # type: ignore[misc]
         seen, rewards, terminated, truncated, infos = self.env.step({a: actions[a] for a in acted})
         self._acting = [a for a in self.env.agents if not (terminated.get(a) or truncated.get(a))]
         self._seen |= seen
-        self._infos |= infos
+        self._infos = {agent: RepeatedInfo(info or {}) for agent, info in self._infos.items()} | infos
         ended = not self._acting
         # Absent agents might have earned more, so they are truncated if any acting agent was.
         cut = {agent: bool(truncated.get(agent) and not terminated.get(agent)) for agent in acted}

@@ -14,19 +14,23 @@ from gymnasium import Space, spaces
 from gymnasium.vector.utils import batch_space
 
 from rl.core.errors import ConfigError, unsuited_kwargs
-from rl.core.outcomes import SUCCESS_KEYS, SUCCESS_ONCE_RATE
+from rl.core.outcomes import SUCCESS_KEYS, SUCCESS_ONCE_RATE, info_at, sum_names
 from rl.core.spaces import MASK
 from rl.core.team import Team
 from rl.envs.checks.api import BreachError, numbers, one_flag, one_number, watch_first_calls
 from rl.envs.wrappers import with_copies
 
 FLAGS = ("terminated", "truncated", "alive")
-OUTCOMES = "outcomes"
+OUTCOMES, SUMS = "outcomes", "info_sums"
 _SCALARS = {bool, int, float, np.bool_, np.float32, np.float64}
 _TURN_BASED = (
     "is turn-based (a PettingZoo AECEnv), and training needs agents that act at the same time. "
     "Use its parallel_env, if it has one."
 )
+
+
+class RepeatedInfo(dict[Any, Any]):
+    """An absent agent's last info, which a wrapper gives again. It adds nothing to `log.info_sum`."""
 
 
 class TeamEnv(gymnasium.Env[Any, Any]):
@@ -38,7 +42,7 @@ class TeamEnv(gymnasium.Env[Any, Any]):
 
     The observation has `state` if the env has a global state. The info holds the agents' entries that
     `info_shapes` names, also as arrays. An episode's last info has `outcomes`: each number in the agents'
-    last infos, averaged over the agents.
+    last infos, averaged over the agents. `info_sums` has what the step adds to the sums of `summed_keys`.
     """
 
     def __init__(self, env: Any) -> None:
@@ -48,6 +52,7 @@ class TeamEnv(gymnasium.Env[Any, Any]):
         if not agents:
             raise ConfigError("The env needs `possible_agents`, which gives each agent its slot.")
         self.info_shapes: dict[str, tuple[int, ...]] = {}
+        self.summed_keys: tuple[str, ...] = ()
         watch_first_calls(env)
         _, infos = env.reset(seed=0)  # Masks in the infos, and some envs' states, exist only after a reset.
         observation_spaces, action_spaces = (
@@ -99,7 +104,20 @@ class TeamEnv(gymnasium.Env[Any, Any]):
             if ended and (self._succeeded or any(self._last_infos.values()))
             else {}
         )
+        if self.summed_keys:
+            info[SUMS] = self._sums(infos)
         return step, float(step["rewards"].mean()), ended and not cut, ended and cut, info
+
+    def _sums(self, infos: Any) -> dict[str, float]:
+        """Averaged over all of the team's agents, as the rewards are."""
+        agents, sums = self.team.agents, {}
+        own = {a: info for a in agents if (info := infos.get(a)) and not isinstance(info, RepeatedInfo)}
+        for key in self.summed_keys:
+            given = {a: value for a, info in own.items() if (value := info_at(info, key)) is not None}
+            values = [v for v in _converted(one_number, f"info[{key!r}]", given).values() if math.isfinite(v)]
+            total, count = sum_names(key)
+            sums |= {total: math.fsum(values) / len(agents), count: len(values) / len(agents)}
+        return sums
 
     def _mean_outcomes(self) -> dict[str, float]:
         infos = list(self._last_infos.values())

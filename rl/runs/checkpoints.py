@@ -84,7 +84,7 @@ class Checkpoints:
             raise ConfigError(f"{self._folder.parent} holds no checkpoint. Give the folder of a run.")
         if name not in paths:
             why = (
-                ", since it has had no evaluation"
+                ", since it has had no evaluation with a score"
                 if name == "best" and summary.get("best_eval_return") is None
                 else ""
             )

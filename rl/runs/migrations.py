@@ -24,6 +24,9 @@ _ADDED_SETTINGS: Stored = {
     "save_diff": False,
     **{section: {} for section in ("callbacks", "wrappers", "train_wrappers", "critic_net", "optimizer")},
     "log.info": [],
+    "log.info_sum": [],
+    "label": None,
+    "score": {"metric": "eval/return", "lower_is_better": False},
     "eval.stochastic": False,
     "eval.video": False,
     "eval.envs": {},
@@ -95,6 +98,8 @@ def migrate_provenance(record: Stored) -> None:
 
 def migrate_summary(summary: Stored) -> None:
     """Migrates a run's `summary.json`."""
+    if "eval_return" in summary:
+        _fill(summary, score=summary["eval_return"], best_score=summary.get("best_eval_return"))
     if "exact" in summary:
         _fill(summary, inexact=None if summary["exact"] else "an earlier resume was not exact")
 
@@ -184,6 +189,7 @@ def _rename_functions(state: Stored) -> None:
 def _migrate_envs(collector: Stored) -> None:
     """Each backend's state is recognised by its keys. `None` marks what was not saved."""
     envs = collector["envs"]
+    _fill(envs, sums={})
     if "snapshots" in envs:  # Gymnasium envs.
         _fill(envs, raced=False, successes=[])
         for snapshot in filter(None, envs["snapshots"]):

@@ -52,7 +52,8 @@ class Request:
         self._note_start()
         self.files.write("config.yaml", OmegaConf.to_yaml(public))
         public |= {"given": self.objects} if self.given else {}
-        logger.begin(self.files.path, self.record["id"], f"{choices['env']}-{choices['agent']}", public)
+        name = f"{choices['env']}-{self.settings.label or choices['agent']}"
+        logger.begin(self.files.path, self.record["id"], name, public)
 
     def note_idle_start(self) -> None:
         """Records that a scheduler has started a finished run again. A `resume=` of one is not recorded."""

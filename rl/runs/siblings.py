@@ -27,7 +27,7 @@ from rl.runs.past_run import PastRun, resolved
 from rl.runs.sweep_plan import PLAN, Plan
 
 # These keys change no result, but they decide what a report shows.
-_REPORTED = ("preset", "log.every", "log.info", "eval.every")
+_REPORTED = ("preset", "log.every", "log.info", "log.info_sum", "eval.every", "label")
 
 
 def with_sweep_settings(

@@ -20,7 +20,11 @@ from rl.runs.past_run import resolved
 from rl.study.groups import Group, Run, is_under
 
 _CONFIG_DIR = Path(rl.train.__file__).with_name("conf")
-_MEASURING = ("log", "eval.every")  # These keys change no result, but they decide what a report can show.
+_MEASURING = (
+    "log",
+    "eval.every",
+    "label",
+)  # These keys change no result, but they decide what a report shows.
 
 
 def command(group: Group) -> str:

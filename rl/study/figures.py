@@ -48,14 +48,17 @@ def curve(runs: list[Rows], axis: str, metric: str) -> tuple[np.ndarray, statist
 
 
 @matplotlib.rc_context(_STYLE)
-def figures(groups: list[Group], metric: str) -> dict[str, Figure]:
+def figures(groups: list[Group], metric: str, lower_is_better: bool = False) -> dict[str, Figure]:
     """One figure for each of `AXES`."""
     groups = [group for group in groups if group.runs]
     rows = [[run.rows for run in group.runs] for group in groups]
-    return {name: _figure(groups, rows, metric, *axis) for name, axis in AXES.items() if groups}
+    title = _METRICS.get(metric, metric) + " (lower is better)" * lower_is_better
+    return {name: _figure(groups, rows, metric, title, *axis) for name, axis in AXES.items() if groups}
 
 
-def _figure(groups: list[Group], rows: list[list[Rows]], metric: str, axis: str, label: str) -> Figure:
+def _figure(
+    groups: list[Group], rows: list[list[Rows]], metric: str, title: str, axis: str, label: str
+) -> Figure:
     envs, variants = sorted({group.env for group in groups}), sorted({group.variant for group in groups})
     styles = dict(zip(variants, itertools.cycle(itertools.product(("-", "--", ":", "-."), _COLOURS))))
     columns = 2 if len(envs) == 4 else min(len(envs), 3)
@@ -65,7 +68,7 @@ def _figure(groups: list[Group], rows: list[list[Rows]], metric: str, axis: str,
     figure, handles = Figure((width, height), layout="constrained"), {}
     for place, env in enumerate(envs):
         panel = figure.add_subplot(math.ceil(len(envs) / columns), columns, place + 1)
-        panel.set(title=env, xlabel=label, ylabel="" if place % columns else _METRICS.get(metric, metric))
+        panel.set(title=env, xlabel=label, ylabel="" if place % columns else title)
         panel.xaxis.set(major_locator=MaxNLocator(5, steps=[1, 2, 2.5, 5, 10]))
         if axis == "env_steps":
             panel.xaxis.set_major_formatter(EngFormatter(sep=""))

@@ -61,6 +61,6 @@ def show(outcomes: list[Outcome]) -> None:
     shared = set.intersection(*(set(outcome.overrides) for outcome in outcomes))
     for folder, overrides, score, problem in outcomes:
         varied = scrubbed_text(" ".join(unescaped(o) for o in overrides if o not in shared))
-        finished = "finished, with evaluation off" if score is None else shown(score)
+        finished = "finished, with evaluation off or no score" if score is None else shown(score)
         result = f"FAILED. {problem.splitlines()[0]}" if problem else finished
         log.info("%s  %s: %s", folder.name, varied, result)

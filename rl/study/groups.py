@@ -11,11 +11,13 @@ from typing import Any
 from rl.config.given import CODE_SETTINGS
 from rl.config.keys import essentials, is_free, key_of
 from rl.config.overrides import unescaped
+from rl.core.score import Scoring
 from rl.runs.folder import final_value, read_rows, read_summary
 from rl.runs.migrations import differing_keys, with_added_keys
 from rl.runs.past_run import PastRun
 
 CODE, FOLDER, EXTENDED = "code", "folder", "extended"  # Traits that are not config keys.
+LABEL = "label"
 # A new version of one of these packages may change the task.
 _SIMULATORS = (
     *("gymnasium", "gymnasium-robotics", "mujoco", "dm-control", "dm_control", "box2d", "box2d-py", "ale-py"),
@@ -39,6 +41,9 @@ class Run:
             with_added_keys(essentials(self.config)) | templates | {"ranks": record["ranks"]}
         )
         self.seed = int(self.traits.pop("seed"))
+        label = templates.get(LABEL, self.config[LABEL])  # As typed, if it would differ by seed.
+        self.traits[LABEL] = None if label is None else str(label).strip()
+        self.scoring = Scoring(**self.config["score"])
         self.has_objects = any(k.endswith("._target_") and str(v)[:1] == "<" for k, v in self.traits.items())
         for name, text in _history(start.get("given", {}) for start in self.starts).items():
             kind = self.code if name.startswith(CODE_SETTINGS) else self.traits
@@ -116,8 +121,9 @@ def is_under(key: str, names: Iterable[str]) -> bool:
 
 
 def variant_overrides(overrides: Iterable[str]) -> list[str]:
-    """The overrides that define the variant: all but the seed and the keys that change no result."""
-    return [unescaped(o) for o in overrides if key_of(o) not in ("seed", "sweep") and not is_free(o)]
+    """The overrides that define the variant: its label, and all keys but the seed that change a result."""
+    kept = (o for o in overrides if key_of(o) == LABEL or not is_free(o))
+    return [unescaped(o) for o in kept if key_of(o) not in ("seed", "sweep")]
 
 
 @dataclass

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 from rl.config.keys import key_of
-from rl.study.groups import CODE, EXTENDED, FOLDER, Group, is_under
+from rl.study.groups import CODE, EXTENDED, FOLDER, LABEL, Group, is_under
 
 log = logging.getLogger(__name__)
 
@@ -20,7 +20,8 @@ _THE_TASK = ("env.id", "env._target_", "env.kwargs", "env/")  # These keys defin
 def name_groups(groups: list[Group], pooled: Sequence[str]) -> None:
     """Sets each group's `env` and `variant` to the choices and overrides that tell the groups apart.
 
-    If two groups would still share a name, the names also show the other traits that differ.
+    A `label` replaces the variant's name. If two groups would still share a name, the names also show the
+    other traits that differ.
     """
     started = [group for group in groups if group.members]
     _number_versions(started)
@@ -44,7 +45,7 @@ def name_groups(groups: list[Group], pooled: Sequence[str]) -> None:
             group.env += more
 
     by_env = _by(groups, lambda group: group.env)
-    varied = [key for key in keys if key not in (*of_env, "env", "agent", "experiment")]
+    varied = [key for key in keys if key not in (*of_env, "env", "agent", "experiment", LABEL)]
     varied = [key for key in varied if any(_varies(key, peers) for peers in by_env)]
     for peers in by_env:
         for group in peers:
@@ -54,6 +55,9 @@ def name_groups(groups: list[Group], pooled: Sequence[str]) -> None:
         for namesakes in _by(peers, lambda group: group.variant):
             for group in namesakes if _varies("experiment", namesakes) else ():
                 group.variant = " ".join([group.variant, *_settings(group, ["experiment"])])
+    for group in groups if LABEL not in pooled else ():
+        if label := group.setting(LABEL):
+            group.variant = label if group.members else label.strip("'\"")  # From an override, as typed.
     for namesakes in _by(started, lambda group: group.variant):
         _rename(namesakes, pooled)
 

@@ -4,7 +4,7 @@ import logging
 import statistics
 import warnings
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 from omegaconf import OmegaConf
 
@@ -44,8 +44,8 @@ class Settings:
     sampler_seed: int
     startup_trials: int
     prune: bool
-    metric: str = "eval/return"
-    direction: Literal["maximize", "minimize"] = "maximize"
+    metric: Any = None  # `follow` fills these two in.
+    direction: Any = None
 
     def __post_init__(self) -> None:
         for name, least in (("n_trials", 1), ("n_jobs", 1), ("sampler_seed", 0), ("startup_trials", 0)):
@@ -60,8 +60,16 @@ class Settings:
             )
         refuse_past("hydra.sweeper.n_trials", self.n_trials, MOST_JOBS)
         checks.one_of("hydra.sweeper.sampler", self.sampler, ("tpe", "random"))
-        checks.one_of("hydra.sweeper.direction", self.direction, ("maximize", "minimize"))
+        checks.one_of("hydra.sweeper.direction", self.direction or "maximize", ("maximize", "minimize"))
         checks.flag("hydra.sweeper.prune", self.prune)
+
+    def follow(self, score: Any) -> None:
+        """Takes the metric and the direction from the runs' `score`, unless the sweeper was given its own."""
+        self.metric = str(self.metric or score.metric)
+        lower = self.metric == score.metric and checks.flag("score.lower_is_better", score.lower_is_better)
+        if lower and self.direction == "maximize":
+            raise ConfigError("hydra.sweeper.direction=maximize contradicts score.lower_is_better. Drop one.")
+        self.direction = self.direction or ("minimize" if lower else "maximize")
 
 
 def run_search(sweep: Sweep, overrides: list[Any], settings: Settings) -> None:
@@ -76,6 +84,7 @@ def run_search(sweep: Sweep, overrides: list[Any], settings: Settings) -> None:
     if not space:
         raise ConfigError("There is nothing to search. Add a range, such as agent.gamma='interval(0.9,1)'.")
     config = sweep.composed([*fixed, *(f"{key}={getattr(d, 'choices', [1])[0]}" for key, d in space.items())])
+    settings.follow(config.score)
     if config.eval.episodes == 0 and settings.metric.startswith("eval/"):
         raise ConfigError(
             f"The search scores trials by {settings.metric}, and eval.episodes=0 turns evaluation off. "
@@ -115,7 +124,7 @@ def _scored(outcome: Outcome, metric: str) -> Outcome:
     if (score := final_value(outcome.folder, read_summary(outcome.folder), metric)) is None:
         logged = {key for row in read_rows(outcome.folder) for key in row}
         raise ConfigError(
-            f"hydra.sweeper.metric is {metric}, and {outcome.folder} ended without it. "
+            f"The search's metric is {metric}, and {outcome.folder} ended without it. "
             f"{suggestion(metric, logged)}"
         )
     return outcome._replace(score=score)

@@ -201,7 +201,7 @@ class Sweep:
         if isinstance(end, BaseException):
             problem = str(end) if isinstance(end, ManyfoldError) else _traced(end)
         elif end.get("status") == "finished":
-            return Outcome(self.path / name, overrides, end["eval_return"], None)
+            return Outcome(self.path / name, overrides, end["score"], None)
         else:
             problem = end.get("error") or f"Its status is {end.get('status', 'not started')}."
         return Outcome(self.path / name, overrides, None, scrubbed_text(problem))

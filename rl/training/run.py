@@ -17,7 +17,7 @@ from rl.config.secrets import scrubbed_config
 from rl.config.vector_envs import is_shaped
 from rl.core.envs import info_shapes
 from rl.core.errors import ConfigError, ManyfoldError, TrainingError
-from rl.core.outcomes import absent_keys
+from rl.core.outcomes import absent_keys, absent_sums, sum_names
 from rl.core.rows import Tensors
 from rl.core.seeding import Role, derived_seed
 from rl.loggers.terminal import Terminal
@@ -37,7 +37,7 @@ from rl.training.learning_phase import LearningPhase
 from rl.training.metrics import MetricTracker
 from rl.training.parts import Parts
 from rl.training.saved_policy_check import SavedPolicyCheck
-from rl.training.scoreboard import Scoreboard
+from rl.training.scoreboard import Scoreboard, refuse_unknown_score
 from rl.training.summary import announce, summarize
 
 log = logging.getLogger(__name__)
@@ -99,7 +99,7 @@ class Run:
             log.info("Interrupted at env step %d. To go on: resume=%s", self.tracker.env_steps, folder)
             raise Interrupted(128 + (self._stop.signal or 0))
         if not ranks.rank():
-            announce(self.summary)
+            announce(self.summary, self.settings)
 
     def _assemble(self, parts: Parts) -> None:
         """Builds the objects that do the run's bookkeeping."""
@@ -108,12 +108,14 @@ class Run:
         self.accelerator = self.closing(parts.accelerator)
         self._evaluator, self._logger, self._device = parts.evaluator, parts.logger, parts.device
         self._cleanup.enter_context(precision.for_the_run(settings.precision, parts.device))
-        outcome_keys = tuple(dict.fromkeys((*settings.log_info, *spec.log_info)))
+        sums = (name for key in settings.log_info_sum for name in sum_names(key))
+        outcome_keys = tuple(dict.fromkeys((*settings.log_info, *sums, *spec.log_info)))
+        refuse_unknown_score(settings, spec, outcome_keys)
         self.tracker = MetricTracker(spec.agents, outcome_keys, spec.staggered, is_shaped(request.config))
         self._view = self.closing(LiveRun(parts, self.tracker, self.files.path))
         self.callbacks = Callbacks(parts.callbacks, self._view, self._write_row)
         blueprint = make_blueprint(request, parts)
-        self._scoreboard = Scoreboard(parts.evaluator, self._checkpoints, blueprint)
+        self._scoreboard = Scoreboard(parts.evaluator, self._checkpoints, blueprint, settings.score)
         self._checkpointer = Checkpointer(
             request, parts, blueprint, self.tracker, self._scoreboard, self.callbacks
         )
@@ -149,7 +151,7 @@ class Run:
         self.source.policy_changes = self._policy_check.attributes.changes
         keys = [*info_shapes(agent.info_keys).items(), *getattr(self.buffer, "info_keys", ())]
         envs = saved and saved["source"]
-        lost += self.source.start(agent.policy, steps, self.accelerator, envs, keys, settings.log_info)
+        lost += self.source.start(agent.policy, steps, self.accelerator, envs, keys, settings.outcome_keys)
         lost += self._checkpointer.lost_hooks(saved) if saved else []
 
         name = self.files.path.name if parallel_jobs() > 1 else None
@@ -201,13 +203,16 @@ class Run:
 
     def _refuse_absent_infos(self) -> None:
         """Waits until the run's end, because only rare episodes may report a key of `log.info`."""
-        keys = self.settings.log_info
-        absent = absent_keys(keys, read_rows(self.files.path)) if keys and not ranks.rank() else []
-        if keys and (names := distributed.broadcast(", ".join(absent))):
-            raise ConfigError(
-                f"log.info has {names}, which no episode's last info had. The training is saved: finish the "
-                f"run with resume={shlex.quote(str(self.files.path))} and a log.info without that."
-            )
+        for setting, keys, find, where in (
+            ("log.info", self.settings.log_info, absent_keys, "last info"),
+            ("log.info_sum", self.settings.log_info_sum, absent_sums, "infos"),
+        ):
+            absent = find(keys, read_rows(self.files.path)) if keys and not ranks.rank() else []
+            if keys and (names := distributed.broadcast(", ".join(absent))):
+                raise ConfigError(
+                    f"{setting} has {names}, which no episode's {where} had. The training is saved: finish "
+                    f"the run with resume={shlex.quote(str(self.files.path))} and a {setting} without that."
+                )
 
     def _write_summary(self, status: str, error: str | None = None) -> dict[str, Any]:
         policy, inexact = self.agent.policy, self._checkpointer.inexact

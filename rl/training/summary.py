@@ -33,6 +33,8 @@ def summarize(
         "env_steps": tracker.env_steps,
         "eval_return": final and final["eval/return"],
         "best_eval_return": best and best["eval/return"],
+        "score": final and final.get(settings.score.metric),
+        "best_score": best and best[settings.score.metric],
         "train_seconds": tracker.train_seconds,
         "weights_sha256": weights_sha256(policy) if is_saved else None,
         "exact": not inexact,
@@ -47,8 +49,10 @@ def summarize(
     return summary
 
 
-def announce(summary: dict[str, Any]) -> None:
-    score = summary["eval_return"]
+def announce(summary: dict[str, Any], settings: Settings) -> None:
+    score, metric = summary["eval_return"], settings.score.metric
+    if score is not None and summary["best_score"] is None:
+        log.warning("No evaluation had %s, which is score.metric, so the run has no best policy.", metric)
     log.info(
         "Finished %s env steps in %.1f s of training. %s",
         f"{summary['env_steps']:,}",

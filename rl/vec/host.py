@@ -87,6 +87,11 @@ class HostEnvs(VectorTensors):
         super().show_infos(shapes)
         self._vec.set_attr("info_shapes", shapes)
 
+    def _start_sums(self, saved: Any = None) -> None:
+        super()._start_sums(saved)
+        if self.spec.team and self._sums.keys:
+            self._vec.set_attr("summed_keys", [self._sums.keys] * self.spec.num_envs)
+
     def reset(self, seeds: list[int]) -> Tensors:
         with self._separate_streams():
             observations, infos = self._vec.reset(seed=seeds)
@@ -129,8 +134,8 @@ class HostEnvs(VectorTensors):
     def state_dict(self) -> dict[str, Any]:
         with self._separate_streams():
             snapshots = list(self._vec.call("take_snapshot"))
-        successes = list(self._successes.open.items())
-        return {"steps": self._steps, "snapshots": snapshots, "raced": self._raced, "successes": successes}
+        running = {"successes": list(self._successes.open.items()), "sums": self._sums.state_dict()}
+        return {"steps": self._steps, "snapshots": snapshots, "raced": self._raced, **running}
 
     def restore(self, state: dict[str, Any], seeds: list[int]) -> list[str]:
         snapshots = state["snapshots"]
@@ -140,6 +145,7 @@ class HostEnvs(VectorTensors):
         goes_on, reasons = zip(*self._vec.get_attr("restored"), strict=True)
         self._finished = np.array([not on or s["finished"] for on, s in zip(goes_on, snapshots, strict=True)])
         self._steps, self._successes.open = state["steps"], dict(state["successes"])
+        self._start_sums(state["sums"])
         if state["raced"] or self._raced:
             return [not_restored(_RACE)]
         return list(dict.fromkeys(reason for of_env in reasons for reason in of_env))

@@ -25,6 +25,7 @@ class Isolation:
     def __init__(self, make: Callable[[], Any], lock: StreamLock | None = None) -> None:
         self.streams, self.lock, self.quiet = Streams(), lock, False
         self.info_shapes: dict[str, tuple[int, ...]] = {}
+        self.summed_keys: tuple[str, ...] = ()
         self._make = make
         self.env: Any = self.run(self._built)
         # No seed is known yet. So if the constructor drew, the first seed builds the env again.
@@ -44,12 +45,12 @@ class Isolation:
         self.env.close()
         self.streams.seed(seed, building=True)
         self.env, self.needs_seed = self._built(), False
-        self.show_infos(self.info_shapes)
+        self.show_infos(self.info_shapes, self.summed_keys)
 
-    def show_infos(self, shapes: dict[str, tuple[int, ...]]) -> None:
-        self.info_shapes = shapes
+    def show_infos(self, shapes: dict[str, tuple[int, ...]], summed_keys: tuple[str, ...]) -> None:
+        self.info_shapes, self.summed_keys = shapes, summed_keys
         if isinstance(team := self.env.unwrapped, TeamEnv):
-            team.info_shapes = shapes
+            team.info_shapes, team.summed_keys = shapes, summed_keys
 
     def run(self, function: Callable[..., Any], *arguments: Any) -> Any:
         if self.quiet:

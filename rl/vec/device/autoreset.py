@@ -67,6 +67,7 @@ class AutoresetEnvs(DeviceEnvs):
             self._attributes = Attributes(self._env)
 
     def _reset(self, seeds: list[int]) -> Tensors:
+        self._start_outcomes()
         self._generator.manual_seed(seeds[0])
         self._host_generator = np.random.default_rng(seeds[0])
         self._state = cloned(self._rules.start(self._uniforms(self._rules.num_uniforms).T))
@@ -96,8 +97,8 @@ class AutoresetEnvs(DeviceEnvs):
         self._steps += 1
         uniforms = self._ahead.pop() if self._ahead else self._uniforms(self._rules.num_uniforms)
         with self._streams:
-            self._state, self._clocks, self._finished, step, outcomes = self._accelerated(
-                self._state, self._clocks, self._finished, env_actions, uniforms
+            self._state, self._clocks, self._finished, self._sums, step, outcomes = self._accelerated(
+                self._state, self._clocks, self._finished, self._sums, env_actions, uniforms
             )
         self._reporter.add_step(outcomes)
         return step
@@ -109,11 +110,11 @@ class AutoresetEnvs(DeviceEnvs):
         the caller then takes the steps one by one.
         """
         uniforms = self._uniforms(len(noises), self._rules.num_uniforms)
-        held = self._state, self._clocks, self._finished, step, carry
+        held = self._state, self._clocks, self._finished, self._sums, step, carry
         if not (scanned := self._scan and self._scan(held, [noises, uniforms], act)):
             self._ahead = list(reversed(uniforms.unbind()))
             return None
-        (self._state, self._clocks, self._finished, step, carry), stacks = scanned
+        (self._state, self._clocks, self._finished, self._sums, step, carry), stacks = scanned
         self._steps += len(noises)
         return step, carry, stacks
 
@@ -121,14 +122,20 @@ class AutoresetEnvs(DeviceEnvs):
         self, held: tuple[Any, ...], draws: list[Tensor], act: Callable[..., Any]
     ) -> tuple[Any, Any]:
         """One step of `unroll`: act, then advance. `draws` are the policy's noise and the env's uniforms."""
-        state, clocks, finished, step, carry = held
+        state, clocks, finished, sums, step, carry = held
         actions, env_actions, next_carry = act(step, carry, draws[0])
-        *advanced, outcomes = self._advance(state, clocks, finished, env_actions, draws[1])
+        *advanced, outcomes = self._advance(state, clocks, finished, sums, env_actions, draws[1])
         return (*advanced, next_carry), (step, carry, actions, outcomes)
 
     def _advance(
-        self, state: Tensors, clocks: Tensor, finished: Tensor, actions: Tensor, uniforms: Tensor
-    ) -> tuple[Tensors, Tensor, Tensor, Tensors, Tensors]:
+        self,
+        state: Tensors,
+        clocks: Tensor,
+        finished: Tensor,
+        sums: Tensors,
+        actions: Tensor,
+        uniforms: Tensor,
+    ) -> tuple[Tensors, Tensor, Tensor, Tensors, Tensors, Tensors]:
         # A sub-env either starts or advances, so `start` and `advance` can share the draws.
         # The actions are cloned, because the env may write into them.
         fresh, actions = self._rules.start(uniforms.T), self._actions(actions.clone())
@@ -155,13 +162,8 @@ class AutoresetEnvs(DeviceEnvs):
         step = self._observed(state, rewards, terminated, truncated, finished)
         step |= cloned({name: step[name] for name in self._dtypes})
         step |= self._blanked(self._infos.fields(infos, self._info_shapes), step["first"])
-        return (
-            state,
-            clocks,
-            terminated | truncated,
-            step,
-            self._blanked(self._outcomes(infos), step["first"]),
-        )
+        outcomes, sums = self._outcomes(infos, sums, step["first"])
+        return state, clocks, terminated | truncated, sums, step, self._blanked(outcomes, step["first"])
 
     def accelerate(self, wrap: Accelerate) -> None:
         self._accelerated = wrap(self._advance)
@@ -195,6 +197,7 @@ class AutoresetEnvs(DeviceEnvs):
             self._start(state["seed"], state["first_seed"])
             self._streams.load_state_dict(state["streams"])
         self._steps = state["steps"]
+        self._start_outcomes(state["sums"])
         self._state = {name: field.to(self._device) for name, field in state["state"].items()}
         self._clocks, self._finished = state["clocks"].to(self._device), state["finished"].to(self._device)
         restore_generator(self._generator, state["generator"])

@@ -12,7 +12,7 @@ from torch import Tensor
 from rl.core.envs import InfoShapes, Reports
 from rl.core.errors import ConfigError
 from rl.core.layout import MisfitError
-from rl.core.outcomes import Outcome, checked_keys
+from rl.core.outcomes import Outcome, checked_keys, last_keys, sum_names, summed_keys
 from rl.core.rows import Tensors, refuse_non_finite, without_finals, without_infos
 from rl.core.spec import ROLES, EnvSpec
 from rl.core.team import Team
@@ -54,6 +54,16 @@ class DeviceEnvs:
         self._infos, self._reporter = InfoReader(self._name, self.spec, device), Reporter(self._name)
         self._info_shapes: InfoShapes = {}
         self._steps = 0
+        self._start_outcomes()
+
+    def _start_outcomes(self, saved: Tensors | None = None) -> None:
+        """Reads `outcome_keys`. The running episodes report no sum that the `saved` ones lack."""
+        self._last_keys = (*self.spec.log_info, *last_keys(self.outcome_keys))
+        self._summed_keys = summed_keys(self.outcome_keys)
+        shape = self.spec.num_envs, self.spec.num_agents
+        fresh = torch.full(shape, 0.0 if saved is None else torch.nan, dtype=torch.float64)
+        names = (name for key in self._summed_keys for name in sum_names(key))
+        self._sums = {name: (saved or {}).get(name, fresh).to(self._device, copy=True) for name in names}
 
     def _start(self, seed: int, first_seed: int | None = None) -> None:
         """Seeds the env's global random streams. Call this inside `with self._streams`."""
@@ -64,13 +74,16 @@ class DeviceEnvs:
 
     def _common_state(self) -> dict[str, Any]:
         seeds = {"seed": self._seed, "first_seed": self._first_seed}
-        return seeds | {"steps": self._steps, "streams": self._streams.state_dict()}
+        return seeds | {"steps": self._steps, "streams": self._streams.state_dict(), "sums": self._sums}
 
     def show_infos(self, shapes: InfoShapes) -> None:
         self._info_shapes = shapes
 
-    def _outcomes(self, infos: Mapping[str, Any]) -> Tensors:
-        return self._infos.outcomes(infos, (*self.spec.log_info, *self.outcome_keys)) if infos else {}
+    def _outcomes(self, infos: Mapping[str, Any], sums: Tensors, first: Tensor) -> tuple[Tensors, Tensors]:
+        """A step's outcomes, and the sums after it. They start again where `first` is set."""
+        outcomes = self._infos.outcomes(infos, self._last_keys) if infos else {}
+        sums = self._infos.summed(sums, infos, self._summed_keys)
+        return outcomes | sums, {name: total.masked_fill(first, 0) for name, total in sums.items()}
 
     def _blanked(self, fields: Tensors, first: Tensor) -> Tensors:
         """The fields, [env, agent, ...], with NaN where an episode starts."""

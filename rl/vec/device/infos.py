@@ -10,7 +10,7 @@ from torch import Tensor
 
 from rl.core.envs import INFO, InfoShapes, Reports
 from rl.core.errors import ConfigError
-from rl.core.outcomes import SUCCESS_KEYS, SUCCESS_RATE
+from rl.core.outcomes import SUCCESS_KEYS, SUCCESS_RATE, info_at, sum_names
 from rl.core.rows import Tensors
 from rl.core.spec import EnvSpec
 
@@ -38,12 +38,20 @@ class InfoReader:
             if self._fitted(infos.get(key), ()) is not None:  # The key may mean something else in this env.
                 found[SUCCESS_RATE] = self._copied(key, infos[key], ())
         for key in keys:
-            value: Any = infos
-            for part in [key] if key in infos else key.split("."):  # A path into nested infos.
-                value = value.get(part) if isinstance(value, dict) else None
-            if value is not None:
+            if (value := info_at(infos, key)) is not None:
                 found[key] = self._copied(key, value, ())
         return found
+
+    def summed(self, sums: Tensors, infos: Mapping[str, Any], keys: Sequence[str]) -> Tensors:
+        """The running episodes' `sums` of the `keys`, with one more step's infos added."""
+        sums = dict(sums)
+        for key in keys:
+            if (value := info_at(infos, key)) is not None:
+                given = (values := self._copied(key, value, ()).double()).isfinite()
+                total, count = sum_names(key)
+                sums[total] = sums[total] + values.masked_fill(~given, 0)
+                sums[count] = sums[count] + given.double()
+        return sums
 
     def _fitted(self, value: Any, shape: tuple[int, ...]) -> Tensor | None:
         """A view as [env, agent, *shape], or None. An info with no agent axis holds for a whole team."""

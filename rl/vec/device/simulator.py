@@ -58,6 +58,7 @@ class SimulatorEnvs(DeviceEnvs):
 
     def reset(self, seeds: list[int]) -> Tensors:
         self._pending_reset = None
+        self._start_outcomes()
         with self._streams, self._flags:
             self._start(seeds[0])
             no, observations = self._no, self._env.reset(seeds[0])
@@ -82,7 +83,8 @@ class SimulatorEnvs(DeviceEnvs):
         terminated, truncated = terminated.bool(), truncated.bool()
         step = self._tensors(observations, rewards, terminated, truncated, terminated | truncated)
         step = cloned(self._checked(step))
-        self._reporter.add_step(self._outcomes(extras))
+        outcomes, self._sums = self._outcomes(extras, self._sums, step["first"])
+        self._reporter.add_step(outcomes)
         if (log := extras.get("log")) is not None:
             self._reporter.add_log(log, self._device)
         last = extras.get("final_obs")
@@ -163,6 +165,7 @@ class SimulatorEnvs(DeviceEnvs):
 
     def restore(self, state: dict[str, Any], seeds: list[int]) -> list[str]:
         self._steps = state["steps"]
+        self._start_outcomes(state["sums"])
         if state["finals"]:
             self._begin_finals()
         with self._streams, self._flags:

@@ -249,6 +249,7 @@ class ExternalEnvs(VectorTensors):
             "steps": self._steps,
             "finished": self._finished,
             "successes": list(self._successes.open.items()),
+            "sums": self._sums.state_dict(),
         }
 
     def restore(self, state: dict[str, Any], seeds: list[int]) -> list[str]:
@@ -264,6 +265,7 @@ class ExternalEnvs(VectorTensors):
             self._streams.load_state_dict(state["streams"])
         self._finished = np.array(state["finished"])
         self._successes.open = dict(state["successes"])
+        self._start_sums(state["sums"])
         return []
 
     def close(self) -> None:

@@ -94,7 +94,15 @@ class Restorable(gymnasium.Wrapper[Any, Any, Any, Any]):
 
     @info_shapes.setter
     def info_shapes(self, shapes: dict[str, tuple[int, ...]]) -> None:
-        self._isolation.show_infos(shapes)
+        self._isolation.show_infos(shapes, self.summed_keys)
+
+    @property
+    def summed_keys(self) -> tuple[str, ...]:
+        return self._isolation.summed_keys
+
+    @summed_keys.setter
+    def summed_keys(self, keys: tuple[str, ...]) -> None:
+        self._isolation.show_infos(self.info_shapes, keys)
 
     def step(self, action: Any) -> Any:
         if self._next_reset is not None:  # The autoreset that was due when the env was saved.

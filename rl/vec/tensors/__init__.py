@@ -14,10 +14,11 @@ from rl.core.outcomes import Outcome
 from rl.core.rows import Tensors, refuse_non_finite
 from rl.core.spaces import MASK
 from rl.core.spec import EnvSpec
-from rl.envs.teams import FLAGS, OUTCOMES
+from rl.envs.teams import FLAGS, OUTCOMES, SUMS
 from rl.system.shared import packed_arrays, packed_size
 from rl.vec.tensors.checks import WATCHED_STEPS, Precision
 from rl.vec.tensors.from_infos import Successes, info_fields, outcomes
+from rl.vec.tensors.sums import InfoSums
 
 
 class VectorTensors:
@@ -28,7 +29,7 @@ class VectorTensors:
         self.outcomes: dict[int, Outcome] = {}
         self.outcome_keys: Sequence[str] = ()
         self.time_limit: int | None = None
-        self._successes = Successes()
+        self._successes, self._sums = Successes(), InfoSums((), spec.num_envs)
         self._info_shapes: InfoShapes = {}
         self._infos: dict[str, Any] = {}  # The last step's infos.
         self._upload = None if device.type == "cpu" else _Upload(device)
@@ -50,15 +51,24 @@ class VectorTensors:
                 "With env=gym, env.action_mask=true uses it."
             )
         self._finished, self.outcomes = np.zeros_like(self._finished), {}
+        self._start_sums()
         no = self._finished
         return self._arrays(observations, np.zeros(len(no)), no, no, ~no, infos)
 
+    def _start_sums(self, saved: Any = None) -> None:
+        self._sums = InfoSums(self.outcome_keys, self.spec.num_envs, saved)
+
     def _note_outcomes(self, infos: Any, ended: np.ndarray) -> None:
+        if self._sums.keys and self.spec.team:
+            self._sums.add_shares(infos.get(SUMS, {}))
+        elif self._sums.keys:
+            self._sums.add(infos)
         self._infos = infos.get(OUTCOMES, {}) if self.spec.team else infos
         self.outcomes = outcomes(self._infos, ended, self.outcome_keys)
 
     def outcomes_so_far(self, chosen: np.ndarray) -> dict[int, Outcome]:
-        return self._successes.add_to(outcomes(self._infos, chosen, self.outcome_keys), chosen)
+        found = self._successes.add_to(outcomes(self._infos, chosen, self.outcome_keys), chosen)
+        return self._sums.add_to(found, chosen)
 
     def _arrays(
         self, observations: Any, rewards: np.ndarray, terminated: Any, truncated: Any, first: Any, infos: Any
@@ -66,6 +76,8 @@ class VectorTensors:
         """A step's fields, [env, agent, ...]."""
         if self._infos or self._successes.open:
             self._successes.step(self._infos, first, terminated, truncated, self.outcomes)
+        if self._sums.keys:
+            self._sums.end_step(first, terminated | truncated, self.outcomes)
         if self._steps < WATCHED_STEPS:
             self._precision.watch(observations)
         if self.spec.team:

@@ -8,7 +8,14 @@ import numpy as np
 
 from rl.core.envs import INFO, InfoShapes
 from rl.core.errors import SubEnvContractError
-from rl.core.outcomes import SUCCESS_KEYS, SUCCESS_ONCE_RATE, SUCCESS_RATE, UNSHAPED_RETURN, Outcome
+from rl.core.outcomes import (
+    SUCCESS_KEYS,
+    SUCCESS_ONCE_RATE,
+    SUCCESS_RATE,
+    UNSHAPED_RETURN,
+    Outcome,
+    last_keys,
+)
 from rl.core.spec import EnvSpec
 from rl.envs.checks.api import BreachError, numbers
 
@@ -48,26 +55,36 @@ def outcomes(infos: dict[str, Any], ended: np.ndarray, keys: Sequence[str]) -> d
         outcome = found.setdefault(index, {})
         for key, name in _ALWAYS_READ.items():
             with contextlib.suppress(BreachError):  # The key may mean something else in this env.
-                outcome |= _number(infos, key, index, name)
+                outcome |= number(infos, key, index, name)
         try:
-            for key in keys:
-                outcome |= _number(infos, key, index, key)
+            for key in last_keys(keys):
+                outcome |= number(infos, key, index, key)
         except BreachError as breach:
             raise SubEnvContractError(index, f"{breach.what}. log.info takes numbers.") from None
     return found
 
 
-def _number(infos: Any, key: str, index: int, name: str) -> Outcome:
-    """`{name: number}` from one sub-env's info, or nothing. A dotted key may be a path into nested infos."""
+def column(infos: Any, key: str) -> tuple[Any, Any]:
+    """All sub-envs' values of a key, or None, and a mask of those that gave one, or True.
+
+    A dotted key may be a path into nested infos.
+    """
+    given: Any = True
     for part in [key] if key in infos else key.split("."):
         if not isinstance(infos, dict) or part not in infos:
-            return {}
-        if f"_{part}" in infos and not infos[f"_{part}"][index]:
-            return {}
+            return None, given
+        if f"_{part}" in infos:
+            given = np.logical_and(given, infos[f"_{part}"])
         infos = infos[part]
-    if np.isscalar(infos):  # A scalar describes the whole batch, and no episode.
+    return None if np.isscalar(infos) else infos, given  # A scalar describes the whole batch, and no episode.
+
+
+def number(infos: Any, key: str, index: int, name: str) -> Outcome:
+    """`{name: number}` from one sub-env's info, or nothing."""
+    values, given = column(infos, key)
+    if values is None or not (given is True or given[index]):
         return {}
-    value: Any = dict.fromkeys(infos, ...) if isinstance(infos, dict) else infos[index]
+    value: Any = dict.fromkeys(values, ...) if isinstance(values, dict) else values[index]
     if value is None:
         return {}
     return {name: float(numbers(f"info[{key!r}]", value).item())}
