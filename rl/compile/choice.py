@@ -63,7 +63,7 @@ def numerics(accelerator: Accelerator) -> dict[str, Any]:
     found: dict[str, Any] = {"compiled": accelerator.compiles}
     if accelerator.compiles and not accelerator.capture:
         found |= {
-            "blas": "+".join(each.name for each in blas.chosen()),
+            "blas": blas.chosen().name,
             "the C++ compiler": cache.toolchain(),
         }
     return found

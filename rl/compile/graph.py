@@ -70,7 +70,8 @@ class Graph:
             finally:
                 recorder.undo()
         elif backend.compiles and not backend.capture and all(d.type == "cpu" for d in trace.devices):
-            run = self._program = Program(trace)
+            run = self._program = Program(trace, iterations)
+            iterations = 1  # The program does the repeating.
         else:
             raise Untraceable("it uses tensors that are not on the run's device")
 

@@ -131,7 +131,7 @@ def test_tracing_leaves_no_mark_on_what_a_step_changes(trace_only):
 
 @pytest.mark.slow
 def test_inductor_takes_a_trace_as_it_would_on_a_gpu(monkeypatch):
-    monkeypatch.setattr(graph, "Program", lambda trace: Interpreted(trace, inductor=True))
+    monkeypatch.setattr(graph, "Program", lambda *given: Interpreted(*given, inductor=True))
     assert_same_training("sac", Accelerator(compiles=True))
 
 

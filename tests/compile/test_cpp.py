@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from rl.compile import graph
 from rl.compile.accelerator import Accelerator
-from rl.compile.cpp import blas, elementwise, rules
+from rl.compile.cpp import blas, cache, elementwise, products, rules
 from tests.commands import slow
 
 INF, NAN = float("inf"), float("nan")
@@ -18,7 +18,7 @@ INF, NAN = float("inf"), float("nan")
 @pytest.fixture
 def programs(monkeypatch):
     built, kind = [], graph.Program
-    monkeypatch.setattr(graph, "Program", lambda trace: built.append(kind(trace)) or built[-1])
+    monkeypatch.setattr(graph, "Program", lambda *given: built.append(kind(*given)) or built[-1])
     return built
 
 
@@ -255,7 +255,8 @@ def test_a_random_program_gives_what_torch_does(seed, programs):
 def test_each_library_multiplies_as_numpy_does(library, monkeypatch, programs):
     if (found := library()) is None:
         pytest.skip("this build lacks it")
-    monkeypatch.setattr(blas, "chosen", lambda: (found, found))
+    monkeypatch.setattr(blas, "chosen", lambda: found)
+    monkeypatch.setattr(products, "_MOST_CACHED", 0)
     torch.manual_seed(0)
     left, right = torch.randn(2, 150, 150)
 
@@ -267,6 +268,62 @@ def test_each_library_multiplies_as_numpy_does(library, monkeypatch, programs):
     for result, (a, b) in zip(results, factors(left, right), strict=True):
         assert abs(result.numpy() - a.double().numpy() @ b.double().numpy()).max() < 1e-4
     assert bool(programs[0].in_torch) == (found.name == "none")
+
+
+# Rows, inner size and columns, on each side of a vector's width, a tile's, and the limit for a thin product.
+SHAPES = [(1, 5, 64), (3, 33, 70), (67, 20, 12), (21, 1, 17), (70, 37, 2), (9, 9, 9), (66, 18, 131)]
+
+
+def assert_products_are_right(shapes, programs):
+    def layouts(z, rows, columns):
+        return z[1 : rows + 1, 1 : columns + 1], z.mT[:rows, :columns]
+
+    def step(x, y):
+        return [
+            (a @ b + y[0, :columns]).relu()
+            for rows, inner, columns in shapes
+            for a, b in zip(layouts(x, rows, inner), layouts(y, inner, columns)[:: (-1) ** rows], strict=True)
+        ]
+
+    left, right = torch.randn(2, 140, 140, generator=torch.Generator().manual_seed(0))
+    results = Accelerator(compiles=True)(step)(left, right)
+    for result, wanted in zip(results, step(left.double(), right.double()), strict=True):
+        assert (result - wanted).abs().max() < 1e-4
+    assert programs[0].in_torch == []
+
+
+def test_products_in_registers_are_right_at_the_edges_of_their_tiles(programs):
+    assert_products_are_right(SHAPES, programs)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif("-march=native" not in cache._FLAGS, reason="these flags are x86's")
+@pytest.mark.parametrize("flag", ["-mavx2", "-mno-avx512f", "-mno-avx"])
+def test_products_of_any_shape_are_right_for_each_width_of_vector(flag, programs, monkeypatch):
+    monkeypatch.setattr(cache, "_FLAGS", [*cache._FLAGS, flag])
+    monkeypatch.setenv("CXX", f"c++ -DVARIANT{flag.replace('-', '_')}")
+    pick = random.Random(flag).choice
+    sizes = [1, 2, 4, 7, 8, 9, 15, 16, 17, 24, 31, 48, 63, 64, 65, 80, 128, 139]
+    assert_products_are_right([(pick(sizes), pick(sizes), pick(sizes)) for _ in range(30)], programs)
+
+
+def test_a_loop_after_a_product_may_overwrite_a_factor(programs):
+    def step(x, y):
+        left, right = x.clone(), y.clone()
+        return [right.add_(x @ right), left.mul_(left.T @ y)]
+
+    x, y = torch.randn(2, 18, 18)
+    torch.testing.assert_close(Accelerator(compiles=True)(step)(x, y), step(x, y), rtol=1e-4, atol=1e-4)
+    assert len(programs) == 1
+
+
+def test_tanh_is_within_three_units_of_the_last_place_and_never_past_one():
+    sizes = torch.cat([torch.logspace(-30, 30, 50_000), torch.linspace(0, 12, 200_000), torch.tensor([INF])])
+    x = torch.cat([sizes, -sizes])
+    found, wanted = Accelerator(compiles=True)(torch.tanh)(x), x.double().tanh()
+    unit = wanted.abs().float().nextafter(torch.tensor(INF)) - wanted.abs().float()
+    assert ((found - wanted).abs() <= 3 * unit).all() and found.abs().max() == 1
+    assert torch.equal(found.signbit(), x.signbit())
 
 
 def test_a_bad_index_or_divisor_raises_as_in_torch():

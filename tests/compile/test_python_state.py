@@ -295,7 +295,7 @@ def test_so_does_its_generated_code(name, monkeypatch, caplog):
 
 def test_a_number_that_keeps_changing_is_traced_twice(monkeypatch):
     graphs = []
-    monkeypatch.setattr(graph, "Program", lambda trace: graphs.append(trace) or Interpreted(trace))
+    monkeypatch.setattr(graph, "Program", lambda trace, n: graphs.append(trace) or Interpreted(trace, n))
     trained(times(lambda self: self.coef), sets("coef", lambda step: 0.9 ** (step // 2)), Accelerator(True))
     assert len(graphs) == 2
 

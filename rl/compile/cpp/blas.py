@@ -1,15 +1,11 @@
-"""Which library multiplies matrices. Each rounds differently, so the choice never depends on a timing."""
+"""Which library multiplies large matrices. Each rounds differently, so no timing decides."""
 
 import ctypes
 import functools
 import sys
 from typing import Any, NamedTuple
 
-import torch
-
 from rl.compile import torch_internals
-
-MOST_SMALL = 10**6  # Multiplications. It is the limit of OpenBLAS's own kernels for small products.
 
 
 class Blas(NamedTuple):
@@ -39,13 +35,7 @@ def of_numpy() -> Blas | None:
 
 
 @functools.cache
-def chosen() -> tuple[Blas, Blas]:
-    """The library for small products, and the one for the others.
-
-    With AVX-512, OpenBLAS has kernels for small ones that beat MKL's by a third. On AMD's processors MKL
-    takes up to twice as long at any size.
-    """
-    default = of_torch() or of_numpy() or Blas("none")
-    if "AMD" in torch_internals.processor().get("cpu_name", ""):
-        default = of_numpy() or default
-    return (torch.backends.cpu.get_cpu_capability() == "AVX512" and of_numpy()) or default, default
+def chosen() -> Blas:
+    """On AMD's processors MKL takes up to twice as long as OpenBLAS."""
+    is_amd = "AMD" in torch_internals.processor().get("cpu_name", "")
+    return (is_amd and of_numpy()) or of_torch() or of_numpy() or Blas("none")

@@ -10,7 +10,7 @@ from rl.compile.cpp.kernels import TYPES, Builder, Unsupported, cast, literal
 from rl.compile.recorder import View
 
 _COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
-_FUNCTIONS = ("exp", "expm1", "log", "log1p", "sqrt", "sin", "cos", "tanh", "erf", "floor", "ceil", "abs")
+_FUNCTIONS = ("exp", "expm1", "log", "log1p", "sqrt", "sin", "cos", "erf", "floor", "ceil", "abs")
 _FILLS = {"0": ("zero", "zeros", "zeros_like", "new_zeros"), "1": ("ones", "ones_like", "new_ones")}
 _FILLS["{fill_value}"] = ("full", "full_like", "new_full")
 
@@ -64,6 +64,7 @@ EXPRESSIONS = {
     "elu_backward": "{grad_output} * {scale} * pick({self_or_result} > 0, 1, {input_scale} * pick("
     "{is_result} != 0, {self_or_result} / {scale} + {alpha}, "
     "{alpha} * std::exp({self_or_result} * {input_scale})))",
+    "tanh": "hyperbolic_tangent({self})",
     "tanh_backward": "{grad_output} * (1 - {output} * {output})",
     "sigmoid": "logistic({self})",
     "sigmoid_backward": "{grad_output} * (1 - {output}) * {output}",

@@ -1,4 +1,4 @@
-"""The four kinds of kernel that a trace is lowered to, and helpers that reshape views."""
+"""The five kinds of kernel that a trace is lowered to, and helpers that reshape views."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -18,6 +18,7 @@ TYPES = {
     torch.uint8: "Byte",
     torch.bool: "Byte",
 }
+MOST_TERMS = 2**15  # Past this, torch's sum in stages is more exact, and the cost of calling it is nothing.
 
 
 class Unsupported(Exception):
@@ -49,6 +50,10 @@ class Reducer(NamedTuple):
     result: str = "total"
 
 
+def summing(dtype: torch.dtype, result: str = "total") -> Reducer:
+    return Reducer(TYPES[dtype], "0", "total += term", result)
+
+
 @dataclass
 class Reduction:
     """Reduces over the axes on which `out` has size 1."""
@@ -66,7 +71,22 @@ class Product:
     right: View
 
 
-Kernel = Loop | Reduction | Product | Call
+@dataclass
+class TiledProduct:
+    """The same in registers, a few rows at a time. The loop `then` goes over each row as it is finished.
+
+    The first of its statements takes the product's element, `total`. The rows of `right` are dense, and
+    `COLUMNS` of each can be read.
+    """
+
+    out: View
+    left: View
+    right: View
+    then: Loop
+
+
+COLUMNS = 16  # The floats in the widest vector of any processor.
+Kernel = Loop | Reduction | Product | TiledProduct | Call
 
 
 def shaped(view: View, axes: Iterable[tuple[int, int]], skip: int = 0) -> View:
@@ -99,6 +119,11 @@ def unsqueezed(view: View, axis: int) -> View:
     own = axes(view)
     own.insert(axis % (len(own) + 1), (1, 0))
     return shaped(view, own)
+
+
+def transposed(view: View) -> View:
+    """A batch of matrices, each transposed."""
+    return shaped(view, (axes(view)[axis] for axis in (0, 2, 1)))
 
 
 def narrowed(view: View, axis: int, start: int, size: int, step: int = 1) -> View:

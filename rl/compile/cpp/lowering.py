@@ -6,7 +6,7 @@ import torch
 
 from rl.compile import torch_internals
 from rl.compile.cpp import elementwise
-from rl.compile.cpp.kernels import TYPES, Builder, Kernel, Loop, Product, Reduction, Unsupported
+from rl.compile.cpp.kernels import TYPES, Builder, Kernel, Loop, Product, Reduction, TiledProduct, Unsupported
 from rl.compile.cpp.rules import RULES
 from rl.compile.recorder import Call, Trace, View, is_draw, leaves
 
@@ -85,6 +85,9 @@ def accesses(kernel: Kernel) -> tuple[list[View], list[View]]:
         return list(leaves((kernel.args, kernel.kwargs))), [*leaves(kernel.result), *_written(kernel)]
     if isinstance(kernel, Product):
         return [kernel.left, kernel.right], [kernel.out]
+    if isinstance(kernel, TiledProduct):
+        reads, writes = accesses(kernel.then)
+        return [kernel.left, kernel.right, *reads], writes
     statements = [kernel.terms] if isinstance(kernel, Reduction) else kernel.statements
     return [view for each in statements for view in each.operands], [each.out for each in statements]
 
@@ -109,14 +112,20 @@ def _needed(kernels: list[Kernel], live: set[int]) -> list[Kernel]:
 
 
 def _fused(kernels: list[Kernel]) -> list[Kernel]:
-    """A loop joins the latest kernel that it depends on, if that is a loop over the same elements."""
+    """A loop joins the latest kernel that it depends on, if that ends in a loop over the same elements."""
     result: list[tuple[Kernel, set[int], set[int]]] = []
     for kernel in kernels:
         reads, writes = _storages(kernel)
         for earlier, its_reads, its_writes in result[:-_LOOK_BACK:-1]:
             if its_writes & (reads | writes) or its_reads & writes:
-                if isinstance(earlier, Loop) and isinstance(kernel, Loop) and _can_join(earlier, kernel):
-                    earlier.statements += kernel.statements
+                loop = earlier
+                if isinstance(earlier, TiledProduct) and not writes & {
+                    earlier.left.storage,
+                    earlier.right.storage,
+                }:
+                    loop = earlier.then
+                if isinstance(loop, Loop) and isinstance(kernel, Loop) and _can_join(loop, kernel):
+                    loop.statements += kernel.statements
                     its_reads |= reads
                     its_writes |= writes
                 else:

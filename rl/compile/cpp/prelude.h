@@ -7,6 +7,7 @@
 #endif
 #include <cmath>
 #include <limits>
+#include <utility>
 
 using Long = long long;
 using Byte = unsigned char;
@@ -46,6 +47,21 @@ template <class T> INLINE T smaller(T a, T b) { return (a < b) | (a != a) ? a : 
 template <class T> INLINE T logistic(T x) { return 1 / (1 + std::exp(-x)); }
 // Both sides are computed, since a call under a branch keeps a loop from being vectorised.
 template <class A, class B> INLINE B pick(bool first, A a, B b) { return first ? B(a) : b; }
+
+// tanh |x| = -t / (t + 2), with t = exp(-2 |x|) - 1. It is within 3 units of the last place, and inlined it
+// takes a third of the time of glibc's.
+INLINE float hyperbolic_tangent(float x) {
+    const float rounder = 0x1.8p23f + 127;  // Adding it leaves an integer, with a float's bias, in the low bits.
+    float y = -2 * std::abs(x);
+    y = y < -20 ? -20 : y;
+    float rounded = y * 1.44269504f + rounder, r = y - (rounded - rounder) * 0.693147181f, scale;
+    unsigned bits;  // exp(y) = scale * exp(r), where scale is a power of two and |r| < 0.35.
+    __builtin_memcpy(&bits, &rounded, 4), bits <<= 23, __builtin_memcpy(&scale, &bits, 4);
+    float series = 1.f / 2 + r * (1.f / 6 + r * (1.f / 24 + r * (1.f / 120 + r * (1.f / 720 + r * (1.f / 5040)))));
+    float t = scale * (r + r * r * series) + (scale - 1);
+    return __builtin_copysignf(t / (t + 2), x);
+}
+INLINE double hyperbolic_tangent(double x) { return std::tanh(x); }
 
 template <class T> INLINE T between(T start, T end, T share) {
     return std::abs(share) < T(0.5) ? start + share * (end - start) : end - (end - start) * (1 - share);
@@ -89,31 +105,99 @@ template <class T> struct Best {
     }
 };
 
+// The processor's widest vector, and how many of them a row of a product's tile has: four rows of totals, one
+// row of the right factor and one number of the left must fit in the registers.
+#if defined(__AVX512F__)
+const int LANES = 16, TILE = 4;
+#elif defined(__AVX__)
+const int LANES = 8, TILE = 3;
+#elif defined(__aarch64__)
+const int LANES = 4, TILE = 4;
+#else
+const int LANES = 4, TILE = 2;
+#endif
+typedef float Vector __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+#define UNROLLED _Pragma("GCC unroll 16")
+
+// Where the piece that would start at `start` does start: the last one overlaps the one before it.
+constexpr Long inside(Long start, Long piece, Long size) { return start < size - piece ? start : size - piece; }
+
+// ROWS rows of a product. The strides are those of the left factor's rows and columns and of the right one's rows.
+namespace {
+template <int ROWS, Long COLUMNS, Long INNER, Long DOWN, Long ACROSS, Long STEP> struct Rows {
+    alignas(64) float totals[ROWS][COLUMNS];
+
+    template <Long WIDTH> __attribute__((always_inline)) void tile(float* left, float* right, Long start) {
+        const int COUNT = (WIDTH + LANES - 1) / LANES;
+        Vector sums[ROWS][COUNT] = {};
+        for (Long k = 0; k < INNER; k++) {
+            UNROLLED for (int v = 0; v < COUNT; v++) {
+                Vector terms = *(Vector*)(right + k * STEP + start + inside(v * LANES, LANES, WIDTH));
+#ifdef __SSE__
+                asm("" : "+v"(terms));  // Or GCC loads it again for each row.
+#endif
+                UNROLLED for (int r = 0; r < ROWS; r++) sums[r][v] += left[r * DOWN + k * ACROSS] * terms;
+            }
+        }
+        UNROLLED for (int r = 0; r < ROWS; r++) {
+            UNROLLED for (int v = 0; v < COUNT; v++)
+                *(Vector*)(totals[r] + start + inside(v * LANES, LANES, WIDTH)) = sums[r][v];
+        }
+    }
+
+    __attribute__((noinline)) void multiply(float* __restrict left, float* __restrict right) {
+        const Long WIDTH = TILE * LANES, REST = COLUMNS % WIDTH;
+        for (Long start = 0; start < COLUMNS - REST; start += WIDTH) tile<WIDTH>(left, right, start);
+        if constexpr (REST > 0) tile<REST>(left, right, COLUMNS - REST);
+    }
+};
+}  // Without linkage, its methods are called directly.
+
+template <int FROM, int... I> INLINE Vector zipped(Vector a, Vector b, std::integer_sequence<int, I...>) {
+    return Vector{(I % 2 ? b[FROM + I / 2] : a[FROM + I / 2])...};
+}
+
+// A square at a time: zipping its upper half with its lower half log2(LANES) times transposes it.
+[[maybe_unused]] KERNEL transpose(float* out, Long out_step, float* in, Long in_step, Long rows, Long columns) {
+    constexpr std::make_integer_sequence<int, LANES> lanes;
+    for (Long i = 0; i < rows; i += LANES) {
+        for (Long j = 0; j < columns; j += LANES) {
+            Long row = inside(i, LANES, rows), column = inside(j, LANES, columns);
+            Vector old[LANES], next[LANES];
+            UNROLLED for (int n = 0; n < LANES; n++) old[n] = *(Vector*)(in + (column + n) * in_step + row);
+            for (int done = 1; done < LANES; done *= 2) {
+                UNROLLED for (int n = 0; n < LANES / 2; n++) {
+                    next[2 * n] = zipped<0>(old[n], old[n + LANES / 2], lanes);
+                    next[2 * n + 1] = zipped<LANES / 2>(old[n], old[n + LANES / 2], lanes);
+                }
+                UNROLLED for (int n = 0; n < LANES; n++) old[n] = next[n];
+            }
+            UNROLLED for (int n = 0; n < LANES; n++) *(Vector*)(out + (row + n) * out_step + column) = old[n];
+        }
+    }
+}
+
 // BLAS works by columns, so it is given the transposed product. Its integers may have 32 bits or 64.
 using Gemm = void(const char*, const char*, Long*, Long*, Long*, float*, float*, Long*, float*, Long*, float*,
                   float*, Long*);
-struct Blas {
+// What a program is called with.
+struct Table {
     Gemm* gemm;
     int (*get_threads)();
     void (*set_threads)(int);
-};
-// What a program is called with.
-struct Table {
-    Blas small, large;
     Long threads;
     char* memory[];
 };
 static thread_local Table* table;
 
-static void product(bool is_small, Long rows, Long columns, Long inner, float* left, bool left_by_columns,
-                    Long left_step, float* right, bool right_by_columns, Long right_step, float* out, Long out_step) {
-    Blas& blas = is_small ? table->small : table->large;
-    int wanted = is_small ? 1 : table->threads, before = blas.get_threads ? blas.get_threads() : wanted;
+static void product(Long rows, Long columns, Long inner, float* left, bool left_by_columns, Long left_step,
+                    float* right, bool right_by_columns, Long right_step, float* out, Long out_step) {
+    int wanted = table->threads, before = table->get_threads ? table->get_threads() : wanted;
     float one = 1, zero = 0;
-    if (before != wanted) blas.set_threads(wanted);
-    blas.gemm(right_by_columns ? "T" : "N", left_by_columns ? "T" : "N", &columns, &rows, &inner, &one, right,
-              &right_step, left, &left_step, &zero, out, &out_step);
-    if (before != wanted) blas.set_threads(before);
+    if (before != wanted) table->set_threads(wanted);
+    table->gemm(right_by_columns ? "T" : "N", left_by_columns ? "T" : "N", &columns, &rows, &inner, &one, right,
+                &right_step, left, &left_step, &zero, out, &out_step);
+    if (before != wanted) table->set_threads(before);
 }
 
 // For as long as it lives, numbers under 1e-38 count as 0. Adam's moments of an idle unit decay to such
@@ -126,9 +210,9 @@ struct Flushing {
 #endif
 };
 
-static int guarded(void (*kernels)(char**), Table* given) {
+static int guarded(void (*kernels)(char**), Table* given, int iterations) {
     Flushing flushing;
     table = given, fault = NONE;
-    kernels(given->memory);
+    while (iterations-- && !fault) kernels(given->memory);
     return fault;
 }

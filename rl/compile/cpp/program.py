@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from rl.compile.cpp import blas, cache, source
-from rl.compile.cpp.kernels import TYPES, Kernel, Loop, Product
+from rl.compile.cpp.kernels import TYPES, Kernel, Loop, Product, TiledProduct
 from rl.compile.cpp.lowering import accesses, kept_storages, lowered
 from rl.compile.recorder import Call, Trace, View, leaves, mapped, tensor_at
 
@@ -37,17 +37,17 @@ def _run(function: Callable[[], Any]) -> None:
 
 
 class Program:
-    """Calling it runs the trace once, and gives its outputs, which last until the next call."""
+    """Calling it runs the trace `iterations` times, and gives its outputs, which last until the next call."""
 
-    def __init__(self, trace: Trace) -> None:
-        self._state, (small, large) = trace.state, blas.chosen()
-        kernels, sizes = lowered(trace, has_blas=any(large.addresses))
+    def __init__(self, trace: Trace, iterations: int = 1) -> None:
+        self._state, library = trace.state, blas.chosen()
+        kernels, sizes = lowered(trace, has_blas=any(library.addresses))
         parts = _written_out(kernels, kept_storages(trace))
         self._starts, size = _laid_out(parts, trace, sizes)
         self._arena = torch.zeros(size, dtype=torch.uint8, device="cpu")
         self._places = {storage: place for place, storage in enumerate(self._state, 1)}
         memory = [tensor.untyped_storage().data_ptr() for tensor in (self._arena, *self._state.values())]
-        entries = (*small.addresses, *large.addresses, torch.get_num_threads(), *memory)
+        entries = (*library.addresses, torch.get_num_threads(), *memory)
         self._table = (ctypes.c_void_p * len(entries))(*entries)
 
         runs: list[list[Any]] = [
@@ -56,18 +56,20 @@ class Program:
         self._library = cache.library(self._source(runs))
         weakref.finalize(self, cache.unload, self._library).atexit = False
         self._steps: list[Callable[[], int | None]] = []
+        self.in_torch = [str(part.operation) for part in parts if isinstance(part, Call)]
+        self._repeats, in_native_code = (iterations, 1) if self.in_torch else (1, iterations)
         for number, run in enumerate(runs):
             if isinstance(run[0], Call):
                 self._steps += map(self._in_torch, run)
             else:
-                self._steps.append(partial(self._library[f"run{number}"], self._table))
-        self.in_torch = [str(part.operation) for part in parts if isinstance(part, Call)]
+                self._steps.append(partial(self._library[f"run{number}"], self._table, in_native_code))
         self.outputs = list(map(self._tensor, trace.outputs))
 
     def __call__(self) -> list[Tensor]:
-        for step in self._steps:
-            if fault := step():
-                raise _FAULTS[fault]()
+        for _ in range(self._repeats):
+            for step in self._steps:
+                if fault := step():
+                    raise _FAULTS[fault]()
         return self.outputs
 
     def _tensor(self, view: View) -> Tensor:
@@ -108,8 +110,8 @@ class Program:
                 for text, views in run:
                     name = names.setdefault(text, f"kernel{len(names)}")
                     calls += f"{name}({', '.join(map(self._pointer, views))});\n"
-                body = f"return guarded([](char** m) {{\n{calls}}}, table);"
-                entries.append(f'extern "C" int run{number}(Table* table) {{{body}}}')
+                body = f"return guarded([](char** m) {{\n{calls}}}, table, iterations);"
+                entries.append(f'extern "C" int run{number}(Table* table, int iterations) {{{body}}}')
         return "\n".join(
             [_PRELUDE.read_text(), *(f"KERNEL {name}{text}" for text, name in names.items()), *entries]
         )
@@ -126,6 +128,8 @@ def _written_out(kernels: list[Kernel], live: set[int]) -> list[source.Function 
             parts.append(kernel)
         elif isinstance(kernel, Loop):
             parts.append(source.of_loop(kernel, live))
+        elif isinstance(kernel, TiledProduct):
+            parts.append(source.of_tiled_product(kernel, live))
         else:
             parts.append(
                 source.of_product(kernel) if isinstance(kernel, Product) else source.of_reduction(kernel)

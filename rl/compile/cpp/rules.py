@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 
-from rl.compile.cpp.blas import MOST_SMALL
+from rl.compile.cpp import products
 from rl.compile.cpp.kernels import (
+    MOST_TERMS,
     TYPES,
     Builder,
-    Product,
     Reducer,
     Unsupported,
     axes,
@@ -20,16 +20,10 @@ from rl.compile.cpp.kernels import (
     literal,
     narrowed,
     shaped,
+    summing,
     unsqueezed,
 )
 from rl.compile.recorder import View
-
-_MOST_TERMS = 2**15  # Past this, torch's sum in stages is more exact, and the cost of calling it is nothing.
-_SKINNY = 8  # Up to this size on any axis, a product is faster as a loop than in BLAS.
-
-
-def _sum(dtype: torch.dtype, result: str = "total") -> Reducer:
-    return Reducer(TYPES[dtype], "0", "total += term", result)
 
 
 def _reduce(
@@ -41,16 +35,16 @@ def _reduce(
     listed = range(rank) if over is None or over == [] else over if isinstance(over, list) else [over]
     reduced = sorted({axis % rank for axis in listed}) if rank else []
     count = math.prod(source.shape[axis] for axis in reduced)
-    if count > _MOST_TERMS or (kind.startswith("arg") and len(reduced) > 1):
+    if count > MOST_TERMS or (kind.startswith("arg") and len(reduced) > 1):
         raise Unsupported
     for axis in reduced if len(out.shape) < rank else ():
         out = unsqueezed(out, axis)
     term = cast("{0}", out.dtype)
     lowest, highest = f"lowest<{name}>()", f"highest<{name}>()"
     reducer, term = {
-        "sum": (_sum(out.dtype), term),
-        "mean": (_sum(out.dtype, f"total / {count}"), term),
-        "norm": (_sum(out.dtype, "std::sqrt(total)"), f"{term} * {term}"),
+        "sum": (summing(out.dtype), term),
+        "mean": (summing(out.dtype, f"total / {count}"), term),
+        "norm": (summing(out.dtype, "std::sqrt(total)"), f"{term} * {term}"),
         "max": (Reducer(name, lowest, "total = larger(total, term)"), term),
         "min": (Reducer(name, highest, "total = smaller(total, term)"), term),
         "any": (Reducer("Byte", "0", "total |= term"), "Byte({0} != 0)"),
@@ -111,53 +105,6 @@ def _cummax(builder: Builder, outs: list[View], source: View, axis: int) -> None
         narrowed(count, axis, 1, source.shape[axis] - 1),
         serial=True,
     )
-
-
-def _product(builder: Builder, out: View, left: View, right: View) -> None:
-    """A matrix product, or a batch of them."""
-    if len(out.shape) == 2:
-        out, left, right = (unsqueezed(view, 0) for view in (out, left, right))
-    (_, rows, inner), columns = left.shape, right.shape[2]
-    if not out.dtype.is_floating_point or out.dtype != left.dtype:
-        raise Unsupported
-    few = min(rows, inner, columns)
-    if few <= _SKINNY and (few <= 4 or rows * inner * columns < 2**17) and inner <= _MOST_TERMS:
-        if 1 < columns <= _SKINNY < min(inner, rows) and left.strides[2] == 1 != right.strides[1]:
-            turned = builder.temporary((right.shape[0], columns, inner), right.dtype)  # Dense along the sum.
-            right = builder.assign(shaped(turned, (axes(turned)[axis] for axis in (0, 2, 1))), "{0}", right)
-        builder.reduce(
-            unsqueezed(out, 2), _sum(out.dtype), "{0} * {1}", unsqueezed(left, 3), unsqueezed(right, 1)
-        )
-    elif out.dtype == torch.float32 and out.strides[2] == 1 and _suits_blas(out):
-        if not _suits_blas(left):
-            left = builder.assign(builder.temporary(left.shape, left.dtype), "{0}", left)
-        # A small product with a transposed right factor takes nearly twice as long: more than a copy does.
-        slow = right.strides[2] != 1 and rows >= 64 and rows * inner * columns <= MOST_SMALL
-        if slow or not _suits_blas(right):
-            right = builder.assign(builder.temporary(right.shape, right.dtype), "{0}", right)
-        builder.kernels.append(Product(out, left, right))
-    else:
-        raise Unsupported
-
-
-def _suits_blas(view: View) -> bool:
-    (_, rows, columns), (_, down, across) = view.shape, view.strides
-    return (across == 1 and down >= columns) or (down == 1 and across >= rows)
-
-
-def _biased(
-    builder: Builder, out: View, bias: View, left: View, right: View, beta: float, alpha: float
-) -> None:
-    if beta != 1 or alpha != 1:
-        raise Unsupported
-    _product(builder, out, left, right)
-    builder.assign(out, "{0} + {1}", out, bias)
-
-
-def _by_vector(builder: Builder, out: View, left: View, right: View) -> None:
-    if not out.shape:
-        out, left = unsqueezed(out, 0), unsqueezed(left, 0)
-    _product(builder, unsqueezed(out, 1), left, unsqueezed(right, 1))
 
 
 def _cat(builder: Builder, out: View, parts: list[View], axis: int) -> None:
@@ -255,7 +202,7 @@ def _index_copy(builder: Builder, out: View, before: View, axis: int, places: Vi
 
 def _statistic(builder: Builder, like: View, over: list[int]) -> View:
     reduced = [axis % len(like.shape) for axis in over] if like.shape else []
-    if math.prod(like.shape[axis] for axis in reduced) > _MOST_TERMS:
+    if math.prod(like.shape[axis] for axis in reduced) > MOST_TERMS:
         raise Unsupported
     return builder.temporary([1 if axis in reduced else n for axis, n in enumerate(like.shape)], like.dtype)
 
@@ -264,7 +211,7 @@ def _softmax(logs: bool, builder: Builder, out: View, logits: View, axis: int, _
     peak, total = _statistic(builder, out, [axis]), _statistic(builder, out, [axis])
     _reduce("max", builder, peak, logits, axis, True)
     builder.assign(out, "std::exp({0} - {1})", logits, peak)
-    builder.reduce(total, _sum(out.dtype), "{0}", out)
+    builder.reduce(total, summing(out.dtype), "{0}", out)
     if logs:
         builder.assign(out, "{0} - {1} - {2}", logits, peak, builder.assign(total, "std::log({0})", total))
     else:
@@ -275,7 +222,7 @@ def _softmax_backward(
     logs: bool, builder: Builder, out: View, slope: View, result: View, axis: int, _: Any
 ) -> None:
     total = _statistic(builder, out, [axis])
-    builder.reduce(total, _sum(out.dtype), "{0}" if logs else "{0} * {1}", slope, result)
+    builder.reduce(total, summing(out.dtype), "{0}" if logs else "{0} * {1}", slope, result)
     builder.assign(out, "{0} - std::exp({1}) * {2}" if logs else "{1} * ({0} - {2})", slope, result, total)
 
 
@@ -285,7 +232,7 @@ def _layer_norm(
     (out, mean, scale), count = outs, math.prod(shape)
     _reduce("mean", builder, mean, source, list(range(-len(shape), 0)), True)
     inverse = f"1 / std::sqrt(total / {count} + {literal(epsilon, out.dtype)})"
-    builder.reduce(scale, _sum(out.dtype, inverse), "({0} - {1}) * ({0} - {1})", source, mean)
+    builder.reduce(scale, summing(out.dtype, inverse), "({0} - {1}) * ({0} - {1})", source, mean)
     builder.assign(out, "({0} - {1}) * {2}", source, mean, scale)
     for sign, operand in (("*", gain), ("+", bias)):
         if operand:
@@ -305,7 +252,10 @@ def _layer_norm_backward(
     gain, inner, normed = rest[0], list(range(-len(shape), 0)), "(({1} - {2}) * {3})"
     operands = [slope, source, mean, scale, gain or scale]
     if outs[0]:
-        scaled, average = "({0} * {4})" if gain else "{0}", _sum(slope.dtype, f"total / {math.prod(shape)}")
+        scaled, average = (
+            "({0} * {4})" if gain else "{0}",
+            summing(slope.dtype, f"total / {math.prod(shape)}"),
+        )
         parts = [
             builder.reduce(_statistic(builder, slope, inner), average, term, *operands)
             for term in (scaled, f"{scaled} * {normed}")
@@ -314,7 +264,7 @@ def _layer_norm_backward(
     for out, term in zip(outs[1:], (f"{{0}} * {normed}", "{0}"), strict=True):
         if out:
             spread = shaped(out, [(1, 0)] * (len(slope.shape) - len(shape)) + axes(out))
-            builder.reduce(spread, _sum(out.dtype), term, *operands)
+            builder.reduce(spread, summing(out.dtype), term, *operands)
 
 
 RULES: dict[str, Callable[..., None]] = {
@@ -324,9 +274,9 @@ RULES: dict[str, Callable[..., None]] = {
     **{f"{kind}.dim": partial(_with_places, kind) for kind in ("max", "min")},
     **{f"a{kind}.default": partial(_reduce, kind) for kind in ("max", "min")},
     **{f"{kind}.default": partial(_reduce, kind) for kind in ("argmax", "argmin")},
-    **dict.fromkeys(("mm.default", "bmm.default"), _product),
-    **dict.fromkeys(("addmm.default", "baddbmm.default"), _biased),
-    **dict.fromkeys(("mv.default", "dot.default"), _by_vector),
+    **dict.fromkeys(("mm.default", "bmm.default"), products.product),
+    **dict.fromkeys(("addmm.default", "baddbmm.default"), products.biased),
+    **dict.fromkeys(("mv.default", "dot.default"), products.by_vector),
     "sum.dim_IntList": partial(_reduce, "sum"),
     "linalg_vector_norm.default": _norm,
     "cumsum.default": _cumsum,

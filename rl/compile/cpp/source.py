@@ -1,16 +1,18 @@
 """A kernel as a C++ function. Its sizes are constants and its arguments pointers, so equal ones share it."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
-from rl.compile.cpp.blas import MOST_SMALL
-from rl.compile.cpp.kernels import TYPES, Loop, Product, Reduction, broadcast
+import torch
+
+from rl.compile.cpp.kernels import COLUMNS, TYPES, Loop, Product, Reduction, TiledProduct, broadcast
 from rl.compile.recorder import View
 
 _SIMD = "\n#pragma omp simd"
 _LANES, _TILE, _LONGEST_ROW = 16, 64, 4096
+_TILE_ROWS = 4  # As prelude.h assumes.
 
 
 class Function(NamedTuple):
@@ -23,10 +25,25 @@ class _Axis(NamedTuple):
     strides: tuple[int, ...]  # One for each view.
 
 
-class _Nest:
+class _Parameters:
+    """A function's pointers, one for each view that its body uses."""
+
+    def __init__(self) -> None:
+        self._used: dict[View, str] = {}
+
+    def pointer(self, view: View) -> str:
+        return self._used.setdefault(view, f"a{len(self._used)}")
+
+    def function(self, body: str) -> Function:
+        parameters = ", ".join(f"{TYPES[view.dtype]}* __restrict {name}" for view, name in self._used.items())
+        return Function(f"({parameters}) {{{body}\n}}", list(self._used))
+
+
+class _Nest(_Parameters):
     """Nested loops over the elements of views of one shape, in the first one's order in memory."""
 
     def __init__(self, views: Sequence[View], ordered: bool = True) -> None:
+        super().__init__()
         self.views = list(dict.fromkeys(views))
         every = [
             _Axis(n, tuple(v.strides[i] for v in self.views)) for i, n in enumerate(views[0].shape) if n > 1
@@ -37,12 +54,11 @@ class _Nest:
                 self.axes[-1] = _Axis(self.axes[-1].size * axis.size, axis.strides)
             else:
                 self.axes.append(axis)
-        self._used: dict[View, str] = {}
 
     def element(self, view: View) -> str:
         place = self.views.index(view)
         steps = [f"{axis.strides[place]} * i{n}" for n, axis in enumerate(self.axes) if axis.strides[place]]
-        return f"{self._used.setdefault(view, f'a{len(self._used)}')}[{' + '.join(steps) or 0}]"
+        return f"{self.pointer(view)}[{' + '.join(steps) or 0}]"
 
     def loops(self, numbers: Sequence[int], body: str, pragma: str = "") -> str:
         """The pragma goes before the innermost loop."""
@@ -51,10 +67,6 @@ class _Nest:
             body = f"{pragma}\nfor (Long {i} = 0; {i} < {size}; {i}++) {{{body}}}"
             pragma = ""
         return body
-
-    def function(self, body: str) -> Function:
-        parameters = ", ".join(f"{TYPES[view.dtype]}* __restrict {name}" for view, name in self._used.items())
-        return Function(f"({parameters}) {{{body}\n}}", list(self._used))
 
 
 def of_loop(loop: Loop, live: set[int]) -> Function:
@@ -65,20 +77,40 @@ def of_loop(loop: Loop, live: set[int]) -> Function:
         ((out, statement, operands),) = loop.statements
         text = statement.format(*map(nest.element, operands), out=nest.element(out))
         return nest.function(nest.loops(order, f"\n{text};"))
+    if transposition := _transposition(loop):
+        return transposition
+    if order and nest.axes[-1].size < _LANES // 2:  # Too short a row for the processor's vectors.
+        order.sort(key=lambda number: nest.axes[number].size)
+    return nest.function(nest.loops(order, _statements(loop, live, nest.element), _SIMD))
+
+
+def _statements(loop: Loop, live: set[int], element: Callable[[View], str]) -> str:
     lines: list[str] = []
     values: dict[View, str] = {}
     for out, expression, operands in loop.statements:
         for view in operands:
             if view not in values:
                 values[view] = f"v{len(lines)}"
-                lines.append(f"{TYPES[view.dtype]} {values[view]} = {nest.element(view)};")
+                lines.append(f"{TYPES[view.dtype]} {values[view]} = {element(view)};")
         lines.append(f"{TYPES[out.dtype]} v{len(lines)} = {expression.format(*map(values.get, operands))};")
         values[out] = f"v{len(lines) - 1}"
     stored = dict.fromkeys(each.out for each in loop.statements if each.out.storage in live)
-    lines += [f"{nest.element(out)} = {values[out]};" for out in stored]
-    if order and nest.axes[-1].size < _LANES // 2:  # Too short a row for the processor's vectors.
-        order.sort(key=lambda number: nest.axes[number].size)
-    return nest.function(nest.loops(order, "".join(f"\n{line}" for line in lines), _SIMD))
+    lines += [f"{element(out)} = {values[out]};" for out in stored]
+    return "".join(f"\n{line}" for line in lines)
+
+
+def _transposition(loop: Loop) -> Function | None:
+    """A loop that only copies matrices from columns to rows. One element at a time, that is slow."""
+    (out, expression, operands), *others = loop.statements
+    if others or expression != "{0}" or len(out.shape) not in (2, 3) or min(out.shape[-2:]) < COLUMNS:
+        return None
+    (source,) = operands
+    if {out.dtype, source.dtype} != {torch.float32} or (out.strides[-1], source.strides[-2]) != (1, 1):
+        return None
+    count, rows, columns = (1, *out.shape)[-3:]
+    call = f"a0 + {out.strides[0]} * i, {out.strides[-2]}, a1 + {source.strides[0]} * i, {source.strides[-1]}"
+    body = f"for (Long i = 0; i < {count}; i++) transpose({call}, {rows}, {columns});"
+    return Function(f"(float* a0, float* a1) {{{body}}}", [out, source])
 
 
 def of_reduction(reduction: Reduction) -> Function:
@@ -150,9 +182,29 @@ def of_product(product: Product) -> Function:
         operands.append(
             f"{name} + {view.strides[0]} * i, {int(not by_rows)}, {view.strides[1 if by_rows else 2]}"
         )
-    is_small = int(rows * columns * left.shape[2] <= MOST_SMALL)
-    call = f"{is_small}, {rows}, {columns}, {left.shape[2]}, {', '.join(operands)}"
+    call = f"{rows}, {columns}, {left.shape[2]}, {', '.join(operands)}"
     call += f", a0 + {out.strides[0]} * i, {out.strides[1]}"
     return Function(
         f"(float* a0, float* a1, float* a2) {{for (Long i = 0; i < {count}; i++) product({call});}}", views
     )
+
+
+def of_tiled_product(product: TiledProduct, live: set[int]) -> Function:
+    (count, rows, columns), left, right = product.out.shape, product.left, product.right
+    parameters, tile = _Parameters(), min(rows, _TILE_ROWS)
+    indices = [name for name, size in zip(("i0", "i1", "i2"), product.out.shape, strict=True) if size > 1]
+
+    def element(view: View) -> str:
+        steps = [f"{stride} * {index}" for stride, index in zip(view.strides, indices, strict=True)]
+        return f"{parameters.pointer(view)}[{' + '.join(steps)}]"
+
+    sizes = tile, max(columns, COLUMNS), left.shape[2], *left.strides[1:], right.strides[1]
+    return parameters.function(f"""
+Rows<{", ".join(map(str, sizes))}> rows;
+for (Long i0 = 0; i0 < {count}; i0++) for (Long row = 0; row < {rows}; row += {tile}) {{
+Long first = {f"inside(row, {tile}, {rows})" if rows % tile else "row"};
+rows.multiply({parameters.pointer(left)} + {left.strides[0]} * i0 + {left.strides[1]} * first,
+    {parameters.pointer(right)} + {right.strides[0]} * i0);
+for (Long i1 = row; i1 < first + {tile}; i1++) {{{_SIMD}
+for (Long i2 = 0; i2 < {columns}; i2++) {{
+float total = rows.totals[i1 - first][i2];{_statements(product.then, live, element)}}}}}}}""")
