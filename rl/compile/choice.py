@@ -15,9 +15,9 @@ from rl.system import ranks
 
 log = logging.getLogger(__name__)
 
-# What compiling saves on a CPU, and what it costs with a cold cache, in seconds. The choice must
-# not rest on a timing or on the cache, since compiled code rounds differently.
-_SAVED_PER_UPDATE, _SAVED_PER_ACTING_STEP, _COMPILE_COST = 1.5e-3, 1e-4, 5.0
+# What compiling saves on a CPU, and what it costs, in seconds: about 2.5 the first time, and 0.5 from the
+# cache. The choice must not rest on a timing or on the cache, since compiled code rounds differently.
+_SAVED_PER_UPDATE, _SAVED_PER_ACTING_STEP, _COMPILE_COST = 1.5e-3, 1e-4, 2.0
 
 
 def chosen_device(name: str, batched_envs: bool) -> torch.device:
