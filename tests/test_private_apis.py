@@ -59,7 +59,7 @@ def test_torch_tells_of_hooks_and_of_buffers_outside_the_state_dict():
 
 @pytest.mark.skipif(sys.platform != "linux", reason="other builds may hide it")
 def test_torch_and_numpy_each_lend_their_blas():
-    assert blas.of_torch() and blas.of_numpy()
+    assert blas.of_torch() and blas.of_numpy() and blas.thread_pool()
 
 
 def test_torch_moves_a_modules_own_tensors_through_apply():

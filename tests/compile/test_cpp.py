@@ -326,6 +326,47 @@ def test_tanh_is_within_three_units_of_the_last_place_and_never_past_one():
     assert torch.equal(found.signbit(), x.signbit())
 
 
+def test_steps_that_differ_only_in_floats_share_a_build(monkeypatch):
+    sources, build = [], cache.library
+    monkeypatch.setattr(cache, "library", lambda source: sources.append(source) or build(source))
+
+    def step(a, b, x):
+        return (x * a).clamp(-b, b), x.double().lerp(x.double() ** 2, b), x > a
+
+    x = torch.linspace(-3, 3, 40)
+    for a, b in ((0.5, 0.5), (0.1, 1.0), (1e39, 0.0)):
+        torch.testing.assert_close(Accelerator(compiles=True)(partial(step, a, b))(x), step(a, b, x))
+    assert len({source for source in sources if "KERNEL" in source}) == 1
+
+
+@pytest.mark.skipif(not blas.thread_pool(), reason="this torch has no OpenMP")
+def test_threads_share_large_kernels_and_change_only_what_blas_computes(monkeypatch):
+    sources, build = [], cache.library
+    monkeypatch.setattr(cache, "library", lambda source: sources.append(source) or build(source))
+
+    def step(x, y):
+        own = [
+            (x * 1e-20 * 1e-20).exp() + x.sin(),
+            x * 1e-20 * 1e-20,
+            (x + y[0]).sum(1),
+            (x @ y[:, :70]).tanh(),
+        ]
+        return own, [x @ y, y.T @ y]
+
+    x, y = torch.randn(2, 301, 301, generator=torch.Generator().manual_seed(0))
+    before, results = torch.get_num_threads(), []
+    try:
+        for threads in (1, 3):
+            torch.set_num_threads(threads)
+            results.append(Accelerator(compiles=True)(step)(x, y))
+    finally:
+        torch.set_num_threads(before)
+    torch.testing.assert_close(results[0][0], results[1][0], rtol=0, atol=0)
+    torch.testing.assert_close(results[1], step(x, y), rtol=1e-4, atol=1e-3)
+    counts = [source.count("\nshare(") for source in sources if "KERNEL" in source]
+    assert counts[0] == 0 and counts[1] >= 6
+
+
 def test_a_bad_index_or_divisor_raises_as_in_torch():
     step = Accelerator(compiles=True)(lambda x, places, divisor: x[places % divisor])
     x, places, five = torch.arange(3.0), torch.tensor([2, 4]), torch.tensor(5)

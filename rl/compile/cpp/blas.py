@@ -22,7 +22,7 @@ def _found(name: str, file: str, *symbols: str) -> Blas | None:
 
 
 def of_torch() -> Blas | None:
-    """MKL on x86. Torch sets its threads."""
+    """MKL on x86. Within torch's thread pool, it starts no threads of its own."""
     return _found("torch", torch_internals.extension_file(), "sgemm_")
 
 
@@ -39,3 +39,13 @@ def chosen() -> Blas:
     """On AMD's processors MKL takes up to twice as long as OpenBLAS."""
     is_amd = "AMD" in torch_internals.processor().get("cpu_name", "")
     return (is_amd and of_numpy()) or of_torch() or of_numpy() or Blas("none")
+
+
+@functools.cache
+def thread_pool() -> int:
+    """The address of the function that runs a task on torch's OpenMP threads, or 0 if torch has none.
+
+    Products are split over these threads too. Two pools would each spin while the other works.
+    """
+    found = _found("openmp", torch_internals.extension_file(), "GOMP_parallel")
+    return found.addresses[0] if found else 0

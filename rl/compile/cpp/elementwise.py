@@ -105,6 +105,10 @@ def lower(builder: Builder, name: str, in_place: bool, given: dict[str, Any], ou
         raise Unsupported
     if dtype not in TYPES or (name in ("pow", "floor", "ceil", "round") and not dtype.is_floating_point):
         raise Unsupported
+    if dtype in (torch.float32, torch.float64):
+        floats = (key for key in names if type(given[key]) is float and key != "exponent")
+        given = given | {key: builder.constant(given[key], dtype) for key in floats}
+        views = [given[key] for key in names if isinstance(given[key], View)]
     texts, places = {}, iter(range(len(views)))
     for key in names:
         if isinstance(given[key], View):

@@ -1,5 +1,6 @@
 """The five kinds of kernel that a trace is lowered to, and helpers that reshape views."""
 
+import ctypes
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -149,7 +150,15 @@ class Builder:
 
     def __init__(self, sizes: list[int]) -> None:
         self.kernels: list[Kernel] = []
-        self.sizes = list(sizes)
+        self.sizes = [*sizes, 0]
+        self.table, self.numbers = len(sizes), bytearray()  # The storage of the constants, and its content.
+
+    def constant(self, number: float, dtype: torch.dtype) -> View:
+        """A float is kept out of the C++, so that runs which differ only in such settings share a build."""
+        self.numbers += bytes(
+            (ctypes.c_float * 2)(number) if dtype == torch.float32 else ctypes.c_double(number)
+        )
+        return View(self.table, dtype, (), (), (len(self.numbers) - 8) // dtype.itemsize)
 
     def temporary(self, shape: Sequence[int], dtype: torch.dtype) -> View:
         self.sizes.append(math.prod(shape) * dtype.itemsize)

@@ -15,8 +15,7 @@ _IN_PLACE = ("cumsum", "index_copy", "scatter", "scatter_add")  # Rules that als
 _LOOK_BACK, _LONGEST_LOOP = 24, 48  # In kernels, and in statements.
 
 
-def lowered(trace: Trace, has_blas: bool) -> tuple[list[Kernel], list[int]]:
-    """The kernels, and the size of each storage."""
+def lowered(trace: Trace, has_blas: bool) -> Builder:
     builder = Builder(trace.sizes)
     for call in trace.calls:
         known = len(builder.kernels)
@@ -26,7 +25,8 @@ def lowered(trace: Trace, has_blas: bool) -> tuple[list[Kernel], list[int]]:
                 raise Unsupported
         except Unsupported:
             builder.kernels[known:] = [call]
-    return _fused(_needed(builder.kernels, kept_storages(trace))), builder.sizes
+    builder.kernels = _fused(_needed(builder.kernels, kept_storages(trace)))
+    return builder
 
 
 def kept_storages(trace: Trace) -> set[int]:

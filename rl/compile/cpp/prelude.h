@@ -185,19 +185,22 @@ struct Table {
     Gemm* gemm;
     int (*get_threads)();
     void (*set_threads)(int);
+    void (*in_pool)(void (*task)(void*), void* data, unsigned threads, unsigned flags);
     Long threads;
     char* memory[];
 };
 static thread_local Table* table;
 
-static void product(Long rows, Long columns, Long inner, float* left, bool left_by_columns, Long left_step,
-                    float* right, bool right_by_columns, Long right_step, float* out, Long out_step) {
-    int wanted = table->threads, before = table->get_threads ? table->get_threads() : wanted;
+struct Matrix {
+    float* start;
+    bool by_columns;
+    Long step;
+};
+
+[[maybe_unused]] static void product(Long rows, Long columns, Long inner, Matrix out, Matrix left, Matrix right) {
     float one = 1, zero = 0;
-    if (before != wanted) table->set_threads(wanted);
-    table->gemm(right_by_columns ? "T" : "N", left_by_columns ? "T" : "N", &columns, &rows, &inner, &one, right,
-                &right_step, left, &left_step, &zero, out, &out_step);
-    if (before != wanted) table->set_threads(before);
+    table->gemm(right.by_columns ? "T" : "N", left.by_columns ? "T" : "N", &columns, &rows, &inner, &one, right.start,
+                &right.step, left.start, &left.step, &zero, out.start, &out.step);
 }
 
 // For as long as it lives, numbers under 1e-38 count as 0. Adam's moments of an idle unit decay to such
@@ -210,9 +213,29 @@ struct Flushing {
 #endif
 };
 
+// Calls work(begin, end) for each thread's piece of an axis. The pieces are fixed, whichever thread takes them.
+template <class Work> static void share(Long size, Long grain, Work work) {
+    struct Task {
+        Work work;
+        Table* table;
+        Long size, piece, next;
+    } task = {work, table, size, ((size - 1) / (grain * table->threads) + 1) * grain, 0};
+    auto take_pieces = [](void* data) {
+        Task& task = *(Task*)data;
+        Flushing flushing;
+        table = task.table;
+        for (Long begin; (begin = __atomic_fetch_add(&task.next, task.piece, __ATOMIC_RELAXED)) < task.size;)
+            task.work(begin, smaller(begin + task.piece, task.size));
+    };
+    table->in_pool(take_pieces, &task, table->threads, 0);
+}
+
 static int guarded(void (*kernels)(char**), Table* given, int iterations) {
     Flushing flushing;
     table = given, fault = NONE;
+    int blas_threads = given->get_threads ? given->get_threads() : 1;  // BLAS is to use only its caller's.
+    if (blas_threads != 1) given->set_threads(1);
     while (iterations-- && !fault) kernels(given->memory);
+    if (blas_threads != 1) given->set_threads(blas_threads);
     return fault;
 }

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from rl.compile.cpp import blas, cache, source
-from rl.compile.cpp.kernels import TYPES, Kernel, Loop, Product, TiledProduct
+from rl.compile.cpp.kernels import TYPES, Kernel, Product
 from rl.compile.cpp.lowering import accesses, kept_storages, lowered
 from rl.compile.recorder import Call, Trace, View, leaves, mapped, tensor_at
 
@@ -40,14 +40,18 @@ class Program:
     """Calling it runs the trace `iterations` times, and gives its outputs, which last until the next call."""
 
     def __init__(self, trace: Trace, iterations: int = 1) -> None:
-        self._state, library = trace.state, blas.chosen()
-        kernels, sizes = lowered(trace, has_blas=any(library.addresses))
-        parts = _written_out(kernels, kept_storages(trace))
-        self._starts, size = _laid_out(parts, trace, sizes)
+        library, threads = blas.chosen(), torch.get_num_threads() if blas.thread_pool() else 1
+        built = lowered(trace, has_blas=any(library.addresses))
+        self._state = trace.state | {
+            built.table: torch.frombuffer(built.numbers or bytearray(1), dtype=torch.uint8)
+        }
+        parts = _written_out(built.kernels, kept_storages(trace), threads)
+        self._starts, size = _laid_out(parts, trace.outputs, self._state, built.sizes)
         self._arena = torch.zeros(size, dtype=torch.uint8, device="cpu")
         self._places = {storage: place for place, storage in enumerate(self._state, 1)}
         memory = [tensor.untyped_storage().data_ptr() for tensor in (self._arena, *self._state.values())]
-        entries = (*library.addresses, torch.get_num_threads(), *memory)
+        uses_blas = any(isinstance(kernel, Product) for kernel in built.kernels)
+        entries = (*(library.addresses if uses_blas else (0, 0, 0)), blas.thread_pool(), threads, *memory)
         self._table = (ctypes.c_void_p * len(entries))(*entries)
 
         runs: list[list[Any]] = [
@@ -107,9 +111,9 @@ class Program:
         for number, run in enumerate(runs):
             if not isinstance(run[0], Call):
                 calls = ""
-                for text, views in run:
+                for text, views, split in run:
                     name = names.setdefault(text, f"kernel{len(names)}")
-                    calls += f"{name}({', '.join(map(self._pointer, views))});\n"
+                    calls += source.call(name, ", ".join(map(self._pointer, views)), split)
                 body = f"return guarded([](char** m) {{\n{calls}}}, table, iterations);"
                 entries.append(f'extern "C" int run{number}(Table* table, int iterations) {{{body}}}')
         return "\n".join(
@@ -121,19 +125,10 @@ class Program:
         return f"({TYPES[view.dtype]}*)(m[{self._places.get(view.storage, 0)}] + {start})"
 
 
-def _written_out(kernels: list[Kernel], live: set[int]) -> list[source.Function | Call]:
+def _written_out(kernels: list[Kernel], live: set[int], threads: int) -> list[source.Function | Call]:
     parts: list[source.Function | Call] = []
     for kernel in reversed(kernels):
-        if isinstance(kernel, Call):
-            parts.append(kernel)
-        elif isinstance(kernel, Loop):
-            parts.append(source.of_loop(kernel, live))
-        elif isinstance(kernel, TiledProduct):
-            parts.append(source.of_tiled_product(kernel, live))
-        else:
-            parts.append(
-                source.of_product(kernel) if isinstance(kernel, Product) else source.of_reduction(kernel)
-            )
+        parts.append(kernel if isinstance(kernel, Call) else source.of_kernel(kernel, live, threads))
         live.update(view.storage for view in _views(parts[-1]))
     return parts[::-1]
 
@@ -143,10 +138,10 @@ def _views(part: source.Function | Call) -> list[View]:
 
 
 def _laid_out(
-    parts: list[source.Function | Call], trace: Trace, sizes: list[int]
+    parts: list[source.Function | Call], outputs: list[View], state: dict[int, Tensor], sizes: list[int]
 ) -> tuple[dict[int, int], int]:
     """Each temporary storage's offset, and the total bytes. Memory is reused after a storage's last use."""
-    uses = [[view.storage for view in views] for views in (*map(_views, parts), trace.outputs)]
+    uses = [[view.storage for view in views] for views in (*map(_views, parts), outputs)]
     last = {storage: time for time, storages in enumerate(uses) for storage in storages}
     starts: dict[int, int] = {}
     taken: list[tuple[int, int, int]] = []  # Start, end and last use.
@@ -154,7 +149,7 @@ def _laid_out(
     for time, storages in enumerate(uses):
         taken = [block for block in taken if block[2] >= time]
         for storage in storages:
-            if storage not in starts and storage not in trace.state:
+            if storage not in starts and storage not in state:
                 size, start = -(-sizes[storage] // _ALIGNMENT) * _ALIGNMENT, 0
                 for begin, end, _ in sorted(taken):
                     if begin - start >= size:

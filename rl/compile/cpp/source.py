@@ -13,11 +13,36 @@ from rl.compile.recorder import View
 _SIMD = "\n#pragma omp simd"
 _LANES, _TILE, _LONGEST_ROW = 16, 64, 4096
 _TILE_ROWS = 4  # As prelude.h assumes.
+_SHARED_ELEMENTS, _SHARED_PRODUCTS = 2**16, 2**21  # Less work than this does not repay waking threads.
+
+
+class Split(NamedTuple):
+    """Threads share an axis of this size, in pieces that are multiples of `grain`."""
+
+    size: int
+    grain: int
 
 
 class Function(NamedTuple):
     text: str  # The parameter list and the body.
     arguments: list[View]
+    split: Split | None = None  # If so, the function also takes the range `begin` to `end` of that axis.
+
+
+def of_kernel(kernel: Loop | Reduction | Product | TiledProduct, live: set[int], threads: int) -> Function:
+    """The function stores only to the `live` storages. The other results stay in registers."""
+    if isinstance(kernel, Loop):
+        return _of_loop(kernel, live, threads)
+    if isinstance(kernel, TiledProduct):
+        return _of_tiled_product(kernel, live, threads)
+    return _of_product(kernel, threads) if isinstance(kernel, Product) else _of_reduction(kernel, threads)
+
+
+def call(name: str, pointers: str, split: Split | None) -> str:
+    if split is None:
+        return f"{name}({pointers});\n"
+    work = f"[=](Long begin, Long end) {{{name}({pointers}, begin, end);}}"
+    return f"share({split.size}, {split.grain}, {work});\n"
 
 
 class _Axis(NamedTuple):
@@ -30,13 +55,15 @@ class _Parameters:
 
     def __init__(self) -> None:
         self._used: dict[View, str] = {}
+        self.split: Split | None = None
 
     def pointer(self, view: View) -> str:
         return self._used.setdefault(view, f"a{len(self._used)}")
 
     def function(self, body: str) -> Function:
         parameters = ", ".join(f"{TYPES[view.dtype]}* __restrict {name}" for view, name in self._used.items())
-        return Function(f"({parameters}) {{{body}\n}}", list(self._used))
+        parameters += ", Long begin, Long end" if self.split else ""
+        return Function(f"({parameters}) {{{body}\n}}", list(self._used), self.split)
 
 
 class _Nest(_Parameters):
@@ -44,6 +71,7 @@ class _Nest(_Parameters):
 
     def __init__(self, views: Sequence[View], ordered: bool = True) -> None:
         super().__init__()
+        self._shared = -1
         self.views = list(dict.fromkeys(views))
         every = [
             _Axis(n, tuple(v.strides[i] for v in self.views)) for i, n in enumerate(views[0].shape) if n > 1
@@ -60,17 +88,27 @@ class _Nest(_Parameters):
         steps = [f"{axis.strides[place]} * i{n}" for n, axis in enumerate(self.axes) if axis.strides[place]]
         return f"{self.pointer(view)}[{' + '.join(steps) or 0}]"
 
+    def share(self, outer: Sequence[int], threads: int, inner: int | None = None) -> None:
+        """Splits the longest `outer` axis, or else the `inner` one into whole vectors, so no bit changes."""
+        if threads > 1 and math.prod(axis.size for axis in self.axes) >= _SHARED_ELEMENTS:
+            number = max(outer, key=lambda number: self.axes[number].size, default=inner)
+            if number is not None:
+                self._shared, self.split = number, Split(self.axes[number].size, 1 if outer else 256)
+
     def loops(self, numbers: Sequence[int], body: str, pragma: str = "") -> str:
         """The pragma goes before the innermost loop."""
         for number in reversed(numbers):
-            i, size = f"i{number}", self.axes[number].size
-            body = f"{pragma}\nfor (Long {i} = 0; {i} < {size}; {i}++) {{{body}}}"
+            i, (begin, end) = f"i{number}", _range(self.axes[number].size, number == self._shared)
+            body = f"{pragma}\nfor (Long {i} = {begin}; {i} < {end}; {i}++) {{{body}}}"
             pragma = ""
         return body
 
 
-def of_loop(loop: Loop, live: set[int]) -> Function:
-    """The function stores only to the `live` storages. The other results stay in registers."""
+def _range(size: int, is_shared: object) -> tuple[int | str, int | str]:
+    return ("begin", "end") if is_shared else (0, size)
+
+
+def _of_loop(loop: Loop, live: set[int], threads: int) -> Function:
     nest = _Nest([view for each in loop.statements for view in (each.out, *each.operands)], not loop.serial)
     order = list(range(len(nest.axes)))
     if loop.serial:
@@ -81,6 +119,7 @@ def of_loop(loop: Loop, live: set[int]) -> Function:
         return transposition
     if order and nest.axes[-1].size < _LANES // 2:  # Too short a row for the processor's vectors.
         order.sort(key=lambda number: nest.axes[number].size)
+    nest.share(order[:-1], threads, *order[-1:])
     return nest.function(nest.loops(order, _statements(loop, live, nest.element), _SIMD))
 
 
@@ -113,7 +152,7 @@ def _transposition(loop: Loop) -> Function | None:
     return Function(f"(float* a0, float* a1) {{{body}}}", [out, source])
 
 
-def of_reduction(reduction: Reduction) -> Function:
+def _of_reduction(reduction: Reduction, threads: int) -> Function:
     (kind, start, add, result), (out, expression, operands) = reduction.reducer, reduction.terms
     out = broadcast(out, operands[0].shape)
     nest = _Nest([out, *operands])
@@ -137,6 +176,7 @@ def of_reduction(reduction: Reduction) -> Function:
 
     inner = max(kept + reduced, key=suits_vectors, default=-1)
     terms, outer = math.prod(nest.axes[n].size for n in reduced), [n for n in kept if n != inner]
+    nest.share(outer, threads)
     if inner in kept and terms <= 8:
         unrolled = step
         for number in reversed(reduced):
@@ -173,25 +213,29 @@ def _across(axis: int, lanes: int, body: str) -> str:
     return f"{_SIMD}\nfor (Long lane = 0; lane < {lanes}; lane++) {{{names}{body}}}"
 
 
-def of_product(product: Product) -> Function:
-    out, left, right = views = [product.out, product.left, product.right]
-    count, rows, columns = out.shape
-    operands = []
-    for name, view in (("a1", left), ("a2", right)):
+def _of_product(product: Product, threads: int) -> Function:
+    (count, rows, columns), out, left, right = product.out.shape, product.out, product.left, product.right
+    parameters = _Parameters()
+    parameters.split = Split(rows, COLUMNS) if threads > 1 else None
+    begin, end = _range(rows, parameters.split)
+
+    def matrix(view: View, row: int | str) -> str:
         by_rows = view.strides[2] == 1 and view.strides[1] >= view.shape[2]
-        operands.append(
-            f"{name} + {view.strides[0]} * i, {int(not by_rows)}, {view.strides[1 if by_rows else 2]}"
-        )
-    call = f"{rows}, {columns}, {left.shape[2]}, {', '.join(operands)}"
-    call += f", a0 + {out.strides[0]} * i, {out.strides[1]}"
-    return Function(
-        f"(float* a0, float* a1, float* a2) {{for (Long i = 0; i < {count}; i++) product({call});}}", views
-    )
+        start = f"{parameters.pointer(view)} + {view.strides[0]} * i + {view.strides[1]} * {row}"
+        return f"{{{start}, {int(not by_rows)}, {view.strides[1 if by_rows else 2]}}}"
+
+    matrices = f"{matrix(out, begin)}, {matrix(left, begin)}, {matrix(right, 0)}"
+    sizes = f"{end} - {begin}, {columns}, {left.shape[2]}"
+    return parameters.function(f"for (Long i = 0; i < {count}; i++) product({sizes}, {matrices});")
 
 
-def of_tiled_product(product: TiledProduct, live: set[int]) -> Function:
+def _of_tiled_product(product: TiledProduct, live: set[int], threads: int) -> Function:
     (count, rows, columns), left, right = product.out.shape, product.left, product.right
     parameters, tile = _Parameters(), min(rows, _TILE_ROWS)
+    elements = count * rows * columns
+    if threads > 1 and (elements >= _SHARED_ELEMENTS or elements * left.shape[2] >= _SHARED_PRODUCTS):
+        parameters.split = Split(rows, tile)
+    begin, end = _range(rows, parameters.split)
     indices = [name for name, size in zip(("i0", "i1", "i2"), product.out.shape, strict=True) if size > 1]
 
     def element(view: View) -> str:
@@ -201,7 +245,7 @@ def of_tiled_product(product: TiledProduct, live: set[int]) -> Function:
     sizes = tile, max(columns, COLUMNS), left.shape[2], *left.strides[1:], right.strides[1]
     return parameters.function(f"""
 Rows<{", ".join(map(str, sizes))}> rows;
-for (Long i0 = 0; i0 < {count}; i0++) for (Long row = 0; row < {rows}; row += {tile}) {{
+for (Long i0 = 0; i0 < {count}; i0++) for (Long row = {begin}; row < {end}; row += {tile}) {{
 Long first = {f"inside(row, {tile}, {rows})" if rows % tile else "row"};
 rows.multiply({parameters.pointer(left)} + {left.strides[0]} * i0 + {left.strides[1]} * first,
     {parameters.pointer(right)} + {right.strides[0]} * i0);
