@@ -37,6 +37,7 @@ from rl.vec.device.in_process import EnvsInProcess
 from rl.vec.device.on_host import EnvsOnHost
 from rl.vec.external import ExternalEnvs
 from rl.vec.host import HostEnvs
+from rl.vec.pendulums import Pendulums, is_plain_pendulum
 
 log = logging.getLogger(__name__)
 
@@ -192,6 +193,8 @@ class EnvRecipes:
         if self.only_batched:
             seed = derived_seed(self._settings.seed, Role.EVAL_ENV) if seed is None else seed
             return partial(EnvsOnHost, Seeded(self._portable, seed), device, count)
+        if (self.on_device or self._vec.target is HostEnvs) and is_plain_pendulum(self.single):
+            return partial(Pendulums, self.single, count)
         if self.on_device:
             return partial(HostEnvs, self.single, _CPU, "sync", count)
         if self._pooled:
