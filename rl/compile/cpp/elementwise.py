@@ -24,7 +24,7 @@ _TESTS = {
 }
 EXPRESSIONS = {
     **_TESTS,
-    **{name: f"std::{name}({{self}})" for name in _FUNCTIONS},
+    **{name: f"maths::{name}({{self}})" for name in _FUNCTIONS},
     **{name: value for value, names in _FILLS.items() for name in names},
     **dict.fromkeys(("clone", "_to_copy"), "{self}"),
     "copy": "{src}",
@@ -36,11 +36,11 @@ EXPRESSIONS = {
     "mul": "{self} * {other}",
     "div": "{self} / {other}",
     "remainder": "modulo({self}, {other})",
-    "pow": "std::pow({self}, {exponent})",
+    "pow": "maths::pow({self}, {exponent})",
     "neg": "-{self}",
     "reciprocal": "1 / {self}",
-    "rsqrt": "1 / std::sqrt({self})",
-    "round": "std::nearbyint({self})",
+    "rsqrt": "1 / maths::sqrt({self})",
+    "round": "maths::nearbyint({self})",
     **dict.fromkeys(("sign", "sgn"), "({self} > 0) - ({self} < 0)"),
     "addcmul": "{self} + {value} * {tensor1} * {tensor2}",
     "addcdiv": "{self} + {value} * {tensor1} / {tensor2}",
@@ -60,24 +60,31 @@ EXPRESSIONS = {
     "threshold_backward": "{self} <= {threshold} ? 0 : {grad_output}",
     "leaky_relu": "{self} > 0 ? {self} : {self} * {negative_slope}",
     "leaky_relu_backward": "{self} > 0 ? {grad_output} : {grad_output} * {negative_slope}",
-    "elu": "{scale} * pick({self} > 0, {self}, {alpha} * std::expm1({self} * {input_scale}))",
+    "elu": "{scale} * pick({self} > 0, {self}, {alpha} * maths::expm1({self} * {input_scale}))",
     "elu_backward": "{grad_output} * {scale} * pick({self_or_result} > 0, 1, {input_scale} * pick("
     "{is_result} != 0, {self_or_result} / {scale} + {alpha}, "
-    "{alpha} * std::exp({self_or_result} * {input_scale})))",
+    "{alpha} * maths::exp({self_or_result} * {input_scale})))",
     "tanh": "hyperbolic_tangent({self})",
     "tanh_backward": "{grad_output} * (1 - {output} * {output})",
     "sigmoid": "logistic({self})",
     "sigmoid_backward": "{grad_output} * (1 - {output}) * {output}",
     "silu": "{self} * logistic({self})",
     "silu_backward": "{grad_output} * logistic({self}) * (1 + {self} * (1 - logistic({self})))",
-    "softplus": "pick({self} * {beta} > {threshold}, {self}, std::log1p(std::exp({self} * {beta})) / {beta})",
+    "softplus": "pick({self} * {beta} > {threshold}, {self}, "
+    "maths::log1p(maths::exp({self} * {beta})) / {beta})",
     "softplus_backward": "{grad_output} * pick({self} * {beta} > {threshold}, 1, logistic({self} * {beta}))",
     "mse_loss": "({self} - {target}) * ({self} - {target})",
     "mse_loss_backward": "2 * ({self} - {target}) * {grad_output}",
     "smooth_l1_loss": "huber({self} - {target}, {beta})",
     "smooth_l1_loss_backward": "huber_slope({self} - {target}, {beta}) * {grad_output}",
 }
-_POWERS = {0: "1", 1: "{self}", 2: "{self} * {self}", 3: "{self} * {self} * {self}", 0.5: "std::sqrt({self})"}
+_POWERS = {
+    0: "1",
+    1: "{self}",
+    2: "{self} * {self}",
+    3: "{self} * {self} * {self}",
+    0.5: "maths::sqrt({self})",
+}
 # Arguments that are ignored, since the result's view reflects them.
 _SETTLED = {"self", "size", "dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking"}
 _SETTLED |= {"self_is_result"}

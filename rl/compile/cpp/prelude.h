@@ -5,14 +5,28 @@
 #ifdef __linux__
 #define __FAST_MATH__
 #endif
-#include <cmath>
-#include <limits>
-#include <utility>
+#define _GLIBCXX_INCLUDE_NEXT_C_HEADERS  // Only C's header. Reading those of C++ would take a fifth of a build.
+#include <math.h>
 
 using Long = long long;
 using Byte = unsigned char;
 #define INLINE static inline __attribute__((always_inline))
 #define KERNEL static __attribute__((noinline)) void
+
+namespace maths {
+#define BOTH(name)                                               \
+    INLINE float name(float x) { return __builtin_##name##f(x); } \
+    INLINE double name(double x) { return __builtin_##name(x); }
+BOTH(exp) BOTH(expm1) BOTH(log) BOTH(log1p) BOTH(sqrt) BOTH(sin) BOTH(cos) BOTH(erf)
+BOTH(floor) BOTH(ceil) BOTH(nearbyint)
+INLINE float pow(float x, float y) { return __builtin_powf(x, y); }
+INLINE double pow(double x, double y) { return __builtin_pow(x, y); }
+INLINE float fmod(float x, float y) { return __builtin_fmodf(x, y); }
+INLINE double fmod(double x, double y) { return __builtin_fmod(x, y); }
+INLINE float abs(float x) { return __builtin_fabsf(x); }
+INLINE double abs(double x) { return __builtin_fabs(x); }
+template <class T> INLINE T abs(T x) { return x < 0 ? -x : x; }
+}  // namespace maths
 
 // bfloat16: the upper half of a float, rounded to nearest even.
 struct BFloat16 {
@@ -39,12 +53,16 @@ INLINE Long within(Long place, Long size) {
     return 0;
 }
 
-template <class T> using Limits = std::numeric_limits<T>;
-template <class T> INLINE T highest() { return Limits<T>::has_infinity ? Limits<T>::infinity() : Limits<T>::max(); }
-template <class T> INLINE T lowest() { return Limits<T>::has_infinity ? -Limits<T>::infinity() : Limits<T>::min(); }
+template <class T> constexpr bool is_integer = T(0.5) == 0;
+template <class T> constexpr bool is_signed = T(-1) < 0;
+template <class T> INLINE T highest() {
+    if constexpr (is_integer<T>) return T(~0ULL >> (64 - 8 * sizeof(T) + is_signed<T>));
+    else return T(INFINITY);
+}
+template <class T> INLINE T lowest() { return is_signed<T> ? -highest<T>() - is_integer<T> : 0; }
 template <class T> INLINE T larger(T a, T b) { return (a > b) | (a != a) ? a : b; }
 template <class T> INLINE T smaller(T a, T b) { return (a < b) | (a != a) ? a : b; }
-template <class T> INLINE T logistic(T x) { return 1 / (1 + std::exp(-x)); }
+template <class T> INLINE T logistic(T x) { return 1 / (1 + maths::exp(-x)); }
 // Both sides are computed, since a call under a branch keeps a loop from being vectorised.
 template <class A, class B> INLINE B pick(bool first, A a, B b) { return first ? B(a) : b; }
 
@@ -52,7 +70,7 @@ template <class A, class B> INLINE B pick(bool first, A a, B b) { return first ?
 // takes a third of the time of glibc's.
 INLINE float hyperbolic_tangent(float x) {
     const float rounder = 0x1.8p23f + 127;  // Adding it leaves an integer, with a float's bias, in the low bits.
-    float y = -2 * std::abs(x);
+    float y = -2 * maths::abs(x);
     y = y < -20 ? -20 : y;
     float rounded = y * 1.44269504f + rounder, r = y - (rounded - rounder) * 0.693147181f, scale;
     unsigned bits;  // exp(y) = scale * exp(r), where scale is a power of two and |r| < 0.35.
@@ -61,14 +79,14 @@ INLINE float hyperbolic_tangent(float x) {
     float t = scale * (r + r * r * series) + (scale - 1);
     return __builtin_copysignf(t / (t + 2), x);
 }
-INLINE double hyperbolic_tangent(double x) { return std::tanh(x); }
+INLINE double hyperbolic_tangent(double x) { return __builtin_tanh(x); }
 
 template <class T> INLINE T between(T start, T end, T share) {
-    return std::abs(share) < T(0.5) ? start + share * (end - start) : end - (end - start) * (1 - share);
+    return maths::abs(share) < T(0.5) ? start + share * (end - start) : end - (end - start) * (1 - share);
 }
 
 template <class T> INLINE T huber(T error, T width) {
-    return std::abs(error) < width ? T(0.5) * error * error / width : std::abs(error) - T(0.5) * width;
+    return maths::abs(error) < width ? T(0.5) * error * error / width : maths::abs(error) - T(0.5) * width;
 }
 
 template <class T> INLINE T huber_slope(T error, T width) {
@@ -78,11 +96,11 @@ template <class T> INLINE T huber_slope(T error, T width) {
 // With the divisor's sign, as in Python.
 template <class T> INLINE T modulo(T a, T b) {
     T rest;
-    if constexpr (Limits<T>::is_integer) {
+    if constexpr (is_integer<T>) {
         if (b == 0) fault = ZERO_DIVISOR;
-        rest = b == 0 || (Limits<T>::is_signed && b == T(-1)) ? 0 : a % b;
+        rest = b == 0 || (is_signed<T> && b == T(-1)) ? 0 : a % b;
     } else {
-        rest = std::fmod(a, b);
+        rest = maths::fmod(a, b);
     }
     return rest != 0 && (rest < 0) != (b < 0) ? rest + b : rest;
 }
@@ -153,13 +171,14 @@ template <int ROWS, Long COLUMNS, Long INNER, Long DOWN, Long ACROSS, Long STEP>
 };
 }  // Without linkage, its methods are called directly.
 
-template <int FROM, int... I> INLINE Vector zipped(Vector a, Vector b, std::integer_sequence<int, I...>) {
-    return Vector{(I % 2 ? b[FROM + I / 2] : a[FROM + I / 2])...};
+// a[FROM], b[FROM], a[FROM + 1], b[FROM + 1], ...
+template <int FROM, int... I> INLINE Vector zipped(Vector a, Vector b) {
+    if constexpr (sizeof...(I) < LANES) return zipped<FROM, I..., sizeof...(I)>(a, b);
+    else return Vector{(I % 2 ? b[FROM + I / 2] : a[FROM + I / 2])...};
 }
 
 // A square at a time: zipping its upper half with its lower half log2(LANES) times transposes it.
 [[maybe_unused]] KERNEL transpose(float* out, Long out_step, float* in, Long in_step, Long rows, Long columns) {
-    constexpr std::make_integer_sequence<int, LANES> lanes;
     for (Long i = 0; i < rows; i += LANES) {
         for (Long j = 0; j < columns; j += LANES) {
             Long row = inside(i, LANES, rows), column = inside(j, LANES, columns);
@@ -167,8 +186,8 @@ template <int FROM, int... I> INLINE Vector zipped(Vector a, Vector b, std::inte
             UNROLLED for (int n = 0; n < LANES; n++) old[n] = *(Vector*)(in + (column + n) * in_step + row);
             for (int done = 1; done < LANES; done *= 2) {
                 UNROLLED for (int n = 0; n < LANES / 2; n++) {
-                    next[2 * n] = zipped<0>(old[n], old[n + LANES / 2], lanes);
-                    next[2 * n + 1] = zipped<LANES / 2>(old[n], old[n + LANES / 2], lanes);
+                    next[2 * n] = zipped<0>(old[n], old[n + LANES / 2]);
+                    next[2 * n + 1] = zipped<LANES / 2>(old[n], old[n + LANES / 2]);
                 }
                 UNROLLED for (int n = 0; n < LANES; n++) old[n] = next[n];
             }

@@ -44,7 +44,7 @@ def _reduce(
     reducer, term = {
         "sum": (summing(out.dtype), term),
         "mean": (summing(out.dtype, f"total / {count}"), term),
-        "norm": (summing(out.dtype, "std::sqrt(total)"), f"{term} * {term}"),
+        "norm": (summing(out.dtype, "maths::sqrt(total)"), f"{term} * {term}"),
         "max": (Reducer(name, lowest, "total = larger(total, term)"), term),
         "min": (Reducer(name, highest, "total = smaller(total, term)"), term),
         "any": (Reducer("Byte", "0", "total |= term"), "Byte({0} != 0)"),
@@ -210,10 +210,10 @@ def _statistic(builder: Builder, like: View, over: list[int]) -> View:
 def _softmax(logs: bool, builder: Builder, out: View, logits: View, axis: int, _: bool) -> None:
     peak, total = _statistic(builder, out, [axis]), _statistic(builder, out, [axis])
     _reduce("max", builder, peak, logits, axis, True)
-    builder.assign(out, "std::exp({0} - {1})", logits, peak)
+    builder.assign(out, "maths::exp({0} - {1})", logits, peak)
     builder.reduce(total, summing(out.dtype), "{0}", out)
     if logs:
-        builder.assign(out, "{0} - {1} - {2}", logits, peak, builder.assign(total, "std::log({0})", total))
+        builder.assign(out, "{0} - {1} - {2}", logits, peak, builder.assign(total, "maths::log({0})", total))
     else:
         builder.assign(out, "{0} / {1}", out, total)
 
@@ -223,7 +223,7 @@ def _softmax_backward(
 ) -> None:
     total = _statistic(builder, out, [axis])
     builder.reduce(total, summing(out.dtype), "{0}" if logs else "{0} * {1}", slope, result)
-    builder.assign(out, "{0} - std::exp({1}) * {2}" if logs else "{1} * ({0} - {2})", slope, result, total)
+    builder.assign(out, "{0} - maths::exp({1}) * {2}" if logs else "{1} * ({0} - {2})", slope, result, total)
 
 
 def _layer_norm(
@@ -231,7 +231,7 @@ def _layer_norm(
 ) -> None:
     (out, mean, scale), count = outs, math.prod(shape)
     _reduce("mean", builder, mean, source, list(range(-len(shape), 0)), True)
-    inverse = f"1 / std::sqrt(total / {count} + {literal(epsilon, out.dtype)})"
+    inverse = f"1 / maths::sqrt(total / {count} + {literal(epsilon, out.dtype)})"
     builder.reduce(scale, summing(out.dtype, inverse), "({0} - {1}) * ({0} - {1})", source, mean)
     builder.assign(out, "({0} - {1}) * {2}", source, mean, scale)
     for sign, operand in (("*", gain), ("+", bias)):
