@@ -30,6 +30,7 @@ def train(run: "Run") -> dict[str, Any]:
     from rl.training.collector import Collector
     from rl.training.evaluator import Evaluator
     from rl.training.parts import Parts
+    from rl.training.schedules import Schedules
     from rl.training.videos import VideoRecorder
     from rl.training.workers import Workers
 
@@ -67,6 +68,9 @@ def train(run: "Run") -> dict[str, Any]:
     connect(agent, buffer, spec)
     if run.saved is None:
         refuse_mistakes(agent, config, spec, run.request.overrides)
+    schedules = None
+    if settings.schedules:
+        schedules = Schedules(settings.schedules, config, spec, agent, buffer, run.request.overrides)
 
     callbacks = {}
     for name, node in nodes.callbacks.items():
@@ -86,7 +90,9 @@ def train(run: "Run") -> dict[str, Any]:
     )
     run.closing(evaluator)
     accelerator = chosen_accelerator(settings, device, agent.needs, spec, run.saved)
-    with run.started(Parts(device, source, agent, buffer, evaluator, accelerator, logger, callbacks)):
+    with run.started(
+        Parts(device, source, agent, buffer, evaluator, accelerator, logger, callbacks, schedules)
+    ):
         loop.train(run)
     return run.summary
 

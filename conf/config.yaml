@@ -42,6 +42,7 @@ save_diff: false      # Save the uncommitted git diff in provenance.json. The di
 label: null           # The variant's name in reports and on W&B. null: the agent, and the keys that differ.
 preset: null          # The name of the preset in use. The preset's file sets this key.
 
+schedules: {}         # +schedules.KEY=[V0,V1,...]: agent.KEY goes through these values, evenly over total_steps.
 callbacks: {}         # Add one with +callbacks.NAME._target_=CLASS (an rl.Callback) and +callbacks.NAME.KEY=VALUE.
 wrappers: {}          # Gymnasium wrappers, added in the same way. The first one is innermost.
 train_wrappers: {}    # Further wrappers, applied outside `wrappers`, that evaluation does not use.

@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from rl.core import checks
+from rl.core.changes import Key
 from rl.core.rows import Tensors, real_steps
 from rl.system import distributed, ranks
 
@@ -33,6 +35,14 @@ class Assessment(nn.Module):
             "long": False,
         }
         self.register_buffer("returns", torch.zeros(num_envs, dtype=torch.float64))
+
+    def changeable_keys(self) -> dict[str, Key]:
+        """Assessments cannot be turned on or off, since only an agent that has them keeps a second policy."""
+        keys = {
+            "assessed_episodes": Key([(self, "_episodes")], checks.whole),
+            "assess_from": Key([(self, "_longer_from")]),
+        }
+        return keys if self._episodes else {}
 
     def after(self, rows: Tensors, env_steps: int, counts: bool) -> tuple[bool, bool]:
         """Whether learning goes on after this round, and whether the policy is to be kept first.

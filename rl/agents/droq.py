@@ -12,11 +12,12 @@ from torch import Tensor
 
 from rl.agents.off_policy import action_values
 from rl.agents.sac import SAC
-from rl.core.checks import Count, Positive, checked
+from rl.core.changes import Key
+from rl.core.checks import Count, Positive, between, checked
 from rl.core.rows import Tensors, Transitions
 from rl.core.spec import EnvSpec
 from rl.nets.factory import with_layers
-from rl.nets.layers import stochastic
+from rl.nets.layers import DropoutRate, stochastic
 from rl.nets.mlp import Net
 
 
@@ -40,6 +41,7 @@ class DroQ(SAC):
         critic_net = with_layers(critic_net or net, dropout=dropout, normalization=normalization)
         super().__init__(spec, net, replay_ratio=replay_ratio, critic_net=critic_net, **kwargs)
         self.policy_delay = policy_delay
+        self._dropout_rate = DropoutRate(dropout, self.critics, self.target_critics)
 
     def critic_loss(self, batch: Transitions, noise: Tensor) -> tuple[Tensor, Tensors]:
         with stochastic(self.target_critics):
@@ -56,3 +58,7 @@ class DroQ(SAC):
         if not with_actor:  # The targets follow every step of the critics.
             self.update_targets()
         return result
+
+    def changeable_keys(self) -> dict[str, Key]:
+        key = Key([(self._dropout_rate, "rate")], between(0, 0.99))
+        return super().changeable_keys() | ({"dropout": key} if self._dropout_rate.layers else {})

@@ -19,6 +19,7 @@ from rl.core.checks import (
     Positive,
     PositiveShare,
     Share,
+    Whole,
 )
 from rl.core.errors import ConfigError
 from rl.core.rows import Tensors, Transitions, detached, mean_metrics
@@ -35,7 +36,9 @@ class ReplayAgent(Agent):
     """The replay loop. A subclass builds `policy` and its optimisers, and writes `learn_from`."""
 
     gamma: Share
+    n_step: Count
     replay_ratio: Positive
+    learning_starts: Whole
 
     def __init__(self, replay: UpdateSchedule) -> None:
         super().__init__()
@@ -92,7 +95,9 @@ class ReplayAgent(Agent):
         keys = optimizer_keys(*(getattr(self, n) for n in _OPTIMIZERS if hasattr(self, n)))
         return keys | {
             "gamma": Key([(self, "_discount")]),
+            "n_step": Key([(self, "_look_ahead")]),
             "replay_ratio": Key([(self.replay, "ratio")]),
+            "learning_starts": Key([(self.replay, "learning_starts")]),
         }
 
     @property
@@ -101,11 +106,26 @@ class ReplayAgent(Agent):
 
     @_discount.setter
     def _discount(self, gamma: float) -> None:
+        self._set_need("gamma", gamma)
+
+    @property
+    def _look_ahead(self) -> int:
+        return self.needs.n_step
+
+    @_look_ahead.setter
+    def _look_ahead(self, n_step: int) -> None:
+        self._set_need("n_step", n_step)
+
+    def _set_need(self, name: str, value: float) -> None:
+        """For the keys that the buffer has copied."""
         if (buffer := buffer_of(self)) is not None:
-            if not hasattr(buffer, "set_gamma"):
-                raise ConfigError(f"agent.gamma cannot change, as {type(buffer).__name__} has no set_gamma.")
-            buffer.set_gamma(gamma)
-        self.needs, self.replay.needs = (each.needs._replace(gamma=gamma) for each in (self, self.replay))
+            if not hasattr(buffer, f"set_{name}"):
+                raise ConfigError(
+                    f"agent.{name} cannot change, as {type(buffer).__name__} has no set_{name}."
+                )
+            getattr(buffer, f"set_{name}")(value)
+        for needs in (self.needs, self.replay.needs):
+            setattr(needs, name, value)
 
     def use_lap(self) -> None:
         """Called for `buffer=lap`, which has no importance weights and therefore needs a Huber loss."""

@@ -170,8 +170,9 @@ class SAC(ActorCritic):
         def entropy(name: str, value: Any) -> float:
             return checks.number(name, self.usual_entropy() if value is None else value)
 
+        trained = "with agent.learn_temperature=true" if self.learn_temperature else ""
         return super().changeable_keys() | {
-            "temperature": Key([(self, "_temperature")], shown=False),
+            "temperature": Key([(self, "_temperature")], shown=False, trained=trained),
             "learn_temperature": Key(),
             "target_entropy": Key(check=entropy),
         }

@@ -112,9 +112,16 @@ class _Separate(Agent):
     def overwritten_keys(self) -> list[str]:
         return list(self._agents[0].overwritten_keys())
 
-    def set_key(self, name: str, value: Any) -> None:
+    def can_change(self, name: str) -> bool:
+        return all(agent.can_change(name) for agent in self._agents)
+
+    def leave_to_schedule(self, name: str) -> None:
         for agent in self._agents:
-            setattr(agent, name, value)
+            agent.leave_to_schedule(name)
+
+    def set_key(self, name: str, value: Any, forced: bool = False) -> None:
+        for agent in self._agents:
+            agent.set_key(name, value, forced) if name in agent._key_names else setattr(agent, name, value)
         if name in vars(self):
             vars(self)[name] = getattr(self._agents[0], name)
         self.needs = self._agents[0].needs
@@ -145,11 +152,12 @@ class SeparateReplayAgents(_Separate, ReplayAgent):
 
     def learn(self, buffer: Buffer, progress: Progress) -> Tensors:
         metrics = super().learn(buffer, progress)
-        if any(agent.needs.gamma != self.replay.needs.gamma for agent in self._agents):
-            raise ConfigError(
-                "agent.gamma cannot differ among a team's replay learners, which share one buffer. "
-                "Set run.agent.gamma, which reaches them all."
-            )
+        for key in ("gamma", "n_step"):
+            if any(getattr(agent.needs, key) != getattr(self.replay.needs, key) for agent in self._agents):
+                raise ConfigError(
+                    f"agent.{key} cannot differ among a team's replay learners, which share one buffer. "
+                    f"Set run.agent.{key}, which reaches them all."
+                )
         return metrics
 
     def observe(self, rows: Tensors) -> None:

@@ -22,6 +22,7 @@ from rl.agents.embedded_policy import EmbeddedPolicy as EmbeddedPolicy
 from rl.agents.embedded_policy import refuse_images
 from rl.agents.off_policy import ActorCritic, UpdateSchedule
 from rl.core.agent import Buffer, Progress
+from rl.core.changes import Key
 from rl.core.checks import Count, Flag, NotNegative, Positive, Share, Whole, checked
 from rl.core.roles import Keys, with_agents_roles
 from rl.core.rows import Tensors, Transitions
@@ -141,6 +142,9 @@ class TD7(ActorCritic):
             features, fixed = self.encoder_for_critics(batch.observations), own.fixed.net
             state = fixed(features)
         return -self.values(self.critics, fixed, features, state, actions).mean(), {}
+
+    def changeable_keys(self) -> dict[str, Key]:
+        return super().changeable_keys() | self.assessment.changeable_keys()
 
 
 def _embedding_loss(embeddings: Embeddings, encoder: nn.Module, batch: Transitions) -> Tensor:

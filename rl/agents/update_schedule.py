@@ -44,7 +44,7 @@ class UpdateSchedule(nn.Module):
     @ratio.setter
     def ratio(self, ratio: float) -> None:
         self._credit += self._steps * (self.ratio - ratio)
-        self.needs = self.needs._replace(updates_per_step=ratio)
+        self.needs.updates_per_step = ratio
 
     def due(self, buffer: Buffer, progress: Progress) -> Iterator[int]:
         """The numbers, counted from 1 over the run, of the updates that this round has earned."""

@@ -132,7 +132,7 @@ class HindsightBuffer(UniformBuffer):
 
     def _returns(self, slots: np.ndarray, goals: np.ndarray) -> tuple[Any, Any]:
         """The n-step rewards and discounts, recomputed for these goals."""
-        window = slots + self.ring.num_envs * np.arange(self._needs.n_step)[:, None]
+        window = slots + self.ring.num_envs * np.arange(self.ring.n_step)[:, None]
         held, failed = (part[..., 0] for part in self._read(window, "valid", f"extra.{_FAILED}"))
         valid, names = np.logical_and.accumulate(held), (f"extra.{INFO}{key}" for key, _ in self.info_keys)
         achieved, *infos = (f[:, 0] for f in self._read(window[valid] + self.ring.num_envs, ACHIEVED, *names))

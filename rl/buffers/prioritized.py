@@ -70,6 +70,9 @@ class PrioritizedBuffer:
     def set_gamma(self, gamma: float) -> None:
         self.ring.set_gamma(gamma)
 
+    def set_n_step(self, n_step: int) -> None:
+        self.ring.set_n_step(n_step)
+
     def sample(self) -> tuple[Any, Tensor]:
         uniforms = torch.rand(
             self._batch_size, dtype=torch.float64, generator=self._generator, device=self.device

@@ -16,7 +16,7 @@ from rl.buffers.memory import home, large_zeros, slot_bytes
 from rl.compile.tracing import tracing
 from rl.core.agent import Needs
 from rl.core.checks import Count, checked, choice
-from rl.core.errors import ArgumentError
+from rl.core.errors import ArgumentError, ConfigError
 from rl.core.rows import FINAL, Tensors, Transitions, Windows, extra_fields, mapped, valid_or_timed_out
 from rl.core.spec import EnvSpec, FrameStack
 from rl.ops.returns import n_step_returns
@@ -70,12 +70,31 @@ class Ring:
         # The newest row's number over the whole run. Its place in the ring is `_head % length`.
         self._head = torch.zeros((), dtype=torch.int64, device=self.device)
         self._given: set[str] = set()
-        self.gamma = needs.gamma
+        self.gamma, self.n_step = needs.gamma, needs.n_step
+        self._counted: Tensor | None = (
+            None  # Once `n_step` has changed: which of the `_offsets` are within it.
+        )
 
     def set_gamma(self, gamma: float) -> None:
         """The new gamma also applies to stored rows, since n-step returns are summed at sampling."""
         self.gamma = gamma
         self._gamma.fill_(gamma)
+
+    def set_n_step(self, n_step: int) -> None:
+        """Transitions keep the longest look-ahead so far and mask its end, so that no shape changes."""
+        span = self._needs.burn_in + max(self._needs.window, 1) + n_step
+        if self._capacity < (least := span * self.num_envs):
+            raise ConfigError(f"agent.n_step cannot be {n_step} unless buffer.capacity is at least {least}.")
+        if n_step != self.n_step:
+            self.n_step = n_step
+            self._times = torch.arange(span, device=self.device).unsqueeze(-1) - self._needs.burn_in
+            self._look_ahead(n_step)
+
+    def _look_ahead(self, least: int) -> None:
+        steps = torch.arange(max(least, len(self._offsets)), device=self.device).view(-1, 1, 1)
+        if self._counted is None or len(steps) > len(self._offsets):
+            self._offsets, self._counted = steps[..., 0] * self.num_envs, steps < 0
+        self._counted.copy_(steps < self.n_step)
 
     def _use_stack(self, stack: FrameStack | None) -> None:
         self._stack, self._history = stack, stack.size - 1 if stack else 0
@@ -157,7 +176,7 @@ class Ring:
         if needs.window:
             batch = self.windows(slots, weights)
         elif self._is_team:  # Each agent's return stops at its own last step.
-            batch = transitions(self.windows(slots, weights), needs.n_step, self.gamma)
+            batch = transitions(self.windows(slots, weights), self.n_step, self.gamma)
         else:
             batch = self._transitions(slots, weights)
         return batch if self.device == self._learner else mapped(lambda part: part.to(self._learner), batch)
@@ -186,11 +205,13 @@ class Ring:
         return Windows._make((fields, *steps, valid & stored, first, stored, weights))
 
     def _transitions(self, slots: Tensor, weights: Tensor) -> Transitions:
-        if self._needs.n_step == 1:
+        if len(self._offsets) == 1:
             rewards, continues = self.read(slots, "rewards", "continues")
             discounts, ends = torch.where(continues, self._gamma, self._zero), slots + self._stride
         else:
             window = self.read(slots + self._offsets, "rewards", "valid", "continues")
+            if self._counted is not None:
+                window[1] &= self._counted
             if FINAL in self.fields:  # The steps after a same-step time-out belong to the next episode.
                 window[1][1:] &= ~self.read(slots + self._offsets[1:], FINAL)[0]
             rewards, discounts, lengths = n_step_returns(window[0], window[1], window[2], self.gamma)
@@ -241,10 +262,13 @@ class Ring:
         """Views of the filled part, not copies."""
         head = int(self._head)
         filled = min(head + 1, self.length) * self.num_envs
-        return {"head": head, "fields": {name: values[:filled] for name, values in self.fields.items()}}
+        fields = {name: values[:filled] for name, values in self.fields.items()}
+        return {"head": head, "fields": fields, "look_ahead": len(self._offsets)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._head.fill_(state["head"])
+        if state.get("look_ahead", 1) > len(self._offsets):  # Its length decides how the returns round.
+            self._look_ahead(state["look_ahead"])
         if self._stack and self._head and "first" not in state["fields"]:
             self._use_stack(None)  # This checkpoint holds whole stacks, so keep storing whole stacks.
             self._allocate("valid", self.fields["valid"])

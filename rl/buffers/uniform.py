@@ -60,6 +60,9 @@ class UniformBuffer:
     def set_gamma(self, gamma: float) -> None:
         self.ring.set_gamma(gamma)
 
+    def set_n_step(self, n_step: int) -> None:
+        self.ring.set_n_step(n_step)
+
     def sample(self) -> tuple[Any, Tensor]:
         draws = torch.randint(2**62, (self._needs.batch_size,), generator=self._generator, device=self.device)
         return self._draw(draws)

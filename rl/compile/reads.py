@@ -33,7 +33,7 @@ from rl.compile.slots import (
     is_number,
     put_all,
 )
-from rl.compile.tracing import Untraceable, tracing
+from rl.compile.tracing import SCHEDULED, Untraceable, tracing
 from rl.compile.variables import Variable
 
 _MOST_VALUES = 20_000
@@ -45,12 +45,12 @@ _CLASS, _CELL = vars(object)["__class__"], vars(types.CellType)["cell_contents"]
 
 
 class Reads:
-    """`on_number(path, number, read)` returns the number, or a `Variable` to put in its place.
+    """`on_number(path, number, read, scheduled)` returns the number, or a `Variable` to put in its place.
 
     `read` gives the number's value at a later time; it is None for a number that cannot be replaced.
     """
 
-    def __init__(self, on_number: Callable[[str, Any, Any], Any]) -> None:
+    def __init__(self, on_number: Callable[..., Any]) -> None:
         self.slots: dict[tuple[int, type, Any], Slot] = {}
         self.variables: dict[Slot, Any] = {}
         self._on_number = on_number
@@ -75,7 +75,8 @@ class Reads:
                 raise Untraceable(f"{path} changes, and is read through two classes")
             self.slots[place] = slot
             if is_number(slot.value):
-                seen = self._on_number(self._unique(path), slot.value, slot.get)
+                scheduled = kind is Item and key in dict.get(holder, SCHEDULED, ())
+                seen = self._on_number(self._unique(path), slot.value, slot.get, scheduled)
                 if seen is not slot.value:
                     slot.put(self.variables.setdefault(slot, seen))
                     if slot.get() is not seen:

@@ -21,12 +21,15 @@ from rl.compile.watcher import Watcher
 from rl.state.random_streams import global_streams_kept
 from rl.state.rollback import Rollback
 
+_FIXED = "fixed"  # In place of a first value: a scheduled integer that sets a shape, so each value is traced.
+
 
 class GuardedTrace:
     """Tracing leaves no effect behind. It raises `Untraceable` if no trace can represent the step.
 
     `first_values` maps each number's path to its first value, or to None once the number has changed. A
-    changed number becomes a `Variable`. A block's numeric arguments are variables from the start.
+    changed number becomes a `Variable`. A block's numeric arguments and scheduled numbers are variables from
+    the start.
     """
 
     def __init__(
@@ -40,11 +43,16 @@ class GuardedTrace:
         self._arguments = rebuilt(arguments, iter(self.inputs), iter(self._numbers))
         self._traced_numbers = self._numbers
         while True:
+            self._scheduled_integers: list[str] = []  # The paths of those that are variables.
             try:
                 self.recording = self._record()
                 break
             except Retrace as request:
                 request.prepare()
+            except (Exception, Untraceable):
+                if not self._scheduled_integers:
+                    raise
+                first_values |= dict.fromkeys(self._scheduled_integers, _FIXED)
         self._conditions = self.recording.variables.conditions
         self._refuse_shared_memory(tensors)
 
@@ -103,9 +111,18 @@ class GuardedTrace:
         return seen
 
     def _number_or_variable(
-        self, variables: Variables, path: str, number: Any, read: Callable[[], Any] | None
+        self,
+        variables: Variables,
+        path: str,
+        number: Any,
+        read: Callable[[], Any] | None,
+        scheduled: bool = False,
     ) -> Any:
-        first = self._first_values.setdefault(path, float(number))
+        first = self._first_values.setdefault(path, None if scheduled else float(number))
+        if first == _FIXED:
+            return number
+        if scheduled and type(number) is int:
+            self._scheduled_integers.append(path)
         if first == float(number) or (first is not None and math.isnan(first) and math.isnan(number)):
             return number
         self._first_values[path] = None

@@ -6,6 +6,7 @@ from typing import Any
 
 tracing: ContextVar[bool] = ContextVar("tracing", default=False)
 BRANCH = "the outcome of a branch, or an array"  # A kind of change, as a guard names it.
+SCHEDULED = "_scheduled"  # An object's attribute that names those of its numbers that a schedule changes.
 
 
 class Backend:

@@ -71,7 +71,8 @@ def as_meant(overrides: Sequence[str], multirun: bool) -> list[str]:
                 value = quoted(value)
             section, dot, _ = key.partition(".")
             if prefix != "~" and (
-                (saved_run and key not in CHOICES) or (dot and section in OPEN_SECTIONS and not prefix)
+                (saved_run and key not in CHOICES)
+                or (dot and section in (*OPEN_SECTIONS, "schedules") and not prefix)
             ):
                 prefix = "++"
             elif sweep and prefix in ("", "+") and ((dot and section in GROUPS) or key.startswith("_")):

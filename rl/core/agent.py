@@ -1,5 +1,6 @@
 """The interfaces that the training loop uses: `Agent`, `Policy` and `Buffer`."""
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -13,8 +14,12 @@ from rl.core.rows import Tensors
 Accelerate = Callable[[Callable[..., Any]], Callable[..., Any]]
 
 
-class Needs(NamedTuple):
-    """What an agent asks of collection and of its buffer. Checked once, at start-up."""
+@dataclasses.dataclass
+class Needs:
+    """What an agent asks of collection and of its buffer. Checked once, at start-up.
+
+    A key that changes in mid-run is set here in place, so that `compile` sees only a changing number.
+    """
 
     on_policy: bool
     rollout_steps: int  # Steps that each sub-env takes in a round.
@@ -26,6 +31,9 @@ class Needs(NamedTuple):
     burn_in: int = 0  # Rows before each window, which only update the recurrent state.
     state: bool = False  # Whether the windows hold a team's global state.
     carry_size: int = 0  # The size of one agent's recurrent state, for the buffer's memory estimate.
+
+    def _replace(self, **changes: Any) -> "Needs":
+        return dataclasses.replace(self, **changes)
 
 
 class Progress(NamedTuple):

@@ -20,6 +20,7 @@ class Key(NamedTuple):
     places: Sequence[Place] = ()  # Where else the value is kept.
     check: Check | None = None  # By default, the check in the agent's annotation of the key.
     shown: bool = True  # Whether the agent has it as an attribute. False for a value that training changes.
+    trained: str = ""  # While training changes the value: under which setting. It then takes no schedule.
 
 
 def plain_keys(*names: str) -> dict[str, Key]:
@@ -84,9 +85,28 @@ class Keyed(nn.Module):
         else:
             super().__setattr__(name, value)
 
-    def set_key(self, name: str, value: Any) -> None:
-        """Runs for `agent.NAME = value`, where NAME is a key."""
+    def can_change(self, name: str) -> bool:
+        return name in self.changeable_keys()
+
+    def leave_to_schedule(self, name: str) -> None:
+        """From now on an assignment to the key raises, since the schedule would overwrite it."""
+        keys = self.changeable_keys()
+        if name in keys and keys[name].trained:
+            raise ConfigError(f"agent.{name} is set by training, {keys[name].trained}. Turn that off.")
+        names = {name} | ({f"{name}_schedule"} & keys.keys())
+        _records.setdefault(self, _Record()).scheduled |= dict.fromkeys(names, name)
+        vars(self)["_key_names"] = tuple(sorted({*self._key_names, *names}))
+
+    def set_key(self, name: str, value: Any, forced: bool = False) -> None:
+        """Runs for `agent.NAME = value`, where NAME is a key.
+
+        The run's own changes are `forced`: they also set a key that is scheduled, or idle for now.
+        """
         key, present = self.changeable_keys().get(name), getattr(self, name, None)
+        if scheduled := _records.get(self, _Record()).scheduled.get(name):
+            if not forced:
+                raise ConfigError(f"agent.{name} cannot be assigned, as schedules.{scheduled} sets it.")
+            key = key or Key()
         if not is_plain(value) and (not key.places if key else not is_plain(present)):
             super().__setattr__(name, value)  # A tensor for a coefficient, or a part named like a key.
             return
@@ -99,7 +119,7 @@ class Keyed(nn.Module):
                     "If it is an attribute of your subclass, rename that attribute. These keys can change: "
                     f"{', '.join(sorted(self.changeable_keys())) or 'its own attributes'}."
                 )
-        elif (why := self.idle_keys().get(name)) and value != present:
+        elif not forced and (why := self.idle_keys().get(name)) and value != present:
             raise ConfigError(f"agent.{name} has no effect {why}.")
         else:
             self._change(name, key, value)
@@ -126,6 +146,7 @@ class _Record:
     def __init__(self) -> None:
         self.fixed: dict[str, Any] = {}
         self.conflicting: list[str] = []  # Changeable keys whose attribute differs from the value in use.
+        self.scheduled: dict[str, str] = {}  # The keys that a schedule sets, each with that schedule's key.
         self.buffer: Callable[[], Any] = lambda: None
 
 

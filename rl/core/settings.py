@@ -50,6 +50,7 @@ class Settings:
     precision: str = "fp32"
     team_reward: float = 0.0
     save_diff: bool = False
+    schedules: dict[str, tuple[float, ...]] = field(default_factory=dict)
     log_info_sum: tuple[str, ...] = ()
     score: Scoring = field(default_factory=Scoring)
     label: str | None = None
@@ -104,6 +105,7 @@ class Settings:
             clip_rewards=checks.flag("clip_rewards", config["clip_rewards"]),
             team_reward=checks.number("team_reward", config["team_reward"], 0, 1),
             save_diff=checks.flag("save_diff", config["save_diff"]),
+            schedules=_schedules(config["schedules"]),
             log_every=checks.whole("log.every", config["log"]["every"]),
             log_info=(log_info := checked_keys(config["log"]["info"])),
             log_info_sum=checked_sums(config["log"]["info_sum"], log_info),
@@ -148,6 +150,24 @@ def _further_envs(envs: Any) -> dict[str, dict[str, Any]]:
     if not isinstance(envs, dict) or not all(isinstance(changes, dict) for changes in envs.values()):
         raise ArgumentError("eval.envs holds keys of env under a name, as in +eval.envs.heavy.kwargs.g=12.")
     return {str(name): changes for name, changes in envs.items()}
+
+
+def _schedules(node: Any) -> dict[str, tuple[float, ...]]:
+    """A key that is null has no schedule."""
+    found = {}
+    for name, values in node.items() if isinstance(node, dict) else [("KEY", [])]:
+        if isinstance(values, dict):
+            raise ArgumentError(
+                f"schedules.{name} is a section. Name a key of the agent alone, as in schedules.gamma."
+            )
+        if values is not None and not (isinstance(values, list) and values):
+            raise ArgumentError(
+                f"schedules.{name} must be a list of numbers, as in +schedules.{name}=[1.0,0.1]."
+            )
+        for value in values or ():
+            checks.number(f"Each value of schedules.{name}", value)
+            found[str(name)] = tuple(values)
+    return found
 
 
 def _interval(name: str, value: Any) -> int:

@@ -6,6 +6,8 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor, nn
 
+from rl.compile.tracing import SCHEDULED
+
 
 def _shape(size: int, copies: int | None) -> tuple[int, ...]:
     return (copies, 1, size) if copies else (size,)
@@ -130,3 +132,34 @@ def stochastic(net: nn.Module) -> Iterator[None]:
     finally:
         for module in resting:
             vars(module)["training"] = False
+
+
+class DropoutRate:
+    """The rate of those dropout layers in `nets` that were built with it. It can be assigned."""
+
+    def __init__(self, rate: float, *nets: nn.Module) -> None:
+        every = (layer for net in nets for layer in net.modules())
+        self.layers = [layer for layer in every if type(layer) is nn.Dropout and layer.p == rate]
+
+    @property
+    def rate(self) -> float:
+        return self.layers[0].p
+
+    @rate.setter
+    def rate(self, rate: float) -> None:
+        for layer in self.layers:
+            vars(layer).setdefault("first_p", layer.p)
+            layer.p, layer.__class__ = rate, _ChangingDropout
+
+
+class _ChangingDropout(nn.Dropout):
+    """Torch's dropout compiles only at a fixed rate, so at any other rate this draws its own mask."""
+
+    first_p: float
+
+    def forward(self, input: Tensor) -> Tensor:
+        if not self.training:
+            return input
+        if not hasattr(self, SCHEDULED) and self.p == self.first_p:
+            return nn.functional.dropout(input, self.first_p)
+        return input * (torch.rand_like(input) >= self.p) / (1 - self.p)

@@ -1,6 +1,7 @@
 """Numbers that change over a run."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ from rl.core.errors import ArgumentError
 
 _SHAPES = {
     "constant": lambda done: 1.0,
-    "linear": lambda done: 1.0 - done,
+    "linear": lambda done: through((1.0, 0.0), done),
     "cosine": lambda done: 0.5 * (1.0 + math.cos(math.pi * done)),
 }
 ADAPTIVE = "adaptive"
@@ -24,7 +25,7 @@ class Schedule(nn.Module):
     """A value that is constant or falls from `start` to 0. As a tensor, it can change under `compile`."""
 
     value: Tensor
-    _shown = True  # Whether the agent has the key as an attribute, which a resume assigns.
+    _trained = ""  # As in `Key`. Otherwise the agent has the key as an attribute, which a resume assigns.
 
     def __init__(self, name: str, start: float, shape: str) -> None:
         """`name` and `name_schedule` are the config keys that error messages name."""
@@ -36,9 +37,9 @@ class Schedule(nn.Module):
     @staticmethod
     def keys_of(*schedules: "Schedule") -> dict[str, Key]:
         """The changeable keys NAME and NAME_schedule, which set all of these schedules. NAME may become 0."""
-        first = schedules[0]
+        first, levels = schedules[0], [(each, "level") for each in schedules]
         return {
-            first._name: Key([(each, "level") for each in schedules], first._checked_level, first._shown),
+            first._name: Key(levels, first._checked_level, not first._trained, first._trained),
             f"{first._name}_schedule": Key([(each, "_shape") for each in schedules], first._checked_shape),
         }
 
@@ -80,7 +81,7 @@ class AdaptiveRate(Schedule):
     """
 
     LEAST, MOST, FACTOR = 1e-5, 1e-2, 1.5
-    _shown = False
+    _trained = "with agent.learning_rate_schedule=adaptive"
     has_followed: Tensor
 
     def __init__(self, start: float) -> None:
@@ -121,6 +122,14 @@ def set_to(tensor: Tensor, number: float) -> None:
     """`fill_` for one element. On a CPU it skips an unchanged value, since reading is much faster."""
     if not tensor.is_cpu or tensor.item() != number:
         tensor.fill_(number)
+
+
+def through(values: Sequence[float], done: float) -> float:
+    """Straight lines through `values`, which are evenly spaced as `done` goes from 0 to 1."""
+    place = min(done, 1.0) * (len(values) - 1)
+    start, end, share = values[math.floor(place)], values[math.ceil(place)], place % 1
+    # Rounding must not pass either end, which may be the key's bound.
+    return min(max(start * (1 - share) + end * share, min(start, end)), max(start, end))
 
 
 def ramp(start: float, end: float, done: float, over: float = 1.0) -> float:

@@ -22,6 +22,7 @@ _ADDED_SETTINGS: Stored = {
     "rank_timeout": 600,
     "init_from": None,
     "save_diff": False,
+    "schedules": {},
     **{section: {} for section in ("callbacks", "wrappers", "train_wrappers", "critic_net", "optimizer")},
     "log.info": [],
     "log.info_sum": [],
@@ -130,6 +131,10 @@ def migrate_checkpoint(saved: Stored) -> Stored:
             _migrate_envs(collector)
     if saved["format"]["format"] < 2:
         _migrate_attributes(saved)
+    for attributes in run["attributes"].values() if run else ():
+        match attributes.get("needs"):  # It was a tuple, which a changed key replaced. That key restores it.
+            case ("sequence", *_):
+                del attributes["needs"]
     return saved
 
 

@@ -19,6 +19,7 @@ from rl.core.errors import ConfigError
 from rl.runs.migrations import differing_keys, migrate_config, migrate_provenance
 
 _ABSENT = object()
+_GROWING = (*OPEN_SECTIONS, *NAMED_SECTIONS, "schedules")  # The sections that take new keys.
 # Matches interpolations that give another value at each start.
 _BY_START = re.compile(r"\$\{\s*(now:|hydra:(job|runtime\.output_dir|run\.|sweep\.))")
 
@@ -89,7 +90,7 @@ class PastRun:
         """The saved config with the command line's values, which are read from `composed`."""
         # A general key that is missing from the file takes its default.
         general = {k: v for k, v in composed.items_ex(resolve=False) if k not in (*CHOICES, *NAMED_SECTIONS)}
-        general |= {section: {} for section in (*OPEN_SECTIONS, *NAMED_SECTIONS)}
+        general |= {section: {} for section in _GROWING}
         general["eval"] = OmegaConf.masked_copy(
             composed.eval, [key for key in composed.eval if key != "envs"]
         )
@@ -107,7 +108,7 @@ class PastRun:
                 raise ConfigError(f"{override} cannot remove a key from a saved run. Leave it out.")
             value, saved = OmegaConf.select(composed, key), _saved(config, key)
             if saved is _ABSENT and not key.startswith(
-                ("env.kwargs.", "eval.envs.", *(f"{s}." for s in (*OPEN_SECTIONS, *NAMED_SECTIONS)))
+                ("env.kwargs.", "eval.envs.", *(f"{s}." for s in _GROWING))
             ):
                 raise ConfigError(unknown_key(key, OmegaConf.to_container(config)))  # type: ignore[arg-type]
             if resuming and key == "total_steps":

@@ -17,6 +17,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from rl.core.changes import Keyed
 from rl.state.introspection import members, module_of
 from rl.state.trees import OpaqueError, Path, Reader, Tree, Writer, array_tree, as_numpy
 from rl.system.authorship import is_shipped
@@ -120,7 +121,10 @@ class ModuleWriter(Writer):
     in_place = True
 
     def _assign(self, owner: Any, name: str, value: Any) -> None:
-        (setattr if isinstance(owner, nn.Module) else object.__setattr__)(owner, name, value)
+        if isinstance(owner, Keyed) and name in owner._key_names:
+            owner.set_key(name, value, forced=True)
+        else:
+            (setattr if isinstance(owner, nn.Module) else object.__setattr__)(owner, name, value)
 
     def _value(self, tree: Tree, present: Any, path: Path) -> Any:
         match tree:

@@ -12,6 +12,8 @@ def train(run: Run) -> None:
     check_rows = RowChecks(run.source.spec)
     while run.goes_on():
         before = tracker.env_steps
+        if run.schedules:
+            run.schedules.follow(before / settings.total_steps)
         if (collected := run.collect()) is None:
             break
         check_rows(collected.rows)

@@ -10,6 +10,7 @@ from rl.core.callback import Callback
 from rl.loggers import Logger
 from rl.training.collector import Source
 from rl.training.evaluator import Evaluator
+from rl.training.schedules import Schedules
 
 
 @dataclass(frozen=True)
@@ -22,3 +23,4 @@ class Parts:
     accelerator: Accelerator
     logger: Logger
     callbacks: dict[str, Callback]
+    schedules: Schedules | None = None

@@ -105,7 +105,7 @@ class Run:
         """Builds the objects that do the run's bookkeeping."""
         request, settings, spec = self.request, self.settings, parts.source.spec
         self.source, self.agent, self.buffer = parts.source, parts.agent, parts.buffer
-        self.accelerator = self.closing(parts.accelerator)
+        self.accelerator, self.schedules = self.closing(parts.accelerator), parts.schedules
         self._evaluator, self._logger, self._device = parts.evaluator, parts.logger, parts.device
         self._cleanup.enter_context(precision.for_the_run(settings.precision, parts.device))
         sums = (name for key in settings.log_info_sum for name in sum_names(key))
@@ -286,7 +286,7 @@ class Run:
     def log(self) -> None:
         """Logs the means of the training metrics since the last row."""
         self.tracker.times["compiling"] = self._compiled_before + self.accelerator.seconds
-        row = self.tracker.row()
+        row = self.tracker.row() | (self.schedules.row() if self.schedules else {})
         self._check_agent()
         self._write_row(row)
 

@@ -37,6 +37,9 @@ OTHER = {
     "value_clip_range": 1e-4,
     "advantage_statistics": "rollout",
     "replay_ratio": 0.2,
+    "n_step": 4,
+    "learning_starts": 70,
+    "dropout": 0.3,
 }
 FLAGS = ("normalize_advantages", "double", "learn_temperature")
 _folders = itertools.count()
@@ -95,7 +98,8 @@ class TriesEachKey(rl.Callback):
 def test_each_key_acts_as_on_the_command_line_or_raises(setup):
     plain = fit(*SETUPS[setup], callbacks=[trial := TriesEachKey()])
     assert {"gamma", "learning_rate", "max_grad_norm"} <= trial.accepted.keys() <= {*OTHER, *FLAGS}
-    values = {name: value for name, value in trial.accepted.items() if name != "learn_temperature"}
+    # A changed dropout rate draws other masks than one from the start.
+    values = {n: value for n, value in trial.accepted.items() if n not in ("learn_temperature", "dropout")}
     changed = fit(*SETUPS[setup], callbacks=[Sets(**values)])
     assert same(changed, fit(*SETUPS[setup], *(f"agent.{name}={value}" for name, value in values.items())))
     assert not same(changed, plain)
