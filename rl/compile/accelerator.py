@@ -153,12 +153,12 @@ class Step:
                 self._accelerator.inexact.append(f"{self._name} may have turned eager at another step")
             raise Untraceable(f"{change or 'the shape of its arguments'} keeps changing")
         log.debug("Tracing %s, after a change in %s.", self._name, change)
-        variables = list(history["numbers"].values()).count(None)
+        constants = [path for path, first in history["numbers"].items() if first is not None]
         try:
             graph = self._traced(arguments)
         finally:
             self._accelerator.seconds += time.perf_counter() - started
-        if list(history["numbers"].values()).count(None) > variables:  # A number has become a variable.
+        if any(history["numbers"][path] is None for path in constants):  # A number has become a variable.
             history["retraces"] -= counts
             self._drop_graphs()
         self._graphs.setdefault(signature, []).append(graph)
