@@ -66,18 +66,19 @@ template <class T> INLINE T logistic(T x) { return 1 / (1 + maths::exp(-x)); }
 // Both sides are computed, since a call under a branch keeps a loop from being vectorised.
 template <class A, class B> INLINE B pick(bool first, A a, B b) { return first ? B(a) : b; }
 
-// tanh |x| = -t / (t + 2), with t = exp(-2 |x|) - 1. It is within 3 units of the last place, and inlined it
-// takes a third of the time of glibc's.
+// A variable, since GCC turns a bound that it knows into branches, which take twice as long as min and max.
+__attribute__((visibility("hidden"))) float tanh_bounds[] = {81, -1, 1};
+
+// A ratio of polynomials, fitted to the least relative error for |x| <= 9. Past that, tanh rounds to 1.
+// It is within 5 units of the last place, and inlined it takes a fifth of the time of glibc's.
 INLINE float hyperbolic_tangent(float x) {
-    const float rounder = 0x1.8p23f + 127;  // Adding it leaves an integer, with a float's bias, in the low bits.
-    float y = -2 * maths::abs(x);
-    y = y < -20 ? -20 : y;
-    float rounded = y * 1.44269504f + rounder, r = y - (rounded - rounder) * 0.693147181f, scale;
-    unsigned bits;  // exp(y) = scale * exp(r), where scale is a power of two and |r| < 0.35.
-    __builtin_memcpy(&bits, &rounded, 4), bits <<= 23, __builtin_memcpy(&scale, &bits, 4);
-    float series = 1.f / 2 + r * (1.f / 6 + r * (1.f / 24 + r * (1.f / 120 + r * (1.f / 720 + r * (1.f / 5040)))));
-    float t = scale * (r + r * r * series) + (scale - 1);
-    return __builtin_copysignf(t / (t + 2), x);
+    float most = tanh_bounds[0], low = tanh_bounds[1], high = tanh_bounds[2], s = x * x;
+    s = s > most ? most : s;
+    float above = 1 + s * (0.133839801f + s * (3.49899591e-3f + s * (2.06612604e-5f + s * 1.3419819e-8f)));
+    float below = 1 + s * (0.46717301f + s * (2.58902051e-2f + s * (3.29103816e-4f + s * 7.80472817e-7f)));
+    float y = x * above / below;
+    y = y > high ? high : y;
+    return y < low ? low : y;
 }
 INLINE double hyperbolic_tangent(double x) { return __builtin_tanh(x); }
 
@@ -149,12 +150,16 @@ template <int ROWS, Long COLUMNS, Long INNER, Long DOWN, Long ACROSS, Long STEP>
         const int COUNT = (WIDTH + LANES - 1) / LANES;
         Vector sums[ROWS][COUNT] = {};
         for (Long k = 0; k < INNER; k++) {
+            Vector terms[COUNT];  // All are loaded first. Holding the left factor's numbers would take more registers.
             UNROLLED for (int v = 0; v < COUNT; v++) {
-                Vector terms = *(Vector*)(right + k * STEP + start + inside(v * LANES, LANES, WIDTH));
+                Vector loaded = *(Vector*)(right + k * STEP + start + inside(v * LANES, LANES, WIDTH));
 #ifdef __SSE__
-                asm("" : "+v"(terms));  // Or GCC loads it again for each row.
+                asm("" : "+v"(loaded));  // Or GCC loads it again for each row.
 #endif
-                UNROLLED for (int r = 0; r < ROWS; r++) sums[r][v] += left[r * DOWN + k * ACROSS] * terms;
+                terms[v] = loaded;
+            }
+            UNROLLED for (int r = 0; r < ROWS; r++) {
+                UNROLLED for (int v = 0; v < COUNT; v++) sums[r][v] += left[r * DOWN + k * ACROSS] * terms[v];
             }
         }
         UNROLLED for (int r = 0; r < ROWS; r++) {
