@@ -6,6 +6,7 @@ defaults:
   - net: ${suggested_net}
   - optional critic_net: same
   - optional net@critic_net: ${critic_net}
+  - memory_net: gru
   - optimizer: own
   - env: pendulum
   - vec: sync
@@ -47,6 +48,7 @@ callbacks: {}         # Add one with +callbacks.NAME._target_=CLASS (an rl.Callb
 wrappers: {}          # Gymnasium wrappers, added in the same way. The first one is innermost.
 train_wrappers: {}    # Further wrappers, applied outside `wrappers`, that evaluation does not use.
 critic_net: {}        # critic_net.KEY=VALUE sets a key of the critic's network alone.
+memory_net: {}        # What agent.memory builds. Choose with memory_net=NAME. Empty: a GRU.
 optimizer: {}         # Choose with optimizer=NAME. Empty: the agent's default optimiser.
 
 log:

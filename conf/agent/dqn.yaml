@@ -22,7 +22,7 @@ agent:
   max_grad_norm: 10.0
   normalize_observations: false
   action_masks: true                # Obey observation["action_mask"], if the env has one.
-  memory: 0                         # The size of a GRU after the network. A batch is then of windows,
+  memory: 0                         # The size of a memory_net after the network. A batch is then of windows,
   sequence_length: 16               # each with this many steps to learn from,
   burn_in: 4                        # after these, which only bring the stored memory up to date.
   share_parameters: true            # For a team. false: a learner for each agent.

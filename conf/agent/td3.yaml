@@ -20,5 +20,8 @@ agent:
   learning_rate_schedule: constant  # constant, or down to 0 at total_steps: linear or cosine.
   max_grad_norm: null
   normalize_observations: false
+  memory: 0                         # The size of the actor's and the critics' memory_net. A batch is then of windows,
+  sequence_length: 16               # each with this many steps to learn from,
+  burn_in: 4                        # after these, which only fill the memories. The critics' starts empty.
   actor_keys: null                  # The entries of a Dict observation that the actor sees, as in [a,b],
   critic_keys: null                 # and those that the critics see. null: the simulator's choice, or all.

@@ -12,10 +12,12 @@ from rl.agents.critic import Critic, features
 from rl.agents.on_policy import Advantages, StochasticPolicy, shared_idle_keys, shared_keys
 from rl.core.agent import Accelerate, Agent, Buffer, Needs, Progress
 from rl.core.changes import Key
-from rl.core.checks import Count, Flag, NotNegative, Number, Positive, Share, checked
+from rl.core.checks import Count, Flag, NotNegative, Number, Positive, Share, Whole, checked
+from rl.core.errors import ArgumentError
 from rl.core.roles import Keys, with_agents_roles
 from rl.core.rows import Tensors, detached
 from rl.core.spec import EnvSpec
+from rl.nets.memory import MemoryNet, chosen
 from rl.nets.mlp import Net
 from rl.ops import losses
 
@@ -49,6 +51,9 @@ class A2C(Agent):
         critic_net: Net | None = None,
         actor_keys: Keys = None,
         critic_keys: Keys = None,
+        memory: Whole = 0,
+        sequence_length: Count = 16,
+        memory_net: MemoryNet | None = None,
     ) -> None:
         super().__init__()
         spec = with_agents_roles(spec, actor_keys, critic_keys)
@@ -56,10 +61,17 @@ class A2C(Agent):
         self.normalize_advantages = normalize_advantages
         self.value_coef = value_coef
         self.entropy_coef = entropy_coef
+        if memory and rollout_steps % sequence_length:
+            raise ArgumentError(
+                f"sequence_length is {sequence_length}. It must divide agent.rollout_steps ({rollout_steps})."
+            )
 
-        self.policy = self.policy_class("a2c", spec, net, normalize_observations, log_std_init, action_masks)
-        self.critic = Critic(spec, critic_net or net, self.policy.encoder)
-        self.advantages = Advantages(spec, gamma, gae_lambda, normalize_rewards)
+        recurrence = chosen(memory=memory, memory_net=memory_net)
+        options = normalize_observations, log_std_init, action_masks
+        self.policy = self.policy_class("a2c", spec, net, *options, **recurrence)
+        self.critic = Critic(spec, critic_net or net, self.policy.encoder, **recurrence)
+        length = sequence_length if memory else None
+        self.advantages = Advantages(spec, gamma, gae_lambda, normalize_rewards, length)
         self.optimizer = Optimizer.of(
             self, ("policy", "critic"), learning_rate, learning_rate_schedule, max_grad_norm, optimizer, 1e-5
         )
@@ -75,16 +87,17 @@ class A2C(Agent):
 
     def loss(self, batch: Tensors) -> tuple[Tensor, Tensors]:
         """A round's loss and its metrics. `Advantages.forward` describes the batch."""
-        advantages, weights = batch["advantages"], losses.mask_weights(batch["valid"])
+        valid, advantages = batch["valid"].flatten(), batch["advantages"].flatten()
+        weights = losses.mask_weights(valid)
         if self.normalize_advantages:
-            advantages = losses.standardized(advantages, batch["valid"])
+            advantages = losses.standardized(advantages, valid)
 
         log_probs, entropies = self.policy.log_prob_and_entropy(features(batch), batch["actions"], batch)
         # The importance weight min(1, pi / pi_old), which is 1 unless the policy lags behind the learner.
-        corrections = (log_probs.detach() - batch["log_probs"]).clamp_max(0).exp()
-        policy_loss = -((corrections * advantages * log_probs) @ weights)
-        value_loss = (self.critic(batch) - batch["returns"]).square() @ weights
-        entropy = entropies @ weights
+        corrections = (log_probs.detach() - batch["log_probs"]).flatten().clamp_max(0).exp()
+        policy_loss = -((corrections * advantages * log_probs.flatten()) @ weights)
+        value_loss = (self.critic(batch) - batch["returns"]).square().flatten() @ weights
+        entropy = entropies.flatten() @ weights
 
         loss = policy_loss + self.value_coef * value_loss - self.entropy_coef * entropy
         return loss, {"policy_loss": policy_loss, "value_loss": value_loss, "entropy": entropy}

@@ -5,14 +5,13 @@ import math
 import torch
 from torch import Generator, Tensor
 
-from rl.core.agent import Policy
-from rl.core.checks import Flag, checked
+from rl.agents.actor_policy import ActorPolicy
+from rl.core.checks import Flag, Whole, checked
 from rl.core.spec import EnvSpec
 from rl.nets.actions import BoxScaler, bounded_box
-from rl.nets.preprocessor import Preprocessor
 
 
-class BoundedPolicy(Policy):
+class BoundedPolicy(ActorPolicy):
     """A policy with actions in [-1, 1], which explores uniformly until `warming_up` is cleared."""
 
     warming_up: Tensor
@@ -20,12 +19,17 @@ class BoundedPolicy(Policy):
 
     @checked
     def __init__(
-        self, agent: str, spec: EnvSpec, normalize_observations: Flag, agent_id: Flag = False
+        self,
+        agent: str,
+        spec: EnvSpec,
+        normalize_observations: Flag,
+        agent_id: Flag = False,
+        memory: Whole = 0,
     ) -> None:
-        super().__init__()
         space = bounded_box(agent, spec.action_space)
-        self.encoder = Preprocessor(spec, normalize_observations, agent_id)
+        super().__init__(spec, normalize_observations, agent_id, memory)
         self.scaler = BoxScaler(space)
+        self.coded_size = self.scaler.size
         self.register_buffer("warming_up", torch.tensor(True))
 
     def noise(self, shape: tuple[int, ...], generator: Generator) -> Tensor:

@@ -2,16 +2,16 @@
 
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor, nn
 
 from rl.core.errors import ConfigError
 from rl.core.rows import Tensors, final_observations
 from rl.core.spec import EnvSpec
+from rl.nets.memory import MemoryNet
 from rl.nets.mlp import Net
 from rl.nets.normalizers import Moments
 from rl.nets.preprocessor import Preprocessor, beside_state, critics_encoder, forward_in_chunks, joined
-from rl.nets.recurrent import Memory
+from rl.nets.recurrent import MemoryHead
 
 
 def as_fields(name: str, segments: Sequence[Tensor]) -> Tensors:
@@ -46,6 +46,7 @@ class Critic(nn.Module):
         state: Preprocessor | None = None,
         memory: int = 0,
         normalize: bool = False,
+        memory_net: MemoryNet | None = None,
     ) -> None:
         super().__init__()
         if state is not None and spec.team is None:
@@ -56,7 +57,7 @@ class Critic(nn.Module):
         inputs, options = encoder.size + (state.size if state else 0), beside_state(encoder, state)
         self.state = state
         self.net = net(inputs, memory or 1, output_gain=1.0, **options)
-        self.memory = Memory(memory, 1, output_gain=1.0) if memory else None
+        self.memory = MemoryHead(memory, 1, 1.0, memory_net) if memory else None
         if self.memory is not None:  # Acting needs no values, so this memory stays with the learner.
             self.register_buffer("carry", self.memory.empty((spec.num_envs, spec.num_agents)))
         self.moments = Moments(()) if normalize else None
@@ -79,17 +80,17 @@ class Critic(nn.Module):
             inputs = inputs | as_fields("state", states)
         outputs = forward_in_chunks(self.net, _segments(inputs, (self._features, "state")))
         if self.memory is not None:
-            outputs, entering = self.memory.forward(outputs, self.carry, inputs["starts"], axis=0)
-            inputs = inputs | {"carry.critic": torch.stack(entering)}
-            self.carry.copy_(entering[-1])  # The next round begins with this round's last row.
+            outputs, carries = self.memory.forward(outputs, self.carry, inputs["starts"], axis=0)
+            inputs = inputs | {"carry.critic": carries[:-1]}
+            # The next round begins with this round's last row.
+            self.carry.copy_(carries[-2].masked_fill(inputs["starts"][-1].unsqueeze(-1), 0))
         return self._in_reward_units(outputs), inputs
 
     def final_values(self, rows: Tensors, inputs: Tensors, encoder: Preprocessor) -> Tensor:
         """The values of the `final` observations from row 1 on, given the `inputs` from `over_round`."""
         outputs = forward_in_chunks(self.net, (self.encoder or encoder).segments(final_observations(rows)))
         if self.memory is not None:
-            before = forward_in_chunks(self.net, _segments(inputs, (self._features,)))[:-1]
-            outputs, _ = self.memory.step(outputs, self.memory.step(before, inputs["carry.critic"][:-1])[1])
+            outputs, _ = self.memory.step(outputs, inputs["carry.critic"][1:])
         return self._in_reward_units(outputs)
 
     def _in_reward_units(self, outputs: Tensor) -> Tensor:

@@ -39,6 +39,11 @@ class CrossQ(SAC):
     ) -> None:
         if "tau" in kwargs:
             raise ArgumentError("tau moves target networks, and CrossQ has none. Leave it out.")
+        if kwargs.get("memory"):
+            raise ArgumentError(
+                "memory needs windows of correlated steps, which would spoil CrossQ's batch statistics. "
+                "Use agent=sac, tqc or droq."
+            )
         net, critic_net = (
             with_layers(each, normalization=normalization) for each in (net, critic_net or net)
         )

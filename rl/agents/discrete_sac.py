@@ -12,31 +12,38 @@ from typing import Any
 import torch
 from torch import Generator, Tensor, nn
 
+from rl.agents.actor_policy import ActorPolicy
 from rl.agents.sac import SAC
-from rl.core.agent import Policy
-from rl.core.checks import Flag, checked
+from rl.core.checks import Flag, Whole, checked
 from rl.core.rows import Tensors, Transitions
 from rl.core.spec import EnvSpec
 from rl.nets.actions import NEVER, ChoiceScaler, action_mask, discrete_choices
+from rl.nets.memory import MemoryNet
 from rl.nets.mlp import Net
 from rl.nets.modes import evaluation_mode
-from rl.nets.preprocessor import Preprocessor
 from rl.ops.distributions import gumbel
 
 _ENTROPY_SHARE = 0.3  # The default target, as a share of the most entropy there can be.
 
 
-class SoftmaxPolicy(Policy):
+class SoftmaxPolicy(ActorPolicy):
     warming_up: Tensor
     fresh_on_warm_start = ("warming_up",)
 
     @checked
-    def __init__(self, spec: EnvSpec, net: Net, normalize_observations: Flag, agent_id: Flag = False) -> None:
-        super().__init__()
-        self.choices = discrete_choices("sac", spec.action_space)
-        self.encoder = Preprocessor(spec, normalize_observations, agent_id)
+    def __init__(
+        self,
+        spec: EnvSpec,
+        net: Net,
+        normalize_observations: Flag,
+        agent_id: Flag = False,
+        memory: Whole = 0,
+        memory_net: MemoryNet | None = None,
+    ) -> None:
+        super().__init__(spec, normalize_observations, agent_id, memory)
+        self.choices = self.coded_size = discrete_choices("sac", spec.action_space)
         self.scaler, self.mask = ChoiceScaler(spec.action_space), action_mask(spec, True)
-        self.actor = net(self.encoder.size, self.choices)
+        self.actor = self.build_actor(net, self.choices, memory_net)
         self.register_buffer("warming_up", torch.tensor(True))
 
     def noise(self, shape: tuple[int, ...], generator: Generator) -> Tensor:
@@ -49,10 +56,15 @@ class SoftmaxPolicy(Policy):
         return self.allowed(self.actor(features), observations).log_softmax(-1)
 
     def act(self, step: Tensors, carry: Tensors, noise: Tensor | None) -> tuple[Tensor, Tensors]:
-        logits = self.actor(self.encoder.forward(step))
+        features, carry = self.recall(step, carry)
+        logits = self.actor(features)
         if noise is not None:
             logits = logits * ~self.warming_up + noise
-        return self.allowed(logits, step).argmax(-1, keepdim=True), carry
+        actions = self.allowed(logits, step).argmax(-1, keepdim=True)
+        return actions, self.carried(carry, actions)
+
+    def coded(self, actions: Tensor) -> Tensor:
+        return (actions == torch.arange(self.choices, device=actions.device)).float()
 
     def env_actions(self, actions: Tensor) -> Tensor:
         return self.scaler.forward(actions)

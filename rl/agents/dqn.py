@@ -25,9 +25,18 @@ from rl.core.checks import Count, Flag, Positive, PositiveShare, Share, Whole, c
 from rl.core.errors import ConfigError
 from rl.core.rows import Tensors, Transitions, Windows, detached
 from rl.core.spec import EnvSpec
+from rl.nets.memory import MemoryNet
 from rl.nets.mlp import Net
 from rl.nets.modes import evaluation_mode
-from rl.nets.recurrent import Recurrent, Remembered, memory_in, refuse_changes, sealed
+from rl.nets.recurrent import (
+    Recurrent,
+    Remembered,
+    idle_burn_in,
+    memory_in,
+    refuse_changes,
+    sealed,
+    with_windows,
+)
 from rl.nets.target import Target
 from rl.ops import losses
 from rl.ops.schedules import ramp
@@ -69,6 +78,7 @@ class DQN(ReplayAgent):
         memory: Whole = 0,
         sequence_length: Count = 16,
         burn_in: Whole = 4,
+        memory_net: MemoryNet | None = None,
     ) -> None:
         super().__init__(
             UpdateSchedule(rollout_steps, replay_ratio, learning_starts, batch_size, n_step, gamma)
@@ -76,16 +86,16 @@ class DQN(ReplayAgent):
         self.double_q, self.huber = double, loss == "huber"
         self.target_period, self.tau = target_period, tau
         self.final_epsilon, self.exploration_fraction = final_epsilon, exploration_fraction
-        self.memory_size, self.sequence_length = memory, sequence_length
-        if self.memory_size:
-            self.needs = self.needs._replace(
-                window=self.sequence_length, burn_in=burn_in, carry_size=self.memory_size
-            )
-            vars(self)["update"] = self.update_on_windows
+        self.memory_size, self.memory_net, self.sequence_length = memory, memory_net, sequence_length
 
         self.policy = self.policy_class(
             spec, self.q_net(net), dueling, normalize_observations, action_masks, agent_id
         )
+        if self.memory_size:
+            if (recurrent := memory_in(self.policy.q)) is None:
+                raise ConfigError("agent.memory needs a Recurrent in the Q-network. Call super().q_net(net).")
+            self.needs = with_windows(self.needs, recurrent.cell, "q", sequence_length, burn_in)
+            vars(self)["update"] = self.update_on_windows
         self.target = Target(self.policy.q)
         self.optimizer = Optimizer.of(self, ("policy",), learning_rate, learning_rate_schedule, max_grad_norm)
 
@@ -130,7 +140,8 @@ class DQN(ReplayAgent):
 
     def q_net(self, net: Net) -> Net:
         """The factory of the Q-network, given the config's `net`."""
-        return partial(Recurrent, net, size=self.memory_size) if self.memory_size else net
+        recurrent = partial(Recurrent, net, size=self.memory_size, memory_net=self.memory_net)
+        return recurrent if self.memory_size else net
 
     def features(self, observations: Tensors, for_target: bool = False) -> Any:
         """The input of the Q-network or of its target. With memory, each reads its own recurrent state."""
@@ -179,7 +190,7 @@ class DQN(ReplayAgent):
         if not self.memory_size:
             windowed = ["burn_in"] if self.needs.window else ["burn_in", "sequence_length"]
             idle |= dict.fromkeys(windowed, "with agent.memory=0")
-        return idle
+        return idle | idle_burn_in(self.needs)
 
     def use_lap(self) -> None:
         super().use_lap()

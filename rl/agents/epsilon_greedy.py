@@ -10,6 +10,7 @@ from rl.core.checks import Flag, checked
 from rl.core.rows import Tensors
 from rl.core.spec import EnvSpec
 from rl.nets.actions import NEVER, ChoiceScaler, action_mask, discrete_choices
+from rl.nets.memory import step as memory_step
 from rl.nets.mlp import Net
 from rl.nets.preprocessor import Preprocessor
 from rl.nets.recurrent import Remembered, memory_in
@@ -59,7 +60,9 @@ class EpsilonGreedy(Policy):
         self._memories = list(filter(None, [memory_in(self.q)]))  # In a list, so it is not registered twice.
 
     def initial_carry(self, shape: tuple[int, ...]) -> Tensors:
-        return {"q": self.epsilon.new_zeros(*shape, self._memories[0].size)} if self._memories else {}
+        if not self._memories:
+            return {}
+        return {"q": self.epsilon.new_zeros(*shape, self._memories[0].cell.carry_size)}
 
     def noise(self, shape: tuple[int, ...], generator: Generator) -> Tensor:
         return torch.rand(*shape, 2, generator=generator, device=generator.device)
@@ -73,8 +76,8 @@ class EpsilonGreedy(Policy):
     def act(self, step: Tensors, carry: Tensors, noise: Tensor | None) -> tuple[Tensor, Tensors]:
         features: Any = self.encoder.forward(step)
         for memory in self._memories:
-            features = Remembered(memory.step(memory.gates(features), carry["q"]))
-            carry = {"q": features.state}
+            outputs, kept = memory_step(memory.cell, memory.gates(features), carry["q"])
+            features, carry = Remembered(outputs), {"q": kept}
         actions = self.best(self.q(features), step)
         if noise is None:
             return actions, carry

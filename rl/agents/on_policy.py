@@ -16,18 +16,19 @@ from rl.core.rows import FINAL, Tensors, extra_fields, fresh_starts, now_and_nex
 from rl.core.spec import EnvSpec
 from rl.nets.actions import NEVER, GaussianHead, action_mask, stochastic_head
 from rl.nets.layers import batch_norms
+from rl.nets.memory import MemoryNet
 from rl.nets.mlp import Net
 from rl.nets.modes import evaluation_mode
 from rl.nets.normalizers import RewardNormalizer
 from rl.nets.preprocessor import Preprocessor, forward_in_chunks
-from rl.nets.recurrent import Memory
+from rl.nets.recurrent import MemoryHead
 from rl.ops import losses, returns
 
 _NETWORK_INPUTS = ("features", "critic_features", "state")
 
 
 class StochasticPolicy(Policy):
-    """A Gaussian or categorical policy. With `memory`, a GRU of that size and a linear layer follow `net`."""
+    """A Gaussian or categorical policy. With `memory`, a `MemoryHead` of that size follows `net`."""
 
     records_distribution = False  # Whether the rows get the field `distribution`, for an exact KL.
 
@@ -43,13 +44,14 @@ class StochasticPolicy(Policy):
         memory: Whole = 0,
         agent_id: Flag = False,
         center_images: Flag = False,
+        memory_net: MemoryNet | None = None,
     ) -> None:
         super().__init__()
         self.encoder = Preprocessor(spec, normalize_observations, agent_id, center_images=center_images)
         self.head = stochastic_head(agent, spec.action_space, log_std_init)
         self.mask = action_mask(spec, action_masks)
         self.actor = net(self.encoder.size, memory or self.head.size, output_gain=1.0 if memory else 0.01)
-        self.memory = Memory(memory, self.head.size, output_gain=0.01) if memory else None
+        self.memory = MemoryHead(memory, self.head.size, 0.01, memory_net) if memory else None
 
     def noise(self, shape: tuple[int, ...], generator: Generator) -> Tensor:
         return self.head.noise(shape, generator)
@@ -135,7 +137,7 @@ class Advantages(nn.Module):
         The batch is [sample, ...], or with a `sequence_length` [sequence, time, ...]. It has `features`,
         `actions`, `log_probs`, `advantages`, `returns` and `valid`. Any further field of the rows is there
         under its name, and as it was one step later under `next.NAME`. A critic that sees other entries than
-        the actor has its own `critic_features`.
+        the actor has its own `critic_features`. A `carry` field has only each sequence's first step.
         """
         if self._has_batch_norm is None:
             self._has_batch_norm = bool(batch_norms(policy) or batch_norms(critic))
@@ -164,7 +166,8 @@ class Advantages(nn.Module):
         )
         values = values[:-1].where(valid, 0.0)
         targets = advantages + values
-        batch = {name: zeroed(field[:-1], valid) for name, field in inputs.items()}
+        every = {name: self._length if name.startswith("carry.") else 1 for name in inputs}
+        batch = {n: zeroed(field[: -1 : every[n]], valid[:: every[n]]) for n, field in inputs.items()}
         if self._has_batch_norm:
             seen = [name for name in batch if name.partition(".")[0] in _NETWORK_INPUTS]
             batch |= {name: _filled(batch[name], valid) for name in seen}
@@ -173,12 +176,13 @@ class Advantages(nn.Module):
                 batch |= {key: zeroed(field, valid) for key, field in now_and_next(rows, name).items()}
         batch |= {"advantages": advantages, "returns": critic.targets(targets, valid), "valid": valid.float()}
         fit = losses.explained_variance(values.flatten(), targets.flatten(), batch["valid"].flatten())
-        return {name: self._samples(field) for name, field in batch.items()}, {"explained_variance": fit}
+        batch = {name: self._samples(field, len(valid)) for name, field in batch.items()}
+        return batch, {"explained_variance": fit}
 
-    def _samples(self, field: Tensor) -> Tensor:
+    def _samples(self, field: Tensor, steps: int) -> Tensor:
         if self._length is None:
             return field.flatten(0, 2)
-        return field.unflatten(0, (-1, self._length)).movedim(1, 3).flatten(0, 2)
+        return field.unflatten(0, (steps // self._length, -1)).movedim(1, 3).flatten(0, 2)
 
 
 def shared_keys(agent: Any) -> dict[str, Key]:
@@ -194,6 +198,8 @@ def shared_keys(agent: Any) -> dict[str, Key]:
 
 def shared_idle_keys(agent: Any) -> dict[str, str]:
     idle = {"gae_lambda": "with agent.rollout_steps=1"} if agent.needs.rollout_steps == 1 else {}
+    if agent.critic.memory is None:
+        idle["sequence_length"] = "with agent.memory=0"
     if not any(isinstance(module, GaussianHead) for module in agent.policy.modules()):
         idle["log_std_init"] = "without Box actions"
     return idle

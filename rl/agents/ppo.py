@@ -35,6 +35,7 @@ from rl.core.errors import ArgumentError, ConfigError
 from rl.core.roles import Keys, with_agents_roles
 from rl.core.rows import Tensors
 from rl.core.spec import EnvSpec
+from rl.nets.memory import MemoryNet, chosen
 from rl.nets.mlp import Net
 from rl.nets.preprocessor import Preprocessor
 from rl.ops import losses
@@ -85,6 +86,7 @@ class PPO(EpochAgent):
         value_clip_range: Positive | None = None,
         advantage_statistics: Annotated[str, checks.choice("minibatch", "rollout")] = "minibatch",
         separate_grad_norms: Flag = False,
+        memory_net: MemoryNet | None = None,
     ) -> None:
         super().__init__()
         spec = with_agents_roles(spec, actor_keys, critic_keys)
@@ -102,11 +104,13 @@ class PPO(EpochAgent):
         length = _checked_length(sequence_length, rollout_steps, minibatch_size) if memory else None
 
         options = normalize_observations, log_std_init, action_masks, memory, agent_id, center_images
-        self.policy = self.policy_class("ppo", spec, net, *options)
+        self.policy = self.policy_class("ppo", spec, net, *options, **chosen(memory_net=memory_net))
         state = None
         if central_critic:
             state = Preprocessor(spec, normalize_observations, state=True, center_images=center_images)
-        self.critic = Critic(spec, critic_net or net, self.policy.encoder, state, memory, normalize_values)
+        self.critic = Critic(
+            spec, critic_net or net, self.policy.encoder, state, memory, normalize_values, memory_net
+        )
         self.advantages = Advantages(spec, gamma, gae_lambda, normalize_rewards, length)
         checks.one_of("learning_rate_schedule", learning_rate_schedule, WITH_ADAPTIVE)
         self._adaptive = learning_rate_schedule == ADAPTIVE
@@ -206,8 +210,6 @@ class PPO(EpochAgent):
 
     def idle_keys(self) -> dict[str, str]:
         idle = shared_idle_keys(self)
-        if self.critic.memory is None:
-            idle["sequence_length"] = "with agent.memory=0"
         if not self._adaptive:
             idle["desired_kl"] = "without agent.learning_rate_schedule=adaptive"
         if self._counts_minibatches:

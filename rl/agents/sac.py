@@ -16,7 +16,8 @@ from gymnasium import spaces
 from torch import Tensor, nn
 
 from rl.accel.optimizer import Optimizer
-from rl.agents.off_policy import ActorCritic, BoundedPolicy, UpdateSchedule, action_values
+from rl.agents.off_policy import BoundedPolicy, UpdateSchedule, action_values
+from rl.agents.recurrent import RecurrentActorCritic
 from rl.core import checks
 from rl.core.changes import Key
 from rl.core.checks import (
@@ -33,18 +34,25 @@ from rl.core.roles import Keys, with_agents_roles
 from rl.core.rows import Tensors, Transitions
 from rl.core.spec import EnvSpec
 from rl.nets.actions import bounded_box
+from rl.nets.memory import MemoryNet, chosen
 from rl.nets.mlp import Net
 from rl.nets.modes import evaluation_mode
-from rl.nets.preprocessor import critics_encoder
 from rl.nets.target import Target
 from rl.ops.distributions import squashed_gaussian
 
 
 class SquashedGaussianPolicy(BoundedPolicy):
     @checked
-    def __init__(self, spec: EnvSpec, net: Net, normalize_observations: Flag) -> None:
-        super().__init__("sac", spec, normalize_observations)
-        self.actor = net(self.encoder.size, 2 * self.scaler.size)
+    def __init__(
+        self,
+        spec: EnvSpec,
+        net: Net,
+        normalize_observations: Flag,
+        memory: Whole = 0,
+        memory_net: MemoryNet | None = None,
+    ) -> None:
+        super().__init__("sac", spec, normalize_observations, memory=memory)
+        self.actor = self.build_actor(net, 2 * self.scaler.size, memory_net)
 
     def gaussians(self, features: Tensor) -> tuple[Tensor, Tensor]:
         """Means and log deviations, before the squashing."""
@@ -52,13 +60,16 @@ class SquashedGaussianPolicy(BoundedPolicy):
         return means, log_stds.clamp(-20, 2)
 
     def act(self, step: Tensors, carry: Tensors, noise: Tensor | None) -> tuple[Tensor, Tensors]:
-        means, log_stds = self.gaussians(self.encoder.forward(step))
+        features, carry = self.recall(step, carry)
+        means, log_stds = self.gaussians(features)
         if noise is None:
-            return means.tanh(), carry
-        return self.explored(torch.addcmul(means, log_stds.exp(), noise).tanh(), noise), carry
+            actions = means.tanh()
+        else:
+            actions = self.explored(torch.addcmul(means, log_stds.exp(), noise).tanh(), noise)
+        return actions, self.carried(carry, actions)
 
 
-class SAC(ActorCritic):
+class SAC(RecurrentActorCritic):
     """conf/agent/sac.yaml explains the arguments. For Discrete actions it builds a `DiscreteSAC`."""
 
     policy: SquashedGaussianPolicy
@@ -96,6 +107,10 @@ class SAC(ActorCritic):
         critic_net: Net | None = None,
         actor_keys: Keys = None,
         critic_keys: Keys = None,
+        memory: Whole = 0,
+        sequence_length: Count = 16,
+        burn_in: Whole = 4,
+        memory_net: MemoryNet | None = None,
     ) -> None:
         super().__init__(
             UpdateSchedule(rollout_steps, replay_ratio, learning_starts, batch_size, n_step, gamma)
@@ -106,10 +121,13 @@ class SAC(ActorCritic):
 
         if self.policy_class is SquashedGaussianPolicy:  # So that a variant is refused by its own name.
             bounded_box(type(self).__name__.lower(), spec.action_space)
-        self.policy = self.policy_class(spec, net, normalize_observations)
-        self.critic_preprocessor = critics_encoder(spec, self.policy.encoder)
+        recurrence = chosen(memory=memory, memory_net=memory_net)
+        self.policy = self.policy_class(spec, net, normalize_observations, **recurrence)
+        self.critic_preprocessor = self.encoder_of_critics(spec, normalize_observations)
         self.target_entropy = float(self.usual_entropy()) if target_entropy is None else target_entropy
         self.critics = self.build_critics(critic_net or net, critics)
+        if memory:
+            self.add_memory(critic_net or net, memory_net, sequence_length, burn_in)
         self.target_critics = Target(self.critics)
         self.log_temperature = nn.Parameter(torch.tensor(math.log(temperature)))
         settings = learning_rate, learning_rate_schedule, max_grad_norm
@@ -186,4 +204,5 @@ class SAC(ActorCritic):
         self.log_temperature.detach().fill_(math.log(temperature))
 
     def idle_keys(self) -> dict[str, str]:
-        return {} if self.learn_temperature else {"target_entropy": "with agent.learn_temperature=false"}
+        idle = {} if self.learn_temperature else {"target_entropy": "with agent.learn_temperature=false"}
+        return super().idle_keys() | idle

@@ -12,13 +12,14 @@ import torch
 from torch import Tensor
 
 from rl.accel.optimizer import Optimizer
-from rl.agents.off_policy import ActorCritic, BoundedPolicy, UpdateSchedule, action_values
+from rl.agents.off_policy import BoundedPolicy, UpdateSchedule, action_values
+from rl.agents.recurrent import RecurrentActorCritic
 from rl.core.checks import Count, Flag, NotNegative, Positive, PositiveShare, Share, Whole, checked
 from rl.core.roles import Keys, with_agents_roles
 from rl.core.rows import Tensors, Transitions
 from rl.core.spec import EnvSpec
+from rl.nets.memory import MemoryNet, chosen
 from rl.nets.mlp import Net
-from rl.nets.preprocessor import critics_encoder
 from rl.nets.target import Target
 
 
@@ -31,19 +32,22 @@ class DeterministicPolicy(BoundedPolicy):
         exploration_noise: NotNegative,
         normalize_observations: Flag,
         agent_id: Flag = False,
+        memory: Whole = 0,
+        memory_net: MemoryNet | None = None,
     ) -> None:
-        super().__init__("td3/ddpg", spec, normalize_observations, agent_id)
+        super().__init__("td3/ddpg", spec, normalize_observations, agent_id, memory)
         self._deviation = exploration_noise
-        self.actor = net(self.encoder.size, self.scaler.size)
+        self.actor = self.build_actor(net, self.scaler.size, memory_net)
 
     def act(self, step: Tensors, carry: Tensors, noise: Tensor | None) -> tuple[Tensor, Tensors]:
-        actions = self.actor(self.encoder.forward(step)).tanh()
+        features, carry = self.recall(step, carry)
+        actions = self.actor(features).tanh()
         if noise is not None:
             actions = self.explored((actions + self._deviation * noise).clamp(-1, 1), noise)
-        return actions, carry
+        return actions, self.carried(carry, actions)
 
 
-class TD3(ActorCritic):
+class TD3(RecurrentActorCritic):
     """conf/agent/td3.yaml explains the arguments."""
 
     policy: DeterministicPolicy
@@ -74,6 +78,10 @@ class TD3(ActorCritic):
         critic_net: Net | None = None,
         actor_keys: Keys = None,
         critic_keys: Keys = None,
+        memory: Whole = 0,
+        sequence_length: Count = 16,
+        burn_in: Whole = 4,
+        memory_net: MemoryNet | None = None,
     ) -> None:
         super().__init__(
             UpdateSchedule(rollout_steps, replay_ratio, learning_starts, batch_size, n_step, gamma)
@@ -84,10 +92,13 @@ class TD3(ActorCritic):
         self.target_noise_clip = target_noise_clip
         self.tau = tau
 
-        self.policy = self.policy_class(spec, net, exploration_noise, normalize_observations)
-        self.critic_preprocessor = critics_encoder(spec, self.policy.encoder)
+        recurrence = chosen(memory=memory, memory_net=memory_net)
+        self.policy = self.policy_class(spec, net, exploration_noise, normalize_observations, **recurrence)
+        self.critic_preprocessor = self.encoder_of_critics(spec, normalize_observations)
         inputs = self.encoder_for_critics.size + self.policy.scaler.size
         self.critics = (critic_net or net)(inputs, 1, copies=critics)
+        if memory:
+            self.add_memory(critic_net or net, memory_net, sequence_length, burn_in)
         self.target_actor, self.target_critics = Target(self.policy.actor), Target(self.critics)
         settings = learning_rate, learning_rate_schedule, max_grad_norm
         self.actor_optimizer = Optimizer.of(self, ("policy",), *settings)

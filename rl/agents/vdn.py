@@ -55,7 +55,8 @@ class VDN(DQN):
         def each(net: Net) -> Net:
             return partial(PerAgent, net, self._separate) if self._separate else net
 
-        return partial(Recurrent, net, size=self.memory_size, each=each) if self.memory_size else each(net)
+        recurrent = partial(Recurrent, net, size=self.memory_size, each=each, memory_net=self.memory_net)
+        return recurrent if self.memory_size else each(net)
 
     def mix(self, utilities: Tensor, observations: Tensors, for_target: bool = False) -> Tensor:
         """The team's value [..., 1]. An absent agent has a utility of 0."""

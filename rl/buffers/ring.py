@@ -124,7 +124,7 @@ class Ring:
             earlier = {name: earlier_frames(rows[name]) for name in self._stacked}
             self._write(self._slots(self._history), earlier)
             self._head += self._history
-        self._note_fields(extra_fields(rows))
+        self._note_fields([name for name in extra_fields(rows) if name not in self._needs.unstored])
         return False
 
     def add(self, rows: Tensors) -> tuple[Tensor, Tensor, Tensor]:

@@ -32,7 +32,7 @@ from rl.nets.target import refuse_stale_targets
 from rl.state.random_streams import seed_global_streams
 from rl.system.authorship import is_shipped
 
-_NO_KEYS = ("self", "spec", "net", "critic_net")
+_NO_KEYS = ("self", "spec", "net", "critic_net", "memory_net")
 _FOR_OTHER_IMAGES = "Its critic sees other images than its actor, so give it that parameter, and pass it up."
 
 
@@ -49,7 +49,7 @@ def build_agent(
     if spec.team:
         _check_team(spec.team, kind, shared)
     spec = agents_spec(spec, config)
-    make = partial(make, **(nets := networks(config, kind, spec)))
+    make = partial(make, **(nets := networks(config, kind, spec)), **_memory_net(config, kind))
     seed_global_streams(derived_seed(seed, Role.LEARNER))
     with (
         keys_of("agent"),
@@ -156,6 +156,23 @@ def networks(config: Config, kind: Any, spec: EnvSpec) -> dict[str, NetFactory]:
         node = critic if "_target_" in critic else config["net"] | critic
         nets["critic_net"] = NetFactory(recipe(node, "critic_net"), critics, "critic_net")
     return nets
+
+
+def _memory_net(config: Config, kind: Any) -> dict[str, Any]:
+    """The agent's argument for the `memory_net` group. The default, a GRU, needs none."""
+    if not (node := config.get("memory_net")):
+        return {}
+    if "_target_" not in node:
+        raise ConfigError(
+            f"A GRU has no memory_net.{next(iter(node))}. Add memory_net=transformer, or yours."
+        )
+    if "memory_net" not in inherited_parameters(kind):
+        raise ConfigError(
+            f"{kind.__name__} takes no memory_net. Leave that out, or give the class that parameter."
+        )
+    if "size" in node:
+        raise ConfigError("memory_net.size is the agent's to give. The size is agent.memory.")
+    return {"memory_net": recipe(node, "memory_net")}
 
 
 def _images(spec: EnvSpec, has_roles: bool) -> tuple[Sequence[Image], Sequence[Image]]:

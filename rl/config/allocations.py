@@ -23,7 +23,9 @@ class Allocations(TorchFunctionMode):
         self._count = 0
         self._free = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else usable_memory()
         sizes = {
-            f"{group}.{key}": v for group in ("net", "critic_net") for key, v in config.get(group, {}).items()
+            f"{group}.{key}": v
+            for group in ("net", "critic_net", "memory_net")
+            for key, v in config.get(group, {}).items()
         }
         sizes |= {f"agent.{key}": config["agent"].get(key) for key in ("memory", "critics")}
         named = (

@@ -66,15 +66,18 @@ def refuse_large_sizes(config: dict[str, Any], resuming: bool) -> None:
 
 
 def refuse_large_round(
-    settings: Settings, spec: "EnvSpec", steps: int, on_host: bool, resuming: bool
+    settings: Settings, spec: "EnvSpec", steps: int, carry: int, on_host: bool, resuming: bool
 ) -> None:
     """Checks a rollout's memory again, now that the observations' size is known.
 
-    Each observation is held three times: in the env steps, in the rows and in the batch.
+    Each observation is held three times: in the env steps, in the rows and in the batch. Each row also
+    holds the policy's `carry`, given in bytes, which is large in a transformer.
     """
     leaves = spec.observation_fields.items()
     size = sum(math.prod(leaf.space.shape or ()) * spec.observation_dtypes[n].itemsize for n, leaf in leaves)
     row = spec.num_agents * (3 * size + _ROW) * on_host
+    carries = steps * spec.num_envs * carry * on_host
+    refuse_past_memory("A round's carries, by agent.memory, memory_net and vec.num_envs,", carries)
     _check_round(steps, spec.num_envs, row, None if resuming else settings.total_steps)
 
 

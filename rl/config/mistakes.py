@@ -12,6 +12,7 @@ from typing import Any
 from omegaconf import OmegaConf
 
 from rl.agents.off_policy import ActorCritic
+from rl.agents.recurrent import RecurrentActorCritic
 from rl.config import files
 from rl.config.agents import constructor_keys
 from rl.config.keys import key_of
@@ -21,6 +22,7 @@ from rl.core.bounds import brightest
 from rl.core.errors import ConfigError
 from rl.core.spec import EnvSpec
 from rl.nets.factory import LAYERS, refuse_mixed_rows
+from rl.nets.memory import Memory
 from rl.nets.mlp import MLP
 from rl.system.authorship import is_shipped
 
@@ -47,6 +49,7 @@ def refuse_mistakes(agent: Agent, config: Config, spec: EnvSpec, overrides: Sequ
     typed = {key_of(override) for override in overrides if not override.startswith("~")}
     if typed & {"net", "net._target_"} and "net" not in inherited_parameters(_target(config, "agent")):
         raise ConfigError("net has no effect, as the agent takes no net. Leave it out.")
+    _refuse_unused_memory_net(agent, config)
     for key, why in _idle(agent, config, spec):
         section, _, name = key.partition(".")
         if name not in config[section]:
@@ -63,11 +66,27 @@ def refuse_mistakes(agent: Agent, config: Config, spec: EnvSpec, overrides: Sequ
     _refuse_swallowed_layers(config)
 
 
+def _refuse_unused_memory_net(agent: Agent, config: Config) -> None:
+    if not config["memory_net"]:
+        return
+    kind = target if isinstance(target := _target(config, "memory_net"), type) else Memory
+    if any(isinstance(module, kind) for module in agent.modules()):
+        return
+    if not config["agent"].get("memory"):
+        raise ConfigError("memory_net has no effect with agent.memory=0. Set a size, as in agent.memory=64.")
+    raise ConfigError(
+        f"memory_net has no effect, as {type(agent).__name__} builds no {kind.__name__}. Pass its memory_net "
+        "on to the part that makes its memory."
+    )
+
+
 def _refuse_actors_features_in_critics(agent: Agent) -> None:
     """A subclass may feed the critics the actor's entries, which can even fit in size."""
     if not isinstance(agent, ActorCritic) or agent.critic_preprocessor is None:
         return
-    if agent.needs.window:  # MADDPG's losses hand whole observations to the critics.
+    if agent.needs.window and not isinstance(
+        agent, RecurrentActorCritic
+    ):  # MADDPG's losses hand whole observations to the critics.
         return
     for base in type(agent).__mro__:
         for method in ("critic_loss", "actor_loss", "build_critics", "next_actions"):
@@ -77,7 +96,7 @@ def _refuse_actors_features_in_critics(agent: Agent) -> None:
             if feeds and "encoder" in names and not knows:
                 raise ConfigError(
                     f"{base.__name__}.{method} uses policy.encoder for the critics, which see other entries "
-                    "than the actor. Use self.encoder_for_critics for their inputs."
+                    "or another memory than the actor. Use self.encoder_for_critics for their inputs."
                 )
 
 
@@ -110,7 +129,7 @@ def _idle(agent: Agent, config: Config, spec: EnvSpec) -> Iterator[tuple[str, st
     if config["buffer"].get("alpha") == 0:
         for name in ("beta", "final_beta", "epsilon"):
             yield f"buffer.{name}", "with buffer.alpha=0"
-    for section in ("agent", "buffer", "net", "critic_net"):
+    for section in ("agent", "buffer", "net", "critic_net", "memory_net"):
         if config[section]:
             target = _target(config, section)
             for name in _swallowed(target, config[section]):

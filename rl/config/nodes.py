@@ -23,14 +23,20 @@ Config = dict[str, Any]
 
 GROUPS = ("env", "vec", "agent", "buffer", "net", "logger")
 # All groups that a command can choose from, including the optional ones.
-CHOICES = (*GROUPS, "critic_net", "optimizer", "experiment", "sweep")
-OPEN_SECTIONS = ("critic_net", "optimizer")  # Their keys are a class's arguments, and need no plus.
+CHOICES = (*GROUPS, "critic_net", "memory_net", "optimizer", "experiment", "sweep")
+# Their keys are a class's arguments, and need no plus.
+OPEN_SECTIONS = ("critic_net", "memory_net", "optimizer")
 NAMED_SECTIONS = ("callbacks", "wrappers", "train_wrappers")  # Each holds named nodes, in order.
 PRESET_GROUPS = ("tuned", "tuned_vec")
 _ROLES = {"actor_keys", "critic_keys"}
+_MEMORY_KEYS = ("memory", "sequence_length", "burn_in")
+_NO_MEMORY = (
+    "This agent takes no agent.memory, which is for ppo, a2c, sac, td3, tqc, droq, dqn and most of their "
+    "variants. Give it recent observations with env.frame_stack. A subclass must pass the key up."
+)
 # The constructor arguments that the run supplies, and the config does not.
 _SUPPLIED = {"spec", "needs", "device", "seed", "inputs", "outputs", "images", "net", "critic_net"}
-_SUPPLIED |= {"goal_rules"}
+_SUPPLIED |= {"goal_rules", "memory_net"}
 _HYDRA_KEYS = ("_target_", "_partial_", "_args_", "_convert_", "_recursive_")
 
 
@@ -80,12 +86,16 @@ def inherited_parameters(target: Any) -> set[str]:
 
 
 def agent_node(config: Config) -> Config:
-    """The agent's node, without null roles, and without `share_parameters` unless its class takes that."""
+    """The agent's node, without null roles, and without optional keys that its class does not take."""
     node = {key: value for key, value in config["agent"].items() if key not in _ROLES or value is not None}
     takes = inherited_parameters(located(node.get("_target_"), "agent"))
     for role in sorted(node.keys() & _ROLES - takes):
         raise ConfigError(_no_roles(f"agent.{role}"))
-    return {key: value for key, value in node.items() if key in takes or key != "share_parameters"}
+    optional = {
+        "share_parameters",
+        *(_MEMORY_KEYS if node.get("memory") == 0 and "memory" not in takes else ()),
+    }
+    return {key: value for key, value in node.items() if key in takes or key not in optional}
 
 
 def _no_roles(key: str) -> str:
@@ -233,6 +243,8 @@ def unknown_key(key: str, config: Config) -> str:
         return f"{key} belongs to prioritized replay. Add buffer=per."
     if section == "agent" and name in _ROLES:
         return _no_roles(key)
+    if key == "agent.memory":
+        return _NO_MEMORY
     keys = [known for known, _ in walk(config) if not known.rpartition(".")[2].startswith("_")]
     if key in keys:
         return f"{key} is written as one name, with dots in it. Nest it, with a line for each of its parts."

@@ -31,6 +31,7 @@ class Needs:
     burn_in: int = 0  # Rows before each window, which only update the recurrent state.
     state: bool = False  # Whether the windows hold a team's global state.
     carry_size: int = 0  # The size of one agent's recurrent state, for the buffer's memory estimate.
+    unstored: tuple[str, ...] = ()  # Further fields of the rows that the buffer leaves out.
 
     def _replace(self, **changes: Any) -> "Needs":
         return dataclasses.replace(self, **changes)

@@ -1,7 +1,9 @@
 """Networks, and the ways in and out of them."""
 
 from rl.nets.cnn import CNN
+from rl.nets.memory import GRU, LSTM, Memory
 from rl.nets.mlp import MLP
 from rl.nets.residual import Residual
+from rl.nets.transformer import Transformer
 
-__all__ = ["CNN", "MLP", "Residual"]
+__all__ = ["CNN", "GRU", "LSTM", "MLP", "Memory", "Residual", "Transformer"]

@@ -1,9 +1,12 @@
 """Networks that only teams need."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import elu
 
+from rl.nets.memory import Memory
 from rl.nets.mlp import MLP, Net
 
 
@@ -16,6 +19,30 @@ class PerAgent(nn.Module):
 
     def forward(self, inputs: Tensor) -> Tensor:
         return torch.stack([net(own) for net, own in zip(self.members, inputs.unbind(-2), strict=True)], -2)
+
+
+class PerAgentMemory(Memory):
+    """A separate memory for each agent. The rows of a batch go through the agents in turn."""
+
+    def __init__(self, members: list[Any]) -> None:
+        super().__init__(members[0].size, members[0].carry_size, members[0].span)
+        self.members = nn.ModuleList(members)
+
+    def forward(self, inputs: Tensor, carry: Tensor) -> tuple[Tensor, Tensor]:
+        shares = zip(self.members, self._split(inputs, 0), self._split(carry, 0), strict=True)
+        return self._joined([member(*own) for member, *own in shares], 0)
+
+    def unroll(self, inputs: Tensor, carry: Tensor, starts: Tensor) -> tuple[Tensor, Tensor]:
+        parts = self._split(inputs, 1), self._split(carry, 0), self._split(starts, 1)
+        shares: Any = zip(self.members, *parts, strict=True)
+        return self._joined([member.unroll(*own) for member, *own in shares], 1)
+
+    def _split(self, field: Tensor, axis: int) -> tuple[Tensor, ...]:
+        return field.unflatten(axis, (-1, len(self.members))).unbind(axis + 1)
+
+    def _joined(self, results: list[tuple[Tensor, Tensor]], axis: int) -> tuple[Tensor, Tensor]:
+        outputs, carries = (torch.stack(parts, axis + 1) for parts in zip(*results, strict=True))
+        return outputs.flatten(axis, axis + 1), carries.flatten(axis, axis + 1)
 
 
 class Mixer(nn.Module):

@@ -19,7 +19,7 @@ from rl.state.attributes import PROBE, load_weights
 from rl.state.random_streams import global_streams_kept
 from rl.system.authorship import is_installed, is_shipped
 
-_NODES = ("agent", "net", "critic_net")
+_NODES = ("agent", "net", "critic_net", "memory_net")
 _fitted: dict[Path, Given] = {}  # What `rl.fit` was given in this process, by run folder.
 
 

@@ -24,6 +24,7 @@ _ADDED_SETTINGS: Stored = {
     "save_diff": False,
     "schedules": {},
     **{section: {} for section in ("callbacks", "wrappers", "train_wrappers", "critic_net", "optimizer")},
+    "memory_net": {},
     "log.info": [],
     "log.info_sum": [],
     "label": None,
@@ -113,7 +114,7 @@ def migrate_study(attributes: Stored) -> Stored:
 def migrate_checkpoint(saved: Stored) -> Stored:
     """Migrates whichever parts of a checkpoint were read. A resume also needs `migrate_learner`."""
     if blueprint := saved.get("blueprint"):
-        _fill(blueprint, seed=0, wrappers=[], critic_net={})
+        _fill(blueprint, seed=0, wrappers=[], critic_net={}, memory_net={})
         _fill(blueprint["spec"], read_by_dtype=True)  # Up to release 0.2, a dtype decided the scaling.
     if run := saved.get("run"):
         _fill(run, attributes={}, unsaved=[], compile={}, callbacks={}, stopped_at=None)
@@ -271,7 +272,7 @@ def _pad_moments(weights: Stored, prefix: str, optimizer: Any) -> None:
 def _is_in_shipped_networks(module: Any) -> bool:
     from torch import nn
 
-    layers = (nn.Sequential, nn.ModuleList, nn.ParameterList, nn.Conv2d, nn.ReLU, nn.GRUCell)
+    layers = (nn.Sequential, nn.ModuleList, nn.ParameterList, nn.Conv2d, nn.ReLU)
     return is_shipped(type(module).__module__) or (type(module) in layers and "forward" not in vars(module))
 
 

@@ -43,7 +43,8 @@ class Request:
         nodes = {"agent": scrubbed_config(self.config["agent"]), "net": self.config["net"]}
         nodes["seed"] = self.settings.seed  # A network may draw constants when it is built.
         nodes["wrappers"] = [node["_target_"] for node in self.config["wrappers"].values()]
-        return nodes | {"critic_net": self.config["critic_net"], "import_paths": self.record["import_paths"]}
+        nodes |= {group: self.config[group] for group in ("critic_net", "memory_net")}
+        return nodes | {"import_paths": self.record["import_paths"]}
 
     def introduce(self, logger: Logger) -> None:
         """Records this start in the run folder, and begins the logger."""

@@ -7,17 +7,17 @@ from pathlib import Path
 
 # People save files of their own in these packages, so Manyfold's files there are listed by name.
 _CONTENTS = {
-    "rl": "accel agents buffers compile config core envs evaluate export loggers nets ops report runs "
-    "state study system train training vec",
-    "rl.agents": "a2c assessment bounded_policy critic crossq discrete_sac distributional dqn droq "
-    "embedded_policy epochs epsilon_greedy maddpg off_policy on_policy ppo pqn qmix qrdqn rainbow sac "
-    "separate td3 td7 tqc update_schedule vdn",
+    "rl": "accel agents buffers compile config core envs evaluate export loggers nets ops report runs state "
+    "study system train training vec",
+    "rl.agents": "a2c actor_policy assessment bounded_policy critic crossq discrete_sac distributional dqn "
+    "droq embedded_policy epochs epsilon_greedy maddpg off_policy on_policy ppo pqn qmix qrdqn rainbow "
+    "recurrent sac separate td3 td7 tqc update_schedule vdn",
     "rl.buffers": "frames hindsight kernels memory prioritized ring sum_trees uniform",
-    "rl.envs": "atari batched bit_flipping checks classic config_wrappers dilemmas dmc foraging goals "
+    "rl.envs": "atari batched bit_flipping checks classic config_wrappers cue dilemmas dmc foraging goals "
     "gridworld gym highway jax lbf minatar minigrid mpe point_maze robots smarts smarts_process spread "
     "team_wrappers teams two_step unbatched vizdoom wrapper_stack wrappers",
-    "rl.nets": "actions cnn embeddings factory layers mixing mlp modes normalizers "
-    "preprocessor recurrent residual target teams",
+    "rl.nets": "actions cnn embeddings factory history layers memory mixing mlp modes normalizers "
+    "preprocessor recurrent residual target teams transformer",
     "rl.ops": "distributional distributions losses returns schedules teams windows",
 }
 SHIPPED = {package: frozenset(names.split()) for package, names in _CONTENTS.items()}

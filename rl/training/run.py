@@ -129,7 +129,10 @@ class Run:
         steps = agent.needs.rollout_steps
         if settings.team_reward and spec.team is None:
             raise ConfigError("team_reward shares a team's rewards, and the env has one agent. Leave it out.")
-        refuse_large_round(settings, spec, steps, self._device.type == "cpu", resuming=saved is not None)
+        carry = sum(field.nbytes for field in agent.policy.initial_carry((1, spec.num_agents)).values())
+        refuse_large_round(
+            settings, spec, steps, carry, self._device.type == "cpu", resuming=saved is not None
+        )
         if ranks.count() > 1:  # All ranks start from the same weights, and then draw different numbers.
             for parameter in agent.parameters():
                 parameter.data.copy_(distributed.broadcast(parameter.data))

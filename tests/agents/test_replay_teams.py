@@ -302,7 +302,7 @@ def test_a_class_must_take_every_key_of_the_shipped_file():
             super().__init__(spec, net)
 
     overrides = merged(*QUICK, *SMALL["dqn"], "total_steps=9")
-    with pytest.raises(ConfigError, match=r"agent\.memory"):
+    with pytest.raises(ConfigError, match=r"agent\.agent_id"):
         rl.fit(*overrides, agent=Old)
 
 

@@ -15,7 +15,7 @@ from rl.compile.accelerator import Accelerator
 from rl.core.errors import ConfigError
 from rl.core.roles import with_agents_roles
 from rl.core.spec import EnvSpec
-from rl.nets import MLP
+from rl.nets import MLP, Transformer
 from rl.nets.preprocessor import Preprocessor
 from tests.agents.test_replay_teams import TEAMS as REPLAY_TEAMS
 from tests.agents.test_teams_and_memory import separately
@@ -25,11 +25,17 @@ from tests.role_probes import OBSERVATIONS, SecretiveTeam, secretive
 from tests.rollouts import AGENTS, RECENT, RECURRENT, TEAMS, Trial
 
 _CHOOSING = partial(secretive, actions="discrete")
+_ATTENTION = partial(Transformer, window=2)
 CASES = {
     **{name: (AGENTS[name], secretive) for name in ("ppo", "a2c", "sac", "td3", "ddpg")},
     **{name: (RECENT[name], secretive) for name in ("crossq", "tqc", "droq", "td7")},
     "discrete_sac": (RECENT["discrete_sac"], _CHOOSING),
     "ppo-gru": (RECURRENT, _CHOOSING),
+    "sac-gru": (partial(AGENTS["sac"], memory=4, sequence_length=2), secretive),
+    "td3-transformer": (
+        partial(AGENTS["td3"], memory=4, sequence_length=2, memory_net=_ATTENTION),
+        secretive,
+    ),
     **{name: (make, SecretiveTeam) for name, make in TEAMS.items()},
     "mappo-apart": (separately(TEAMS["mappo"]), SecretiveTeam),
     "maddpg": (REPLAY_TEAMS["maddpg"], SecretiveTeam),

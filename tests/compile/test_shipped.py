@@ -4,11 +4,26 @@ import pytest
 
 from rl.compile.accelerator import Accelerator
 from tests.commands import ROOT, SMALL, slow, train
+from tests.training.test_memory import remembering
 
 EXAMPLES = f"--config-dir={ROOT / 'examples'}"
 BATCHED = "vec=gpu", "device=cpu"
 CASES = SMALL | {
     "ppo with memory": (*SMALL["ppo"], "agent.memory=4", "agent.sequence_length=4"),
+    **{
+        f"{agent} with {net}": remembering(agent, net)
+        for agent, nets in {
+            "ppo": "lstm transformer own",
+            "sac": "gru transformer",
+            "td3": "lstm",
+            "a2c": "gru",
+            "dqn": "lstm transformer",
+        }.items()
+        for net in nets.split()
+    },
+    "discrete sac with memory": (*remembering("sac", "own"), "env=cartpole"),
+    "batched ppo with transformer": (*remembering("ppo", "transformer"), *BATCHED),
+    "qmix with a memory each": (*remembering("qmix", "lstm"), "agent.share_parameters=false"),
     "ppo in bfloat16": (*SMALL["ppo"], "precision=bf16"),
     "batched ppo": (*SMALL["ppo"], *BATCHED),
     "batched dqn": (*SMALL["dqn"], *BATCHED, "agent.n_step=3"),

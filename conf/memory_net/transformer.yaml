@@ -1,0 +1,4 @@
+_target_: rl.nets.Transformer
+window: 64  # The earlier steps that each layer attends to.
+layers: 1
+heads: 4

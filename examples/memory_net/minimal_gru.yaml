@@ -1,0 +1,2 @@
+_target_: minimal_gru.MinimalGRU
+units: 64
