@@ -1,0 +1,24 @@
+# @package _global_
+# The initial state decides most of a return, so evaluation takes 100 episodes.
+preset: pendulum_no_velocity/sac
+total_steps: 99_000
+net:
+  hidden: [64, 64]
+vec:
+  num_envs: 8
+agent:
+  memory: 32
+  sequence_length: 8
+  batch_size: 32
+  rollout_steps: 8
+  replay_ratio: 0.125
+  gamma: 0.98
+  tau: 0.02
+  learning_rate: 2e-3
+  learning_rate_schedule: linear
+  temperature: 0.3
+buffer:
+  capacity: 100_000
+eval:
+  episodes: 100
+  num_envs: 50
