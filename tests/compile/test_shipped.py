@@ -4,7 +4,7 @@ import pytest
 
 from rl.compile.accelerator import Accelerator
 from tests.commands import ROOT, SMALL, slow, train
-from tests.training.test_memory import remembering
+from tests.training.test_memory_nets import remembering
 
 EXAMPLES = f"--config-dir={ROOT / 'examples'}"
 BATCHED = "vec=gpu", "device=cpu"
