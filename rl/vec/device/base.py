@@ -61,7 +61,9 @@ class DeviceEnvs:
         self._last_keys = (*self.spec.log_info, *last_keys(self.outcome_keys))
         self._summed_keys = summed_keys(self.outcome_keys)
         shape = self.spec.num_envs, self.spec.num_agents
-        fresh = torch.full(shape, 0.0 if saved is None else torch.nan, dtype=torch.float64)
+        fresh = torch.full(
+            shape, 0.0 if saved is None else torch.nan, dtype=torch.float64, device=self._device
+        )
         names = (name for key in self._summed_keys for name in sum_names(key))
         self._sums = {name: (saved or {}).get(name, fresh).to(self._device, copy=True) for name in names}
 
