@@ -1,10 +1,12 @@
-"""Manyfold's sweepers. Hydra accepts plugins only from this package.
+"""Manyfold's sweepers and its launcher. Hydra accepts plugins only from this package.
 
-Hydra imports this module at every start, so the sweepers import their code only when a sweep runs.
+Hydra imports this module at every start, so they import their code only when a sweep runs.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
+from hydra.plugins.launcher import Launcher
 from hydra.plugins.sweeper import Sweeper
 
 
@@ -44,3 +46,18 @@ class Search(_Sweeper):
         from rl.study.search import Settings, run_search
 
         run_search(*self._opened(arguments), Settings(**self._options))
+
+
+class Batched(Launcher):
+    """Jobs train together, in this process."""
+
+    def __init__(self, size: Any = None) -> None:
+        self._size = size
+
+    def setup(self, *, hydra_context: Any, task_function: Any, config: Any) -> None:
+        from rl.study.batched import BatchedLauncher
+
+        self._launcher = BatchedLauncher(hydra_context, task_function, config, self._size)
+
+    def launch(self, job_overrides: Sequence[Sequence[str]], initial_job_idx: int) -> Sequence[Any]:
+        return self._launcher.launch(job_overrides)

@@ -10,6 +10,7 @@ from torch import Tensor
 from rl.core.agent import Needs
 from rl.core.errors import ArgumentError
 from rl.core.spec import EnvSpec
+from rl.system.batch import claim
 from rl.system.resources import usable_memory
 
 log = logging.getLogger(__name__)
@@ -38,6 +39,12 @@ def slot_bytes(spec: EnvSpec, needs: Needs) -> int:
 
 def home(size: int, capacity: int, learner: torch.device, storage: str) -> torch.device:
     """The learner's device if the ring fits there, and otherwise the host."""
+    device = _with_room(size, capacity, learner, storage)
+    claim(size, device.type)
+    return device
+
+
+def _with_room(size: int, capacity: int, learner: torch.device, storage: str) -> torch.device:
     needs = f"capacity is {capacity:,}, which takes {size / 2**30:,.1f} GiB"
     if learner.type == "cuda" and storage != "host":
         free = torch.cuda.mem_get_info(learner)[0]

@@ -23,6 +23,7 @@ from torch import Tensor
 
 from rl.compile.arguments import flatten
 from rl.compile.tracing import BRANCH, Backend, Untraceable, tracing
+from rl.system.batch import current_member
 
 if TYPE_CHECKING:
     from rl.compile.graph import Graph
@@ -178,7 +179,8 @@ class Step:
             log.debug("%s is not compiled as a whole, because %s.", self._name, reason)
             reason = f"as a whole: {reason}"
         elif not any(other["eager"] == reason for other in others):
-            log.warning("%s runs as written, without compile, because %s.", self._name, reason)
+            how = ", member by member" if current_member.get() else ""
+            log.warning("%s runs as written%s, without compile, because %s.", self._name, how, reason)
         self._history["eager"] = self._history["eager"] or reason
         self._drop_graphs()
 

@@ -12,6 +12,7 @@ from rl.core.errors import ConfigError
 from rl.core.settings import Settings
 from rl.core.spec import EnvSpec
 from rl.system import ranks
+from rl.system.batch import current_member
 
 log = logging.getLogger(__name__)
 
@@ -49,6 +50,8 @@ def chosen_accelerator(
     compiles = mode == "true"
     if mode == "auto" and saved is not None:
         compiles = saved["blueprint"]["numerics"]["compiled"]
+    elif mode == "auto" and current_member.get():  # A batch pays for one build, whatever its size.
+        compiles = not on_gpu
     elif mode == "auto" and not on_gpu:  # On a GPU, capture alone gains most, and takes a second.
         per_step = needs.updates_per_step * _SAVED_PER_UPDATE + _SAVED_PER_ACTING_STEP / spec.num_envs
         compiles = settings.total_steps * per_step > _COMPILE_COST
@@ -66,4 +69,6 @@ def numerics(accelerator: Accelerator) -> dict[str, Any]:
             "blas": blas.chosen().name,
             "the C++ compiler": cache.toolchain(),
         }
+    if accelerator.capture and current_member.get():
+        found["the launcher"] = "batched"
     return found

@@ -9,6 +9,8 @@ from torch import Tensor
 
 from rl.compile import cuda, torch_internals
 from rl.compile.arguments import rebuilt
+from rl.compile.batched_graphs import Seat, launched, seat_for
+from rl.compile.batched_programs import on_any_core
 from rl.compile.cpp.program import Program
 from rl.compile.cpp.transfer import Transfer
 from rl.compile.recorder import Recorder, is_draw
@@ -17,6 +19,7 @@ from rl.compile.tracing import Backend, Untraceable, cause_of
 from rl.compile.variables import Variable, reader
 from rl.core.errors import TrainingError
 from rl.state.random_streams import global_streams_kept
+from rl.system.batch import current_member
 
 
 class Graph:
@@ -62,7 +65,13 @@ class Graph:
         trace, backend = recorder.trace, self._backend
         self._program: Program | None = None
         self.generators = trace.generators()
+        self.seat: Seat | None = None  # In a batch on a GPU.
+        self.launch: Callable[[], list[Tensor]]
+        member = current_member.get()
         if backend.capture and cuda.holds(trace.devices):
+            if member and member.batch.size > 1 and (seat := seat_for(member, self._name, trace, iterations)):
+                self.seat, self.launch = seat, lambda: launched([seat])[0]
+                return
             try:
                 run: Callable[[], list[Tensor]] = cuda.runner(trace, backend.compiles)
                 recorder.undo()
@@ -71,6 +80,7 @@ class Graph:
                 recorder.undo()
         elif backend.compiles and not backend.capture and all(d.type == "cpu" for d in trace.devices):
             run = self._program = Program(trace, iterations)
+            run = on_any_core(member, self._program) if member else run
             iterations = 1  # The program does the repeating.
         else:
             raise Untraceable("it uses tensors that are not on the run's device")
@@ -154,6 +164,10 @@ class Graph:
 
 def captured_together(graphs: Sequence[Graph], backend: Backend) -> Callable[[], list[list[Tensor]]]:
     """One CUDA graph that runs these graphs in order."""
+    if seats := [graph.seat for graph in graphs if graph.seat]:
+        if len(seats) < len(graphs):
+            return lambda: [copies(graph.launch()) for graph in graphs]
+        return lambda: launched(seats)
     generators = [generator for graph in graphs for generator in graph.generators]
     return cuda.captured(lambda: [copies(graph.run()) for graph in graphs], generators, backend.cuda_graphs)
 

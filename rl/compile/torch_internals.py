@@ -100,14 +100,18 @@ def settings() -> tuple[list[Any], list[Any]]:
         (torch.is_inference_mode_enabled, None, "inference mode"),
         (torch.is_anomaly_enabled, torch.set_anomaly_enabled, "anomaly detection"),
     ], [
-        (lambda: tuple(torch.overrides._get_current_function_mode_stack()), _set_function_modes, "the modes"),
+        (function_modes, set_function_modes, "the modes"),
         (_C._get_mkldnn_enabled, _C._set_mkldnn_enabled, "oneDNN"),
         (_C._get_cudnn_enabled, _C._set_cudnn_enabled, "cuDNN"),
         *((getattr(cuda, f"{n}_sdp_enabled"), getattr(cuda, f"enable_{n}_sdp"), n) for n in attention),
     ]
 
 
-def _set_function_modes(modes: tuple[Any, ...]) -> None:
+def function_modes() -> tuple[Any, ...]:
+    return tuple(torch.overrides._get_current_function_mode_stack())
+
+
+def set_function_modes(modes: tuple[Any, ...]) -> None:
     while _C._len_torch_function_stack():
         _C._pop_torch_function_stack()
     for mode in modes:

@@ -1,4 +1,4 @@
-"""Refusing networks that are too large, also a user's, before their memory is allocated."""
+"""The memory of networks: refusing those that are too large before it is allocated, and an estimate of it."""
 
 import math
 from typing import Any
@@ -8,7 +8,9 @@ from torch.overrides import TorchFunctionMode
 
 from rl.config.limits import MOST_PARAMETERS, refuse_past_memory
 from rl.config.nodes import Config
+from rl.core.agent import Agent
 from rl.core.errors import ConfigError
+from rl.core.spec import EnvSpec
 from rl.system.resources import usable_memory
 
 _FACTORIES = (torch.empty, torch.zeros, torch.ones, torch.rand, torch.randn, torch.full)
@@ -45,3 +47,16 @@ class Allocations(TorchFunctionMode):
             if self._count * _BYTES > self._free:
                 refuse_past_memory(f"Training networks with {self._keys}", self._count * _BYTES, self._free)
         return function(*args, **(kwargs or {}))
+
+
+def training_bytes(agent: Agent, spec: EnvSpec) -> int:
+    """A generous estimate of what a round and an update will add to a run that has been built."""
+    needs, parameters = agent.needs, list(agent.parameters())
+    rows = (needs.rollout_steps + 1) * spec.num_envs
+    samples = rows if needs.on_policy else needs.batch_size * max(needs.burn_in + needs.window, 1)
+    inputs = sum(math.prod(leaf.space.shape or ()) for leaf in spec.observation_fields.values())
+    widths = sum(
+        p.numel() // p.shape[-1] if p.ndim < 4 else inputs for p in parameters if p.ndim > 1 and len(p)
+    )
+    floats = spec.num_agents * (3 * rows * (inputs + needs.carry_size + 16) + 2 * samples * (inputs + widths))
+    return 4 * floats + _BYTES * sum(parameter.numel() for parameter in parameters)

@@ -18,7 +18,8 @@ from typing import Any
 
 from rl.core import checks
 from rl.loggers import Logger, video_path
-from rl.loggers.wandb_client import Client, ClientError, Part
+from rl.loggers.wandb_client import Client, ClientError, Part, Processes, UnreachableError
+from rl.system.batch import current_member
 from rl.system.files import write_text
 
 log = logging.getLogger(__name__)
@@ -103,7 +104,11 @@ class _Uploader:
 
     def __init__(self, timeout: float) -> None:
         self._timeout = timeout
-        self._client = Client()  # Started now, so that wandb is imported while the run is built.
+        self._member = member = current_member.get()
+        self._processes, self._clients = member.batch.shared(Processes) if member else Processes(), 1
+        self._client = Client(
+            self._processes, 1
+        )  # Started now, so that wandb is imported while the run is built.
         self._inbox: queue.SimpleQueue[str | None] = queue.SimpleQueue()
         self._rows: list[str] = []  # As JSON, which is smaller than a dict and cannot change.
         self._has_all = False
@@ -139,14 +144,16 @@ class _Uploader:
             if self._abandoned or now - self._answered > self._timeout + _CLIENT_SECONDS:
                 self._answered = now
                 self._client.kill()
-            self._thread.join(0.1)
+            self._thread.join(0.1 / (len(self._member.batch.members) if self._member else 1))
+            if self._member:  # The others train, or finish their uploads, meanwhile.
+                self._member.end_turn()
 
     def _run(self) -> None:
         try:
             part = self._deliver()
             if part and part.url and self._has_offline_parts():
                 # Syncing those parts would restore their old summary and config, so add a newer part.
-                self._replace_client()
+                self._replace_client(offline=True)
                 self._call("start", self._options | {"mode": "offline"}, self._timeout, os.getpid())
                 self._call("finish", self._summary)
                 log.info("W&B lacks an earlier part of this run. To upload it: %s", self._sync())
@@ -188,9 +195,9 @@ class _Uploader:
             except (ClientError, TimeoutError) as error:
                 if offline:
                     raise
-                offline = attempt == 2 or isinstance(error, TimeoutError)
-                reason = f"the upload failed ({error})"
-                self._replace_client()
+                offline = attempt == 2 or isinstance(error, (TimeoutError, UnreachableError))
+                reason = str(error) if isinstance(error, UnreachableError) else f"the upload failed ({error})"
+                self._replace_client(offline)
         return part
 
     def _every_row(self) -> Iterator[str]:
@@ -216,11 +223,12 @@ class _Uploader:
         finally:
             self._answered = time.monotonic()
 
-    def _replace_client(self) -> None:
+    def _replace_client(self, offline: bool) -> None:
         self._client.close()
         if self._abandoned:
             raise TimeoutError("the run was interrupted, and could wait no longer")
-        self._client = Client()
+        self._clients += 1
+        self._client = Client(self._processes, (self._clients, offline))
 
     def _announce(self, part: Part, reason: str) -> None:
         if part.url:

@@ -1,9 +1,12 @@
-"""W&B's client, in a separate process. Each such process writes one part of a W&B run."""
+"""W&B's client, in a separate process. Each client writes one part of a W&B run."""
 
 import contextlib
 import gc
+import itertools
 import os
+import queue
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,6 +16,7 @@ from rl.system.channel import Channel
 from rl.system.process import Child
 
 _EXIT_CODES = {"finished": 0, "failed": 1, "interrupted": 255}  # W&B itself reports 255 after Ctrl-C.
+_DYING_SECONDS = 5.0
 
 
 class Part(NamedTuple):
@@ -25,28 +29,41 @@ class ClientError(Exception):
     """The client has failed and must be replaced. A client that hangs raises `TimeoutError` instead."""
 
 
-class Client:
-    """Calls the methods of a `_Session` in a child process. `kill` ends a call that hangs."""
+class UnreachableError(ClientError):
+    """The run could not begin online. The message completes "W&B is offline, as ..."."""
+
+
+class _Process:
+    """The child, and a thread that hands each of its answers to the client that waits for it."""
 
     def __init__(self) -> None:
         self._child = Child("wandb", _serve)
         self._process = psutil.Process(self._child.pid)
+        self.inboxes: dict[int, queue.SimpleQueue[Any]] = {}
+        self.failure: Exception | None = None
         self._killed = False
+        self._reader = threading.Thread(target=self._read, name="wandb-answers", daemon=True)
+        self._reader.start()
 
-    def call(self, method: str, *arguments: Any) -> Any:
+    def _read(self) -> None:
         try:
-            self._child.channel.send((method, arguments))
-            answer = self._child.channel.receive()
+            while True:
+                client, answer = self._child.channel.receive()
+                self.inboxes[client].put(answer)
         except (EOFError, OSError):
-            if self._killed:
-                raise TimeoutError("its process hung") from None
-            raise ClientError(f"its process {self._child.cause_of_death()}") from None
-        if isinstance(answer, Exception):
+            cause = None if self._killed else ClientError(f"its process {self._child.cause_of_death()}")
+            self.failure = cause or TimeoutError("its process hung")
+        for inbox in list(self.inboxes.values()):
+            inbox.put(self.failure)
+
+    def call(self, client: int, method: str, arguments: tuple[Any, ...]) -> Any:
+        self._child.channel.send((client, method, arguments))
+        if isinstance(answer := self.failure or self.inboxes[client].get(), Exception):
             raise answer
         return answer
 
     def kill(self) -> None:
-        """Safe from any thread. W&B's core leaves the process group, so each child is killed by pid."""
+        """W&B's core leaves the process group, so each child is killed by pid."""
         self._killed = True
         with contextlib.suppress(psutil.NoSuchProcess):
             for process in (*self._process.children(recursive=True), self._process):
@@ -55,32 +72,88 @@ class Client:
 
     def close(self) -> None:
         self.kill()
+        self._reader.join(_DYING_SECONDS)
         self._child.end()
+
+
+class Processes:
+    """One process serves all runs of a batch. A run that has failed in it goes on in a second, and so on."""
+
+    def __init__(self) -> None:
+        self._live: dict[Any, _Process] = {}
+        self._lock, self._numbers = threading.Lock(), itertools.count()
+
+    def join(self, key: Any) -> tuple[_Process, int]:
+        with self._lock:
+            if key not in self._live or self._live[key].failure:
+                self._live[key] = _Process()
+            process, number = self._live[key], next(self._numbers)
+            process.inboxes[number] = queue.SimpleQueue()
+        return process, number
+
+    def leave(self, process: _Process, number: int) -> None:
+        with self._lock:
+            if process.inboxes.pop(number, None) is None or process.inboxes:
+                return
+            self._live = {key: each for key, each in self._live.items() if each is not process}
+        process.close()
+
+
+class Client:
+    """Calls the methods of a `_Session` in a child process, which serves all clients with the same `key`."""
+
+    def __init__(self, processes: Processes, key: Any) -> None:
+        self._processes = processes
+        self._process, self._number = processes.join(key)
+
+    def call(self, method: str, *arguments: Any) -> Any:
+        return self._process.call(self._number, method, arguments)
+
+    def kill(self) -> None:
+        """Ends a call that hangs, and with it those of the process's other clients. Safe from any thread."""
+        self._process.kill()
+
+    def close(self) -> None:
+        self._processes.leave(self._process, self._number)
 
 
 def _serve(channel: Channel) -> None:
     import wandb  # noqa: F401  Imported now, while the learner builds the run.
 
     gc.freeze()
-    session = _Session()
-    while True:
-        method, arguments = channel.receive()
+    core, sending = _Core(), threading.Lock()
+    sessions: dict[int, tuple[_Session, ThreadPoolExecutor]] = {}
+
+    def answer(client: int, session: _Session, method: str, arguments: tuple[Any, ...]) -> None:
         try:
-            answer = getattr(session, method)(*arguments)
+            result = getattr(session, method)(*arguments)
         except Exception as error:
-            kind = TimeoutError if isinstance(error, TimeoutError) else ClientError
-            answer = kind(_first_line(error))
-        channel.send(answer)
+            core.open.discard(session)
+            kind = next((k for k in (TimeoutError, UnreachableError) if isinstance(error, k)), ClientError)
+            result = kind(_first_line(error))
+        with sending:
+            channel.send((client, result))
+
+    while True:
+        client, *call = channel.receive()
+        if client not in sessions:  # Each has a thread, so that one slow upload delays no other.
+            sessions[client] = _Session(core), ThreadPoolExecutor(1)
+        sessions[client][1].submit(answer, client, sessions[client][0], *call)
 
 
 def _first_line(error: Exception) -> str:
     return str(error).partition("\n")[0] or type(error).__name__
 
 
-class _Output:
-    """Receives W&B's terminal output, the only place where W&B reports that the server refused rows."""
+class _Core:
+    """What the sessions share. It receives W&B's terminal output, the only place where W&B reports that the
+    server refused rows. That does not say whose, so all sessions then send theirs again.
+    """
 
-    gave_up = False
+    def __init__(self) -> None:
+        self.gave_up = False
+        self.open: set[_Session] = set()
+        self.lock = threading.Lock()  # Held while W&B's core process starts or ends.
 
     def info(self, message: str) -> None:
         self.gave_up |= "Fatal error while uploading" in message
@@ -89,8 +162,8 @@ class _Output:
 
 
 class _Session:
-    def __init__(self) -> None:
-        self._stopped = threading.Event()
+    def __init__(self, core: _Core) -> None:
+        self._core, self._stopped = core, threading.Event()
 
     def start(self, options: dict[str, Any], timeout: float, learner: int) -> Part | None:
         """Returns None if W&B is disabled. `learner` is the pid of the process that trains."""
@@ -99,18 +172,20 @@ class _Session:
         if os.environ.get("WANDB_RUN_ID") != options["id"]:  # Under a sweep's agent W&B would ignore our id.
             os.environ.pop("WANDB_SWEEP_ID", None)
         given = {"mode": options.pop("mode")} if "mode" in options else {}
-        chosen = wandb.setup(wandb.Settings(silent=True, **given)).settings
-        mode, reason = chosen.mode, ""
-        if mode == "disabled":
-            return None
-        self._output = _Output()
-        wandb.termsetup(chosen, self._output)
+        with self._core.lock:
+            chosen = wandb.setup(wandb.Settings(silent=True, **given)).settings
+            mode, reason = chosen.mode, ""
+            if mode == "disabled":
+                return None
+            wandb.termsetup(chosen, self._core)
+            self._core.open.add(self)
         # W&B's metadata would describe this process, not the learner. provenance.json has the learner's.
         settings: dict[str, Any] = {
             "silent": True,
             "console": "off",
             "disable_git": True,
             "x_disable_meta": True,
+            "reinit": "create_new",
         }
         settings |= {"x_stats_pid": learner, "x_stats_track_process_tree": True, "stop_fn": self._stopped.set}
         options["resume"] = "allow"  # Offline too: `wandb sync` needs this option to join the parts.
@@ -120,9 +195,9 @@ class _Session:
                 # This process has no terminal, so W&B cannot ask for a key.
                 return self._begun(wandb.init(**options, settings=settings | limits))
             except wandb.Error as error:
-                has_no_key = "No API key" in str(error)
-                reason = "it has no API key" if has_no_key else f"it could not connect ({_first_line(error)})"
-                wandb.teardown()
+                if "No API key" not in str(error):  # W&B's core would go on trying, under this run's id.
+                    raise UnreachableError(f"it could not connect ({_first_line(error)})") from None
+                reason = "it has no API key"
         return self._begun(wandb.init(**options, mode="offline", settings=settings))._replace(reason=reason)
 
     def _begun(self, run: Any) -> Part:
@@ -152,6 +227,9 @@ class _Session:
 
         self._run.summary.update(summary)
         self._run.finish(exit_code=_EXIT_CODES[summary["status"]])
-        wandb.teardown()
-        if self._output.gave_up:
+        with self._core.lock:
+            self._core.open.discard(self)
+            if not self._core.open:
+                wandb.teardown()
+        if self._core.gave_up:
             raise ClientError("the server refused some of it")

@@ -31,6 +31,7 @@ class _Part(NamedTuple):
     name: str  # Describes the variable or class attribute that leads to the part. May be empty.
     read: Callable[[], Any]  # Gives a list of references, an array, or a random generator's state.
     write: Callable[[Any], Any]
+    is_tensor: bool = False
 
 
 class Rollback:
@@ -50,7 +51,15 @@ class Rollback:
             if not isinstance(value, _SCALARS) and id(value) not in seen:
                 seen[id(value)] = value
                 waiting.extend(self._enter(name, value))
+        self.record()
+
+    def record(self) -> None:
+        """Takes the present state of the parts that were found at first."""
         self._contents = [part.read() for part in self._parts]
+
+    def tensors(self) -> list[str]:
+        """The variables and class attributes that lead to a tensor."""
+        return [part.name for part in self._parts if part.is_tensor]
 
     def restore(self) -> None:
         """Swaps the recorded state with the present one, so a second call undoes the first."""
@@ -160,7 +169,7 @@ def _tensor(name: str, data: Any, torch: Any) -> _Part:
         with torch.inference_mode():  # A tensor that was made in this mode can be written only in it.
             data.copy_(torch.from_numpy(values))
 
-    return _Part(name, lambda: as_numpy(data).copy(), write)
+    return _Part(name, lambda: as_numpy(data).copy(), write, is_tensor=True)
 
 
 def _same(one: Any, other: Any) -> bool:

@@ -94,19 +94,21 @@ def run_search(sweep: Sweep, overrides: list[Any], settings: Settings) -> None:
     def job(trial: Any, seed: int) -> list[str]:
         return [*fixed, *(f"{key}={value}" for key, value in trial.params.items()), f"seed={seed}"]
 
+    # A batch trains all seeds at once, which leaves nothing to prune.
+    stages = [settings.seeds] if sweep.is_batched else [[seed] for seed in settings.seeds]
+    settings.prune = settings.prune and not sweep.is_batched
     with sweep.opened():
         study = _study(sweep, space, fixed, settings)
         while trials := _next_trials(study, space, settings):
             scores: dict[int, list[float]] = {trial.number: [] for trial in trials}
-            for seed in settings.seeds:
-                names = [f"trials/{trial.number}/seed{seed}" for trial in trials]
-                outcomes = sweep.run([job(trial, seed) for trial in trials], names) if trials else []
-                outcomes = [_scored(outcome, settings.metric) for outcome in outcomes]
-                trials = [
-                    t
-                    for t, o in zip(trials, outcomes, strict=True)
-                    if _goes_on(t, o, scores[t.number], settings)
-                ]
+            for seeds in stages:
+                runs = [(trial, seed) for seed in seeds for trial in trials]
+                names = [f"trials/{trial.number}/seed{seed}" for trial, seed in runs]
+                outcomes = sweep.run([job(*run) for run in runs], names) if runs else []
+                for (trial, _), outcome in zip(runs, outcomes, strict=True):
+                    scored = _scored(outcome, settings.metric)
+                    if trial in trials and not _goes_on(trial, scored, scores[trial.number], settings):
+                        trials.remove(trial)
         if not study.get_trials(states=[TrialState.COMPLETE]):
             raise TrainingError(
                 f"No trial finished. The last one failed so: {study.trials[-1].user_attrs['error']}"

@@ -59,6 +59,7 @@ class Sweep:
         )
         self._stop, self._signalled = StopFile(self.path), False
         self._warn_once = functools.cache(log.warning)
+        self.is_batched = type(self._launcher).__name__ == "Batched"
         if type(self._launcher).__name__ == "JoblibLauncher":
             self._launcher.joblib |= {"initializer": become_worker, "initargs": (os.getpid(),)}
 
@@ -171,7 +172,7 @@ class Sweep:
             if not (results := _all_slurm_results(error)):
                 raise
         for name, result in zip(jobs, results, strict=True):
-            self._ends[name] = _returned(result)
+            self._ends[name] = returned(result)
         return {}
 
     def _after_a_death(self, jobs: dict[str, list[str]]) -> dict[str, list[str]]:
@@ -211,11 +212,11 @@ def _holds_a_credential(override: str) -> bool:
     return scrubbed_text(override) != override and "oc.env" not in override
 
 
-def _returned(result: Any) -> Any:
-    """A job's summary, or why it failed."""
+def returned(result: Any) -> Any:
+    """A job's summary, or why it failed. `result` is Hydra's `JobReturn`, or already one of those."""
     try:
         with contextlib.redirect_stderr(io.StringIO()):  # Hydra would print the overrides, credentials too.
-            return result if isinstance(result, BaseException) else result.return_value
+            return result if isinstance(result, (BaseException, dict)) else result.return_value
     except (Exception, SystemExit) as error:
         return error
 

@@ -6,10 +6,15 @@ import sys
 from typing import Any
 
 from rl.system import ranks
+from rl.system.batch import current_member
 
 
 class _Handler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
+        if member := current_member.get():  # A batch says each thing once.
+            if (text := record.getMessage()) in (said := member.batch.shared(set)):
+                return
+            said.add(text)
         prefix = "Warning: " if record.levelno >= logging.WARNING else ""
         clear = "\r\x1b[K" if sys.stderr.isatty() else ""  # A progress bar may be on this line.
         print(f"{clear}{prefix}{record.getMessage()}", file=sys.stderr, flush=True)

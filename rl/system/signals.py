@@ -38,7 +38,7 @@ class StopRequest:
         self.signal: int | None = None
         self._exits, self._requeue = in_own_process, False
         self._before: dict[int, Any] = {}
-        self._watched: tuple[Callable[[], int], float | None] | None = None
+        self.watched: tuple[Callable[[], int], float | None] | None = None
         self._struck: object = None  # The watch for which the watchdog has just sent SIGTERM.
         self._closed = threading.Event()
         if threading.current_thread() is threading.main_thread():
@@ -52,7 +52,7 @@ class StopRequest:
     def _handle(self, number: int, frame: object) -> None:
         if self._struck is not None and number == signal.SIGTERM:
             struck, self._struck = self._struck, None
-            if struck is self._watched:
+            if struck is self.watched:
                 raise Stalled
             return
         self._requeue |= number == getattr(signal, "SIGUSR2", None) and callable(self._before[number])
@@ -68,7 +68,7 @@ class StopRequest:
 
     def watching(self, heartbeat: Callable[[], int] = int, timeout: float | None = None) -> Self:
         """Its block raises `Stalled` after no heartbeat for `timeout`, or `GRACE_SECONDS` after a signal."""
-        self._watched = heartbeat, timeout
+        self.watched = heartbeat, timeout
         return self
 
     def __enter__(self) -> None:
@@ -78,12 +78,12 @@ class StopRequest:
         self.unwatch()
 
     def unwatch(self) -> None:
-        self._watched = None
+        self.watched = None
 
     def _watch(self) -> None:
         last, since = None, 0.0
         while not self._closed.wait(0.25):
-            if (watched := self._watched) is None:
+            if (watched := self.watched) is None:
                 continue
             beats, now = watched[0](), time.monotonic()
             if (mark := (id(watched), beats, self.signal)) != last:
@@ -107,6 +107,29 @@ class StopRequest:
             self._watchdog.join()
         for number, handler in self._before.items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+
+class MemberStop(StopRequest):
+    """A member shares its batch's handlers and watchdog. A `signal` that it sets itself stops it alone."""
+
+    def __init__(self, shared: StopRequest) -> None:
+        self._shared = shared
+        self._own: int | None = None
+
+    @property
+    def signal(self) -> int | None:
+        return self._own or self._shared.signal
+
+    @signal.setter
+    def signal(self, number: int | None) -> None:
+        self._own = number
+
+    def watching(self, heartbeat: Callable[[], int] = int, timeout: float | None = None) -> Self:
+        self._shared.watching(heartbeat, timeout)
+        return self
+
+    def unwatch(self) -> None:
+        self._shared.unwatch()
 
 
 def patience(timeout: float | None, beats: int) -> float | None:

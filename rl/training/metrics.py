@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from rl.compile.accelerator import Accelerator, as_block
+from rl.compile.batched_reads import read
 from rl.core.envs import Reports
 from rl.core.errors import ConfigError
 from rl.core.outcomes import RATES, SUCCESS_RATE, UNSHAPED_RETURN, Totals
@@ -143,12 +144,12 @@ class MetricTracker:
         ]
         (names, metrics), self._unread = self._unread or ([], parts[0][:0]), None
         parts = [torch.stack(floats).sum().view(1), metrics.to(parts[0]), *parts]
-        numbers = iter(torch.cat(parts).tolist())
-        (finite,), values, *read = (list(itertools.islice(numbers, len(part))) for part in parts)
+        numbers = iter(read(torch.cat(parts), self._defer_sync))
+        (finite,), values, *others = (list(itertools.islice(numbers, len(part))) for part in parts)
         self._take(names, values)
         if collected.check is not None and not math.isfinite(finite):
             collected.check()
-        return read
+        return others
 
     def _add_logged(self, numbers: Iterable[tuple[str, float]]) -> None:
         taken = {*self._episode_names, "episodes", "env_restarts", *self._outcome_names}
@@ -199,7 +200,7 @@ class MetricTracker:
         """Reads the metrics that are still on the device."""
         if self._unread is not None:
             (names, values), self._unread = self._unread, None
-            self._take(names, values.tolist())
+            self._take(names, read(values, self._defer_sync))
 
     def _take(self, names: list[str], values: list[float]) -> None:
         """`values` has one for each name, and then the optimisers' loss totals."""

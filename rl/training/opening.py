@@ -24,9 +24,10 @@ from rl.core.settings import Settings
 from rl.runs.folder import RunFolder
 from rl.runs.request import Request
 from rl.system import ranks
+from rl.system.batch import current_member
 from rl.system.display import draw_offscreen
 from rl.system.messages import outlive_the_readers, show_messages
-from rl.system.signals import Interrupted, Stalled, StopRequest
+from rl.system.signals import Interrupted, MemberStop, Stalled, StopRequest
 from rl.system.sweep_stop import in_sweep
 from rl.system.tracebacks import forget_locals
 from rl.training.run_choice import choose_run, hydra_overrides, resumes_in_a_copy
@@ -74,11 +75,7 @@ def open_run(composed: DictConfig, given: Given | None = None) -> Iterator["Run"
         if settings.eval.video:
             draw_offscreen()
         refuse_large_sizes(config, resumed is not None)
-        stop = StopRequest(in_own_process=command)
-        cleanup.callback(stop.pass_on)
-        cleanup.callback(stop.close)
-        if hydra.mode == RunMode.MULTIRUN and "submitit" not in hydra.launcher["_target_"]:
-            cleanup.enter_context(in_sweep(Path(hydra.sweep.dir), stop))
+        stop = _stop_request(hydra, command, cleanup)
         if resumed is not None and copied and not ranks.rank():
             with contextlib.closing(RunFolder(path, resuming=False)) as empty:
                 empty.copy_run(resumed, record)
@@ -105,11 +102,23 @@ def open_run(composed: DictConfig, given: Given | None = None) -> Iterator["Run"
             ) from None
 
 
+def _stop_request(hydra: Any, command: bool, cleanup: contextlib.ExitStack) -> StopRequest:
+    if member := current_member.get():
+        return MemberStop(member.batch.stop)
+    stop = StopRequest(in_own_process=command)
+    cleanup.callback(stop.pass_on)
+    cleanup.callback(stop.close)
+    if hydra.mode == RunMode.MULTIRUN and "submitit" not in hydra.launcher["_target_"]:
+        cleanup.enter_context(in_sweep(Path(hydra.sweep.dir), stop))
+    return stop
+
+
 def _give_memory_back(kind: object, error: BaseException | None, traceback: object) -> None:
     """A run's parts form reference cycles, and the garbage collector does not notice how large they are."""
     if error is not None:
         forget_locals(error)
-    gc.collect()
+    if not current_member.get():  # A batch collects once, at its end.
+        gc.collect()
 
 
 @functools.cache

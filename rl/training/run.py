@@ -12,6 +12,7 @@ import torch
 from rl.accel import precision
 from rl.accel.optimizer import Optimizer
 from rl.config.agents import AgentCheck
+from rl.config.allocations import training_bytes
 from rl.config.limits import refuse_large_round
 from rl.config.secrets import scrubbed_config
 from rl.config.vector_envs import is_shaped
@@ -20,6 +21,7 @@ from rl.core.errors import ConfigError, ManyfoldError, TrainingError
 from rl.core.outcomes import absent_keys, absent_sums, sum_names
 from rl.core.rows import Tensors
 from rl.core.seeding import Role, derived_seed
+from rl.loggers.batch_terminal import BatchTerminal, MemberTerminal
 from rl.loggers.terminal import Terminal
 from rl.nets.modes import TrainingMode
 from rl.runs.checkpoints import Checkpoints
@@ -28,6 +30,7 @@ from rl.runs.request import Request
 from rl.state.random_streams import seed_global_streams
 from rl.state.replicas import CopyError
 from rl.system import distributed, ranks
+from rl.system.batch import claim, current_member
 from rl.system.resources import parallel_jobs
 from rl.system.signals import Interrupted, Stalled, StopRequest
 from rl.training.callbacks import Callbacks, LiveRun
@@ -46,7 +49,7 @@ log = logging.getLogger(__name__)
 class Run:
     def __init__(self, request: Request, stop: StopRequest, cleanup: contextlib.ExitStack) -> None:
         self.request, self.settings, self.files = request, request.settings, request.files
-        self._stop, self._cleanup = stop, cleanup
+        self._stop, self._cleanup, self._member = stop, cleanup, current_member.get()
         self.summary = read_summary(self.files.path)
         cleanup.callback(self._drop_parts)
         torch.set_num_threads(self.settings.threads)
@@ -87,6 +90,8 @@ class Run:
         try:
             with contextlib.closing(self._terminal):
                 self._begin(lost)
+                if self._member:
+                    self._member.end_turn()  # The batch starts once all its members are built.
                 yield
                 status = self._end()
         except Exception as error:
@@ -98,7 +103,7 @@ class Run:
             folder = shlex.quote(str(self.files.path))
             log.info("Interrupted at env step %d. To go on: resume=%s", self.tracker.env_steps, folder)
             raise Interrupted(128 + (self._stop.signal or 0))
-        if not ranks.rank():
+        if not ranks.rank() and not self._member:  # A sweep lists its jobs' scores at its end.
             announce(self.summary, self.settings)
 
     def _assemble(self, parts: Parts) -> None:
@@ -107,7 +112,8 @@ class Run:
         self.source, self.agent, self.buffer = parts.source, parts.agent, parts.buffer
         self.accelerator, self.schedules = self.closing(parts.accelerator), parts.schedules
         self._evaluator, self._logger, self._device = parts.evaluator, parts.logger, parts.device
-        self._cleanup.enter_context(precision.for_the_run(settings.precision, parts.device))
+        lasting = self._member.batch.cleanup if self._member else self._cleanup
+        lasting.enter_context(precision.for_the_run(settings.precision, parts.device))
         sums = (name for key in settings.log_info_sum for name in sum_names(key))
         outcome_keys = tuple(dict.fromkeys((*settings.log_info, *sums, *spec.log_info)))
         refuse_unknown_score(settings, spec, outcome_keys)
@@ -158,7 +164,10 @@ class Run:
         lost += self._checkpointer.lost_hooks(saved) if saved else []
 
         name = self.files.path.name if parallel_jobs() > 1 else None
-        self._terminal = Terminal(settings.total_steps, name, settings.outcomes)
+        self._terminal: Terminal | MemberTerminal = Terminal(settings.total_steps, name, settings.outcomes)
+        if self._member:
+            self._terminal = MemberTerminal(self._member.batch.shared(BatchTerminal), settings.total_steps)
+            claim(training_bytes(agent, spec), self._device.type)
         self._stop.unwatch()
         self._checkpointer.origin = self.request.origin()
         if not ranks.rank():
@@ -230,6 +239,8 @@ class Run:
     def goes_on(self) -> bool:
         """Whether to collect another round. Every rank gives the same answer."""
         self._terminal.advance(self.tracker.env_steps)
+        if self._member:
+            self._member.end_round(in_step=self.accelerator.capture)
         if self._is_cut_short() or self._is_done():
             return False
         wait = self.callbacks.want_scores

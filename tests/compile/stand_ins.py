@@ -1,6 +1,11 @@
 """Ways to run a trace without a compiler or a GPU."""
 
-from rl.compile import cuda
+import torch
+
+from rl.agents import off_policy
+from rl.compile import choice, cuda
+from rl.compile.accelerator import Accelerator
+from rl.ops import schedules
 
 
 class Interpreted:
@@ -23,3 +28,22 @@ class Interpreted:
         for output, result in zip(self.outputs, self._run(), strict=True):
             output.copy_(result)
         return self.outputs
+
+
+def without_a_gpu(monkeypatch, on_launch=lambda: None):
+    """Runs take the path of CUDA graphs on the CPU. Only the capture itself is replaced: by running the trace."""
+
+    def captured(run, generators, graphs):
+        def launch():
+            on_launch()
+            with torch.no_grad():
+                return run()
+
+        return launch
+
+    monkeypatch.setattr(cuda, "captured", captured)
+    monkeypatch.setattr(cuda, "warm_up", lambda run: run())
+    monkeypatch.setattr(cuda, "holds", lambda devices: True)
+    monkeypatch.setattr(choice, "chosen_accelerator", lambda *_: Accelerator(capture=True))
+    for module in (schedules, off_policy):
+        monkeypatch.setattr(module, "set_to", torch.Tensor.fill_)  # As on a GPU.

@@ -6,31 +6,24 @@ import pytest
 import torch
 from torch.overrides import TorchFunctionMode
 
-from rl.agents import off_policy
-from rl.compile import choice, cuda
 from rl.compile.accelerator import Accelerator, CompiledBlock
 from rl.compile.tracing import tracing
-from rl.ops import schedules
 from rl.training import loop
 from tests.batched_probes import batched
 from tests.commands import SMALL, curve, refusal, slow, train
+from tests.compile.stand_ins import without_a_gpu
 
 READS = {"item", "tolist", "numpy", "__bool__", "__int__", "__float__", "__index__", "cpu", "nonzero"}
 
 
 @pytest.fixture
 def rounds(monkeypatch):
-    """A count for each round. Only the capture itself is replaced: by running the trace."""
+    """A count for each round."""
     counts = [Counter()]
 
-    def captured(run, generators, graphs):
-        def launch():
-            counts[-1]["launches"] += 1
-            counts[-1]["learning"] += counts[-1]["learns"]
-            with torch.no_grad():
-                return run()
-
-        return launch
+    def on_launch():
+        counts[-1]["launches"] += 1
+        counts[-1]["learning"] += counts[-1]["learns"]
 
     class Counting(TorchFunctionMode):
         rounds = counts  # A variable of the closure would be guarded, even where it is not read.
@@ -55,12 +48,7 @@ def rounds(monkeypatch):
 
     whole = loop.train
     monkeypatch.setattr(loop, "train", counted)
-    monkeypatch.setattr(cuda, "captured", captured)
-    monkeypatch.setattr(cuda, "warm_up", lambda run: run())
-    monkeypatch.setattr(cuda, "holds", lambda devices: True)
-    monkeypatch.setattr(choice, "chosen_accelerator", lambda *_: Accelerator(capture=True))
-    for module in (schedules, off_policy):
-        monkeypatch.setattr(module, "set_to", torch.Tensor.fill_)  # As on a GPU.
+    without_a_gpu(monkeypatch, on_launch)
     return counts
 
 
