@@ -14,6 +14,7 @@ import psutil
 import pytest
 
 from rl.loggers import wandb as wandb_logger
+from rl.loggers import wandb_client
 from rl.loggers.wandb import WandbLogger
 from tests.commands import (
     ROOT,
@@ -379,3 +380,20 @@ def test_the_headline_command_learns_and_logs_online_after_a_stored_login(server
     (folder,), (run,) = Path("runs").iterdir(), server.runs.values()
     assert (run.rows, run.exit_code) == (rows(folder), 0)
     assert run.summary["eval_return"] == summary(folder)["eval_return"] >= -200
+
+
+@pytest.mark.parametrize("online", [slow(True), slow(False)])
+def test_a_batchs_members_have_their_own_runs_and_one_process(server, online, monkeypatch):
+    if online:
+        monkeypatch.setenv("WANDB_API_KEY", KEY)
+    started, child = [], wandb_client.Child
+    monkeypatch.setattr(wandb_client, "Child", lambda *arguments: started.append(1) or child(*arguments))
+    sweep("sweep", *LOGGED, "hydra/launcher=batched", "seed=range(4)")
+    assert len(started) == 1
+    if online:
+        runs = sorted(server.runs.values(), key=lambda run: run.config["seed"])
+        assert [run.rows for run in runs] == [rows(f"sweep/{job}") for job in range(4)]
+        assert [run.exit_code for run in runs] == [0] * 4
+    for job in () if online else range(4):
+        (file,) = offline_files(f"sweep/{job}")
+        assert len(records(file)["history"]) == len(rows(f"sweep/{job}"))

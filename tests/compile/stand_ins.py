@@ -31,7 +31,7 @@ class Interpreted:
 
 
 def without_a_gpu(monkeypatch, on_launch=lambda: None):
-    """Runs take the path of CUDA graphs on the CPU. Only the capture itself is replaced: by running the trace."""
+    """Runs take the path of CUDA graphs on the CPU. Running the trace stands in for its capture."""
 
     def captured(run, generators, graphs):
         def launch():
