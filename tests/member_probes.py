@@ -39,7 +39,7 @@ class Ending(rl.Callback):
             run.stop()
         elif self.how == "raise":
             raise KeyError("my fault")
-        elif self.how == "nan":
+        elif self.how == "diverge":
             for parameter in run.agent.parameters():
                 parameter.data.fill_(torch.nan)
         elif self.how in ("SIGKILL", "SIGTERM") and not (mark := run.folder / "signalled").exists():

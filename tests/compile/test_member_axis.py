@@ -205,7 +205,7 @@ def test_a_rounds_launches_and_waits_do_not_grow_with_the_members(name, size, la
             rounds.append(Counter(launches))
 
     def counted(method):
-        return lambda *args: launches.update(["waits"]) or method(*args)
+        return lambda *args, **kwargs: launches.update(["waits"]) or method(*args, **kwargs)
 
     monkeypatch.setattr(Member, "end_round", counting)
     for method in READS - {"nonzero", "cpu"}:
@@ -216,7 +216,7 @@ def test_a_rounds_launches_and_waits_do_not_grow_with_the_members(name, size, la
     assert rounds[-3] - rounds[-4] == {"launches": 5 if name == "ppo" else 4, "waits": 1}
 
 
-@pytest.mark.parametrize("how", [slow("stop"), slow("raise"), slow("nan")])
+@pytest.mark.parametrize("how", [slow("stop"), slow("raise"), slow("diverge")])
 def test_a_member_that_ends_changes_no_other(how, launches):
     overrides = *SMALL["sac"], *SHORT, *ON_DEVICE, BATCHED, "seed=0,1,2"
     ending = "+callbacks.end={_target_:tests.member_probes.Ending,seed:${seed},how:%s}"

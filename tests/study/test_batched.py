@@ -120,7 +120,7 @@ def test_batches_are_no_larger_than_the_size_or_the_memory_and_change_no_bit(mon
     assert weights(*(f"sized/{n}" for n in range(5))) == weights(*(f"fitted/{n}" for n in range(5)))
 
 
-@pytest.mark.parametrize("how", [slow("stop"), slow("raise"), "nan"])
+@pytest.mark.parametrize("how", [slow("stop"), slow("raise"), "diverge"])
 def test_a_member_that_diverges_raises_or_stops_ends_alone(how):
     overrides = *PPO, BATCHED, "seed=1,2", ENDING % how
     if how == "stop":
