@@ -24,8 +24,8 @@ log = logging.getLogger(__name__)
 
 _MOST_SEQUENCES = 64
 # These draws take only the layout of a tensor. Dropout's input is multiplied in afterwards.
-_AHEAD = ("rand_like", "randn_like", "randint_like", "normal_", "uniform_", "exponential_", "random_")
-_AHEAD += ("bernoulli_.float", "bernoulli.p", "native_dropout")
+_AHEAD = {"rand_like", "randn_like", "randint_like", "normal_", "uniform_", "exponential_", "random_"}
+_AHEAD |= {"bernoulli_.float", "bernoulli.p", "native_dropout"}
 
 _Request = list[tuple["_Stack", list[Tensor]]]  # A member's calls, each with the numbers that it has drawn.
 

@@ -155,7 +155,8 @@ def _further_envs(envs: Any) -> dict[str, dict[str, Any]]:
 def _schedules(node: Any) -> dict[str, tuple[float, ...]]:
     """A key that is null has no schedule."""
     found = {}
-    for name, values in node.items() if isinstance(node, dict) else [("KEY", [])]:
+    given: dict[Any, Any] = node if isinstance(node, dict) else {"KEY": []}
+    for name, values in given.items():
         if isinstance(values, dict):
             raise ArgumentError(
                 f"schedules.{name} is a section. Name a key of the agent alone, as in schedules.gamma."

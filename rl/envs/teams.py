@@ -110,7 +110,7 @@ class TeamEnv(gymnasium.Env[Any, Any]):
 
     def _sums(self, infos: Any) -> dict[str, float]:
         """Averaged over all of the team's agents, as the rewards are."""
-        agents, sums = self.team.agents, {}
+        agents, sums = self.team.agents, dict[str, float]()
         own = {a: info for a in agents if (info := infos.get(a)) and not isinstance(info, RepeatedInfo)}
         for key in self.summed_keys:
             given = {a: value for a, info in own.items() if (value := info_at(info, key)) is not None}

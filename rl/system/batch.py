@@ -74,7 +74,7 @@ class Member:
         self._seconds += perf_counter() - self._resumed
         self.awaited = meeting, request
         self._private.leave()
-        answer = self._greenlet.parent.switch()  # type: ignore[union-attr]
+        answer = self._greenlet.parent.switch()
         self._private.enter()
         if isinstance(answer, BaseException):
             raise answer

@@ -24,7 +24,7 @@ def is_plain_pendulum(env: Wrapped) -> bool:
     """Whether the recipe makes Gymnasium's Pendulum under its time limit, with no other wrapper or key."""
     if env.wrappers or not isinstance(env.make, Recipe) or env.make.target is not make_gym:
         return False
-    keys = {"frame_stack": 1} | dict(env.make.arguments)
+    keys: dict[str, Any] = {"frame_stack": 1} | dict(env.make.arguments)
     spec, kwargs = find_spec(keys.pop("id")), keys.pop("kwargs", None) or {}
     is_plain = keys.pop("frame_stack") == 1 and not any(keys.values()) and kwargs.keys() <= {"g"}
     return is_plain and spec.id == "Pendulum-v1" and spec.entry_point == _ENTRY_POINT
