@@ -24,6 +24,7 @@ def train(run: "Run") -> dict[str, Any]:
     from rl.core.seeding import Role, derived_seed
     from rl.runs.saved_policy import acting_spec
     from rl.runs.stored_spec import as_stored
+    from rl.runs.teachers import open_teachers
     from rl.runs.warm_start import warm_start
     from rl.system import ranks
     from rl.training import loop
@@ -56,8 +57,9 @@ def train(run: "Run") -> dict[str, Any]:
     spec = source.spec = as_stored(source.spec, run.saved, config["init_from"])
 
     agent = build_agent(lambda **facts: instantiate(nodes.agent)(**facts), config, spec, device, seed)
-    if config["init_from"] and run.saved is None:
-        warm_start(agent, spec, config)
+    open_teachers(agent, spec, config, device)
+    starts_warm = config["init_from"] and run.saved is None
+    inherited = warm_start(agent, spec, config, run.request.overrides) if starts_warm else {}
 
     with keys_of("buffer"):
         buffer_seed = derived_seed(seed, Role.BUFFER, ranks.rank())
@@ -91,7 +93,7 @@ def train(run: "Run") -> dict[str, Any]:
     run.closing(evaluator)
     accelerator = chosen_accelerator(settings, device, agent.needs, spec, run.saved)
     with run.started(
-        Parts(device, source, agent, buffer, evaluator, accelerator, logger, callbacks, schedules)
+        Parts(device, source, agent, buffer, evaluator, accelerator, logger, callbacks, schedules, inherited)
     ):
         loop.train(run)
     return run.summary

@@ -68,6 +68,13 @@ SMALL = {
         "agent.minibatch_size=16",
     ),
 }
+SMALL["dagger"] = (
+    "agent=dagger",
+    f"agent.teacher={ROOT / 'tests/data/format-1/ppo'}",
+    "agent.rollout_steps=16",
+    "agent.epochs=2",
+    "vec.num_envs=4",
+)
 SMALL["vdn"] += MEMORY
 SMALL["qmix"] += MEMORY
 SMALL["crossq"] += ("critic_net.hidden=[16]",)

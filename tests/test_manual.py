@@ -45,10 +45,10 @@ HEAVY = (
 
 
 def blocks():
-    """A block's commands run in order, in one folder. So do all of the tutorial's."""
+    """A block's commands run in order, in one folder. So do all of a page that tells one story."""
     for page in (page for page in PAGES if page.stem != "robots"):  # tests/simulators runs that one's.
         texts = re.findall(r"```bash\n(.*?)```", page.read_text(), re.DOTALL)
-        for number, text in enumerate(["".join(texts)] if page.stem == "tutorial" else texts):
+        for number, text in enumerate(["".join(texts)] if page.stem in ("tutorial", "teachers") else texts):
             lines = [line for line in text.splitlines() if COMMAND.match(line)]
             light = [line for line in lines if not any(word in line for word in HEAVY)]
             if "train.py -m" in text or page.stem not in ("README",):
@@ -70,7 +70,9 @@ def shrunk(words):
     if "resume=" in text:
         return [re.sub(r"^total_steps=.*", "total_steps=40", word) for word in words]
     replay = re.search(r"agent=(\w*[^p]qn|sac|td3|ddpg|tqc|crossq|qmix)|sweep=replay|experiment=long", text)
-    ppo = not replay and not re.search("=a2c|reinforce|=legged", text)  # These have no minibatch size.
+    ppo = not replay and not re.search(
+        "=a2c|=dagger|reinforce|=legged", text
+    )  # These have no minibatch size.
     tiny = [
         o
         for o in TINY

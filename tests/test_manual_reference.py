@@ -15,7 +15,7 @@ from tests.commands import ROOT
 
 PAGE = (ROOT / "docs/reference.md").read_text()
 # The agents that users are invited to copy, and so may import only public names.
-COPIED = "td3 dqn epsilon_greedy crossq tqc droq td7 discrete_sac qrdqn rainbow pqn vdn qmix maddpg"
+COPIED = "dagger td3 dqn epsilon_greedy crossq tqc droq td7 discrete_sac qrdqn rainbow pqn vdn qmix maddpg"
 
 
 def first_column(text):

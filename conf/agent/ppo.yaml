@@ -16,6 +16,8 @@ value_coef: 0.5
 entropy_coef: 0.0
 max_grad_norm: 0.5
 separate_grad_norms: false        # Clip the actor's gradient and the critic's each by its own norm.
+critic_warmup: null               # Env steps in which only the critic learns. null: 0, or a tenth of the run
+                                  # if init_from brings no critic.
 log_std_init: 0.0                 # For Box actions, in units where the bounds are -1 and 1.
 normalize_advantages: true
 advantage_statistics: minibatch   # Whose mean and deviation normalise them: minibatch or rollout.

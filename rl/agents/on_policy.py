@@ -12,6 +12,7 @@ from rl.core import checks
 from rl.core.agent import Accelerate, Policy
 from rl.core.changes import Key
 from rl.core.checks import Flag, Number, Share, Whole, checked
+from rl.core.errors import ArgumentError
 from rl.core.rows import FINAL, Tensors, extra_fields, fresh_starts, now_and_next, valid_transitions, zeroed
 from rl.core.spec import EnvSpec
 from rl.nets.actions import NEVER, GaussianHead, action_mask, stochastic_head
@@ -166,8 +167,8 @@ class Advantages(nn.Module):
         )
         values = values[:-1].where(valid, 0.0)
         targets = advantages + values
-        every = {name: self._length if name.startswith("carry.") else 1 for name in inputs}
-        batch = {n: zeroed(field[: -1 : every[n]], valid[:: every[n]]) for n, field in inputs.items()}
+        batch = acted_on(inputs, self._length)
+        batch = {name: zeroed(field, valid[:: len(valid) // len(field)]) for name, field in batch.items()}
         if self._has_batch_norm:
             seen = [name for name in batch if name.partition(".")[0] in _NETWORK_INPUTS]
             batch |= {name: _filled(batch[name], valid) for name in seen}
@@ -176,13 +177,30 @@ class Advantages(nn.Module):
                 batch |= {key: zeroed(field, valid) for key, field in now_and_next(rows, name).items()}
         batch |= {"advantages": advantages, "returns": critic.targets(targets, valid), "valid": valid.float()}
         fit = losses.explained_variance(values.flatten(), targets.flatten(), batch["valid"].flatten())
-        batch = {name: self._samples(field, len(valid)) for name, field in batch.items()}
-        return batch, {"explained_variance": fit}
+        return as_samples(batch, self._length), {"explained_variance": fit}
 
-    def _samples(self, field: Tensor, steps: int) -> Tensor:
-        if self._length is None:
-            return field.flatten(0, 2)
-        return field.unflatten(0, (steps // self._length, -1)).movedim(1, 3).flatten(0, 2)
+
+def as_samples(batch: Tensors, sequence_length: int | None) -> Tensors:
+    """From [time, env, agent, ...] to [sample, ...], or with a length to [sequence, time, ...]."""
+    if sequence_length is None:
+        return {name: field.flatten(0, 2) for name, field in batch.items()}
+    shape = len(batch["valid"]) // sequence_length, -1
+    return {name: field.unflatten(0, shape).movedim(1, 3).flatten(0, 2) for name, field in batch.items()}
+
+
+def acted_on(fields: Tensors, sequence_length: int | None) -> Tensors:
+    """All rows but the last. A carry, which may be large, keeps only each sequence's first step."""
+    return {n: field[: -1 : sequence_length if n.startswith("carry.") else 1] for n, field in fields.items()}
+
+
+def checked_length(sequence_length: int, rollout_steps: int, minibatch_size: int) -> int:
+    length = checks.whole("sequence_length", sequence_length)
+    if rollout_steps % length or length > minibatch_size:
+        raise ArgumentError(
+            f"sequence_length is {length}. It must divide agent.rollout_steps ({rollout_steps}) and "
+            f"be at most a minibatch's size ({minibatch_size})."
+        )
+    return length
 
 
 def shared_keys(agent: Any) -> dict[str, Key]:

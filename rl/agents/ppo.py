@@ -25,13 +25,14 @@ from torch.nn.functional import mse_loss
 
 from rl.accel.optimizer import Optimizer
 from rl.agents.critic import Critic, features
+from rl.agents.critic_warmup import CriticWarmup
 from rl.agents.epochs import EpochAgent, minibatch_count, minibatch_size_for
-from rl.agents.on_policy import Advantages, StochasticPolicy, shared_idle_keys, shared_keys
+from rl.agents.on_policy import Advantages, StochasticPolicy, checked_length, shared_idle_keys, shared_keys
 from rl.core import checks
 from rl.core.agent import Accelerate, Buffer, Needs, Progress
 from rl.core.changes import Key, plain_keys
 from rl.core.checks import Count, Flag, NotNegative, Number, Positive, Share, Whole, checked
-from rl.core.errors import ArgumentError, ConfigError
+from rl.core.errors import ConfigError
 from rl.core.roles import Keys, with_agents_roles
 from rl.core.rows import Tensors
 from rl.core.spec import EnvSpec
@@ -87,6 +88,7 @@ class PPO(EpochAgent):
         advantage_statistics: Annotated[str, checks.choice("minibatch", "rollout")] = "minibatch",
         separate_grad_norms: Flag = False,
         memory_net: MemoryNet | None = None,
+        critic_warmup: Whole | None = None,
     ) -> None:
         super().__init__()
         spec = with_agents_roles(spec, actor_keys, critic_keys)
@@ -101,7 +103,7 @@ class PPO(EpochAgent):
         minibatch_size = checks.whole("minibatch_size", minibatch_size, least)
         self.minibatches = num_minibatches or minibatch_count(spec, rollout_steps, minibatch_size)
         self.needs = Needs(True, rollout_steps, epochs * self.minibatches / (rollout_steps * spec.num_envs))
-        length = _checked_length(sequence_length, rollout_steps, minibatch_size) if memory else None
+        length = checked_length(sequence_length, rollout_steps, minibatch_size) if memory else None
 
         options = normalize_observations, log_std_init, action_masks, memory, agent_id, center_images
         self.policy = self.policy_class("ppo", spec, net, *options, **chosen(memory_net=memory_net))
@@ -123,6 +125,11 @@ class PPO(EpochAgent):
             self.policy.records_distribution = True
         if separate_grad_norms:
             self.optimizer.clip_apart("critic")
+        self._warmup = CriticWarmup(critic_warmup)
+
+    def start_from_policy(self) -> None:
+        """`init_from` has brought a policy and no critic. Its normaliser stays, as its weights assume it."""
+        self._warmup.is_needed = self.policy.encoder.is_frozen = True
 
     def learn(self, buffer: Buffer, progress: Progress) -> Tensors:
         if self._adaptive:
@@ -132,7 +139,8 @@ class PPO(EpochAgent):
         # From rows [time, env, agent, ...] to samples [sample, ...] with their A and R.
         batch, metrics = self.advantages(buffer.rollout, self.policy, self.critic)
         # For each epoch and minibatch, an optimiser step on `self.loss(minibatch)`.
-        means, count = self.learn_epochs(batch)
+        with self._warmup.round(self.policy, self.optimizer.learning_rate, progress):
+            means, count = self.learn_epochs(batch)
         if not progress.before:
             _refuse_idle_rate(self.optimizer.learning_rate)
         return {
@@ -241,13 +249,3 @@ def _refuse_idle_rate(rate: Schedule) -> None:
             "agent.learning_rate_schedule=adaptive acts in PPO.update, which your agent does not call. Call "
             "self.optimizer.learning_rate.follow(kl, self.desired_kl) before each step, or choose another."
         )
-
-
-def _checked_length(sequence_length: int, rollout_steps: int, minibatch_size: int) -> int:
-    length = checks.whole("sequence_length", sequence_length)
-    if rollout_steps % length or length > minibatch_size:
-        raise ArgumentError(
-            f"sequence_length is {length}. It must divide agent.rollout_steps ({rollout_steps}) and "
-            f"be at most agent.minibatch_size ({minibatch_size})."
-        )
-    return length

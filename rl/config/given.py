@@ -146,17 +146,20 @@ def _code_settings(config: Config, given: Given, folder: Path) -> Fingerprints:
 
 
 def _source_weights(config: Config) -> Fingerprints:
-    """Identifies `init_from`'s weights, since that folder may hold other weights by the next run."""
-    if not config.get("init_from"):
-        return {}
+    """Identifies `init_from`'s and a teacher's weights, since their folders may hold others later."""
+    folders = {"init_from": config.get("init_from"), "agent.teacher": config["agent"].get("teacher")}
+    found = {key: _weights_in(Path(str(folder)).expanduser()) for key, folder in folders.items() if folder}
+    return {f"{key}/weights": weights for key, weights in found.items() if weights}
+
+
+def _weights_in(folder: Path) -> str:
     try:
-        summary = json.loads(Path(str(config["init_from"]), "summary.json").expanduser().read_bytes())
+        summary = json.loads((folder / "summary.json").read_bytes())
     except (OSError, ValueError):
         summary = {}
     if weights := summary.get("weights_sha256"):
-        return {"init_from/weights": f"#{weights[:10]}"}
-    saved = Path(str(config["init_from"]), "checkpoints").expanduser().glob("step-*")
-    return {"init_from/weights": max((path.stem for path in saved), default="")}
+        return f"#{weights[:10]}"
+    return max((path.stem for path in folder.glob("checkpoints/step-*")), default="")
 
 
 def changed_objects(starts: Iterable[dict[str, Any]]) -> str:

@@ -65,7 +65,8 @@ def as_meant(overrides: Sequence[str], multirun: bool) -> list[str]:
             prefix, key, value = match.groups()
             _refuse_deep(key, value)
             _refuse_nameless_choice(key, value)
-            is_text = (key in _PATH_KEYS and value != "null") or not value.isascii()
+            is_path = key in _PATH_KEYS or (key == "agent.teacher" and "/" in value)
+            is_text = (is_path and value != "null") or not value.isascii()
             is_text |= key == "label" and not value.isidentifier()
             if is_text and value[:1] not in "'\"[{" and not (multirun and "," in value):
                 value = quoted(value)

@@ -1,6 +1,7 @@
 """Gymnasium's classic control tasks, batched in torch."""
 
 import math
+from typing import Any
 
 import gymnasium
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 from rl.core import checks
 from rl.core.rows import Tensors
 from rl.envs.batched import TorchEnv
+from rl.envs.wrappers import Split
 
 Advanced = tuple[Tensors, Tensor, Tensor]
 
@@ -146,3 +148,23 @@ class MountainCarContinuous(MountainCar):
 
 
 BY_ID = {env.id: env for env in (Pendulum, CartPole, Acrobot, MountainCar, MountainCarContinuous)}
+
+
+class InParts(TorchEnv):
+    """One of the tasks above inside `rl.envs.wrappers.Split`."""
+
+    def __init__(self, id: str, entries: dict[str, list[int]], kwargs: dict[str, Any]) -> None:
+        self._env, self._entries = BY_ID[checks.one_of("id", id, BY_ID)](**kwargs), entries
+        self.observation_space = Split(gymnasium.make(id), entries).observation_space
+        self.action_space, self.num_uniforms = self._env.action_space, self._env.num_uniforms
+        self.max_episode_steps = self._env.max_episode_steps
+
+    def start(self, uniforms: Tensor) -> Tensors:
+        return self._env.start(uniforms)
+
+    def advance(self, state: Tensors, actions: Tensor, uniforms: Tensor) -> tuple[Any, ...]:
+        return self._env.advance(state, actions, uniforms)
+
+    def observe(self, state: Tensors) -> Tensors:
+        whole = self._env.observe(state).unbind(-1)
+        return {name: torch.stack([whole[at] for at in places], -1) for name, places in self._entries.items()}

@@ -2,14 +2,14 @@
 
 import copy
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import gymnasium
 import numpy as np
 from gymnasium import spaces, wrappers
 
-from rl.core.errors import ConfigError
+from rl.core.errors import ArgumentError, ConfigError
 from rl.core.layout import Layout
 from rl.core.spaces import MASK, flat_mask, mask_size
 from rl.core.spec import FrameStack
@@ -54,6 +54,33 @@ class Hidden(gymnasium.ObservationWrapper[Any, Any, Any]):
 
     def observation(self, observation: Any) -> Any:
         return observation[self._shown]
+
+
+class Split(gymnasium.ObservationWrapper[Any, Any, Any]):
+    """Turns a vector into a Dict. `entries` has each entry's name, with its places in the vector."""
+
+    def __init__(self, env: gymnasium.Env[Any, Any], entries: Mapping[str, Sequence[int]]) -> None:
+        super().__init__(env)
+        whole = env.observation_space
+        if not isinstance(whole, spaces.Box) or len(whole.shape) != 1:
+            raise ConfigError(f"Split takes a vector apart, and the env shows {whole}.")
+        size = len(whole.low)
+        for name, places in entries.items():
+            if not (isinstance(places, Sequence) and places and all(p in range(size) for p in places)):
+                raise ArgumentError(
+                    f"entries.{name} must be a list of places from 0 to {size - 1}: {places}."
+                )
+        self._entries = {name: np.array(places, int) for name, places in entries.items()}
+        dtype: Any = whole.dtype
+        self.observation_space = spaces.Dict(
+            {
+                name: spaces.Box(whole.low[at], whole.high[at], dtype=dtype)
+                for name, at in self._entries.items()
+            }
+        )
+
+    def observation(self, observation: Any) -> Any:
+        return {name: observation[places] for name, places in self._entries.items()}
 
 
 class Bookkeeping(gymnasium.Wrapper[Any, Any, Any, Any]):

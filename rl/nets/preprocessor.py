@@ -42,6 +42,7 @@ class Preprocessor(nn.Module):
     """
 
     ids: Tensor
+    is_frozen = False  # Whether `observe` leaves the statistics alone.
 
     def __init__(
         self,
@@ -88,7 +89,7 @@ class Preprocessor(nn.Module):
 
     def observe(self, rows: Tensors) -> None:
         """Add the observations that were acted on to the statistics."""
-        for name, part in self._named:
+        for name, part in () if self.is_frozen else self._named:
             if isinstance(part, (_Standardized, _Intensities)):
                 values, valid = rows[name][:-1], valid_transitions(rows)
                 part.observe(values, valid if values.shape[2] == valid.shape[2] else valid.any(2))

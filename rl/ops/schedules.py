@@ -83,6 +83,7 @@ class AdaptiveRate(Schedule):
     LEAST, MOST, FACTOR = 1e-5, 1e-2, 1.5
     _trained = "with agent.learning_rate_schedule=adaptive"
     has_followed: Tensor
+    is_held = False  # Whether `follow` leaves the rate alone.
 
     def __init__(self, start: float) -> None:
         super().__init__("learning_rate", self._checked_level("learning_rate", start), ADAPTIVE)
@@ -113,6 +114,8 @@ class AdaptiveRate(Schedule):
         """Lowers the rate if `kl` is over twice the desired one, and raises it if under half."""
         rate = self.value
         self.has_followed.fill_(True)
+        if self.is_held:
+            return
         # Before a round's first step the KL may be 0 but for rounding, which says nothing about the rate.
         raised = (rate * self.FACTOR).where((kl < desired / 2) & (kl > 1e-10), rate)
         rate.copy_((rate / self.FACTOR).where(kl > 2 * desired, raised).clamp(self.LEAST, self.MOST))

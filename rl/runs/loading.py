@@ -1,4 +1,8 @@
-"""Opening a saved policy."""
+"""Opening a saved policy.
+
+Manyfold's own agents read no file in their constructors, so their policies are built from the run's config.
+A run with a user's code also has the policy's structure, which needs no constructor.
+"""
 
 import inspect
 import os
@@ -10,14 +14,25 @@ from torch import nn
 
 from rl.config.agents import build_agent
 from rl.config.given import Given
-from rl.config.nodes import add_import_paths, agent_node, inherited_parameters, located, recipe, unwrapped
-from rl.core.errors import ConfigError
+from rl.config.nodes import (
+    Config,
+    add_import_paths,
+    agent_node,
+    inherited_parameters,
+    located,
+    recipe,
+    unwrapped,
+)
+from rl.core.agent import Policy
+from rl.core.errors import ConfigError, ManyfoldError
 from rl.core.spec import EnvSpec
 from rl.runs.checkpoints import Checkpoints
 from rl.runs.saved_policy import SavedPolicy
+from rl.runs.structure import built
 from rl.state.attributes import PROBE, load_weights
 from rl.state.random_streams import global_streams_kept
 from rl.system.authorship import is_installed, is_shipped
+from rl.system.recipe import Recipe
 
 _NODES = ("agent", "net", "critic_net", "memory_net")
 _fitted: dict[Path, Given] = {}  # What `rl.fit` was given in this process, by run folder.
@@ -35,33 +50,65 @@ def open_policy(run_dir: str | os.PathLike[str], which: str | int, given: Given)
     # Code that came with a downloaded run folder is never imported.
     paths = [Path(path) for path in blueprint["import_paths"]]
     add_import_paths(str(p) for p in paths if p.is_absolute() and not p.resolve().is_relative_to(folder))
-    config = {key: blueprint[key] for key in _NODES}
+    spec, weights = EnvSpec.from_json(blueprint["spec"]), saved["policy"]
     # A name in angle brackets, such as a lambda's, cannot be imported.
-    unnamed = {
-        key: each for key, each in _fitted.get(folder, {}).items() if config[key]["_target_"][:1] == "<"
-    }
+    fitted = _fitted.get(folder, {}).items()
+    code = {key: each for key, each in fitted if blueprint[key]["_target_"][:1] == "<"} | given
+    if "net" in given:
+        _refuse_idle_net(blueprint, code)
+
+    def from_structure() -> Any:
+        return built(blueprint["structure"], map(unwrapped, code.values()))
+
+    def from_config() -> Any:
+        config, make = _constructor(blueprint, code)
+        return build_agent(make, config, spec, torch.device("cpu"), blueprint["seed"]).policy
+
+    ways = [from_structure, from_config] if blueprint["structure"] else [from_config]
+    errors = {}
+    # Only a probe can show that the policy needs nothing else of its constructor, such as a global variable.
+    for way in ways if PROBE in weights else ways[::-1]:
+        try:
+            with global_streams_kept():
+                policy = _with_weights(way(), weights)
+            return SavedPolicy(
+                policy, spec, blueprint["env_steps"], blueprint["wrappers"], weights.get(PROBE)
+            )
+        except Exception as error:  # The user's code may raise anything.
+            errors[way] = error
+    failure, first = errors[from_config], errors.get(from_structure)
+    if first is None or str(first) == str(failure):
+        raise failure
+    cause = str(failure) if isinstance(failure, ManyfoldError) else f"The agent raised {failure!r}."
+    raise ConfigError(f"{cause} Nor can the policy be built without its constructor: {first}") from failure
+
+
+def _constructor(blueprint: Config, code: Given) -> tuple[Config, Recipe]:
+    """The agent's config with `code` in place of its names, and the call that builds the agent."""
+    config = {key: blueprint[key] for key in _NODES}
     for key, node in config.items():
-        if target := (unnamed | given).get(key):
+        if target := code.get(key):
             config[key], node = (
                 node | {"_target_": target},
                 {k: v for k, v in node.items() if k != "_target_"},
             )
         _refuse_other_calls(node, key, is_net=key != "agent")
-    make = recipe(agent_node(config), "agent")
-    if "net" in given and (
-        "net" in config["agent"] or "net" not in inherited_parameters(unwrapped(make.target))
-    ):
+    return config, recipe(agent_node(config), "agent")
+
+
+def _refuse_idle_net(blueprint: Config, code: Given) -> None:
+    config, make = _constructor(blueprint, code)
+    if "net" in config["agent"] or "net" not in inherited_parameters(unwrapped(make.target)):
         raise ConfigError("This run's agent builds its own networks, and takes no net. Leave that out.")
-    spec = EnvSpec.from_json(blueprint["spec"])
-    with global_streams_kept():
-        policy = build_agent(make, config, spec, torch.device("cpu"), blueprint["seed"]).policy
+
+
+def _with_weights(policy: Policy, weights: dict[str, Any]) -> Policy:
     try:
-        load_weights(policy.requires_grad_(False).eval(), saved["policy"])
+        load_weights(policy.requires_grad_(False).eval(), weights)
     except RuntimeError as error:
         cause = " ".join(str(error).split())[:300]
         raise ConfigError(f"The saved weights do not fit the policy as its code is now. {cause}") from None
-    wrappers, probe = blueprint["wrappers"], saved["policy"].get(PROBE)
-    return SavedPolicy(policy, spec, blueprint["env_steps"], wrappers, probe)
+    return policy
 
 
 def _refuse_other_calls(node: Any, key: str, is_net: bool = False) -> None:

@@ -52,6 +52,7 @@ _ADDED_ARGUMENTS: Stored = {
     **{f"agent.{name}": None for name in ("desired_kl", "num_minibatches", "value_clip_range")},
     "agent.advantage_statistics": "minibatch",
     "agent.separate_grad_norms": False,
+    "agent.critic_warmup": None,
 }
 # Up to release 0.2, these envs hid a part of the observation that they now show unless a key says otherwise.
 _HIDDEN_BY_DEFAULT = {"rl.envs.minigrid.make_minigrid": "mission", "rl.envs.vizdoom.Doom": "notifications"}
@@ -114,7 +115,7 @@ def migrate_study(attributes: Stored) -> Stored:
 def migrate_checkpoint(saved: Stored) -> Stored:
     """Migrates whichever parts of a checkpoint were read. A resume also needs `migrate_learner`."""
     if blueprint := saved.get("blueprint"):
-        _fill(blueprint, seed=0, wrappers=[], critic_net={}, memory_net={})
+        _fill(blueprint, seed=0, wrappers=[], critic_net={}, memory_net={}, structure=None)
         _fill(blueprint["spec"], read_by_dtype=True)  # Up to release 0.2, a dtype decided the scaling.
     if run := saved.get("run"):
         _fill(run, attributes={}, unsaved=[], compile={}, callbacks={}, stopped_at=None)

@@ -1,5 +1,6 @@
 """A trained policy, for one env or for a batch of envs."""
 
+import hashlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -28,6 +29,14 @@ def acting_spec(policy: Policy, spec: EnvSpec) -> EnvSpec:
     keys = [key for entries in each for key in entries or ()]
     is_masked = bool(spec.team) or any(isinstance(module, ActionMask) for module in policy.modules())
     return with_only(spec, list(dict.fromkeys(keys + [MASK] * is_masked)))
+
+
+def weights_sha256(policy: Policy) -> str:
+    digest = hashlib.sha256()
+    for name, value in sorted(policy.state_dict().items()):
+        if isinstance(value, torch.Tensor):
+            digest.update(name.encode() + value.cpu().numpy().tobytes())
+    return digest.hexdigest()
 
 
 class SavedPolicy:

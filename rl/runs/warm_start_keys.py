@@ -43,7 +43,7 @@ def set_by_this_command(config: Config, spec: EnvSpec, blueprint: dict[str, Any]
             }
             try:
                 theirs = _contents(before, earlier_spec)
-            except ConfigError:  # The earlier value does not suit this command's other keys.
+            except (ConfigError, OSError):  # It does not suit the other keys, or names a file that has moved.
                 continue
             differing = {name for name in ours.keys() & theirs.keys() if not _same(ours[name], theirs[name])}
             kept |= differing

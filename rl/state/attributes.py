@@ -65,6 +65,10 @@ class Attributes:
                 found.setdefault(path, {})[name] = tree
         return found
 
+    def note_changed(self, changes: Changes) -> None:
+        """Counts these attributes as changed, though that happened before this object was made."""
+        self._unchanged = {(p, n): v for (p, n), v in self._unchanged.items() if n not in changes.get(p, ())}
+
     def note_unlike(self, fresh: object) -> None:
         """Counts as changed each attribute that differs in a newly built object, as after a warm start."""
         theirs = Attributes(fresh)._unchanged

@@ -48,8 +48,8 @@ class Run:
         for name, text in _history(start.get("given", {}) for start in self.starts).items():
             kind = self.code if name.startswith(CODE_SETTINGS) else self.traits
             kind[name.removeprefix(CODE_SETTINGS)] = text
-        if "init_from" in templates:  # Each seed is meant to start from different weights.
-            self.traits.pop("init_from/weights", None)
+        for key in {"init_from", "agent.teacher"} & {*templates}:  # Each seed is meant to have its own.
+            self.traits.pop(f"{key}/weights", None)
         if self.has_objects and not any("given" in start for start in self.starts[:1]):
             self.traits[FOLDER] = path  # Without fingerprints, the run cannot be matched with another.
         if budgets := _earlier_budgets(self.starts, self.config["total_steps"]):

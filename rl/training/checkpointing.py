@@ -6,20 +6,23 @@ from typing import Any
 from torch import nn
 
 from rl.compile import choice
+from rl.config.nodes import leaves
 from rl.core.errors import ConfigError, TrainingError
 from rl.runs.checkpoints import Checkpoints
 from rl.runs.migrations import migrate_learner
 from rl.runs.provenance import arithmetic
 from rl.runs.request import Request
+from rl.runs.saved_policy import weights_sha256
+from rl.runs.structure import structure_of
 from rl.state.attributes import Attributes
 from rl.state.hooks import differing_hooks, hooks
 from rl.state.random_streams import global_streams, restore_global_streams
 from rl.system import distributed, ranks
+from rl.system.authorship import is_shipped
 from rl.training.callbacks import Callbacks
 from rl.training.metrics import MetricTracker
 from rl.training.parts import Parts
 from rl.training.scoreboard import Scoreboard
-from rl.training.summary import weights_sha256
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +36,11 @@ def make_blueprint(request: Request, parts: Parts) -> dict[str, Any]:
         **choice.numerics(parts.accelerator),
         **arithmetic(),
     }
-    return request.blueprint() | {"spec": parts.source.spec.to_json(), "numerics": numerics}
+    nodes = request.blueprint()
+    targets = (str(name) for key, name in leaves(nodes).items() if key.endswith("._target_"))
+    is_ours = all(is_shipped(name.rpartition(".")[0]) for name in targets)
+    structure = None if is_ours else structure_of(parts.agent.policy)
+    return nodes | {"spec": parts.source.spec.to_json(), "numerics": numerics, "structure": structure}
 
 
 def non_finite_weights(agent: nn.Module) -> list[str]:
@@ -56,6 +63,7 @@ class Checkpointer:
         self._tracker, self._scoreboard, self._callbacks = tracker, scoreboard, callbacks
         self._checkpoints = Checkpoints(request.files.path)
         self.attributes = Attributes(parts.agent)
+        self.attributes.note_changed(parts.inherited)
         self.origin: dict[str, Any] = {}  # The request's, once the run has imported all its code.
         self.inexact: list[str] = []  # Why this run's resumes were not exact.
         self.saved_at = -1  # The env step of the newest checkpoint.

@@ -1,6 +1,6 @@
 """The objects that `train.py` builds for a run."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 
@@ -8,6 +8,7 @@ from rl.compile.accelerator import Accelerator
 from rl.core.agent import Agent, Buffer
 from rl.core.callback import Callback
 from rl.loggers import Logger
+from rl.state.attributes import Changes
 from rl.training.collector import Source
 from rl.training.evaluator import Evaluator
 from rl.training.schedules import Schedules
@@ -24,3 +25,4 @@ class Parts:
     logger: Logger
     callbacks: dict[str, Callback]
     schedules: Schedules | None = None
+    inherited: Changes = field(default_factory=dict)  # The agent's attributes that `init_from` has set.

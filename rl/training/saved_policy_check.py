@@ -24,7 +24,7 @@ from rl.system import distributed
 
 
 class SavedPolicyCheck:
-    """Builds the policy again, as `rl.load_policy` does, and compares the two on the newest observations.
+    """Builds the policy again from the config, and compares the two on the newest observations.
 
     Build the check before any callback has run. If the policies differ, `fail` is called with the error.
     """

@@ -1,15 +1,13 @@
 """A run's result: the content of `summary.json`, and the last line on the console."""
 
-import hashlib
 import logging
 from typing import Any
-
-import torch
 
 from rl.config.secrets import scrubbed_text
 from rl.core.agent import Policy
 from rl.core.numbers import shown
 from rl.core.settings import Settings
+from rl.runs.saved_policy import weights_sha256
 from rl.training.metrics import MetricTracker
 from rl.training.scoreboard import Scoreboard
 
@@ -59,11 +57,3 @@ def announce(summary: dict[str, Any], settings: Settings) -> None:
         summary["train_seconds"],
         "Evaluation was off." if score is None else f"Evaluation return: {shown(score)}",
     )
-
-
-def weights_sha256(policy: Policy) -> str:
-    digest = hashlib.sha256()
-    for name, value in sorted(policy.state_dict().items()):
-        if isinstance(value, torch.Tensor):
-            digest.update(name.encode() + value.cpu().numpy().tobytes())
-    return digest.hexdigest()

@@ -97,7 +97,8 @@ class TriesEachKey(rl.Callback):
 )
 def test_each_key_acts_as_on_the_command_line_or_raises(setup):
     plain = fit(*SETUPS[setup], callbacks=[trial := TriesEachKey()])
-    assert {"gamma", "learning_rate", "max_grad_norm"} <= trial.accepted.keys() <= {*OTHER, *FLAGS}
+    usual = {"gamma", "learning_rate", "max_grad_norm"} & keys_of(plain).keys()
+    assert usual <= trial.accepted.keys() <= {*OTHER, *FLAGS}
     # A changed dropout rate draws other masks than one from the start.
     values = {n: value for n, value in trial.accepted.items() if n not in ("learn_temperature", "dropout")}
     changed = fit(*SETUPS[setup], callbacks=[Sets(**values)])

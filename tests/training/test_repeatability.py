@@ -65,7 +65,9 @@ def test_every_agent_resumes_exactly(agent, compiled):
         own = ("buffer=per", "agent.n_step=2", f"agent.share_parameters={agent == 'qmix'}")
     else:
         own = (
-            ("buffer=per", "agent.n_step=2") if agent not in ("ppo", "a2c", "pqn") and len(agent) % 2 else ()
+            ("buffer=per", "agent.n_step=2")
+            if agent not in ("ppo", "a2c", "pqn", "dagger") and len(agent) % 2
+            else ()
         )
         own += ("+env.kwargs.max_episode_steps=23",)
     changing = ("agent.learning_rate_schedule=linear", "agent.normalize_observations=true")
