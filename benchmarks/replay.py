@@ -11,6 +11,7 @@ from gymnasium.spaces import Box
 
 from benchmarks.common import compare, in_turns, rate, show
 from rl.buffers.prioritized import PrioritizedBuffer
+from rl.compile.accelerator import Accelerator, as_block
 from rl.core.agent import Needs, Progress
 from rl.core.spec import EnvSpec
 
@@ -36,11 +37,15 @@ def filled(
     return buffer
 
 
-def ours(num_envs: int, kernels: bool = True) -> Callable[[], float]:
+def ours(num_envs: int, compiles: bool = True) -> Callable[[], float]:
     buffer, errors = filled(Box(-1, 1, (OBSERVATION,)), num_envs, SIZE), torch.rand(BATCH, 1)
-    if not kernels:
-        buffer.trees.kernels = None
-    return partial(rate, lambda: buffer.update_priorities(buffer.sample()[1], errors))
+
+    def replay() -> Any:
+        batch, slots = buffer.sample()
+        buffer.update_priorities(slots, errors)
+        return batch
+
+    return partial(rate, as_block(Accelerator(compiles), replay))
 
 
 def theirs() -> Callable[[], float]:
@@ -65,9 +70,9 @@ def memory() -> None:
 if __name__ == "__main__":
     torch.set_num_threads(1)
     contenders = {"cpprb": theirs(), "4 sub-envs": ours(4), "1,024 sub-envs": ours(1024)}
-    samples = in_turns(contenders | {"4 sub-envs, without Numba": ours(4, kernels=False)}, 21)
+    samples = in_turns(contenders | {"4 sub-envs, eagerly": ours(4, compiles=False)}, 21)
     show("Sample and write back", samples, "batches a second")
     compare("Manyfold over cpprb", samples["4 sub-envs"], samples["cpprb"], 2)
-    compare("Without Numba over cpprb", samples["4 sub-envs, without Numba"], samples["cpprb"])
+    compare("Eagerly over cpprb", samples["4 sub-envs, eagerly"], samples["cpprb"])
     compare("1,024 sub-envs over 4", samples["1,024 sub-envs"], samples["4 sub-envs"], 1 / 1.5)
     memory()

@@ -4,13 +4,12 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from rl.buffers.ring import Ring
 from rl.buffers.sum_trees import SumTrees
-from rl.compile.accelerator import as_block
+from rl.compile.accelerator import Accelerator, as_block
 from rl.core.agent import Accelerate, Needs, Progress
 from rl.core.checks import Count, Positive, Share, checked
 from rl.core.errors import ConfigError, TrainingError
@@ -49,23 +48,37 @@ class PrioritizedBuffer:
         self.rollout: Tensors = {}
         self.steps_added = 0
         self.ring = ring = Ring(spec, needs, device, capacity, storage)
-        self.device = ring.device
+        self.device, self._learner = ring.device, device
         self.trees = SumTrees(spec.num_envs, ring.length, ring.device)
         self._generator = torch.Generator(ring.device).manual_seed(seed)
         self._highest = torch.ones((), dtype=torch.float64, device=ring.device)
         self._beta = torch.full((), self._betas[0], dtype=torch.float64, device=ring.device)
-        self._accelerated: Callable[[Tensors], tuple[Tensor, Tensor]] = self._store
+        self._has_diverged = torch.zeros((), dtype=torch.bool, device=ring.device)
+        self._accelerated: Callable[[Tensors], None] = self._store
 
     def add(self, rows: Tensors, progress: Progress) -> None:
+        if self.device.type == "cpu":  # Reading would stall a GPU, where the next checkpoint does it.
+            self._refuse_divergence()
         self.rollout = rows
         self.steps_added += progress.new_steps
         self._beta.fill_(ramp(*self._betas, progress.after))
-        self.trees.assign(*(self._accelerated if self.ring.prepare(rows) else self._store)(rows))
+        (self._accelerated if self.ring.prepare(rows) else self._store)(rows)
 
-    def _store(self, rows: Tensors) -> tuple[Tensor, Tensor]:
-        """Returns the slots, and their priorities."""
+    def _store(self, rows: Tensors) -> None:
         slots, _, is_valid = self.ring.add(rows)
-        return slots, is_valid * self._highest
+        self._assign(slots, is_valid * self._highest)
+
+    def _assign(self, slots: Tensor, priorities: Tensor) -> None:
+        self.trees.assign(slots, priorities)
+
+    def _find(self, uniforms: Tensor) -> tuple[Tensor, Tensor]:
+        return self.trees.find(uniforms)
+
+    def _refuse_divergence(self) -> None:
+        if self._has_diverged.item():
+            raise TrainingError(
+                "A TD error is not finite, so training has diverged. Try a lower agent.learning_rate."
+            )
 
     def set_gamma(self, gamma: float) -> None:
         self.ring.set_gamma(gamma)
@@ -80,13 +93,9 @@ class PrioritizedBuffer:
         return self._draw(uniforms)
 
     def _draw(self, uniforms: Tensor) -> tuple[Any, Tensor]:
-        slots, priorities = self.trees.find(uniforms)
+        slots, priorities = self._find(uniforms)
         # (N * P)^-beta over its largest value in the batch; N and the total cancel.
-        if priorities.is_cpu:  # For a few hundred numbers, NumPy takes a third of torch's time.
-            values = priorities.numpy()[:, None]
-            weights = torch.from_numpy(((values.min() / values) ** self._beta.item()).astype(np.float32))
-        else:
-            weights = ((priorities.min() / priorities) ** self._beta).float().unsqueeze(-1)
+        weights = ((priorities.min() / priorities) ** self._beta).float().unsqueeze(-1)
         return self.ring.gather(slots, weights), slots
 
     def update_priorities(self, slots: Tensor, td_errors: Tensor | None) -> None:
@@ -97,36 +106,26 @@ class PrioritizedBuffer:
                 f"buffer=per needs a TD error for each of the batch's {len(slots)} transitions, and got "
                 f'{found}. Return them among the loss\'s metrics, as "td_errors".'
             )
-        if td_errors.ndim != 2:
-            td_errors = td_errors.reshape(len(slots), -1)
-        if self.device.type != "cpu":
-            self._prioritize_on_device(slots, td_errors)
-            return
-        errors = np.abs(td_errors.numpy(force=True), dtype=np.float64).max(-1)
-        if not math.isfinite(largest := errors.max()):
-            raise TrainingError(
-                "A TD error is not finite, so training has diverged. Try a lower agent.learning_rate."
-            )
-        if (highest := (largest + self._epsilon) ** self._alpha) > self._highest.item():
-            self._highest.fill_(highest)
-        self.trees.assign(slots, torch.from_numpy((errors + self._epsilon) ** self._alpha))
+        self._prioritize(slots, td_errors.detach().reshape(len(slots), -1).to(self.device))
 
-    def _prioritize_on_device(self, slots: Tensor, td_errors: Tensor) -> None:
-        # Checking for NaN would stall the device. A NaN error also makes the loss NaN, which stops the run.
-        errors = td_errors.abs().amax(-1).double().nan_to_num(0.0, 0.0)
-        priorities = (errors + self._epsilon) ** self._alpha
+    def _prioritize(self, slots: Tensor, td_errors: Tensor) -> None:
+        errors = td_errors.abs().amax(-1).double()
+        is_finite = errors < math.inf
+        self._has_diverged.logical_or_(~is_finite.all())
+        priorities = (errors.where(is_finite, 0.0) + self._epsilon) ** self._alpha
         self._highest.clamp_min_(priorities.max())
-        self.trees.assign(slots, priorities)
+        self._assign(slots, priorities)
 
     def accelerate(self, wrap: Accelerate) -> None:
-        """On a GPU the trees are hundreds of tiny kernels, so a CUDA graph gains most there."""
+        """The trees are hundreds of tiny operations, so they gain most from compiling."""
         self._accelerated = as_block(wrap, self._store)
-        if self.device.type == "cuda":
-            self.trees.assign = wrap(self.trees.assign)  # type: ignore[method-assign]
-            self._draw = wrap(self._draw)  # type: ignore[method-assign]
-            self._prioritize_on_device = wrap(self._prioritize_on_device)  # type: ignore[method-assign]
+        vars(self).update(_draw=as_block(wrap, self._draw), _prioritize=as_block(wrap, self._prioritize))
+        if self.device != self._learner and getattr(wrap, "capture", False):
+            on_host = Accelerator(compiles=True)  # No CUDA graph can hold them. C++ gives them the same bits.
+            vars(self).update(_find=as_block(on_host, self._find), _assign=as_block(on_host, self._assign))
 
     def state_dict(self) -> dict[str, Any]:
+        self._refuse_divergence()
         ring = self.ring.state_dict()
         return {
             "steps_added": self.steps_added,

@@ -175,6 +175,10 @@ class Recorder:
                 axis, places = args[1], args[2].clone()
                 rows = own.index_select(axis, places)
                 self._undoing.append(lambda: own.index_copy_(axis, places, rows))
+            elif operation is aten.scatter_reduce_.two:
+                axis, places = args[1], args[2].clone()
+                elements = own.gather(axis, places)
+                self._undoing.append(lambda: own.scatter_(axis, places, elements))
             else:
                 values = own.clone()
                 self._undoing.append(lambda: own.copy_(values))

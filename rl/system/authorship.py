@@ -13,7 +13,7 @@ _CONTENTS = {
     "droq embedded_policy epochs epsilon_greedy maddpg off_policy on_policy ppo pqn qmix qrdqn rainbow "
     "recurrent sac separate td3 td7 tqc update_schedule vdn "
     "critic_warmup dagger teacher",
-    "rl.buffers": "frames hindsight kernels memory prioritized ring sum_trees uniform",
+    "rl.buffers": "frames hindsight memory prioritized ring sum_trees uniform",
     "rl.envs": "atari batched bit_flipping checks classic config_wrappers cue dilemmas dmc foraging goals "
     "gridworld gym highway jax lbf minatar minigrid mpe point_maze robots smarts smarts_process spread "
     "team_wrappers teams two_step unbatched vizdoom wrapper_stack wrappers",

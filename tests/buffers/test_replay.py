@@ -15,7 +15,7 @@ from benchmarks.cliffwalk import updates_to_learn
 from rl.buffers.prioritized import PrioritizedBuffer
 from rl.buffers.sum_trees import SumTrees
 from rl.buffers.uniform import UniformBuffer
-from rl.compile.accelerator import Accelerator
+from rl.compile.accelerator import Accelerator, as_block
 from rl.core.agent import Needs, Progress
 from rl.core.errors import TrainingError
 from rl.core.rows import stacked
@@ -177,53 +177,59 @@ def test_two_items_their_weights_and_a_new_step():
 def test_a_non_finite_td_error_never_reaches_a_tree(bad):
     reference = Reference(PrioritizedBuffer, 2, 4, ends=0)
     reference.add(3)
-    before = reference.buffer.trees.trees.clone()
-    with pytest.raises(TrainingError, match="TD error"):
-        reference.set_errors({(0, 0): 5.0, (1, 1): bad, (1, 2): 3.0})
-    assert torch.equal(reference.buffer.trees.trees, before)
+    reference.set_errors({(0, 0): 5.0, (1, 1): bad, (1, 2): 3.0})
+    assert reference.buffer.trees.trees.isfinite().all()
+    for later in (reference.buffer.state_dict, lambda: reference.add(1)):
+        with pytest.raises(TrainingError, match="TD error"):
+            later()
 
 
-def test_the_code_for_a_gpu_traces_and_gives_what_the_cpus_does(monkeypatch, trace_only):
-    host, device = (Reference(PrioritizedBuffer, 3, 9, n_step=2, batch=8) for _ in range(2))
+def test_prioritized_replay_compiles_whole_and_gives_what_it_gives_eagerly():
+    eager, compiled = (Reference(PrioritizedBuffer, 3, 9, n_step=2, batch=8) for _ in range(2))
     wrap, errors = Accelerator(compiles=True), torch.randn(8, 1, generator=torch.Generator().manual_seed(0))
-    device.buffer.trees.kernels = None
-    host.add(7)
-    device.add(7)
-    device.buffer.ring._arrays.clear()
-    draw, prioritize = wrap(device.buffer._draw), wrap(device.buffer._prioritize_on_device)
+
+    def replay(buffer, errors):
+        batch, slots = buffer.sample()
+        buffer.update_priorities(slots, errors)
+        return batch, slots
+
+    step = as_block(wrap, replay)
     for scale in (1, 5, 0.1):
-        uniforms = torch.rand(8, dtype=torch.float64, generator=host.buffer._generator)
-        batch, slots = host.buffer._draw(uniforms)
-        with monkeypatch.context() as patch:
-            patch.setattr(torch.Tensor, "is_cpu", False)
-            torch.testing.assert_close(draw(uniforms), (batch, slots))
-        host.buffer.update_priorities(slots, scale * errors)
-        prioritize(slots, scale * errors)
-        torch.testing.assert_close(host.buffer.trees.trees, device.buffer.trees.trees)
-        torch.testing.assert_close(host.buffer._highest, device.buffer._highest)
+        eager.add(4)
+        compiled.add(4)
+        torch.testing.assert_close(
+            step(compiled.buffer, scale * errors), replay(eager.buffer, scale * errors)
+        )
+        torch.testing.assert_close(compiled.buffer.trees.trees, eager.buffer.trees.trees, rtol=1e-14, atol=0)
+    ((graph,),) = step._graphs.values()
+    assert graph._program.in_torch == ["aten.rand.generator"]
+    step(compiled.buffer, errors * math.nan)
+    with pytest.raises(TrainingError, match="TD error"):
+        compiled.add(1)
 
 
-def test_no_drift_after_a_million_updates_and_both_implementations_agree():
-    random = torch.Generator().manual_seed(0)
-    both = [SumTrees(5, 300, CPU, kernels) for kernels in (True, False)]
-    assert both[0].kernels is not None
+def test_no_drift_after_a_million_updates_and_compiled_trees_give_the_same_bits():
+    random, wrap = torch.Generator().manual_seed(0), Accelerator(compiles=True)
+    both = [SumTrees(5, 300, CPU) for _ in range(2)]
+    assigns = both[0].assign, wrap(both[1].assign)
     for _ in range(1000):
         slots = torch.randint(1500, (1000,), generator=random)
         priorities = 10 ** (24 * torch.rand(1000, dtype=torch.float64, generator=random) - 12) * (
             slots % 7 > 0
         )
-        for trees in both:
-            trees.assign(slots, priorities)
+        for assign in assigns:
+            assign(slots, priorities)
     assert torch.equal(both[0].trees, both[1].trees)
     uniforms = torch.rand(10_000, dtype=torch.float64, generator=random)
     uniforms[:2] = torch.tensor([0, math.nextafter(1, 0)], dtype=torch.float64)
-    torch.testing.assert_close(both[0].find(uniforms), both[1].find(uniforms), rtol=0, atol=0)
-    for trees in both:
-        assert trees.total.item() == pytest.approx(math.fsum(trees.leaves().flatten().tolist()), rel=1e-14)
-        assert (trees.find(uniforms)[0] % 7 > 0).all()
-        trees.assign(torch.arange(1500), (torch.arange(1500) == 11).double() * 1e-12)
-        assert trees.total == 1e-12
-        assert (trees.find(uniforms)[0] == 11).all()
+    torch.testing.assert_close(both[0].find(uniforms), wrap(both[1].find)(uniforms), rtol=0, atol=0)
+    assert not any(history["eager"] for history in wrap.histories.values())
+    trees = both[0]
+    assert trees.total.item() == pytest.approx(math.fsum(trees.leaves().flatten().tolist()), rel=1e-14)
+    assert (trees.find(uniforms)[0] % 7 > 0).all()
+    trees.assign(torch.arange(1500), (torch.arange(1500) == 11).double() * 1e-12)
+    assert trees.total == 1e-12
+    assert (trees.find(uniforms)[0] == 11).all()
 
 
 def test_observations_are_stored_once_and_images_as_bytes():

@@ -74,6 +74,9 @@ SINGLE = {
         whole := (3 * x.nan_to_num(0, 0, 0)).long(),
         whole % 3,
         whole % -2,
+        whole // 2,
+        whole // -1,
+        whole // (2 * whole.T.flatten()[0] - 3),
         ~whole,
         whole / 2,
         whole > 0.5,
@@ -108,6 +111,7 @@ SINGLE = {
         torch.arange(5).add_(1),
         torch.tensor([1.0, 2]).mul_(2),
     ],
+    "highest": lambda x, y: x.scatter_reduce(1, places(x, 2, 2, 3), y, "amax", include_self=False),
     "extremes": lambda x, y: [
         x.amax(0),
         x.amin(1),

@@ -174,7 +174,7 @@ def test_a_checkpoint_runs_no_code(run):
             "non-finite reward (nan) at its step 3",
         ),
         ((*SMALL["sac"], *probe("Faulty", fault="huge_reward")), "critic_loss"),
-        ((*SMALL["td3"], "buffer=per", "agent.learning_rate=1e30"), "TD error is not finite"),
+        ((*SMALL["td3"], "buffer=per", "agent.learning_rate=1e30"), "diverged"),
     ],
 )
 def test_a_non_finite_number_stops_the_run_before_a_checkpoint(overrides, cause):

@@ -36,6 +36,7 @@ EXPRESSIONS = {
     "mul": "{self} * {other}",
     "div": "{self} / {other}",
     "remainder": "modulo({self}, {other})",
+    "floor_divide": "quotient({self}, {other})",
     "pow": "maths::pow({self}, {exponent})",
     "neg": "-{self}",
     "reciprocal": "1 / {self}",
@@ -112,6 +113,8 @@ def lower(builder: Builder, name: str, in_place: bool, given: dict[str, Any], ou
         raise Unsupported
     if dtype not in TYPES or (name in ("pow", "floor", "ceil", "round") and not dtype.is_floating_point):
         raise Unsupported
+    if name == "floor_divide" and dtype.is_floating_point:
+        raise Unsupported
     if dtype in (torch.float32, torch.float64):
         floats = (key for key in names if type(given[key]) is float and key != "exponent")
         given = given | {key: builder.constant(given[key], dtype) for key in floats}
@@ -122,7 +125,7 @@ def lower(builder: Builder, name: str, in_place: bool, given: dict[str, Any], ou
             texts[key] = cast(f"{{{next(places)}}}", torch.bool if key in _MASKS else dtype)
         else:
             texts[key] = literal(given[key], dtype)
-    divides_integers = name == "remainder" and not dtype.is_floating_point  # This can divide by zero.
+    divides_integers = name in ("remainder", "floor_divide") and not dtype.is_floating_point  # It can fault.
     text = cast(expression.format(**texts), out.dtype)
     builder.assign(out, f"{{out}} = {text}" if divides_integers else text, *views, serial=divides_integers)
 

@@ -11,7 +11,7 @@ from rl.compile.cpp.rules import RULES
 from rl.compile.recorder import Call, Trace, View, is_draw, leaves
 
 _UNFILLED = ("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "is_same_size")
-_IN_PLACE = ("cumsum", "index_copy", "scatter", "scatter_add")  # Rules that also work in place.
+_IN_PLACE = ("cumsum", "index_copy", "scatter", "scatter_add", "scatter_reduce")  # These rules can.
 _LOOK_BACK, _LONGEST_LOOP = 24, 48  # In kernels, and in statements.
 
 

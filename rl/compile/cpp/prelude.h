@@ -106,6 +106,12 @@ template <class T> INLINE T modulo(T a, T b) {
     return rest != 0 && (rest < 0) != (b < 0) ? rest + b : rest;
 }
 
+// Of integers, rounded down as in Python.
+template <class T> INLINE T quotient(T a, T b) {
+    if (b == 0) return fault = ZERO_DIVISOR, 0;
+    return is_signed<T> && b == T(-1) ? -a : a / b - (a % b != 0 && (a < 0) != (b < 0));
+}
+
 template <class T> INLINE T folded(T (&totals)[16]) {
     typedef T Four __attribute__((vector_size(4 * sizeof(T))));
     Four parts[4];

@@ -20,7 +20,7 @@ _PRELUDE = Path(__file__).with_name("prelude.h")
 _ALIGNMENT = 64
 _FAULTS: dict[int, Any] = {
     1: partial(IndexError, "index out of range"),
-    2: partial(ZeroDivisionError, "integer modulo by zero"),
+    2: partial(ZeroDivisionError, "integer division or modulo by zero"),
 }
 
 _DRAWS: dict[str, Any] = {

@@ -195,6 +195,17 @@ def _scatter(
     builder.assign(target, f"{element} {sign} {{0}}", values, places, serial=True)
 
 
+def _scatter_reduce(
+    builder: Builder, out: View, before: View, axis: int, places: View, values: View, kind: str, keeps: bool
+) -> None:
+    if kind != "amax" or keeps:
+        raise Unsupported
+    _scatter("=", builder, out, before, axis, places, values)
+    target, element = _indexed(out, axis, places.shape, "{out}")
+    values = shaped(values, zip(places.shape, values.strides, strict=True))
+    builder.assign(target, f"{element} = larger({element}, {{0}})", values, places, serial=True)
+
+
 def _index_copy(builder: Builder, out: View, before: View, axis: int, places: View, values: View) -> None:
     places = broadcast(_along(places, axis, len(values.shape)), values.shape)
     _scatter("=", builder, out, before, axis, places, values)
@@ -292,6 +303,7 @@ RULES: dict[str, Callable[..., None]] = {
     "index_copy.default": _index_copy,
     "scatter.src": partial(_scatter, "="),
     "scatter_add.default": partial(_scatter, "+="),
+    "scatter_reduce.two": _scatter_reduce,
     "_softmax.default": partial(_softmax, False),
     "_log_softmax.default": partial(_softmax, True),
     "_softmax_backward_data.default": partial(_softmax_backward, False),
