@@ -3,6 +3,7 @@
 `torch.optim` spends most of a small network's update in Python, and its steps cannot be traced.
 """
 
+import itertools
 from typing import Any, NamedTuple
 
 import torch
@@ -107,6 +108,18 @@ class FlatStep:
             self._vector.addcmul_(_rectified(direction, squares, counts, self._rule), rate, value=-1)
             return
         self._vector.addcmul_(torch.div(direction, squares.sqrt().add_(epsilon)), rate, value=-1)
+
+    def forget(self, chosen: list[bool]) -> None:
+        """Zeroes the chosen parameters' moments and step counts, so that their next step is a first one."""
+        if all(chosen):
+            self.counts.zero_()
+        else:
+            if self.counts.ndim == 1:
+                self._count_apart()
+            self.counts[chosen] = 0
+        for moments in (self.means, self.squares):
+            for piece in itertools.compress(moments.split(self._sizes), chosen):
+                piece.zero_()
 
     def state_dict(self) -> dict[str, Any]:
         return {"counts": self.counts, "means": self.means, "squares": self.squares}

@@ -2,8 +2,9 @@
 
 import copy
 import inspect
+import itertools
 import operator
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -53,6 +54,7 @@ class Optimizer(nn.Module):
         self._keys: dict[str, Any] = {"eps": epsilon}
         self._rule: Rule | None = Rule(kind, epsilon, decays)
         self._trained = _unique(parameters)
+        self._first = list(self._trained)
         self._parts: tuple[nn.Module, tuple[str, ...]] | None = None
         self._adopted: set[int] = set()
         self._stepper: Any = None
@@ -98,6 +100,26 @@ class Optimizer(nn.Module):
         """The given parameters and the adopted ones."""
         self.bind()
         return self._trained
+
+    def expect(self, module: nn.Module) -> None:
+        """Keeps a module that it will adopt out of the list that a run prints at its start."""
+        self._first += module.parameters()
+
+    def newcomers(self) -> list[nn.Parameter]:
+        """What it trains without having been built with it: adopted parameters, and those added to a part."""
+        first = set(map(id, self._first))
+        return [p for p in self.trained() if p.requires_grad and id(p) not in first]
+
+    def forget(self, ids: Container[int]) -> None:
+        """Gives the parameters with these ids the state of a new optimiser."""
+        if not any(chosen := [id(parameter) in ids for parameter in self.trained()]):
+            return
+        if self._rule is not None:
+            self._stepper.forget(chosen)
+            return
+        unused = self._built().state
+        for parameter in itertools.compress(self._trained, chosen):
+            self._stepper.state[parameter] = unused[parameter]
 
     def bind(self) -> None:
         """Collects the parameters and builds the step, unless that has been done."""

@@ -12,7 +12,7 @@ from rl.core import checks
 from rl.core.agent import Accelerate, Policy
 from rl.core.changes import Key
 from rl.core.checks import Flag, Number, Share, Whole, checked
-from rl.core.errors import ArgumentError
+from rl.core.errors import ArgumentError, ConfigError
 from rl.core.rows import FINAL, Tensors, extra_fields, fresh_starts, now_and_next, valid_transitions, zeroed
 from rl.core.spec import EnvSpec
 from rl.nets.actions import NEVER, GaussianHead, action_mask, stochastic_head
@@ -144,8 +144,24 @@ class Advantages(nn.Module):
             self._has_batch_norm = bool(batch_norms(policy) or batch_norms(critic))
         return self._batch(rows, policy, critic)
 
-    def _batch(self, rows: Tensors, policy: StochasticPolicy, critic: Critic) -> tuple[Tensors, Tensors]:
-        policy.encoder.observe(rows)
+    @torch.no_grad()
+    def of(
+        self, rewards: Tensor, rows: Tensors, policy: StochasticPolicy, critic: Critic
+    ) -> tuple[Tensor, Tensor]:
+        """A further critic's advantages and value targets, for other `rewards` such as costs.
+
+        Call this after `forward`, whose batch they line up with. These rewards are not normalised.
+        """
+        if critic.memory is not None:
+            raise ConfigError("A batch has room for one critic's memory. Build the further critic without.")
+        batch, _ = self._batch(rows | {"rewards": rewards}, policy, critic, False)
+        return batch["advantages"], batch["returns"]
+
+    def _batch(
+        self, rows: Tensors, policy: StochasticPolicy, critic: Critic, is_main: bool = True
+    ) -> tuple[Tensors, Tensors]:
+        if is_main:
+            policy.encoder.observe(rows)
         inputs = as_fields("features", policy.encoder.segments(rows))
         inputs |= {name: rows[name] for name in ("actions", "log_probs")}
         if policy.mask is not None:
@@ -159,7 +175,7 @@ class Advantages(nn.Module):
         if bootstraps is not None:  # Treat these time-outs as terminations, and add gamma V to the reward.
             rows = rows | {"terminated": rows["terminated"] | rows[FINAL]}
         valid = valid_transitions(rows)
-        rewards = rows["rewards"][1:] if self.normalizer is None else self.normalizer(rows)
+        rewards = self.normalizer(rows) if is_main and self.normalizer is not None else rows["rewards"][1:]
         if bootstraps is not None:
             rewards = rewards + self._gamma * bootstraps.where(rows[FINAL][1:], 0.0)
         advantages = returns.advantages(

@@ -136,8 +136,7 @@ class PPO(EpochAgent):
             _refuse_unknown_kl(self.policy, buffer.rollout)
         self.optimizer.learning_rate.set(progress.before)
         self.clip_range.set(progress.before)
-        # From rows [time, env, agent, ...] to samples [sample, ...] with their A and R.
-        batch, metrics = self.advantages(buffer.rollout, self.policy, self.critic)
+        batch, metrics = self.samples(buffer.rollout)
         # For each epoch and minibatch, an optimiser step on `self.loss(minibatch)`.
         with self._warmup.round(self.policy, self.optimizer.learning_rate, progress):
             means, count = self.learn_epochs(batch)
@@ -151,11 +150,21 @@ class PPO(EpochAgent):
             "clip_range": self.clip_range.value,
         }
 
+    def samples(self, rows: Tensors) -> tuple[Tensors, Tensors]:
+        """From rows [time, env, agent, ...] to samples [sample, ...] with their A and R, and metrics."""
+        batch, metrics = self.advantages(rows, self.policy, self.critic)
+        return batch | self._old_values(batch), metrics
+
+    def _old_values(self, batch: Tensors) -> Tensors:
+        """V_old = R - A in the critic's units, if the value loss is clipped."""
+        if self.value_clip_range is None:
+            return {}
+        scale = 1.0 if self.critic.moments is None else self.critic.moments.scale()
+        return {"values": batch["returns"] - batch["advantages"] * scale}
+
     def learn_epochs(self, batch: Tensors) -> tuple[Tensors, int]:
-        """First adds V_old if the value loss is clipped, and normalises A if that is done by rollout."""
-        batch, advantages, moments = dict(batch), batch["advantages"], self.critic.moments
-        if self.value_clip_range is not None:  # V_old = R - A, in the critic's units.
-            batch["values"] = batch["returns"] - advantages * (1.0 if moments is None else moments.scale())
+        """First adds V_old to a batch that lacks it, and normalises A if that is done by rollout."""
+        batch, advantages = self._old_values(batch) | batch, batch["advantages"]
         if self.normalize_advantages and self.advantage_statistics == "rollout":
             standardized = losses.standardized(advantages.flatten(), batch["valid"].flatten())
             batch["advantages"] = standardized.view_as(advantages) * batch["valid"]

@@ -37,6 +37,7 @@ class QMIX(VDN):
         self.state = Preprocessor(spec, normalize_observations, state=True)
         self.mixer = Mixer(self.state.size, spec.num_agents, mixer, hypernetwork)
         self.target_mixer = Target(self.mixer)
+        self.optimizer.expect(self.mixer)
 
     def observe(self, rows: Tensors) -> None:
         super().observe(rows)

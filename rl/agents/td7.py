@@ -73,7 +73,7 @@ class TD7(ActorCritic):
         self.target_embeddings, self.seen, self.bounds = Target(policy.fixed.net), Range(), Range(0.0, 0.0)
         self.assessment = Assessment(spec.num_envs, assessed_episodes, assess_from)
         acting = nn.ModuleList([policy.encoder, policy.fixed.net, policy.actor])
-        policy.kept = Target(acting) if assessed_episodes else None
+        policy.kept = Target(acting, follows_resets=False) if assessed_episodes else None
         settings = learning_rate, learning_rate_schedule, max_grad_norm
         self.embedding_optimizer = Optimizer.of(self, tuple(embedded), *settings)
         self.critic_optimizer = Optimizer.of(self, ("critics",), *settings)

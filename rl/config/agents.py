@@ -10,8 +10,9 @@ import torch
 from torch import nn
 
 from rl.accel.optimizer import Optimizer
-from rl.accel.ownership import refuse_unowned
+from rl.accel.ownership import refuse_drift, refuse_unowned
 from rl.agents.off_policy import ReplayAgent
+from rl.agents.resets import resettable
 from rl.agents.separate import separate_agents
 from rl.buffers.prioritized import LossAdjustedBuffer
 from rl.config.allocations import Allocations
@@ -49,7 +50,7 @@ def build_agent(
     if spec.team:
         _check_team(spec.team, kind, shared)
     spec = agents_spec(spec, config)
-    make = partial(make, **(nets := networks(config, kind, spec)), **_memory_net(config, kind))
+    make = partial(resettable, make, **(nets := networks(config, kind, spec)), **_memory_net(config, kind))
     seed_global_streams(derived_seed(seed, Role.LEARNER))
     with (
         keys_of("agent"),
@@ -131,7 +132,7 @@ def connect(agent: Agent, buffer: Buffer, spec: EnvSpec) -> None:
 
 
 class AgentCheck:
-    """A callable that raises if the agent has a stale target network, or a parameter with no optimiser."""
+    """A callable that raises if the agent has a stale target, an unowned parameter, or ranks that differ."""
 
     def __init__(self, agent: Agent) -> None:
         self._agent = agent
@@ -139,6 +140,7 @@ class AgentCheck:
     def __call__(self) -> None:
         refuse_stale_targets(self._agent)
         refuse_unowned(self._agent)
+        refuse_drift(self._agent)
 
 
 def networks(config: Config, kind: Any, spec: EnvSpec) -> dict[str, NetFactory]:

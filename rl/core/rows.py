@@ -127,6 +127,12 @@ def now_and_next(rows: Tensors, name: str) -> Tensors:
     return {name: rows[name][:-1], f"next.{name}": rows.get(f"{FINAL}.{name}", rows[name])[1:]}
 
 
+def step_infos(rows: Tensors, key: str) -> Tensor:
+    """[time, env, agent]: a number from the infos, laid out as `rewards` is, or 0 if no step gave one."""
+    values = now_and_next(rows, f"info.{key}")[f"next.info.{key}"]
+    return torch.cat([torch.zeros_like(values[:1]), values.where(real_steps(rows) & values.isfinite(), 0.0)])
+
+
 def final_observations(rows: Tensors) -> Tensors:
     """The `final` fields from row 1 on, under the names of a step's."""
     return {n.removeprefix(f"{FINAL}."): field[1:] for n, field in rows.items() if n.startswith(f"{FINAL}.")}

@@ -122,6 +122,10 @@ class GaussianHead(nn.Module):
         self.scaler = BoxScaler(space)
         self.size = self.scaler.size
         self.log_stds = nn.Parameter(torch.full((self.size,), log_std_init))
+        self._log_std_init = log_std_init
+
+    def reset_parameters(self) -> None:
+        nn.init.constant_(self.log_stds, self._log_std_init)
 
     def noise(self, shape: tuple[int, ...], generator: Generator) -> Tensor:
         return torch.randn(*shape, self.size, generator=generator, device=generator.device)

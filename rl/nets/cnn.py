@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Annotated, Any
 
 import torch
@@ -12,7 +13,7 @@ from rl.core.checks import (
     checked,
 )
 from rl.core.errors import ArgumentError, ConfigError
-from rl.nets.layers import LayerNorm
+from rl.nets.layers import LayerNorm, initialize, orthogonal, reset_layers
 from rl.nets.mlp import MLP
 from rl.nets.preprocessor import Image, NoImages
 
@@ -75,6 +76,9 @@ class CNN(nn.Module):
                 MLP(size, outputs, None, output_gain, hidden, activation, normalization, dropout, noise)
             )
 
+    def reset_parameters(self) -> None:
+        reset_layers(self)
+
     def forward(self, inputs: Tensor) -> Tensor:
         parts = inputs.split(self._sizes, -1)
         others, outputs = [part for part in parts[::2] if part.shape[-1]], []
@@ -94,7 +98,7 @@ class _Tower(nn.Module):
         self,
         shape: tuple[int, ...],
         convolutions: Sequence[Sequence[int]],
-        orthogonal: bool,
+        is_orthogonal: bool,
         normalized: bool,
     ) -> None:
         super().__init__()
@@ -108,9 +112,8 @@ class _Tower(nn.Module):
                     f"{height}x{width}. Use net=cnn_small, or smaller kernels and strides."
                 )
             convolution = nn.Conv2d(channels, filters, kernel, stride)
-            if orthogonal and convolution.bias is not None:
-                nn.init.orthogonal_(convolution.weight, math.sqrt(2))
-                nn.init.zeros_(convolution.bias)
+            if is_orthogonal:
+                initialize(convolution, partial(orthogonal, gain=math.sqrt(2)))
             self.layers.extend(nn.Sequential(convolution, *[_OverChannels(filters)] * normalized, nn.ReLU()))
             channels, height, width = filters, (height - kernel) // stride + 1, (width - kernel) // stride + 1
         self.size = channels * height * width

@@ -1,7 +1,9 @@
 """Layers that agents ask their networks for. Each takes [batch, size], or [copies, batch, size]."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -13,11 +15,44 @@ def _shape(size: int, copies: int | None) -> tuple[int, ...]:
     return (copies, 1, size) if copies else (size,)
 
 
+def initialize(layer: nn.Module, function: Callable[[Any], object]) -> None:
+    """Calls `function(layer)` now, and at the end of each later `layer.reset_parameters()`.
+
+    A loop over `modules()` reaches a layer after its network, and would give it torch's initialisation.
+    """
+    with torch.no_grad():
+        function(layer)
+    vars(layer)["reset_parameters"] = partial(_reset, layer, function)
+
+
+@torch.no_grad()
+def _reset(layer: Any, function: Callable[[Any], object]) -> None:
+    type(layer).reset_parameters(layer)
+    function(layer)
+
+
+def orthogonal(layer: Any, gain: float) -> None:
+    """Orthogonal weights and zero biases."""
+    nn.init.orthogonal_(layer.weight, gain)
+    nn.init.zeros_(layer.bias)
+
+
+def reset_layers(net: nn.Module) -> None:
+    """Calls `reset_parameters` on all modules inside `net`."""
+    for module in net.modules():
+        if module is not net and callable(reset := getattr(module, "reset_parameters", None)):
+            reset()
+
+
 class LayerNorm(nn.Module):
     def __init__(self, size: int, copies: int | None = None) -> None:
         super().__init__()
         self.gain = nn.Parameter(torch.ones(_shape(size, copies)))
         self.bias = nn.Parameter(torch.zeros(_shape(size, copies)))
+
+    def reset_parameters(self) -> None:
+        nn.init.ones_(self.gain)
+        nn.init.zeros_(self.bias)
 
     def forward(self, inputs: Tensor) -> Tensor:
         return torch.addcmul(self.bias, nn.functional.layer_norm(inputs, inputs.shape[-1:]), self.gain)
@@ -44,6 +79,12 @@ class BatchRenorm(LayerNorm):
         self.register_buffer("running_mean", torch.zeros_like(self.gain))
         self.register_buffer("running_var", torch.ones_like(self.gain))
         self.register_buffer("batches", torch.tensor(0))
+
+    def reset_parameters(self) -> None:
+        super().reset_parameters()
+        self.running_mean.zero_()
+        self.running_var.fill_(1)
+        self.batches.zero_()
 
     def forward(self, inputs: Tensor) -> Tensor:
         deviation = (self.running_var + self.epsilon).sqrt()
@@ -75,9 +116,14 @@ class WeightNoise(nn.Module):
         super().__init__()
         self.size, self._sizes = inputs + outputs, [inputs, outputs]
         shape = (copies, inputs, outputs) if copies else (inputs, outputs)
-        self.weight = nn.Parameter(torch.full(shape, scale / inputs**0.5))
-        self.bias = nn.Parameter(torch.full(_shape(outputs, copies), scale / inputs**0.5))
+        self._start = scale / inputs**0.5
+        self.weight = nn.Parameter(torch.full(shape, self._start))
+        self.bias = nn.Parameter(torch.full(_shape(outputs, copies), self._start))
         self.given: Tensor | None = None
+
+    def reset_parameters(self) -> None:
+        for parameter in (self.weight, self.bias):
+            nn.init.constant_(parameter, self._start)
 
     def forward(self, inputs: Tensor, outputs: Tensor) -> Tensor:
         if self.given is None and not self.training:

@@ -16,7 +16,7 @@ from rl.core.checks import (
     choice,
 )
 from rl.core.errors import ArgumentError
-from rl.nets.layers import BatchRenorm, LayerNorm, WeightNoise
+from rl.nets.layers import BatchRenorm, LayerNorm, WeightNoise, reset_layers
 
 # What the `net` config group gives an agent. `rl.nets.factory.NetFactory` describes it.
 Net = Callable[..., nn.Module]
@@ -94,18 +94,11 @@ class MLP(nn.Module):
         super().__init__()
         sizes = [inputs, *hidden, outputs]
         self._activation = activation
-        self._copies = copies
+        self._copies, self._output_gain = copies, output_gain
         self.weights, self.biases = nn.ParameterList(), nn.ParameterList()
-        for depth, (fan_in, fan_out) in enumerate(itertools.pairwise(sizes), 2):
-            weight, bias = torch.empty(copies or 1, fan_in, fan_out), torch.zeros(copies or 1, 1, fan_out)
-            if output_gain is None:
-                weight.uniform_(-(fan_in**-0.5), fan_in**-0.5)
-                bias.uniform_(-(fan_in**-0.5), fan_in**-0.5)
-            else:
-                for matrix in weight:
-                    nn.init.orthogonal_(matrix, output_gain if depth == len(sizes) else math.sqrt(2))
-            self.weights.append(weight if copies else weight[0])
-            self.biases.append(bias if copies else bias[0, 0])
+        for fan_in, fan_out in itertools.pairwise(sizes):
+            self.weights.append(torch.empty((copies, fan_in, fan_out) if copies else (fan_in, fan_out)))
+            self.biases.append(torch.empty((copies, 1, fan_out) if copies else (fan_out,)))
         # A plain list, since looking a parameter up in a module takes as long as a small matmul.
         self._layers = list(zip(self.biases, self.weights, strict=True))
         self._plain = normalization == "none" and not dropout and not noise
@@ -114,6 +107,22 @@ class MLP(nn.Module):
                 _Extras(*pair, copies, depth < len(hidden), normalization, dropout, noise)
                 for depth, pair in enumerate(itertools.pairwise(sizes))
             )
+        self.reset_parameters()
+
+    @torch.no_grad()
+    def reset_parameters(self) -> None:
+        for depth, (bias, weight) in enumerate(self._layers, 1):
+            if self._output_gain is None:
+                bound = weight.shape[-2] ** -0.5
+                weight.uniform_(-bound, bound)
+                bias.uniform_(-bound, bound)
+            else:
+                bias.zero_()
+                for matrix in weight if self._copies else [weight]:
+                    nn.init.orthogonal_(
+                        matrix, self._output_gain if depth == len(self._layers) else math.sqrt(2)
+                    )
+        reset_layers(self)
 
     def forward(self, inputs: Tensor) -> Tensor:
         activation = _ACTIVATIONS[self._activation]

@@ -11,8 +11,13 @@ from rl.core.checks import (
     checked,
     choice,
 )
-from rl.nets.layers import BatchRenorm, NoisyLinear
+from rl.nets.layers import BatchRenorm, NoisyLinear, initialize, orthogonal, reset_layers
 from rl.nets.mlp import Dropout
+
+
+def _kaiming(layer: nn.Linear) -> None:
+    nn.init.kaiming_normal_(layer.weight)
+    nn.init.zeros_(layer.bias)
 
 
 class Residual(nn.Module):
@@ -41,13 +46,13 @@ class Residual(nn.Module):
             wide, narrow = linear(width, 4 * width), linear(4 * width, width)
             self.blocks.append(nn.Sequential(norm(width), wide, nn.ReLU(), nn.Dropout(dropout), narrow))
             for layer in (wide, narrow):
-                nn.init.kaiming_normal_(layer.weight)
+                initialize(layer, _kaiming)
         self.norm, self.head = norm(width), linear(width, outputs)
-        nn.init.orthogonal_(self.embedding.weight)
-        nn.init.orthogonal_(self.head.weight, output_gain or 1.0)
-        for module in self.modules():
-            if isinstance(module, nn.Linear):
-                nn.init.zeros_(module.bias)
+        initialize(self.embedding, partial(orthogonal, gain=1.0))
+        initialize(self.head, partial(orthogonal, gain=output_gain or 1.0))
+
+    def reset_parameters(self) -> None:
+        reset_layers(self)
 
     def forward(self, inputs: Tensor) -> Tensor:
         x = self.embedding(inputs)

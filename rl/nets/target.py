@@ -18,12 +18,16 @@ _LONGEST = 256  # Longer lists and dicts are not followed, since comparing them 
 
 
 class Target(nn.Module):
-    """A target network: a frozen copy of `source`, which is always in evaluation mode."""
+    """A target network: a frozen copy of `source`, which is always in evaluation mode.
+
+    When `rl.agents.resets.reset` resets the source, the copy follows, unless it is a snapshot to keep.
+    """
 
     is_target = True
 
-    def __init__(self, source: nn.Module) -> None:
+    def __init__(self, source: nn.Module, follows_resets: bool = True) -> None:
         super().__init__()
+        self.follows_resets = follows_resets
         self.net = copy.deepcopy(source).requires_grad_(False)
         self._pairs = list(zip(self.net.parameters(), source.parameters(), strict=True))
         self._source = (source,)  # In a tuple, so that it is not registered as a submodule.
@@ -49,6 +53,10 @@ class Target(nn.Module):
         if self._has_buffers:
             for own_buffer, buffer in zip(self.net.buffers(), self._source[0].buffers(), strict=True):
                 own_buffer.copy_(buffer)
+
+    def pairs(self) -> list[tuple[Tensor, Tensor]]:
+        """Each parameter and buffer, with the source's."""
+        return [*self._pairs, *zip(self.net.buffers(), self._source[0].buffers(), strict=True)]
 
     def follow_attributes(self) -> None:
         """Copies the plain attributes of a user's network, such as a dropout rate. Call this once a round.

@@ -11,7 +11,7 @@ _CONTENTS = {
     "study system train training vec",
     "rl.agents": "a2c actor_policy assessment bounded_policy critic crossq discrete_sac distributional dqn "
     "droq embedded_policy epochs epsilon_greedy maddpg off_policy on_policy ppo pqn qmix qrdqn rainbow "
-    "recurrent sac separate td3 td7 tqc update_schedule vdn "
+    "recurrent resets sac separate td3 td7 tqc update_schedule vdn "
     "critic_warmup dagger teacher",
     "rl.buffers": "frames hindsight memory prioritized ring sum_trees uniform",
     "rl.envs": "atari batched bit_flipping checks classic config_wrappers cue dilemmas dmc foraging goals "

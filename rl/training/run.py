@@ -11,6 +11,7 @@ import torch
 
 from rl.accel import precision
 from rl.accel.optimizer import Optimizer
+from rl.accel.ownership import list_adopted
 from rl.config.agents import AgentCheck
 from rl.config.allocations import training_bytes
 from rl.config.limits import refuse_large_round
@@ -172,6 +173,7 @@ class Run:
         self._checkpointer.origin = self.request.origin()
         if not ranks.rank():
             self.request.introduce(self._logger)
+            list_adopted(agent)
         return lost
 
     def _begin(self, lost: list[str]) -> None:

@@ -1,7 +1,8 @@
-"""The six examples of docs/make-it-yours.md, with `compile` off, traced, and as generated code."""
+"""The examples of docs/make-it-yours.md, with `compile` off, traced, and as generated code."""
 
 import json
 import re
+import shutil
 from pathlib import Path
 
 import pytest
@@ -12,6 +13,7 @@ from rl.runs.checkpoints import Checkpoints
 from tests.commands import QUICK, ROOT, SMALL, merged, rows, run_here, slow, summary, train
 
 NAMES = ("residual_sac", "auxiliary_ppo", "log_cosh_dqn", "curriculum", "fine_tune", "one_file")
+NAMES += ("rnd_ppo", "lagrangian_ppo")
 
 
 @pytest.fixture(params=["eager", "traced", slow("compiled")])
@@ -41,7 +43,7 @@ def script(name, *overrides):
 @pytest.mark.parametrize("name", NAMES)
 def test_each_is_short_and_in_the_manual(name):
     text = (ROOT / f"examples/{name}.py").read_text()
-    assert len(text.splitlines()) <= 40
+    assert len(text.splitlines()) < 40
     assert f"examples/{name}.py" in (ROOT / "docs/make-it-yours.md").read_text()
 
 
@@ -91,3 +93,43 @@ def test_fine_tune(compiling):
 def test_one_file(compiling):
     (run,) = script("one_file", compiling, "agent.rollout_steps=128", "agent.epochs=4", "total_steps=8000")
     assert summary(run)["eval_return"] > -15  # Standing still earns -20 on average.
+
+
+@longer
+def test_rnd_trains_the_predictor_alone(compiling):
+    as_documented("rnd_ppo", *SMALL["ppo"], compiling, "total_steps=400", "log.every=1", "eval.episodes=0")
+    first, last = (Checkpoints(Path("run")).load(which)["agent"] for which in (0, "final"))
+    assert torch.equal(first["random.weights.0"], last["random.weights.0"])
+    errors = [row["learn/distillation_loss"] for row in rows("run", "learn/bonus")]
+    assert errors[-1] < errors[0] / 2
+
+
+@longer
+def test_lagrangian_multiplier_grows_only_above_the_limit(compiling):
+    small = (*SMALL["ppo"], compiling, "total_steps=190", "log.every=1", "eval.episodes=0")
+    for limit, wanted in ((0.1, [0.003, 0.006, 0.009, 0.012]), (3, [0, 0, 0, 0])):  # Adam's first steps.
+        shutil.rmtree("run", ignore_errors=True)
+        as_documented(
+            "lagrangian_ppo", *small, f"agent.cost_limit={limit}", "+env.kwargs.max_episode_steps=9"
+        )
+        found = [row["learn/multiplier"] for row in rows("run", "learn/multiplier")]
+        assert found == pytest.approx(wanted, rel=0.05)
+
+
+PLAIN = ("agent._target_=rl.agents.ppo.PPO", "compile=true", "eval.every=0", "eval.episodes=20")
+
+
+@pytest.mark.slow
+def test_rnd_finds_the_goal_that_ppo_gives_up_on():
+    assert as_documented("rnd_ppo", *PLAIN[1:])["eval_return"] > 90
+    shutil.rmtree("run")
+    assert as_documented("rnd_ppo", *PLAIN, "~agent.bonus_coef")["eval_return"] < 1
+
+
+@pytest.mark.slow
+def test_lagrangian_keeps_the_limit_that_ppo_exceeds():
+    result = as_documented("lagrangian_ppo", *PLAIN[1:])
+    assert result["eval/cost_sum"] < 80 and result["eval_return"] > -400
+    shutil.rmtree("run")
+    plain = as_documented("lagrangian_ppo", *PLAIN, "~agent.cost_limit", "~agent.multiplier_rate")
+    assert plain["eval/cost_sum"] > 2 * result["eval/cost_sum"]

@@ -1,5 +1,6 @@
 """What a `TorchSimulator` and a `TorchEnv` may give, and what a run promises them."""
 
+import copy
 import json
 import random
 import shutil
@@ -14,13 +15,14 @@ from gymnasium import spaces
 from gymnasium.vector.utils import batch_space
 
 import rl
+from rl.agents.critic import Critic
 from rl.agents.ppo import PPO
 from rl.agents.sac import SAC
 from rl.buffers.uniform import UniformBuffer
 from rl.compile.accelerator import Accelerator
 from rl.core.agent import Needs, Progress
 from rl.core.errors import ConfigError, TrainingError, warn_once
-from rl.core.rows import stacked
+from rl.core.rows import stacked, step_infos
 from rl.core.spec import EnvSpec
 from rl.nets.mlp import MLP
 from rl.state import torch_flags
@@ -64,6 +66,22 @@ def collecting(env, steps, *keys, compiles=False, stagger=False, **arguments):
 
 def assert_values(tensor, wanted):
     torch.testing.assert_close(tensor.flatten().float(), torch.tensor(wanted).float(), equal_nan=True)
+
+
+def test_a_cost_critic_gets_each_steps_cost_and_leaves_the_normalisers_alone():
+    collector, agent = collecting(Clock, 3, "cost", gamma=0.5, gae_lambda=0.0)
+    collected, critic = collector.collect().rows, Critic(collector.spec, NET, agent.policy.encoder)
+    costs = step_infos(collected, "cost")
+    assert costs[..., 0].T.tolist() == [[0, 1, 2, 1], [0, 11, 12, 13], [0, 21, 22, 23], [0, 31, 32, 33]]
+    agent.samples(collected)
+    before = copy.deepcopy(agent.state_dict())
+    critic.net.weights[-1].data.zero_(), critic.net.biases[-1].data.fill_(100)
+    advantages, returns = agent.advantages.of(costs, collected, agent.policy, critic)
+    assert returns.view(3, 4).T[:2].tolist() == [[1 + 50, 2, 1 + 50], [11 + 50, 12 + 50, 13 + 50]]
+    assert torch.equal(advantages, returns - 100)
+    torch.testing.assert_close(agent.state_dict(), before)
+    restarting = collecting(ClockRules, 5, "cost")[0].collect().rows
+    assert step_infos(restarting, "cost")[:, 0, 0].tolist() == [0, 11, 12, 13, 0, 11]
 
 
 def test_ppo_bootstraps_a_time_out_from_its_last_observation():

@@ -1,0 +1,1 @@
+_target_: cart.Cart  # Needs vec=gpu.
