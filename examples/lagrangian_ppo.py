@@ -21,7 +21,7 @@ class LagrangianPPO(PPO):
         self.cost_critic = Critic(spec, net, self.policy.encoder, normalize=True)  # Trained by `loss`.
         self.cost_limit, self.multiplier = cost_limit, nn.Parameter(zeros(()))
         self.dual = Optimizer([self.multiplier], multiplier_rate)
-        self.dual.adjust(betas=(0.0, 0.9))  # With a longer memory, the multiplier overshoots.
+        self.dual.adjust(betas=(0.0, 0.9))  # No momentum, which would carry it past the limit.
 
     def samples(self, rows: Tensors) -> tuple[Tensors, Tensors]:
         (batch, metrics), costs = super().samples(rows), step_infos(rows, "cost")

@@ -1,14 +1,23 @@
 # @package _global_
 defaults:
-  - override /env: pendulum
+  - override /env: cart
+  - override /vec: gpu
 
 label: PPO-Lagrangian
-wrappers:
-  effort: {_target_: effort.Effort}
+total_steps: 300_000
+vec:
+  num_envs: 64
+net:
+  hidden: [32, 32]
 agent:
   _target_: lagrangian_ppo.LagrangianPPO
-  cost_limit: 0.75  # For a step, and so 150 for an episode.
-  multiplier_rate: 0.001
+  cost_limit: 0.25  # For a step, and so 25 for an episode.
+  multiplier_rate: 0.02
+  rollout_steps: 16
+  minibatch_size: 512
+  epochs: 2
+  learning_rate: 3e-3
+  gamma: 0.9
 log:
   info_sum: [cost]
 eval:

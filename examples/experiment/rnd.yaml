@@ -11,5 +11,5 @@ agent:
   _target_: rnd_ppo.RNDPPO
   bonus_coef: 1.0
   minibatch_size: 512
-  log_std_init: 0.0
+  log_std_init: 0.0  # The preset explores with more noise instead.
   gamma: 0.99

@@ -150,12 +150,14 @@ class Advantages(nn.Module):
     ) -> tuple[Tensor, Tensor]:
         """A further critic's advantages and value targets, for other `rewards` such as costs.
 
-        Call this after `forward`, whose batch they line up with. These rewards are not normalised.
+        Call this after `forward`, whose batch they line up with. These rewards are not normalised, but a
+        critic that has `normalize` gets both results in standard deviations of its returns.
         """
         if critic.memory is not None:
             raise ConfigError("A batch has room for one critic's memory. Build the further critic without.")
         batch, _ = self._batch(rows | {"rewards": rewards}, policy, critic, False)
-        return batch["advantages"], batch["returns"]
+        scale = 1.0 if critic.moments is None else critic.moments.scale()
+        return batch["advantages"] * scale, batch["returns"]
 
     def _batch(
         self, rows: Tensors, policy: StochasticPolicy, critic: Critic, is_main: bool = True

@@ -10,7 +10,7 @@ import torch
 
 import rl
 from rl.runs.checkpoints import Checkpoints
-from tests.commands import QUICK, ROOT, SMALL, merged, rows, run_here, slow, summary, train
+from tests.commands import QUICK, ROOT, SMALL, merged, resume, rows, run_here, slow, summary, train
 
 NAMES = ("residual_sac", "auxiliary_ppo", "log_cosh_dqn", "curriculum", "fine_tune", "one_file")
 NAMES += ("rnd_ppo", "lagrangian_ppo")
@@ -106,30 +106,43 @@ def test_rnd_trains_the_predictor_alone(compiling):
 
 @longer
 def test_lagrangian_multiplier_grows_only_above_the_limit(compiling):
-    small = (*SMALL["ppo"], compiling, "total_steps=190", "log.every=1", "eval.episodes=0")
-    for limit, wanted in ((0.1, [0.003, 0.006, 0.009, 0.012]), (3, [0, 0, 0, 0])):  # Adam's first steps.
+    small = (compiling, "total_steps=3000", "log.every=1", "eval.episodes=0")
+    for limit, wanted in (
+        (-9, [0.02, 0.04, 0.06]),
+        (1, [0, 0, 0]),
+    ):  # A steady gradient moves Adam by its rate.
         shutil.rmtree("run", ignore_errors=True)
-        as_documented(
-            "lagrangian_ppo", *small, f"agent.cost_limit={limit}", "+env.kwargs.max_episode_steps=9"
-        )
+        as_documented("lagrangian_ppo", *small, f"agent.cost_limit={limit}")
         found = [row["learn/multiplier"] for row in rows("run", "learn/multiplier")]
-        assert found == pytest.approx(wanted, rel=0.05)
+        assert found == pytest.approx(wanted, rel=0.02)
 
 
-PLAIN = ("agent._target_=rl.agents.ppo.PPO", "compile=true", "eval.every=0", "eval.episodes=20")
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["rnd_ppo", "lagrangian_ppo"])
+def test_the_variants_of_ppo_resume_exactly(name):
+    constant = ("agent.learning_rate_schedule=constant", "eval.episodes=0")
+    whole = as_documented(name, *constant, "total_steps=8000")
+    shutil.rmtree("run")
+    as_documented(name, *constant, "total_steps=3000")
+    parts = resume("run", "total_steps=8000")
+    assert parts["exact"] and parts["weights_sha256"] == whole["weights_sha256"]
+
+
+WHOLE = ("compile=true", "eval.every=0", "eval.episodes=20")
+PLAIN = (*WHOLE, "agent._target_=rl.agents.ppo.PPO")
 
 
 @pytest.mark.slow
 def test_rnd_finds_the_goal_that_ppo_gives_up_on():
-    assert as_documented("rnd_ppo", *PLAIN[1:])["eval_return"] > 90
+    assert as_documented("rnd_ppo", *WHOLE)["eval_return"] > 90
     shutil.rmtree("run")
     assert as_documented("rnd_ppo", *PLAIN, "~agent.bonus_coef")["eval_return"] < 1
 
 
 @pytest.mark.slow
-def test_lagrangian_keeps_the_limit_that_ppo_exceeds():
-    result = as_documented("lagrangian_ppo", *PLAIN[1:])
-    assert result["eval/cost_sum"] < 80 and result["eval_return"] > -400
+def test_lagrangian_earns_the_most_that_the_limit_allows():
+    result = as_documented("lagrangian_ppo", *WHOLE)
+    assert (result["eval/cost_sum"], result["eval_return"]) == pytest.approx((25, 50), abs=1.5)
     shutil.rmtree("run")
     plain = as_documented("lagrangian_ppo", *PLAIN, "~agent.cost_limit", "~agent.multiplier_rate")
-    assert plain["eval/cost_sum"] > 2 * result["eval/cost_sum"]
+    assert plain["eval/cost_sum"] > 90

@@ -80,6 +80,12 @@ def test_a_cost_critic_gets_each_steps_cost_and_leaves_the_normalisers_alone():
     assert returns.view(3, 4).T[:2].tolist() == [[1 + 50, 2, 1 + 50], [11 + 50, 12 + 50, 13 + 50]]
     assert torch.equal(advantages, returns - 100)
     torch.testing.assert_close(agent.state_dict(), before)
+    scaled = Critic(collector.spec, NET, agent.policy.encoder, normalize=True)
+    scaled.net.weights[-1].data.zero_()
+    wanted = costs[1:].flatten()  # All values are 0.
+    advantages, returns = agent.advantages.of(costs, collected, agent.policy, scaled)
+    torch.testing.assert_close(advantages, wanted / wanted.std(correction=0))
+    torch.testing.assert_close(returns, (wanted - wanted.mean()) / wanted.std(correction=0))
     restarting = collecting(ClockRules, 5, "cost")[0].collect().rows
     assert step_infos(restarting, "cost")[:, 0, 0].tolist() == [0, 11, 12, 13, 0, 11]
 
