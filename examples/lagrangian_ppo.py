@@ -1,4 +1,4 @@
-"""PPO-Lagrangian (Ray et al., 2019) keeps the mean of info["cost"] over all steps at or below a limit:
+"""PPO-Lagrangian (Ray et al., 2019) seeks the most return for a limit on the mean step's info["cost"]:
 
 python train.py --config-dir examples experiment=lagrangian
 """

@@ -70,6 +70,8 @@ def checked_sums(keys: Any, log_info: tuple[str, ...]) -> tuple[str, ...]:
 def absent_keys(keys: Iterable[str], rows: Iterable[Mapping[str, Any]]) -> list[str]:
     """The keys of `log.info` that no row has, for training or for any evaluation env."""
     names = {name for row in rows for name in row if name.startswith(("train/", "eval/"))}
+    if names.isdisjoint(("train/length", "eval/length")):  # No episode has ended, so none could have a key.
+        return []
     return [key for key in keys if not any(name.endswith(f"/{key}") for name in names)]
 
 

@@ -142,7 +142,9 @@ def test_rnd_finds_the_goal_that_ppo_gives_up_on():
 @pytest.mark.slow
 def test_lagrangian_earns_the_most_that_the_limit_allows():
     result = as_documented("lagrangian_ppo", *WHOLE)
-    assert (result["eval/cost_sum"], result["eval_return"]) == pytest.approx((25, 50), abs=1.5)
+    assert 22 < result["eval/cost_sum"] < 27
+    most = (100 * result["eval/cost_sum"]) ** 0.5  # By Cauchy-Schwarz, over 100 steps.
+    assert most - 0.5 < result["eval_return"] <= most
     shutil.rmtree("run")
     plain = as_documented("lagrangian_ppo", *PLAIN, "~agent.cost_limit", "~agent.multiplier_rate")
     assert plain["eval/cost_sum"] > 90

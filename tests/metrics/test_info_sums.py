@@ -126,6 +126,11 @@ def test_an_episode_that_evaluation_cuts_off_has_its_sum_so_far():
     assert (result["eval/cost_sum"], result["train/cost_sum"]) == (6, 13.5)
 
 
+def test_a_run_in_which_no_episode_ends_lacks_no_key():
+    endless = ("+env.kwargs.lengths=[999]", "total_steps=50", "eval.episodes=0")
+    assert train("run", *SHORT, *TOLLS, *endless, SUMS, "log.info=[cost]")["status"] == "finished"
+
+
 LONG = {
     "sync": lambda: (*TOLLS, "+env.kwargs.lengths=[11,14]", "log.info_sum=[cost]"),
     "workers": lambda: (*LONG["sync"](), "num_workers=1", "policy_lag=1"),
