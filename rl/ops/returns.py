@@ -16,12 +16,21 @@ def advantages(
     transition that follows cuts the trace. Masked entries may hold anything, NaN too.
     """
     deltas = rewards + gamma * values[1:].where(continues, 0.0) - values[:-1]
-    result = deltas.where(valid, 0.0)
-    decays = ((valid & continues) * (gamma * lam)).to(result.dtype).unbind()
-    rows = result.unbind()
-    for t in range(len(rows) - 2, -1, -1):
-        rows[t].addcmul_(decays[t], rows[t + 1])
-    return result
+    decays = ((valid & continues) * (gamma * lam)).to(deltas.dtype)
+    return _carried(deltas.where(valid, 0.0), decays[:-1], backwards=True)
+
+
+def _carried(sums: Tensor, decays: Tensor, backwards: bool) -> Tensor:
+    """Adds to each row, in place, its neighbour's total times the decay between the two.
+
+    Each pass doubles the rows that a total covers, so T rows take log2(T) passes and not T.
+    """
+    span = 1
+    while span < len(sums):
+        early, late = sums[:-span], sums[span:]
+        (early if backwards else late).add_(decays * (late if backwards else early))
+        decays, span = decays[:-span] * decays[span:], 2 * span
+    return sums
 
 
 def q_lambda(
@@ -34,10 +43,9 @@ def q_lambda(
 
 def running_returns(rewards: Tensor, restarts: Tensor, before: Tensor, gamma: float) -> Tensor:
     """The discounted sum of past rewards, which starts anew at an entry where `restarts` is set."""
-    result = rewards.clone()
-    for row, decay in zip(result.unbind(), (~restarts * gamma).to(result.dtype).unbind(), strict=True):
-        before = row.addcmul_(decay, before)
-    return result
+    result, decays = rewards.clone(), (~restarts * gamma).to(rewards.dtype)
+    result[0].addcmul_(decays[0], before)
+    return _carried(result, decays[1:], backwards=False)
 
 
 def n_step_returns(

@@ -131,3 +131,18 @@ def test_schedules():
         schedule.set(0.25)
         assert schedule.value.item() == near(wanted)
     assert [ramp(1, 0.2, done, 0.5) for done in (0, 0.25, 0.9)] == near([1, 0.6, 0.2])
+
+
+@pytest.mark.parametrize("steps", [1, 2, 3, 8, 9, 200])
+def test_sums_over_time_equal_the_recursions_at_any_length(steps):
+    random = torch.Generator().manual_seed(steps)
+    rewards, draws = torch.rand(2, steps, 3, generator=random, dtype=torch.float64)
+    goes_on, values = draws > 0.05, torch.zeros(steps + 1, 3, dtype=torch.float64)
+    past, future = [torch.ones(3)], [0]
+    for t in range(steps):
+        past.append(rewards[t] + 0.875 * goes_on[t] * past[-1])
+        future.insert(0, rewards[-1 - t] + 0.875 * goes_on[-1 - t] * future[0])
+    found = returns.running_returns(rewards, ~goes_on, past[0], 0.875)
+    torch.testing.assert_close(found, torch.stack(past[1:]))
+    found = returns.advantages(rewards, values, draws >= 0, goes_on, 0.875, 1)
+    torch.testing.assert_close(found, torch.stack(future[:-1]))

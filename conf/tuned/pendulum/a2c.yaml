@@ -14,5 +14,5 @@ agent:
   gae_lambda: 0.9
 eval:
   episodes: 100
-  num_envs: 50
+  num_envs: 100
   every: 100_000

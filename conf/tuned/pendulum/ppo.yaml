@@ -16,4 +16,4 @@ agent:
   gae_lambda: 0.9
 eval:
   episodes: 100
-  num_envs: 50
+  num_envs: 100

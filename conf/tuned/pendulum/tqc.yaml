@@ -15,5 +15,5 @@ agent:
   temperature: 0.3
 eval:
   episodes: 100
-  num_envs: 50
+  num_envs: 100
   every: 5_000
