@@ -43,16 +43,20 @@ def rejax_trainer(algorithm: str, settings: dict[str, Any]) -> Trainer:
     import jax
     import rejax
 
+    seeds = settings.pop("seeds", 1)
     agent = getattr(rejax, algorithm).create(env="Pendulum-v1", **settings)
-    state = agent.init_state(jax.random.PRNGKey(0))
-    loop = jax.jit(lambda state, n: jax.lax.fori_loop(0, n, lambda _, s: agent.train_iteration(s), state))
+    start, iterate, key = agent.init_state, agent.train_iteration, jax.random.PRNGKey(0)
+    if seeds > 1:
+        start, iterate, key = jax.vmap(start), jax.vmap(iterate), jax.random.split(key, seeds)
+    state = start(key)
+    loop = jax.jit(lambda state, n: jax.lax.fori_loop(0, n, lambda _, s: iterate(s), state))
 
     def train(rounds: int) -> None:
         nonlocal state
         state = jax.block_until_ready(loop(state, rounds))
 
     train(1)  # The state's types settle after one round, which makes JAX compile again.
-    return train, agent.iteration_size
+    return train, seeds * agent.iteration_size
 
 
 def main(name: str, settings: str) -> None:

@@ -64,6 +64,8 @@ class MemberState:
 
 def _users_code(foreign: Collection[str]) -> Iterator[Any]:
     for name in [name for name in list(sys.modules) if name not in foreign and is_users(name)]:
-        for value in list(getattr(sys.modules[name], "__dict__", {}).values()):
+        variables = getattr(sys.modules[name], "__dict__", {})
+        has_source = "__file__" in variables or name == "__main__"  # torch makes many modules that have none.
+        for value in list(variables.values()) if has_source else ():
             if isinstance(value, (type, types.FunctionType)) and value.__module__ == name:
                 yield value
