@@ -1,12 +1,13 @@
 """Taking turns, and reporting ratios with their spread."""
 
+import contextlib
 import json
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -54,18 +55,36 @@ def compare(label: str, ours: Sequence[float], theirs: Sequence[float], target: 
     print(f"  {label}: {median:.2f}x (quartiles {low:.2f} to {high:.2f}){verdict}", flush=True)
 
 
+@contextlib.contextmanager
+def checkout(commit: str) -> Iterator[Path]:
+    """A temporary folder with that commit's files."""
+    with tempfile.TemporaryDirectory() as folder:
+        archive = subprocess.run(["git", "archive", commit], cwd=ROOT, check=True, capture_output=True)
+        subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
+        yield Path(folder)
+
+
 def command(folder: str, *overrides: str) -> list[str]:
     return [sys.executable, str(ROOT / "train.py"), "logger=none", f"hydra.run.dir={folder}", *overrides]
 
 
+def finish(arguments: Sequence[str]) -> None:
+    """Runs a command quietly, and exits with its message if it fails."""
+    done = subprocess.run(arguments, capture_output=True, text=True)
+    if done.returncode:
+        sys.exit(done.stderr)
+
+
+def results(folder: Path) -> tuple[dict[str, Any], list[dict[str, float]]]:
+    """A run's summary and rows."""
+    rows = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
+    return json.loads((folder / "summary.json").read_text()), list(rows)
+
+
 def train(*overrides: str) -> tuple[dict[str, Any], list[dict[str, float]]]:
-    """Run train.py. Returns the summary and the rows."""
     with tempfile.TemporaryDirectory() as folder:
-        done = subprocess.run(command(folder, *overrides), capture_output=True, text=True)
-        if done.returncode:
-            sys.exit(done.stderr)
-        rows = map(json.loads, Path(folder, "metrics.jsonl").read_text().splitlines())
-        return json.loads(Path(folder, "summary.json").read_text()), list(rows)
+        finish(command(folder, *overrides))
+        return results(Path(folder))
 
 
 def seconds_to(score: float, *overrides: str) -> float:

@@ -4,14 +4,11 @@ Both take turns on one pinned core. The first turn, which compiles, is left out.
 """
 
 import os
-import subprocess
 import sys
-import tempfile
 from functools import partial
-from pathlib import Path
 
 from benchmarks import fastest
-from benchmarks.common import ROOT, compare, show
+from benchmarks.common import ROOT, checkout, compare, show
 from benchmarks.turns import manyfold, trained_in_turns
 
 TURNS = 31
@@ -29,13 +26,11 @@ TASKS = {name: (task.ours, task.turn_steps // 2) for name, task in fastest.TASKS
 
 def main(commit: str, *names: str) -> None:
     os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
-    with tempfile.TemporaryDirectory() as folder:
-        archive = subprocess.run(["git", "archive", commit], cwd=ROOT, check=True, capture_output=True)
-        subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
+    with checkout(commit) as folder:
         for name in names or TASKS:
             overrides, steps = TASKS[name]
             train = partial(manyfold, f"compile=true {overrides}")
-            makers = {commit: partial(train, root=Path(folder)), "this checkout": train}
+            makers = {commit: partial(train, root=folder), "this checkout": train}
             samples, _ = trained_in_turns(makers, steps, TURNS)
             show(name, samples, "steps a second")
             compare(f"over {commit}", samples["this checkout"], samples[commit], 0.97)

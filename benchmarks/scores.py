@@ -6,11 +6,11 @@ Arguments pick the cases that contain them: python -m benchmarks.scores cartpole
 import math
 import statistics
 import sys
-from concurrent.futures import ThreadPoolExecutor
+import tempfile
+from pathlib import Path
 from typing import NamedTuple
 
-from benchmarks.common import train
-from rl.system.resources import usable_cores
+from benchmarks.common import command, finish, results
 
 
 class Case(NamedTuple):
@@ -21,29 +21,36 @@ class Case(NamedTuple):
     metric: str = "eval/return"
 
 
-DQNS, BUFFERS = ("dqn", "double_dqn", "dueling_dqn", "d3qn"), ("uniform", "per")
+DQNS = ("dqn", "double_dqn", "dueling_dqn", "d3qn")
 ONE, LATER = range(1), range(3, 6)
+TWENTY = range(20, 40)
+# The least that counts as learned. CartPole's and Acrobot's are Gymnasium's thresholds.
+LEARNED = {"pendulum": -200, "cartpole": 475, "acrobot": -100, "mountain_car": -150}
+LEARNED |= {"mountain_car_continuous": 90}
+
+
+def _classic(env: str, overrides: str) -> Case:
+    return Case(f"env={env} {overrides}", worst=LEARNED[env], seeds=TWENTY)
+
+
 CLASSIC = [
-    Case("env=pendulum vec=subproc vec.num_envs=4", -180, worst=-200, seeds=range(20)),
+    _classic("pendulum", "vec=subproc vec.num_envs=4"),
+    *(_classic(env, "vec=gpu") for env in LEARNED),
+    *(_classic("pendulum", f"agent={a}") for a in ("a2c", "sac", "td3", "ddpg")),
+    *(_classic("pendulum", f"agent={a}") for a in ("tqc", "crossq", "droq", "td7")),
+    *(_classic("cartpole", f"agent={a}") for a in ("ppo", "a2c", *DQNS, "sac", "pqn")),
+]
+VARIANTS = [
     Case("experiment=acrobot_ppo", worst=-80, seeds=range(13, 23)),
     Case("experiment=lunar_lander_ppo", worst=200, seeds=range(3, 8)),
-    Case("env=mountain_car vec=gpu", worst=-150, seeds=range(10)),
-    *(Case(f"env=cartpole agent={a}", 475) for a in ("ppo", "a2c")),
-    Case("env=pendulum agent=a2c", -200),
-    *(Case(f"env=pendulum agent={a} buffer={b}", -170) for a in ("sac", "td3", "ddpg") for b in BUFFERS),
+    *(Case(f"env=pendulum agent={a} buffer=per", -170) for a in ("sac", "td3", "ddpg")),
     Case("env=pendulum agent=sac buffer=per num_workers=2 vec=subproc vec.num_envs=4", -170),
-    *(Case(f"env=cartpole agent={a} buffer={b}", 475) for a in DQNS for b in BUFFERS),
-    Case("env=pendulum vec=gpu", -200, seeds=range(5)),
-    *(Case(f"env={env} vec=gpu") for env in ("cartpole", "acrobot", "mountain_car_continuous")),
+    *(Case(f"env=cartpole agent={a} buffer=per", 475) for a in DQNS),
     Case("env=pendulum agent=sac precision=bf16", -170),
     Case("env=half_cheetah precision=bf16", 5819),
 ]
 RECENT = [
-    *(Case(f"env=pendulum agent={a}", -200) for a in ("crossq", "tqc", "td7")),
-    Case("env=pendulum agent=droq", -170),
     *(Case(f"env=acrobot agent={a}", -80, seeds=LATER) for a in ("qrdqn", "rainbow")),
-    Case("env=cartpole agent=pqn", 495),
-    Case("env=cartpole agent=sac", 475),
     Case("env=lunar_lander agent=sac", 200),
     Case("env=minatar agent=pqn", 28, seeds=LATER),
     Case("env=half_cheetah agent=sac total_steps=100000", 5400, seeds=range(1, 4)),
@@ -89,26 +96,36 @@ SUITES = [
 ]
 
 
-def final_score(case: Case, seed: int) -> tuple[float, int]:
-    summary, rows = train(*case.overrides.split(), f"seed={seed}", "eval.every=0")
-    return [row[case.metric] for row in rows if case.metric in row][-1], summary["env_steps"]
+def final_scores(case: Case, folder: str, launcher: str = "batched") -> list[tuple[float, int]]:
+    """Each seed's score and env steps, from a sweep in `folder`."""
+    sweep = f"hydra/launcher={launcher}", f"hydra.sweep.dir={folder}", "hydra.sweep.subdir=${seed}"
+    seeds = f"seed=range({case.seeds.start},{case.seeds.stop})"
+    finish(command(folder, *case.overrides.split(), "eval.every=0", seeds, *sweep, "-m"))
+    runs = (results(Path(folder, str(seed))) for seed in case.seeds)
+    return [
+        ([row[case.metric] for row in rows if case.metric in row][-1], summary["env_steps"])
+        for summary, rows in runs
+    ]
+
+
+def passes(case: Case, folder: str) -> bool:
+    """Prints the case's row."""
+    scores, steps = zip(*final_scores(case, folder), strict=True)
+    median = statistics.median(scores)
+    misses = median < case.median or min(scores) < case.worst
+    digits = 2 if abs(median) < 2 else 1 if abs(median) < 100 else 0
+    by_seed = ", ".join(f"{score:,.{digits}f}" for score in scores)
+    row = f"| `{case.overrides}` | {max(steps):,} | {median:,.{digits}f} | {by_seed} |"
+    print(row + " MISSED" * misses, flush=True)
+    return not misses
 
 
 def main(wanted: list[str]) -> None:
-    cases = CLASSIC + RECENT + MEMORY_AND_GOALS + TEAMS + SUITES
-    cases = [case for case in cases if not wanted or any(text in case.overrides for text in wanted)]
     missed = False
-    with ThreadPoolExecutor(usable_cores()) as pool:
-        runs = [[pool.submit(final_score, case, seed) for seed in case.seeds] for case in cases]
-        for case, futures in zip(cases, runs, strict=True):
-            scores, steps = zip(*(future.result() for future in futures), strict=True)
-            median = statistics.median(scores)
-            misses = median < case.median or min(scores) < case.worst
-            missed |= misses
-            digits = 2 if abs(median) < 2 else 1 if abs(median) < 100 else 0
-            by_seed = ", ".join(f"{score:,.{digits}f}" for score in scores)
-            row = f"| `{case.overrides}` | {max(steps):,} | {median:,.{digits}f} | {by_seed} |"
-            print(row + " MISSED" * misses, flush=True)
+    for case in CLASSIC + VARIANTS + RECENT + MEMORY_AND_GOALS + TEAMS + SUITES:
+        if not wanted or any(text in case.overrides for text in wanted):
+            with tempfile.TemporaryDirectory() as folder:
+                missed |= not passes(case, folder)
     sys.exit(missed)
 
 

@@ -73,17 +73,14 @@ def shrunk(words):
     ppo = not replay and not re.search(
         "=a2c|=dagger|reinforce|=legged", text
     )  # These have no minibatch size.
-    tiny = [
-        o
-        for o in TINY
-        if (ppo or "minibatch" not in o) and (("search" in text and "best" not in text) or "sweeper" not in o)
-    ]
+    searches = re.search("search|=optuna", text) and "best" not in text
+    tiny = [o for o in TINY if (ppo or "minibatch" not in o) and (searches or "sweeper" not in o)]
     tiny += ["buffer.capacity=999"] * bool(replay) + ["agent.sequence_length=4"] * ("memory" in text)
     if "penalized_dqn" in text:  # The tutorial reports on a metric of the loss, so there must be an update.
         tiny += ["agent.learning_starts=1", "agent.batch_size=2"]
     if "ppo,a2c" in text:  # A2C has no minibatch size to lower.
         tiny = [*(o for o in tiny if "minibatch" not in o), "agent.rollout_steps=64"]
-    words = [re.sub(r"^seed=0,1,.*", "seed=0,1", word) for word in words]
+    words = [re.sub(r"^seed=(0,1,|range).*", "seed=0,1", word) for word in words]
     flags = re.sub(r"--config-dir examples", f"--config-dir={ROOT / 'examples'}", shlex.join(words))
     return merged(*shlex.split(flags.replace("--config-dir ", "--config-dir=")), *tiny)
 

@@ -1,6 +1,6 @@
 """On a CPU, the members of a batch keep their own programs, and the long ones run side by side on the cores.
 
-A member axis gains nothing there. Each member has other weights, and only one member's fit in a core's cache.
+A program has no launch cost to share. A member axis would take all members' weights through the cache.
 """
 
 from collections.abc import Callable
