@@ -10,7 +10,21 @@ import torch
 
 import rl
 from rl.runs.checkpoints import Checkpoints
-from tests.commands import QUICK, ROOT, SMALL, merged, resume, rows, run_here, slow, summary, train
+from tests.commands import (
+    QUICK,
+    ROOT,
+    SMALL,
+    curve,
+    merged,
+    resume,
+    rows,
+    run_here,
+    slow,
+    summary,
+    sweep,
+    train,
+)
+from tests.compile.stand_ins import without_a_gpu
 
 NAMES = ("residual_sac", "auxiliary_ppo", "log_cosh_dqn", "curriculum", "fine_tune", "one_file")
 NAMES += ("rnd_ppo", "lagrangian_ppo")
@@ -126,6 +140,25 @@ def test_the_variants_of_ppo_resume_exactly(name):
     as_documented(name, *constant, "total_steps=3000")
     parts = resume("run", "total_steps=8000")
     assert parts["exact"] and parts["weights_sha256"] == whole["weights_sha256"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "key"), [("rnd", "agent.bonus_coef"), ("lagrangian", "agent.cost_limit")], ids=str
+)
+@pytest.mark.parametrize("on_axis", [False, True])
+def test_the_variants_of_ppo_train_in_a_batch_as_alone(name, key, on_axis, monkeypatch, capsys):
+    command = (f"--config-dir={ROOT / 'examples'}", f"experiment={name}", "total_steps=6000", "log.every=1")
+    command += ("eval.episodes=0",)
+    with monkeypatch.context() as patch:
+        if on_axis:
+            without_a_gpu(patch)
+        sweep("sweep", *command, "hydra/launcher=batched", "compile=true", "seed=0,1", f"{key}=0.9,0.01")
+    printed = capsys.readouterr().err
+    assert "Training 4 jobs as one batch" in printed and "member by member" not in printed
+    alone = train("alone", *command, f"compile={not on_axis}", "seed=1", f"{key}=0.01")
+    assert curve("sweep/3") == [pytest.approx(row, rel=2e-3, abs=2e-4) for row in curve("alone")]
+    assert on_axis or alone["weights_sha256"] == summary("sweep/3")["weights_sha256"]
 
 
 WHOLE = ("compile=true", "eval.every=0", "eval.episodes=20")

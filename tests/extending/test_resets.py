@@ -20,7 +20,8 @@ from rl.core.errors import ConfigError
 from rl.nets import CNN, MLP, Residual
 from rl.nets.target import Target
 from rl.runs.checkpoints import Checkpoints
-from tests.commands import QUICK, ROOT, SMALL, merged, resume, slow, summary, train
+from tests.commands import QUICK, ROOT, SMALL, curve, merged, resume, summary, sweep, train
+from tests.compile.stand_ins import without_a_gpu
 from tests.training.test_ranks import torchrun
 
 
@@ -156,12 +157,25 @@ def test_one_layer_can_be_reset_and_a_share_kept():
     assert log_stds.item() == 0.75 * 2 + 0.25 * -2
 
 
+AGENTS = SMALL | {
+    "separate": (*SMALL["maddpg"], "agent=dqn", "agent.share_parameters=false"),
+    "transformer": (*SMALL["ppo"], "agent.memory=4", "memory_net=transformer"),
+    "lstm": (*SMALL["sac"], "agent.memory=4", "memory_net=lstm"),
+}
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [*SMALL, "separate"])
+@pytest.mark.parametrize("name", AGENTS)
 def test_each_shipped_agent_can_be_reset_whole_and_adopts_nothing(name):
-    agent = trained(*SMALL.get(name, (*SMALL["maddpg"], "agent=dqn", "agent.share_parameters=false")))
+    agent = trained(*AGENTS[name])
     assert not adopted(agent)
-    for parameter in agent.parameters():
+    trainable = {name: p for name, p in agent.named_parameters() if p.requires_grad}
+    for parameter in trainable.values():
+        parameter.data.fill_(7)
+    usual_idiom(agent)
+    assert {name for name, p in trainable.items() if (p == 7).any()} <= {"log_temperature"}
+    copies = [own for each in agent.modules() if isinstance(each, Target) for own in each.parameters()]
+    for parameter in (*trainable.values(), *copies):
         parameter.data.fill_(7)
     reset(agent, agent)
     stale = {name for name, parameter in agent.named_parameters() if (parameter == 7).any()}
@@ -227,14 +241,10 @@ def final(folder):
     return Checkpoints(Path(folder)).load()["agent"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "more",
-    [
-        (),
-        slow(["compile=true"]),
-        slow(["num_workers=1", "policy_lag=1"]),
-        slow(["optimizer._target_=torch.optim.NAdam"]),
-    ],
+    [[], ["compile=true"], ["num_workers=1", "policy_lag=1"], ["optimizer._target_=torch.optim.NAdam"]],
 )
 def test_a_run_with_resets_resumes_exactly(more, capsys):
     whole = train("whole", *RESETTING, *more, "total_steps=260")
@@ -247,6 +257,34 @@ def test_a_run_with_resets_resumes_exactly(more, capsys):
         train("eager", *RESETTING, "total_steps=260")
         weights = [{k: v for k, v in final(run).items() if torch.is_tensor(v)} for run in ("whole", "eager")]
         torch.testing.assert_close(*weights, atol=1e-3, rtol=1e-3)
+
+
+class ResetsAt(rl.Callback):
+    def __init__(self, step):
+        self.step = step
+
+    def on_round(self, run):
+        if run.env_steps >= self.step:
+            self.step += 60
+            critic = run.agent.critics if isinstance(run.agent, SAC) else run.agent.critic
+            reset(run.agent, critic, run.agent.policy.actor.weights[-1])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["ppo", "sac"])
+@pytest.mark.parametrize("on_axis", [False, True])
+def test_a_batchs_members_reset_at_their_own_times(name, on_axis, monkeypatch):
+    command = (*SMALL[name], "total_steps=260", "log.every=60", "eval.episodes=0")
+    command += (f"+callbacks.c._target_={__name__}.ResetsAt",)
+    with monkeypatch.context() as patch:
+        if on_axis:
+            without_a_gpu(patch)
+        sweep("sweep", *command, "hydra/launcher=batched", "compile=true", "+callbacks.c.step=100,130,999")
+    for job, step in enumerate((100, 130, 999)):
+        alone = train(f"alone{job}", *command, f"compile={not on_axis}", f"+callbacks.c.step={step}")
+        assert curve(f"sweep/{job}") == [pytest.approx(r, rel=2e-3, abs=2e-4) for r in curve(f"alone{job}")]
+        assert on_axis or alone["weights_sha256"] == summary(f"sweep/{job}")["weights_sha256"]
+    assert curve("sweep/0") != curve("sweep/1") != curve("sweep/2")
 
 
 class Resets(rl.Callback):
