@@ -58,7 +58,7 @@ class EnvRecipes:
         key: str = "env",
         links: Links | None = None,
     ) -> None:
-        self._config, self._settings, self._stored = config, settings, stored
+        self.config, self._settings, self._stored = config, settings, stored
         self._links = links or {}
         self._vec = recipe(config["vec"], "vec")
         self._count = checks.whole("vec.num_envs", config["vec"].get("num_envs", 1))
@@ -97,7 +97,7 @@ class EnvRecipes:
         """The function that makes all sub-envs at once, or None if `vec` makes them one by one."""
         if self.on_device:
             first = derived_seed(self._settings.seed, Role.TRAIN_ENV, ranks.rank() * self._count)
-            make = self._in_torch(self._config["env"])
+            make = self._in_torch(self.config["env"])
             if makes(make, TorchSimulator) and not self._stored:
                 self._refuse_supplied_keys(make)
             return Seeded(make, first)
@@ -110,7 +110,7 @@ class EnvRecipes:
 
     def _refuse_supplied_keys(self, simulator: Recipe) -> None:
         """The run gives a simulator these arguments, so other values in its node would be ignored."""
-        supplied = ("num_envs", "vec.num_envs", self._count), ("device", "device", self._config["device"])
+        supplied = ("num_envs", "vec.num_envs", self._count), ("device", "device", self.config["device"])
         for name, key, value in supplied:
             if simulator.arguments.get(name, value) != value:
                 raise ConfigError(f"{simulator.key}.{name} is given by {key}. Leave it out, and set that.")
@@ -142,6 +142,15 @@ class EnvRecipes:
         external = self._vec.target is ExternalEnvs and self._bare.target is not make_gym
         return not (self.only_batched or external)
 
+    @property
+    def evaluates_single(self) -> bool:
+        """Whether evaluation plays what `single` makes. EnvPool has its own version of each env."""
+        return self.has_single and not self._pooled
+
+    def single_for_training(self) -> Any:
+        """A copy of one training env. It needs `has_single`."""
+        return (self.single if self._is_batch else self.for_training)()
+
     def for_video(self) -> Wrapped:
         if not self.has_single:
             raise ConfigError("A video is of one Gymnasium env, and this env is a whole batch.")
@@ -155,7 +164,7 @@ class EnvRecipes:
                 "env is a whole batch. Use buffer=uniform."
             )
         with global_streams_kept():
-            env = (self.single if self._is_batch else self.for_training)()
+            env = self.single_for_training()
             try:
                 return GoalRules(as_gymnasium(env), self._settings.clip_rewards)
             except ConfigError:
@@ -206,14 +215,14 @@ class EnvRecipes:
 
     def changed(self, changes: Config, key: str) -> "EnvRecipes":
         """The recipes with `changes` merged over `env`. A new `_target_` gets none of the old keys."""
-        before = self._config["env"]
+        before = self.config["env"]
         same = changes.get("_target_", before.get("_target_")) == before.get("_target_")
         if "batched" in changes and "_target_" in before:
             raise ConfigError(
                 f"{key}.batched would change nothing: evaluation plays the env itself. Leave it out."
             )
         env = _merged(before if same else {}, changes)
-        config = followed(self._config, env, changes, self._links, key)
+        config = followed(self.config, env, changes, self._links, key)
         if self.on_device and not self.only_batched:  # Evaluation uses the Gymnasium env.
             config["vec"] = {"_target_": HostEnvs, "backend": "sync", "num_envs": self._count}
         alone = dataclasses.replace(self._settings, eval=dataclasses.replace(self._settings.eval, envs={}))
@@ -232,12 +241,16 @@ class EnvRecipes:
         return partial(EnvsInProcess, make, self._settings.worker_timeout) if self._apart else make
 
     def refuse_misfit(self, spec: EnvSpec, device: torch.device, what: str) -> None:
+        compare_spaces(spec, with_only(self.evaluation_spec(device, what), spec.actor_keys), what)
+
+    def evaluation_spec(self, device: torch.device, what: str) -> EnvSpec:
+        """Builds one evaluation env, and closes it."""
         try:
             envs = self._beside_others(self.for_evaluation(device, 1))()
         except ManyfoldError as error:
             raise ConfigError(f"{what}: {error}") from None
         envs.close()
-        compare_spaces(spec, with_only(envs.spec, spec.actor_keys), what)
+        return envs.spec
 
 
 def _merged(node: Config, changes: Config) -> Config:

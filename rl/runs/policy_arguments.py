@@ -1,4 +1,4 @@
-"""The command-line arguments that `rl.evaluate` and `rl.export` share."""
+"""The command-line arguments that `rl.evaluate`, `rl.export` and `rl.record` share."""
 
 import argparse
 

@@ -7,13 +7,13 @@ from pathlib import Path
 
 # People save files of their own in these packages, so Manyfold's files there are listed by name.
 _CONTENTS = {
-    "rl": "accel agents buffers compile config core envs evaluate export loggers nets ops report runs state "
-    "study system train training vec",
-    "rl.agents": "a2c actor_policy assessment bounded_policy critic crossq discrete_sac distributional dqn "
-    "droq embedded_policy epochs epsilon_greedy maddpg off_policy on_policy ppo pqn qmix qrdqn rainbow "
-    "recurrent resets sac separate td3 td7 tqc update_schedule vdn "
-    "critic_warmup dagger teacher",
-    "rl.buffers": "frames hindsight memory prioritized ring sum_trees uniform",
+    "rl": "accel agents buffers compile config core datasets envs evaluate export loggers nets ops record "
+    "report runs state study system train training vec",
+    "rl.agents": "a2c actor_policy assessment bc bounded_policy cloning critic critic_warmup crossq dagger "
+    "discrete_sac distributional dqn droq embedded_policy epochs epsilon_greedy iql maddpg off_policy "
+    "on_policy ppo pqn qmix qrdqn rainbow recurrent resets sac separate td3 td3_bc td7 teacher tqc "
+    "update_schedule vdn",
+    "rl.buffers": "frames hindsight memory mixed prioritized ring sum_trees uniform",
     "rl.envs": "atari batched bit_flipping checks classic config_wrappers cue dilemmas dmc foraging goals "
     "gridworld gym highway jax lbf minatar minigrid mpe point_maze robots smarts smarts_process spread "
     "team_wrappers teams two_step unbatched vizdoom wrapper_stack wrappers",

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from rl.core.outcomes import SUCCESS_ONCE_RATE, SUCCESS_RATE, Outcome
-from rl.core.rows import Tensors, without_finals
+from rl.core.rows import FINAL, Tensors, without_finals
 from rl.vec.device import make_device_envs
 from rl.vec.device.building import Seeded
 
@@ -32,13 +32,19 @@ class EnvsOnHost:
         return _on_cpu(self._envs.reset(seeds))
 
     def step(self, env_actions: Tensor) -> Tensors:
-        step = _on_cpu(self._envs.step(env_actions.to(self._device)))
+        self._whole_step = self._envs.step(env_actions.to(self._device))
+        step = _on_cpu(self._whole_step)
         self._latest = {name: steps[0].cpu().numpy() for name, steps in self._envs.reports().outcomes.items()}
         self._highest = np.fmax(self._highest, np.clip(self._latest.get(SUCCESS_RATE, np.nan), 0, 1))
         ended = (step["terminated"] | step["truncated"]).all(-1).numpy()
         self.outcomes = self.outcomes_so_far(ended)
         self._highest[ended] = np.nan
         return step
+
+    @property
+    def finals(self) -> Tensors:
+        """The last step's `final` fields."""
+        return {name: field.cpu() for name, field in self._whole_step.items() if name.startswith(FINAL)}
 
     def outcomes_so_far(self, chosen: np.ndarray) -> dict[int, Outcome]:
         means = {

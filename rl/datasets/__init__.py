@@ -1,0 +1,1 @@
+"""Datasets: Minari's files, the checks of their episodes, and those episodes as rows."""
