@@ -18,6 +18,7 @@ def train(run: "Run") -> dict[str, Any]:
     # The slow imports wait until here, so that --help and a misspelt key answer at once.
     from rl.compile.choice import chosen_accelerator, chosen_device
     from rl.config.agents import build_agent, connect
+    from rl.config.data_modes import refuse_other_mode
     from rl.config.envs import EnvRecipes
     from rl.config.mistakes import refuse_mistakes
     from rl.config.nodes import inherited_parameters, keys_of, partials
@@ -30,6 +31,7 @@ def train(run: "Run") -> dict[str, Any]:
     from rl.training import loop
     from rl.training.collector import Collector
     from rl.training.evaluator import Evaluator
+    from rl.training.offline import OfflineRounds
     from rl.training.parts import Parts
     from rl.training.schedules import Schedules
     from rl.training.videos import VideoRecorder
@@ -48,12 +50,23 @@ def train(run: "Run") -> dict[str, Any]:
     device = chosen_device(settings.device, env.on_device)
     if settings.check_env:
         env.check()
-    with keys_of("vec"):
-        source = run.closing(
-            Workers(env.for_workers(), device, settings)
-            if settings.num_workers
-            else Collector(instantiate(nodes.vec)(env.for_training, device), device, seed)
-        )
+    refuse_other_mode(config, settings)
+    data = None
+    if settings.dataset is not None:
+        from rl.config.datasets import RunData  # It needs the data extra.
+
+        data = RunData(run.request.config, settings, env)
+    if data and settings.offline:
+        source = run.closing(OfflineRounds(data.spec(device), settings.total_steps, data.sample))
+    else:
+        with keys_of("vec"):
+            source = run.closing(
+                Workers(env.for_workers(), device, settings)
+                if settings.num_workers
+                else Collector(instantiate(nodes.vec)(env.for_training, device), device, seed)
+            )
+    if data:
+        data.refuse_misfit(source.spec)
     spec = source.spec = as_stored(source.spec, run.saved, config["init_from"])
 
     agent = build_agent(lambda **facts: instantiate(nodes.agent)(**facts), config, spec, device, seed)
@@ -66,7 +79,12 @@ def train(run: "Run") -> dict[str, Any]:
         make_buffer = instantiate(nodes.buffer)
         if "goal_rules" in inherited_parameters(make_buffer.func):
             make_buffer.keywords["goal_rules"] = run.closing(env.goal_rules())
-        buffer = make_buffer(spec=spec, needs=agent.needs, device=device, seed=buffer_seed)
+        if data:
+            is_fresh = run.saved is None and not config["init_from"]
+            buffer = data.buffer(make_buffer, agent, spec, device, buffer_seed, observes=is_fresh)
+            run.request.record["dataset"] = data.identity(run.saved)
+        else:
+            buffer = make_buffer(spec=spec, needs=agent.needs, device=device, seed=buffer_seed)
     connect(agent, buffer, spec)
     if run.saved is None:
         refuse_mistakes(agent, config, spec, run.request.overrides)

@@ -44,6 +44,11 @@ label: null           # The variant's name in reports and on W&B. null: the agen
 preset: null          # The name of the preset in use. The preset's file sets this key.
 
 schedules: {}         # +schedules.KEY=[V0,V1,...]: agent.KEY goes through these values, evenly over total_steps.
+
+dataset: null         # A Minari dataset to learn from: its folder, or its id on this machine.
+dataset_share: null   # Online: the share of each batch that comes from the dataset. null: offline, with no envs.
+dataset_strict: true  # Refuse a dataset from another env or other wrappers, or with actions past their bounds.
+
 callbacks: {}         # Add one with +callbacks.NAME._target_=CLASS (an rl.Callback) and +callbacks.NAME.KEY=VALUE.
 wrappers: {}          # Gymnasium wrappers, added in the same way. The first one is innermost.
 train_wrappers: {}    # Further wrappers, applied outside `wrappers`, that evaluation does not use.

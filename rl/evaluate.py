@@ -52,6 +52,8 @@ def _evaluate(options: argparse.Namespace) -> None:
     if changes:
         envs = envs.changed(changes, "env")
         envs.refuse_misfit(policy.spec, device, "The changed env")
+    elif settings.offline:  # Without evaluation, the run never built its env.
+        envs.refuse_misfit(policy.spec, device, "The run's env")
     if video:
         try_drawing(envs.for_video())
     scorer = Scorer(

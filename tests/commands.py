@@ -75,6 +75,10 @@ SMALL["dagger"] = (
     "agent.epochs=2",
     "vec.num_envs=4",
 )
+DATASETS = ROOT / "tests/data/datasets-1"
+_OFFLINE = f"dataset={DATASETS / 'pendulum'}", "net.hidden=[16]", "agent.batch_size=16"
+OFFLINE = ("bc", "td3_bc", "iql")
+SMALL |= {name: (f"agent={name}", *_OFFLINE, "agent.rollout_steps=8") for name in OFFLINE}
 SMALL["vdn"] += MEMORY
 SMALL["qmix"] += MEMORY
 SMALL["crossq"] += ("critic_net.hidden=[16]",)

@@ -93,9 +93,10 @@ class ReplayAgent(Agent):
 
     def changeable_keys(self) -> dict[str, Key]:
         keys = optimizer_keys(*(getattr(self, n) for n in _OPTIMIZERS if hasattr(self, n)))
+        keys |= {"gamma": Key([(self, "_discount")]), "n_step": Key([(self, "_look_ahead")])}
+        if self.replay.is_offline:
+            return keys
         return keys | {
-            "gamma": Key([(self, "_discount")]),
-            "n_step": Key([(self, "_look_ahead")]),
             "replay_ratio": Key([(self.replay, "ratio")]),
             "learning_starts": Key([(self.replay, "learning_starts")]),
         }
@@ -212,7 +213,8 @@ class ActorCritic(ReplayAgent):
         return metrics.pop("td_errors", None), metrics
 
     def explore(self, progress: Progress) -> Tensors:
-        set_to(self.policy.warming_up, self.replay.updates == 0)
+        if self.replay.updates:
+            set_to(self.policy.warming_up, False)
         return {}
 
     def changeable_keys(self) -> dict[str, Key]:

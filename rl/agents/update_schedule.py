@@ -33,6 +33,7 @@ class UpdateSchedule(nn.Module):
         )
         self.learning_starts = learning_starts
         self.updates = 0
+        self.is_offline = False
         self.held = False  # While true, updates accumulate, and `due` yields none.
         self._steps = 0  # Env steps that have earned updates.
         self._credit = 0.0  # Corrects for the steps that were taken under an earlier ratio.
@@ -45,6 +46,10 @@ class UpdateSchedule(nn.Module):
     def ratio(self, ratio: float) -> None:
         self._credit += self._steps * (self.ratio - ratio)
         self.needs.updates_per_step = ratio
+
+    def one_update_a_step(self) -> None:
+        """For an offline run, whose steps are its updates."""
+        self.ratio, self.learning_starts, self.is_offline = 1.0, 0, True
 
     def due(self, buffer: Buffer, progress: Progress) -> Iterator[int]:
         """The numbers, counted from 1 over the run, of the updates that this round has earned."""

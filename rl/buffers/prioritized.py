@@ -57,12 +57,16 @@ class PrioritizedBuffer:
         self._accelerated: Callable[[Tensors], None] = self._store
 
     def add(self, rows: Tensors, progress: Progress) -> None:
-        if self.device.type == "cpu":  # Reading would stall a GPU, where the next checkpoint does it.
-            self._refuse_divergence()
+        self.begin_round(progress)
         self.rollout = rows
         self.steps_added += progress.new_steps
-        self._beta.fill_(ramp(*self._betas, progress.after))
         (self._accelerated if self.ring.prepare(rows) else self._store)(rows)
+
+    def begin_round(self, progress: Progress) -> None:
+        """A dataset's buffer needs this too, though it gets no rows."""
+        if self.device.type == "cpu":  # Reading would stall a GPU, where the next checkpoint does it.
+            self._refuse_divergence()
+        self._beta.fill_(ramp(*self._betas, progress.after))
 
     def _store(self, rows: Tensors) -> None:
         slots, _, is_valid = self.ring.add(rows)

@@ -14,6 +14,7 @@ from rl.accel.ownership import refuse_drift, refuse_unowned
 from rl.agents.off_policy import ReplayAgent
 from rl.agents.resets import resettable
 from rl.agents.separate import separate_agents
+from rl.buffers.mixed import MixedBuffer
 from rl.buffers.prioritized import LossAdjustedBuffer
 from rl.config.allocations import Allocations
 from rl.config.nodes import Config, agent_node, inherited_parameters, keys_of, recipe
@@ -122,7 +123,7 @@ def connect(agent: Agent, buffer: Buffer, spec: EnvSpec) -> None:
     for learner in (module for module in agent.modules() if isinstance(module, Agent)):
         note_buffer(learner, buffer)
     close_to_others(buffer)
-    if isinstance(buffer, LossAdjustedBuffer):
+    if isinstance(buffer.data if isinstance(buffer, MixedBuffer) else buffer, LossAdjustedBuffer):
         if not isinstance(agent, ReplayAgent) or agent.needs.window or spec.team:
             raise ConfigError(
                 "buffer=lap needs a ReplayAgent whose priorities are single transitions' TD errors, so it "

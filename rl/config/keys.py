@@ -12,6 +12,8 @@ _FREE = (
 )
 # A resume may also change these. They change only the rounding, and the run is then marked as not exact.
 NUMERICS = ("device", "threads", "compile", "buffer.storage")
+# And these, which name files whose content the run checks.
+MOVABLE = ("dataset",)
 
 
 def key_of(override: str) -> str:

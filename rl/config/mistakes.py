@@ -124,6 +124,9 @@ def _idle(agent: Agent, config: Config, spec: EnvSpec) -> Iterator[tuple[str, st
     if agent.needs.on_policy:
         for name in ("capacity", "storage"):
             yield f"buffer.{name}", "for an on-policy agent, which keeps one rollout"
+    if config["dataset"] is not None and config["dataset_share"] is None:
+        for key in ("agent.replay_ratio", "agent.learning_starts", "buffer.capacity"):
+            yield key, "in a run that learns from its dataset alone"
     if config["agent"].get("assessed_episodes") == 0:
         yield "agent.assess_from", "with agent.assessed_episodes=0"
     if config["buffer"].get("alpha") == 0:

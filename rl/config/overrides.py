@@ -22,7 +22,7 @@ _FLAGS = (
 )
 _TAKE_A_VALUE = ("--cfg", "-c", "--package", "-p", "--experimental-rerun", "-cp", "-cn", "-cd")
 _TAKE_A_VALUE_TOO = ("--config-path", "--config-name", "--config-dir")
-_PATH_KEYS = ("resume", "repeat", "init_from", "hydra.run.dir", "hydra.sweep.dir")
+_PATH_KEYS = ("resume", "repeat", "init_from", "dataset", "hydra.run.dir", "hydra.sweep.dir")
 
 # Maps each override that `as_meant` forced with ++ for a sweep to its typed form, which the sweeper restores.
 AS_TYPED: dict[str, str] = {}

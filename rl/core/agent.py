@@ -130,6 +130,8 @@ class Agent(Keyed):
     policy: Policy
     needs: Needs
     trains_teams = False  # Whether `learn` respects several agents, and their leaving and joining.
+    offline = False  # Whether it is made to learn from a `dataset` alone, with no training envs.
+    goes_online = True  # Whether it can learn from its own steps.
     # What the rows take from the envs' infos, as `info.KEY`. Each is a key, or for an array (key, shape).
     info_keys: Sequence[str | tuple[str, tuple[int, ...]]] = ()
 

@@ -54,6 +54,14 @@ class Settings:
     log_info_sum: tuple[str, ...] = ()
     score: Scoring = field(default_factory=Scoring)
     label: str | None = None
+    dataset: str | None = None  # None too if `dataset_share` is 0.
+    dataset_share: float | None = None
+    dataset_strict: bool = True
+
+    @property
+    def offline(self) -> bool:
+        """Whether the run has no training envs, so that its steps are updates."""
+        return self.dataset is not None and self.dataset_share is None
 
     @property
     def outcome_keys(self) -> tuple[str, ...]:
@@ -89,6 +97,11 @@ class Settings:
                 raise ArgumentError(
                     f"eval.{key} needs evaluation, which eval.episodes=0 turns off. Leave one out."
                 )
+        dataset, share = config["dataset"], config["dataset_share"]
+        if isinstance(dataset, (bool, list, dict)) or dataset == "":
+            raise ArgumentError(f"dataset must be one folder or Minari id, not {dataset!r}.")
+        if share is not None and checks.share("dataset_share", share) and dataset is None:
+            raise ArgumentError("dataset_share needs a dataset. Give dataset=DIR, or leave it out.")
         modes = ("auto", "false", "true", "cudagraphs")
         return cls(
             seed=checks.whole("seed", config["seed"], least=0),
@@ -106,6 +119,9 @@ class Settings:
             team_reward=checks.number("team_reward", config["team_reward"], 0, 1),
             save_diff=checks.flag("save_diff", config["save_diff"]),
             schedules=_schedules(config["schedules"]),
+            dataset=None if dataset is None or share == 0 else str(dataset),
+            dataset_share=share,
+            dataset_strict=checks.flag("dataset_strict", config["dataset_strict"]),
             log_every=checks.whole("log.every", config["log"]["every"]),
             log_info=(log_info := checked_keys(config["log"]["info"])),
             log_info_sum=checked_sums(config["log"]["info_sum"], log_info),

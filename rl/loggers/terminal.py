@@ -15,16 +15,19 @@ _LINE_SECONDS = 5.0
 
 
 class Terminal:
-    def __init__(self, total_steps: int, name: str | None = None, outcomes: Sequence[str] = ()) -> None:
+    def __init__(
+        self, total_steps: int, name: str | None = None, outcomes: Sequence[str] = (), offline: bool = False
+    ) -> None:
         """`name` is for a run that shares the terminal: such a run prints lines that start with its name.
 
-        `outcomes` name the metrics to show beside the returns.
+        `outcomes` name the metrics to show beside the returns. An `offline` run has no training episodes.
         """
         self._shown = ("return", *outcomes)
         self._total, self._prefix = total_steps, f"[{name}] " if name else ""
         self._bar: tqdm[Any] | None = None
         self._returns: dict[str, str] = {}
         self._printed = -math.inf
+        self._offline = offline
 
     def begin(self, env_steps: int) -> None:
         self._start = (env_steps, time.monotonic())
@@ -54,9 +57,8 @@ class Terminal:
             self._printed = now
             rate = max(steps - self._start[0], 1) / (now - self._start[1])
             left = tqdm.format_interval(max(self._total - steps, 0) / rate)
-            last = self._returns.get(
-                "return", "no return yet" if row["train/episodes"] else "no episode has ended"
-            )
+            none = "no return yet" if row["train/episodes"] else "no episode has ended"
+            last = "offline" if self._offline else self._returns.get("return", none)
             print(
                 f"{self._prefix}step {steps:,} of {self._total:,}: {last}, {rate:,.0f} steps/s, {left} left",
                 flush=True,

@@ -39,9 +39,11 @@ def discrete_choices(agent: str, space: Space[Any], team: bool = False) -> int:
     return int(space.n)
 
 
-def bounded_box(agent: str, space: Space[Any], team: bool = False) -> spaces.Box:
+def bounded_box(agent: str, space: Space[Any], team: bool = False, others: str = "") -> spaces.Box:
+    """`others` are the agents to suggest, if not the usual ones."""
     if not isinstance(space, spaces.Box) or not is_bounded(space).all():
-        others = "agent=dqn, agent=sac or agent=ppo" if isinstance(space, spaces.Discrete) else "agent=ppo"
+        usual = "agent=dqn, agent=sac or agent=ppo" if isinstance(space, spaces.Discrete) else "agent=ppo"
+        others = others or usual
         bounds = "Give it bounds (env.action_bound=1 for mjlab and isaaclab), or try"
         fix = f"{bounds if isinstance(space, spaces.Box) else 'Try'} {'agent=mappo' if team else others}."
         raise refuse_actions(agent, space, "a Box with finite bounds", fix)
@@ -117,36 +119,60 @@ class ChoiceScaler(nn.Module):
 class GaussianHead(nn.Module):
     """A diagonal Gaussian whose deviation is learned but does not depend on the state."""
 
+    squashed: Tensor | None  # The parts whose means pass through tanh. It is saved, if there are any.
+
     def __init__(self, space: spaces.Box, log_std_init: float) -> None:
         super().__init__()
         self.scaler = BoxScaler(space)
         self.size = self.scaler.size
         self.log_stds = nn.Parameter(torch.full((self.size,), log_std_init))
         self._log_std_init = log_std_init
+        self._bounded = is_bounded(space).ravel().tolist()
+        self.register_buffer("squashed", None)
+        self.register_load_state_dict_pre_hook(_squash_as_saved)
 
     def reset_parameters(self) -> None:
         nn.init.constant_(self.log_stds, self._log_std_init)
 
+    def squash(self) -> None:
+        """Keeps the means of the bounded parts within their bounds from now on."""
+        if any(self._bounded):
+            self.squashed = torch.tensor(self._bounded, device=self.log_stds.device)
+
+    def means(self, outputs: Tensor) -> Tensor:
+        return outputs if self.squashed is None else outputs.tanh().where(self.squashed, outputs)
+
+    def clipped(self, actions: Tensor) -> Tensor:
+        """The actions that the env gets, in the units of a policy that squashes."""
+        return actions if self.squashed is None else actions.clamp(-1, 1).where(self.squashed, actions)
+
     def noise(self, shape: tuple[int, ...], generator: Generator) -> Tensor:
         return torch.randn(*shape, self.size, generator=generator, device=generator.device)
 
-    def actions(self, means: Tensor, noise: Tensor | None) -> Tensor:
+    def actions(self, outputs: Tensor, noise: Tensor | None) -> Tensor:
+        means = self.means(outputs)
         return means if noise is None else torch.addcmul(means, self.log_stds.exp(), noise)
 
-    def log_prob_and_entropy(self, means: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
+    def log_prob_and_entropy(self, outputs: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
         """Log-probabilities and entropies."""
         log_stds = self.log_stds
-        log_probs = distributions.gaussian_log_probs(means, log_stds, actions)
+        log_probs = distributions.gaussian_log_probs(self.means(outputs), log_stds, actions)
         return log_probs, distributions.gaussian_entropies(log_stds).expand_as(log_probs)
 
-    def distribution(self, means: Tensor) -> Tensor:
+    def distribution(self, outputs: Tensor) -> Tensor:
         """What `kl` needs of an earlier policy: the means, then the log deviations."""
-        return torch.cat([means, self.log_stds.expand_as(means)], -1)
+        return torch.cat([self.means(outputs), self.log_stds.expand_as(outputs)], -1)
 
-    def kl(self, old: Tensor, means: Tensor) -> Tensor:
+    def kl(self, old: Tensor, outputs: Tensor) -> Tensor:
         """KL(old || this). Every head reads `old` from its start, and ignores any further columns."""
         old_means, old_log_stds = old[..., : 2 * self.size].chunk(2, -1)
-        return distributions.gaussian_kl(old_means, old_log_stds, means, self.log_stds)
+        return distributions.gaussian_kl(old_means, old_log_stds, self.means(outputs), self.log_stds)
+
+
+def _squash_as_saved(head: GaussianHead, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    """PPO builds a head that does not squash, also where it has inherited one that does."""
+    if f"{prefix}squashed" in state and head.squashed is None:
+        head.squash()
 
 
 class CategoricalHead(nn.Module):

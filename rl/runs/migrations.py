@@ -23,6 +23,9 @@ _ADDED_SETTINGS: Stored = {
     "init_from": None,
     "save_diff": False,
     "schedules": {},
+    "dataset": None,
+    "dataset_share": None,
+    "dataset_strict": True,
     **{section: {} for section in ("callbacks", "wrappers", "train_wrappers", "critic_net", "optimizer")},
     "memory_net": {},
     "log.info": [],
@@ -115,7 +118,7 @@ def migrate_study(attributes: Stored) -> Stored:
 def migrate_checkpoint(saved: Stored) -> Stored:
     """Migrates whichever parts of a checkpoint were read. A resume also needs `migrate_learner`."""
     if blueprint := saved.get("blueprint"):
-        _fill(blueprint, seed=0, wrappers=[], critic_net={}, memory_net={}, structure=None)
+        _fill(blueprint, seed=0, wrappers=[], critic_net={}, memory_net={}, structure=None, dataset=None)
         _fill(blueprint["spec"], read_by_dtype=True)  # Up to release 0.2, a dtype decided the scaling.
     if run := saved.get("run"):
         _fill(run, attributes={}, unsaved=[], compile={}, callbacks={}, stopped_at=None)
@@ -129,7 +132,7 @@ def migrate_checkpoint(saved: Stored) -> Stored:
             for worker in source["workers"]:
                 _fill(worker, streams=None, compile={})
                 _rename_functions(worker)
-        for collector in source.get("workers", [source]):
+        for collector in source.get("workers", [source] * ("envs" in source)):  # An offline run has none.
             _migrate_envs(collector)
     if saved["format"]["format"] < 2:
         _migrate_attributes(saved)

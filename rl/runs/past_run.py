@@ -11,7 +11,7 @@ from typing import Any
 from omegaconf import DictConfig, OmegaConf
 
 from rl.config import files
-from rl.config.keys import NUMERICS, essentials, is_free, key_of
+from rl.config.keys import MOVABLE, NUMERICS, essentials, is_free, key_of
 from rl.config.nodes import CHOICES, NAMED_SECTIONS, OPEN_SECTIONS, Config, add_import_paths, unknown_key
 from rl.config.overrides import unescaped
 from rl.config.secrets import scrubbed_config
@@ -116,7 +116,7 @@ class PastRun:
                     raise ConfigError(
                         f"total_steps={value:.0f} is below the saved run's {saved:.0f}. It can only grow."
                     )
-            elif resuming and saved != "???" and not is_free(key) and key not in NUMERICS:
+            elif resuming and saved != "???" and not is_free(key) and key not in NUMERICS + MOVABLE:
                 self._refuse_change(key, None if saved is _ABSENT else saved, value)
             OmegaConf.update(config, key, value, merge=False)
         if not resuming:

@@ -9,7 +9,7 @@ from typing import Any
 from omegaconf import OmegaConf
 
 from rl.config.given import Fingerprints, Given, changed_objects, with_objects
-from rl.config.keys import NUMERICS, essentials, key_of
+from rl.config.keys import MOVABLE, NUMERICS, essentials, key_of
 from rl.config.nodes import Config
 from rl.config.secrets import scrubbed_config
 from rl.core.settings import Settings
@@ -42,6 +42,7 @@ class Request:
         """The config that a checkpoint needs in order to build its agent again."""
         nodes = {"agent": scrubbed_config(self.config["agent"]), "net": self.config["net"]}
         nodes["seed"] = self.settings.seed  # A network may draw constants when it is built.
+        nodes["dataset"] = self.record.get("dataset")  # What the run has read: a resume needs the same.
         nodes["wrappers"] = [node["_target_"] for node in self.config["wrappers"].values()]
         nodes |= {group: self.config[group] for group in ("critic_net", "memory_net")}
         return nodes | {"import_paths": self.record["import_paths"]}
@@ -80,7 +81,9 @@ class Request:
             name: version for name, version in packages().items() if name.replace("-", "_") in sys.modules
         }
         values = json.loads(json.dumps(essentials(scrubbed_config(self.config)), default=str))
-        values = {key: value for key, value in values.items() if key not in ("total_steps", *NUMERICS)}
+        values = {
+            key: value for key, value in values.items() if key not in ("total_steps", *NUMERICS, *MOVABLE)
+        }
         return {"code": self.code(), "packages": imported, "config": values, "given": self.objects}
 
     def changes_since(self, origin: dict[str, Any] | None) -> list[str]:

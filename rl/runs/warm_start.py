@@ -31,6 +31,9 @@ def warm_start(agent: Agent, spec: EnvSpec, config: Config, overrides: Sequence[
     """
     folder = Path(str(config["init_from"])).expanduser()
     saved = Checkpoints(folder).load("final", ("blueprint", "agent", "run"))
+    for name in saved["agent"]:  # A cloned policy's means pass through tanh, and must go on doing so.
+        if name.endswith(".squashed") and (head := dict(agent.named_modules()).get(name.rpartition(".")[0])):
+            head.squash()
     fresh, as_built = tuple(_fresh(agent)), Attributes(agent)
 
     def inherited(state: dict[str, Any]) -> dict[str, torch.Tensor]:
@@ -55,6 +58,8 @@ def warm_start(agent: Agent, spec: EnvSpec, config: Config, overrides: Sequence[
     with torch.no_grad():
         for name in ours.keys() - kept:
             ours[name].copy_(theirs[name])
+        if (saved["blueprint"]["dataset"] or {}).get("offline") and hasattr(agent.policy, "warming_up"):
+            agent.policy.get_buffer("warming_up").fill_(False)  # Its critics never valued random actions.
     # A user's network may compute with its plain attributes. An agent's attributes are settings, and stay.
     modules = dict(agent.named_modules())
     networks = {path for path, module in modules.items() if path and not is_shipped(type(module).__module__)}

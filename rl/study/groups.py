@@ -50,6 +50,8 @@ class Run:
             kind[name.removeprefix(CODE_SETTINGS)] = text
         for key in {"init_from", "agent.teacher"} & {*templates}:  # Each seed is meant to have its own.
             self.traits.pop(f"{key}/weights", None)
+        if record.get("dataset") and "dataset" not in templates:
+            self.traits["dataset/contents"] = f"#{record['dataset']['sha256'][:10]}"
         if self.has_objects and not any("given" in start for start in self.starts[:1]):
             self.traits[FOLDER] = path  # Without fingerprints, the run cannot be matched with another.
         if budgets := _earlier_budgets(self.starts, self.config["total_steps"]):

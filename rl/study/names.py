@@ -67,7 +67,7 @@ def _rename(namesakes: list[Group], pooled: Sequence[str]) -> None:
     by_env = _by(namesakes, lambda group: group.env)
     keys = [key for peers in by_env for key in _differences(peers, pooled)]
     across = (key for key in _differences(namesakes, pooled) if key == CODE or "/" in key)
-    by_env_too = ("env", "init_from", "agent.teacher")
+    by_env_too = ("env", "init_from", "agent.teacher", "dataset")
     keys = list(dict.fromkeys([*keys, *(key for key in across if not is_under(key, by_env_too))]))
     if not keys:
         return

@@ -72,7 +72,7 @@ class Checkpointer:
         """`source` is the state of the envs and their collectors, or None if the envs are stuck."""
         parts, settings, env_steps = self._parts, self._request.settings, self._tracker.env_steps
         agent = parts.agent
-        with_buffer = settings.checkpoint.buffer or agent.needs.on_policy or not env_steps
+        with_buffer = settings.checkpoint.buffer or agent.needs.on_policy or settings.offline or not env_steps
         content = {
             "blueprint": self._blueprint | {"env_steps": env_steps},
             "policy": policy,

@@ -33,6 +33,7 @@ class Round(NamedTuple):
     )
     arrays: Arrays | None = None  # The rows as NumPy arrays, if they were collected so.
     reports: Reports | None = None  # A batched env's, in place of `outcomes`.
+    updates: int = 0  # Of an offline run's round, which has these in place of env steps.
 
 
 class Source(Protocol):

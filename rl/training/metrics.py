@@ -74,6 +74,9 @@ class MetricTracker:
 
     def add_round(self, collected: Round) -> int:
         """Returns the round's real env steps, over all ranks. On a GPU, this is the round's only sync."""
+        if collected.updates:
+            self.env_steps += collected.updates
+            return collected.updates
         for phase, seconds in collected.seconds.items():
             self.times[phase] += seconds
         rows = collected.rows

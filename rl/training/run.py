@@ -165,7 +165,9 @@ class Run:
         lost += self._checkpointer.lost_hooks(saved) if saved else []
 
         name = self.files.path.name if parallel_jobs() > 1 else None
-        self._terminal: Terminal | MemberTerminal = Terminal(settings.total_steps, name, settings.outcomes)
+        self._terminal: Terminal | MemberTerminal = Terminal(
+            settings.total_steps, name, settings.outcomes, settings.offline
+        )
         if self._member:
             self._terminal = MemberTerminal(self._member.batch.shared(BatchTerminal), settings.total_steps)
             claim(training_bytes(agent, spec), self._device.type)

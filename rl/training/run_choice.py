@@ -47,6 +47,8 @@ def choose_run(composed: DictConfig, hydra: Any, path: Path, overrides: list[str
         _check_ranks(past, refuse=bool(resume))
         if repeat and config["init_from"] and "init_from" in map(key_of, overrides):
             config["init_from"] = str(Path(str(config["init_from"])).expanduser().absolute())
+        if "dataset" in map(key_of, overrides) and Path(str(config["dataset"])).exists():
+            config["dataset"] = str(Path(str(config["dataset"])).absolute())
         past.enter(_config_dirs(hydra))
         if resume:
             return Choice(config, record, past.path)

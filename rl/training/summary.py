@@ -52,8 +52,9 @@ def announce(summary: dict[str, Any], settings: Settings) -> None:
     if score is not None and summary["best_score"] is None:
         log.warning("No evaluation had %s, which is score.metric, so the run has no best policy.", metric)
     log.info(
-        "Finished %s env steps in %.1f s of training. %s",
+        "Finished %s %s in %.1f s of training. %s",
         f"{summary['env_steps']:,}",
+        "updates" if settings.offline else "env steps",
         summary["train_seconds"],
         "Evaluation was off." if score is None else f"Evaluation return: {shown(score)}",
     )

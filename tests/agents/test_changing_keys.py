@@ -32,6 +32,7 @@ OTHER = {
     **dict.fromkeys(("learning_rate", "max_grad_norm", "clip_range", "target_noise_clip"), 1e-4),
     **dict.fromkeys(("learning_rate_schedule", "clip_range_schedule"), "cosine"),
     **dict.fromkeys(("policy_delay", "target_period", "dropped"), 4),
+    **dict.fromkeys(("alpha", "beta", "expectile", "max_weight"), 0.45),
     "epochs": 3,
     "target_kl": 1e-9,
     "value_clip_range": 1e-4,

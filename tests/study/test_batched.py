@@ -15,6 +15,7 @@ from rl.study.batch_plan import BatchPlan, groups
 from rl.system import batch
 from tests.batched_probes import batched
 from tests.commands import (
+    DATASETS,
     REPLAY_TEAMS,
     SMALL,
     Started,
@@ -66,9 +67,10 @@ def test_members_keep_their_own_streams_global_variables_and_class_attributes(ca
 @pytest.mark.parametrize(
     ("name", "more"),
     [
-        *((name, ()) for name in SMALL if name not in (*REPLAY_TEAMS, "dagger", "bc", "td3_bc", "iql")),
+        *((name, ()) for name in SMALL if name not in (*REPLAY_TEAMS, "dagger")),
         *((name, ("vec=gpu", "tuned_vec=none")) for name in ("ppo", "sac", "dqn")),
         ("qmix", ()),
+        ("sac", (f"dataset={DATASETS / 'pendulum'}", "dataset_share=0.5")),
         ("ppo", ("vec=subproc",)),
         ("ppo", ("vec=thread", "eval.process=true", "hydra.job.chdir=true")),
         ("sac", ("num_workers=1", "buffer=per")),
@@ -80,9 +82,10 @@ def test_members_keep_their_own_streams_global_variables_and_class_attributes(ca
 def test_every_agents_members_have_the_bits_of_lone_compiled_runs(name, more, monkeypatch):
     monkeypatch.setattr(batched_programs, "_LONG_SECONDS", 0)  # So that every program goes to a thread.
     overrides = *SMALL[name], *SHORT, *more, DRAWING
-    sweep("sweep", *overrides, BATCHED, "compile=auto", "seed=0,1", "agent.gamma=0.9,0.97")
+    key, values = ("learning_rate", (1e-3, 3e-3)) if name == "bc" else ("gamma", (0.9, 0.97))
+    sweep("sweep", *overrides, BATCHED, "compile=auto", "seed=0,1", f"agent.{key}={values[0]},{values[1]}")
     assert batches() == [["0", "1", "2", "3"]]
-    is_as_alone("sweep/2", *overrides, "compile=true", "seed=1", "agent.gamma=0.9")
+    is_as_alone("sweep/2", *overrides, "compile=true", "seed=1", f"agent.{key}={values[0]}")
 
 
 def test_jobs_are_grouped_by_all_that_may_change_a_shape():
