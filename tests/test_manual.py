@@ -48,7 +48,8 @@ def blocks():
     """A block's commands run in order, in one folder. So do all of a page that tells one story."""
     for page in (page for page in PAGES if page.stem != "robots"):  # tests/simulators runs that one's.
         texts = re.findall(r"```bash\n(.*?)```", page.read_text(), re.DOTALL)
-        for number, text in enumerate(["".join(texts)] if page.stem in ("tutorial", "teachers") else texts):
+        is_story = page.stem in ("tutorial", "teachers", "data")
+        for number, text in enumerate(["".join(texts)] if is_story else texts):
             lines = [line for line in text.splitlines() if COMMAND.match(line)]
             light = [line for line in lines if not any(word in line for word in HEAVY)]
             if "train.py -m" in text or page.stem not in ("README",):
@@ -70,11 +71,10 @@ def shrunk(words):
     if "resume=" in text:
         return [re.sub(r"^total_steps=.*", "total_steps=40", word) for word in words]
     replay = re.search(r"agent=(\w*[^p]qn|sac|td3|ddpg|tqc|crossq|qmix)|sweep=replay|experiment=long", text)
-    ppo = not replay and not re.search(
-        "=a2c|=dagger|reinforce|=legged", text
-    )  # These have no minibatch size.
+    ppo = not replay and not re.search("=a2c|=dagger|=bc|=iql|reinforce|=legged", text)  # No minibatch size.
     searches = re.search("search|=optuna", text) and "best" not in text
     tiny = [o for o in TINY if (ppo or "minibatch" not in o) and (searches or "sweeper" not in o)]
+    replay = replay and ("dataset=" not in text or "dataset_share" in text)  # Offline, there is no capacity.
     tiny += ["buffer.capacity=999"] * bool(replay) + ["agent.sequence_length=4"] * ("memory" in text)
     if "penalized_dqn" in text:  # The tutorial reports on a metric of the loss, so there must be an update.
         tiny += ["agent.learning_starts=1", "agent.batch_size=2"]
