@@ -46,7 +46,8 @@ def train(run: "Run") -> dict[str, Any]:
         logger = run.closing(instantiate(nodes.logger)())
 
     # Envs stay recipes, because each sub-env is built separately, and often in another process.
-    env = EnvRecipes(config, settings, stored=run.saved is not None, links=run.request.record["links"])
+    stored = run.saved is not None and not (run.fork and run.fork.changes_envs)
+    env = EnvRecipes(config, settings, stored, links=run.request.record["links"])
     device = chosen_device(settings.device, env.on_device)
     if settings.check_env:
         env.check()
@@ -68,8 +69,12 @@ def train(run: "Run") -> dict[str, Any]:
     if data:
         data.refuse_misfit(source.spec)
     spec = source.spec = as_stored(source.spec, run.saved, config["init_from"])
+    if run.fork:
+        run.fork.refuse_other_spaces(spec)
 
-    agent = build_agent(lambda **facts: instantiate(nodes.agent)(**facts), config, spec, device, seed)
+    agent = build_agent(
+        lambda **facts: instantiate(nodes.agent)(**facts), config, spec, device, settings.first_seed
+    )
     open_teachers(agent, spec, config, device)
     starts_warm = config["init_from"] and run.saved is None
     inherited = warm_start(agent, spec, config, run.request.overrides) if starts_warm else {}
@@ -86,7 +91,7 @@ def train(run: "Run") -> dict[str, Any]:
         else:
             buffer = make_buffer(spec=spec, needs=agent.needs, device=device, seed=buffer_seed)
     connect(agent, buffer, spec)
-    if run.saved is None:
+    if run.saved is None or run.fork:
         refuse_mistakes(agent, config, spec, run.request.overrides)
     schedules = None
     if settings.schedules:

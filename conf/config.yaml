@@ -37,6 +37,7 @@ rank_timeout: 600     # Under torchrun: seconds that a rank waits for the others
 
 resume: null          # A run folder to continue.
 repeat: null          # A run folder to train again from scratch, with its saved config, in a new folder.
+fork: null            # A run folder whose last checkpoint this run goes on from, with other keys or another seed.
 init_from: null       # A run folder whose networks and normalisers this run starts from.
 check_env: false      # Before training, play random actions to look for faults in the env.
 save_diff: false      # Save the uncommitted git diff in provenance.json. The diff may contain secrets.

@@ -12,7 +12,7 @@ from omegaconf import OmegaConf, open_dict
 
 from rl.config.given import Given
 from rl.config.keys import key_of
-from rl.config.nodes import CHOICES, Config, located, unwrapped
+from rl.config.nodes import CHOICES, SAVED_RUN, Config, located, unwrapped
 from rl.core.errors import ConfigError, suggestion
 
 log = logging.getLogger(__name__)
@@ -33,7 +33,7 @@ def settle_networks(config: Any, choices: Any, overrides: Sequence[str], given: 
         )
     keys = [key_of(override) for override in overrides]
     choosing = {"net", "net._target_", "critic_net", "critic_net._target_", "experiment", "sweep"}
-    if not choosing & {*keys} or {"resume", "repeat"} & {*keys}:
+    if not choosing & {*keys} or {*SAVED_RUN} & {*keys}:
         return
     hydras = config.hydra.overrides.hydra if "hydra" in config else ()
     paths = [override for override in (*overrides, *hydras) if key_of(override) == "hydra.searchpath"][:1]

@@ -96,7 +96,7 @@ class EnvRecipes:
     def _batch(self) -> Any:
         """The function that makes all sub-envs at once, or None if `vec` makes them one by one."""
         if self.on_device:
-            first = derived_seed(self._settings.seed, Role.TRAIN_ENV, ranks.rank() * self._count)
+            first = derived_seed(self._settings.first_seed, Role.TRAIN_ENV, ranks.rank() * self._count)
             make = self._in_torch(self.config["env"])
             if makes(make, TorchSimulator) and not self._stored:
                 self._refuse_supplied_keys(make)

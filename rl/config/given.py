@@ -62,11 +62,12 @@ def with_objects(config: Config, given: Given) -> Config:
 
 @contextlib.contextmanager
 def fingerprinted(
-    given: Given | None, config: Config, folder: Path, resuming: bool
+    given: Given | None, config: Config, folder: Path, continued: Path | None
 ) -> Iterator[Fingerprints]:
     """Wraps one start of a run, and yields what the run depends on besides its config and source files.
 
     `given` is None for a command. Only a script that calls `rl.fit` can change a module after importing it.
+    `continued` is the folder of the run that this start resumes or forks.
     """
 
     def of_objects() -> Fingerprints:
@@ -75,10 +76,10 @@ def fingerprinted(
     def of_code() -> Fingerprints:
         return {} if given is None else _code_settings(config, given, folder)
 
-    objects = _without_side_effects(of_objects(), folder) if resuming else of_objects()
+    objects = _without_side_effects(of_objects(), continued) if continued else of_objects()
     code = _without_side_effects(of_code(), CODE_SETTINGS) if given is not None else {}
     try:
-        yield objects | code | ({} if resuming else _source_weights(config))
+        yield objects | code | ({} if continued else _source_weights(config))
     finally:
         if given:
             _last_start[folder] = objects, of_objects()

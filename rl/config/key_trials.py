@@ -19,10 +19,10 @@ _MOST_TRIALS = 3
 
 
 @global_streams_kept()
-def trial_agent(config: Config, spec: EnvSpec, **keys: Any) -> Agent:
-    """The config's agent with these keys changed, on the CPU and always from the same seed."""
+def trial_agent(config: Config, spec: EnvSpec, seed: int = 0, /, **keys: Any) -> Agent:
+    """The config's agent with these keys changed, on the CPU. It leaves the random streams alone."""
     config = config | {"agent": config["agent"] | keys}
-    return build_agent(recipe(agent_node(config), "agent"), config, spec, torch.device("cpu"), 0)
+    return build_agent(recipe(agent_node(config), "agent"), config, spec, torch.device("cpu"), seed)
 
 
 def differing(one: dict[str, Leaf], other: dict[str, Leaf]) -> list[str]:

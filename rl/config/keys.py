@@ -1,8 +1,9 @@
 """Which config keys decide a run's results, and so tell two runs apart."""
 
+from collections.abc import Iterable
 from typing import Any
 
-from rl.config.nodes import NAMED_SECTIONS, Config
+from rl.config.nodes import NAMED_SECTIONS, SAVED_RUN, Config
 
 # A resume may change these, since training's results do not depend on them.
 _FREE = (
@@ -20,6 +21,11 @@ def key_of(override: str) -> str:
     return override.lstrip("+~").partition("=")[0]
 
 
+def is_under(key: str, names: Iterable[str]) -> bool:
+    """Whether `key` is one of `names`, or lies inside one."""
+    return any(key == name or key.startswith((f"{name}.", name.rstrip("/") + "/")) for name in names)
+
+
 def is_free(key_or_override: str) -> bool:
     """Whether the key has no effect on training's results."""
     return f"{key_of(key_or_override)}.".startswith(tuple(f"{key}." for key in _FREE))
@@ -33,6 +39,6 @@ def essentials(config: Config, prefix: str = "") -> dict[str, Any]:
             found |= essentials(value, f"{prefix}{name}.")
             if not prefix and name in NAMED_SECTIONS and len(value) > 1:
                 found[name] = list(value)  # The order of callbacks and wrappers matters.
-        elif not is_free(key := f"{prefix}{name}") and key not in ("preset", "resume", "repeat"):
+        elif not is_free(key := f"{prefix}{name}") and key not in ("preset", *SAVED_RUN):
             found[key] = value
     return found

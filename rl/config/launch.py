@@ -16,7 +16,7 @@ from rl.config.composing import initialized, search_path
 from rl.config.defaults import settle_networks
 from rl.config.errors import explaining, plain_errors
 from rl.config.keys import key_of
-from rl.config.nodes import CHOICES, add_import_paths, located
+from rl.config.nodes import CHOICES, SAVED_RUN, add_import_paths, located
 from rl.config.overrides import as_meant, own_folders, refuse_other_modes_keys, separated
 
 _HELP = """\
@@ -59,7 +59,7 @@ def _parents_file(overrides: list[str], config_dir: Path, folders: list[Path]) -
     """The `agent=` override that gives the class in `agent._target_` its parent's settings, if needed."""
     values = {key_of(override): override.partition("=")[2] for override in overrides}
     target = values.get("agent._target_", "").strip("'\"")
-    if not re.fullmatch(r"[\w.]+", target) or {"agent", "resume", "repeat"} & values.keys():
+    if not re.fullmatch(r"[\w.]+", target) or {"agent", *SAVED_RUN} & values.keys():
         return []
     add_import_paths(map(str, [*folders, Path.cwd()]))
     with initialized(config_dir):

@@ -45,6 +45,18 @@ def followed(before: Config, env: Config, changes: Config, links: Links, what: s
     return before | sections
 
 
+def relinked(before: Config, after: Config, links: Links) -> Config:
+    """`after`, with each link resolved again that held in `before`, and whose own value has not changed."""
+    was, now = dict(_nodes(before)), dict(_nodes(after))
+    holding = {
+        k: text for k, text in links.items() if k in now and was.get(k) == now[k] and _holds(before, k, text)
+    }
+    if not holding:
+        return after
+    config = _linked(after, holding)
+    return after | {key: OmegaConf.to_container(config[key], resolve=True) for key in ("env", "wrappers")}
+
+
 def _holds(config: Config, key: str, text: str) -> bool:
     """Whether the link still gives the saved value. An override or a ${now:} breaks a link."""
     with contextlib.suppress(OmegaConfBaseException):

@@ -28,6 +28,7 @@ CHOICES = (*GROUPS, "critic_net", "memory_net", "optimizer", "experiment", "swee
 OPEN_SECTIONS = ("critic_net", "memory_net", "optimizer")
 NAMED_SECTIONS = ("callbacks", "wrappers", "train_wrappers")  # Each holds named nodes, in order.
 PRESET_GROUPS = ("tuned", "tuned_vec")
+SAVED_RUN = ("resume", "repeat", "fork")  # These keys name a run, whose saved config then applies.
 _ROLES = {"actor_keys", "critic_keys"}
 _MEMORY_KEYS = ("memory", "sequence_length", "burn_in")
 _NO_MEMORY = (
@@ -194,8 +195,8 @@ def located(name: Any, key: str) -> Callable[..., Any]:
 def refuse_unknown_keys(config: Config) -> None:
     """Without this check, a misspelt key in a preset or an experiment file would silently do nothing."""
     sections = (*GROUPS, *OPEN_SECTIONS, *NAMED_SECTIONS)
-    known: Config = dict.fromkeys((*sections, "preset", "resume", "repeat", "init_from", *_names(Settings)))
-    del known["log_every"], known["log_info"], known["log_info_sum"]
+    known: Config = dict.fromkeys((*sections, "preset", *SAVED_RUN, "init_from", *_names(Settings)))
+    del known["log_every"], known["log_info"], known["log_info_sum"], known["first_seed"]
     known |= {
         "log": dict.fromkeys(("every", "info", "info_sum")),
         "score": _names(Scoring),

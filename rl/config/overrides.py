@@ -11,7 +11,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
 
 from rl.config.limits import MOST_DEPTH
-from rl.config.nodes import CHOICES, GROUPS, OPEN_SECTIONS, PRESET_GROUPS
+from rl.config.nodes import CHOICES, GROUPS, OPEN_SECTIONS, PRESET_GROUPS, SAVED_RUN
 from rl.core.errors import ConfigError
 
 _OVERRIDE = re.compile(r"([+~]*)([\w.@/]+)=(.*)", re.DOTALL)
@@ -22,7 +22,7 @@ _FLAGS = (
 )
 _TAKE_A_VALUE = ("--cfg", "-c", "--package", "-p", "--experimental-rerun", "-cp", "-cn", "-cd")
 _TAKE_A_VALUE_TOO = ("--config-path", "--config-name", "--config-dir")
-_PATH_KEYS = ("resume", "repeat", "init_from", "dataset", "hydra.run.dir", "hydra.sweep.dir")
+_PATH_KEYS = (*SAVED_RUN, "init_from", "dataset", "hydra.run.dir", "hydra.sweep.dir")
 
 # Maps each override that `as_meant` forced with ++ for a sweep to its typed form, which the sweeper restores.
 AS_TYPED: dict[str, str] = {}
@@ -56,7 +56,7 @@ def own_folders(flags: Sequence[str]) -> list[Path]:
 
 def as_meant(overrides: Sequence[str], multirun: bool) -> list[str]:
     """Quotes text that Hydra's grammar would reject, and adds pluses where a user could not know to."""
-    saved_run = any(override.startswith(("resume=", "repeat=")) for override in overrides)
+    saved_run = any(override.partition("=")[0] in SAVED_RUN for override in overrides)
     sweep = multirun or any(override.startswith(("sweep=", "hydra.mode=MULTIRUN")) for override in overrides)
     AS_TYPED.clear()
     meant = []

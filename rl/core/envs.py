@@ -75,6 +75,9 @@ class TensorEnvs(PlayableEnvs, Protocol):
     def call(self, method: str, /, *args: Any, **kwargs: Any) -> list[Any]:
         """Each sub-env's result of calling its method. A batched env is one object, with one result."""
 
+    def start_anew(self, seeds: list[int]) -> None:
+        """At the next step, each sub-env gives up its episode and starts a new one from its seed."""
+
     def state_dict(self) -> dict[str, Any]: ...
 
     def restore(self, state: dict[str, Any], seeds: list[int]) -> list[str]:

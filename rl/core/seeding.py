@@ -20,6 +20,7 @@ class Role(IntEnum):
     GLOBAL_STREAMS = 8  # An env's copy of Python's, NumPy's and torch's streams, derived from its seed.
     WORKER = 9  # A worker's global streams.
     EVAL_NOISE = 10  # A stochastic evaluation's actions, derived from the episode's seed.
+    FORK = 11  # The seed of a fork's new streams, by the env step of the fork.
     DATASET = 20  # Sampling from a dataset.
     RECORDING = 21  # The episodes of `rl.record`.
 

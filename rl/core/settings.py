@@ -57,6 +57,8 @@ class Settings:
     dataset: str | None = None  # None too if `dataset_share` is 0.
     dataset_share: float | None = None
     dataset_strict: bool = True
+    # What constructors draw from. It is `seed`, except that a fork keeps that of its first ancestor.
+    first_seed: int = 0
 
     @property
     def offline(self) -> bool:
@@ -104,7 +106,8 @@ class Settings:
             raise ArgumentError("dataset_share needs a dataset. Give dataset=DIR, or leave it out.")
         modes = ("auto", "false", "true", "cudagraphs")
         return cls(
-            seed=checks.whole("seed", config["seed"], least=0),
+            seed=(seed := checks.whole("seed", config["seed"], least=0)),
+            first_seed=seed,
             total_steps=checks.whole("total_steps", config["total_steps"]),
             device=str(config["device"]),
             threads=checks.whole("threads", config["threads"]),

@@ -57,7 +57,7 @@ class WandbLogger(Logger):
 
     def begin(self, run_dir: Path, run_id: str, label: str, config: dict[str, Any]) -> None:
         self._run_dir = run_dir.absolute()
-        shared = {key: value for key, value in config.items() if key not in ("seed", "logger")}
+        shared = {key: value for key, value in config.items() if key not in ("seed", "logger", "fork")}
         digest = hashlib.sha256(json.dumps(sorted(shared.items()), default=str).encode()).hexdigest()[:6]
         defaults = {
             "project": os.environ.get("WANDB_PROJECT", "manyfold"),

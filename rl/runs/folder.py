@@ -24,10 +24,10 @@ def read_summary(run_dir: Path) -> dict[str, Any]:
     return summary
 
 
-def read_rows(run_dir: Path) -> list[dict[str, float]]:
-    """The rows of `metrics.jsonl`. A last line that was only half written is left out."""
+def read_rows(run_dir: Path, size: int | None = None) -> list[dict[str, float]]:
+    """The rows of `metrics.jsonl`, or of its first `size` bytes. A half-written last line is left out."""
     path, rows = run_dir / "metrics.jsonl", []
-    lines = path.read_bytes().splitlines(keepends=True) if path.exists() else []
+    lines = path.read_bytes()[:size].splitlines(keepends=True) if path.exists() else []
     for number, line in enumerate(lines, 1):
         if (row := _row(line)) is not None:
             rows.append(row)
@@ -98,7 +98,11 @@ class RunFolder:
         except OSError as error:
             raise write_error(self._metrics, error) from error
 
-    def has_rows(self) -> bool:
+    def has_rows(self, after: int | None = None) -> bool:
+        """`after` is an env step, up to which rows do not count."""
+        if after is not None:
+            lines = self._metrics.read_bytes().splitlines() if self._metrics.exists() else []
+            return any(row and row["env_steps"] > after for row in map(_row, reversed(lines)))
         return self._metrics.exists() and self._metrics.stat().st_size > 0
 
     def metrics_size(self) -> int:

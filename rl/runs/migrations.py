@@ -21,6 +21,7 @@ _ADDED_SETTINGS: Stored = {
     "precision": "fp32",
     "rank_timeout": 600,
     "init_from": None,
+    "fork": None,
     "save_diff": False,
     "schedules": {},
     "dataset": None,
@@ -133,6 +134,7 @@ def migrate_checkpoint(saved: Stored) -> Stored:
                 _fill(worker, streams=None, compile={})
                 _rename_functions(worker)
         for collector in source.get("workers", [source] * ("envs" in source)):  # An offline run has none.
+            _fill(collector, new_seed=None)
             _migrate_envs(collector)
     if saved["format"]["format"] < 2:
         _migrate_attributes(saved)

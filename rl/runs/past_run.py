@@ -1,4 +1,4 @@
-"""Reading a run folder's config back: to resume the run, repeat it, or score its policy."""
+"""Reading a run folder's config back: to resume, repeat or fork the run, or score its policy."""
 
 import copy
 import json
@@ -12,7 +12,15 @@ from omegaconf import DictConfig, OmegaConf
 
 from rl.config import files
 from rl.config.keys import MOVABLE, NUMERICS, essentials, is_free, key_of
-from rl.config.nodes import CHOICES, NAMED_SECTIONS, OPEN_SECTIONS, Config, add_import_paths, unknown_key
+from rl.config.nodes import (
+    CHOICES,
+    NAMED_SECTIONS,
+    OPEN_SECTIONS,
+    SAVED_RUN,
+    Config,
+    add_import_paths,
+    unknown_key,
+)
 from rl.config.overrides import unescaped
 from rl.config.secrets import scrubbed_config
 from rl.core.errors import ConfigError
@@ -75,7 +83,7 @@ class PastRun:
                 key, override
             )  # Keep the first start's prefix: a resume writes `++` for any key.
             last[key] = before[: before.index(key)] + override.lstrip("+~")
-        return [override for key, override in last.items() if key not in ("resume", "repeat")]
+        return [override for key, override in last.items() if key not in SAVED_RUN]
 
     def differences(self, config: Config) -> list[str]:
         """The keys in which `config` describes another experiment."""
@@ -86,8 +94,12 @@ class PastRun:
         """Whether the override changes no result, or gives a credential that was not saved."""
         return is_free(override) or _saved(self._config, key_of(override)) == "???"
 
-    def overridden(self, composed: DictConfig, overrides: list[str], resuming: bool) -> Config:
+    def overridden(
+        self, composed: DictConfig, overrides: list[str], resuming: bool, forking: bool = False
+    ) -> Config:
         """The saved config with the command line's values, which are read from `composed`."""
+        anew = not (resuming or forking)
+        growing = ("env.kwargs", "eval.envs", *_GROWING, *(("env", "agent", "buffer") if forking else ()))
         # A general key that is missing from the file takes its default.
         general = {k: v for k, v in composed.items_ex(resolve=False) if k not in (*CHOICES, *NAMED_SECTIONS)}
         general |= {section: {} for section in _GROWING}
@@ -95,11 +107,11 @@ class PastRun:
             composed.eval, [key for key in composed.eval if key != "envs"]
         )
         config: Any = OmegaConf.merge(general, self._config)
-        for key, template in () if resuming else self.templates().items():
+        for key, template in self.templates().items() if anew else ():
             OmegaConf.update(config, key, template, merge=False)
         for override in overrides:
             key, text = key_of(override), override.partition("=")[2]
-            if key in ("resume", "repeat"):
+            if key in SAVED_RUN:
                 continue
             if key in CHOICES and key != "logger":
                 self._refuse_change(key, self.record["choices"].get(key), text)
@@ -107,9 +119,7 @@ class PastRun:
             if override.startswith("~"):
                 raise ConfigError(f"{override} cannot remove a key from a saved run. Leave it out.")
             value, saved = OmegaConf.select(composed, key), _saved(config, key)
-            if saved is _ABSENT and not key.startswith(
-                ("env.kwargs.", "eval.envs.", *(f"{s}." for s in _GROWING))
-            ):
+            if saved is _ABSENT and not key.startswith(tuple(f"{section}." for section in growing)):
                 raise ConfigError(unknown_key(key, OmegaConf.to_container(config)))  # type: ignore[arg-type]
             if resuming and key == "total_steps":
                 if isinstance(value, (int, float)) and value < saved:
@@ -119,9 +129,9 @@ class PastRun:
             elif resuming and saved != "???" and not is_free(key) and key not in NUMERICS + MOVABLE:
                 self._refuse_change(key, None if saved is _ABSENT else saved, value)
             OmegaConf.update(config, key, value, merge=False)
-        if not resuming:
+        if anew:
             self.record["templates"] = templates(config)
-        return resolved(config) | {"resume": None, "repeat": None}
+        return resolved(config) | dict.fromkeys(SAVED_RUN)
 
     def _refuse_change(self, key: str, saved: Any, value: Any) -> None:
         if saved != value:

@@ -16,6 +16,7 @@ from rl.core.settings import Settings
 from rl.loggers import Logger
 from rl.runs.code_changes import changed_modules, code_hashes
 from rl.runs.folder import RunFolder
+from rl.runs.lineage import lineage
 from rl.runs.migrations import differing_keys
 from rl.system import ranks
 
@@ -41,7 +42,7 @@ class Request:
     def blueprint(self) -> dict[str, Any]:
         """The config that a checkpoint needs in order to build its agent again."""
         nodes = {"agent": scrubbed_config(self.config["agent"]), "net": self.config["net"]}
-        nodes["seed"] = self.settings.seed  # A network may draw constants when it is built.
+        nodes["seed"] = self.settings.first_seed  # A network may draw constants when it is built.
         nodes["dataset"] = self.record.get("dataset")  # What the run has read: a resume needs the same.
         nodes["wrappers"] = [node["_target_"] for node in self.config["wrappers"].values()]
         nodes |= {group: self.config[group] for group in ("critic_net", "memory_net")}
@@ -54,6 +55,8 @@ class Request:
         self._note_start()
         self.files.write("config.yaml", OmegaConf.to_yaml(public))
         public |= {"given": self.objects} if self.given else {}
+        if forks := lineage(self.record):
+            public |= {"fork": forks[-1]["path"], "forked_at": [origin["due_at"] for origin in forks]}
         name = f"{choices['env']}-{self.settings.label or choices['agent']}"
         logger.begin(self.files.path, self.record["id"], name, public)
 
@@ -80,11 +83,14 @@ class Request:
         imported = {
             name: version for name, version in packages().items() if name.replace("-", "_") in sys.modules
         }
+        return {"code": self.code(), "packages": imported, "config": self.essentials(), "given": self.objects}
+
+    def essentials(self) -> dict[str, Any]:
+        """The settings that a resume must keep."""
         values = json.loads(json.dumps(essentials(scrubbed_config(self.config)), default=str))
-        values = {
+        return {
             key: value for key, value in values.items() if key not in ("total_steps", *NUMERICS, *MOVABLE)
         }
-        return {"code": self.code(), "packages": imported, "config": values, "given": self.objects}
 
     def changes_since(self, origin: dict[str, Any] | None) -> list[str]:
         """How this start differs from a checkpoint's `origin`, or without one from the recorded starts."""

@@ -18,7 +18,7 @@ from rl.config import files
 from rl.config.composing import missing_presets
 from rl.config.defaults import with_stagger_settled
 from rl.config.keys import essentials, is_free, key_of
-from rl.config.nodes import CHOICES, NAMED_SECTIONS, PRESET_GROUPS, Config, leaves
+from rl.config.nodes import CHOICES, NAMED_SECTIONS, PRESET_GROUPS, SAVED_RUN, Config, leaves
 from rl.config.overrides import unescaped
 from rl.config.secrets import scrubbed_text
 from rl.core.errors import ConfigError
@@ -103,7 +103,7 @@ def _closest_sibling(hydra: Any, folder: Path, overrides: list[str], users_keys:
     """The stored job with the same group choices whose overrides differ least from `overrides`."""
     sweep, choices = Path(hydra.sweep.dir).resolve(), hydra.runtime.choices
     mine = _by_key(map(scrubbed_text, overrides))
-    if {"resume", "repeat"} & mine.keys():  # The run that they name decides the settings.
+    if {*SAVED_RUN} & mine.keys():  # The run that they name decides the settings.
         return None
     jobs = {sweep / name: _by_key(job) for name, job in Plan.read(sweep / PLAN).jobs.items()}
     if (folder / "config.yaml").exists():
@@ -119,7 +119,7 @@ def _closest_sibling(hydra: Any, folder: Path, overrides: list[str], users_keys:
         for key in chosen_by_user | {key for key, _ in mine.items() ^ theirs.items()}:
             if key in stored and stored[key] == choices.get(key):
                 continue  # Naming a group's default is the same choice as leaving the group out.
-            if key in (*choices, *PRESET_GROUPS, "resume", "repeat") or key.endswith("._target_"):
+            if key in (*choices, *PRESET_GROUPS, *SAVED_RUN) or key.endswith("._target_"):
                 return False
         return True
 

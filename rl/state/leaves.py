@@ -15,6 +15,8 @@ from rl.state.random_streams import is_generator
 _LONGEST = 10_000  # A longer list or dict holds data, and is not entered.
 _TABLES = ("_modules", "_parameters", "_buffers")  # Of a torch module. Paths leave these names out.
 _CELL = "cell_contents"
+_BOUNDS = {collections.deque: ("maxlen",), range: ("start", "stop", "step"), slice: ("start", "stop", "step")}
+_IMMUTABLE = (tuple, *_BOUNDS)
 
 
 class Leaf(NamedTuple):
@@ -32,15 +34,27 @@ class Leaf(NamedTuple):
     def takes_a_number(self) -> bool:
         if isinstance(self.value, torch.Tensor):
             return self.value.numel() == 1 and not self.value.requires_grad
-        return not isinstance(self.owner, tuple) and not isinstance(self.value, np.ndarray)
+        return not isinstance(self.owner, _IMMUTABLE) and not isinstance(self.value, np.ndarray)
 
     def set(self, number: float) -> None:
         if isinstance(self.value, torch.Tensor):
             self.value.fill_(number)
-        elif isinstance(self.owner, types.CellType):
-            self.owner.cell_contents = number
         else:
-            (vars(self.owner) if self.is_attribute else self.owner)[self.key] = number
+            self.replace(number)
+
+    def replace(self, value: Any) -> bool:
+        """Returns whether that was possible. A tensor is changed in place."""
+        if isinstance(self.value, torch.Tensor):
+            if not isinstance(value, torch.Tensor) or value.shape != self.value.shape:
+                return False
+            self.value.detach().copy_(value)
+        elif isinstance(self.owner, _IMMUTABLE):
+            return False
+        elif isinstance(self.owner, types.CellType):
+            self.owner.cell_contents = value
+        else:
+            (vars(self.owner) if self.is_attribute else self.owner)[self.key] = value
+        return True
 
 
 def leaves(root: object) -> dict[str, Leaf]:
@@ -67,6 +81,8 @@ def _parts(holder: Any) -> dict[Any, Leaf]:
             key if isinstance(key, str) else place: Leaf(holder, key, value)
             for place, (key, value) in enumerate(items if len(holder) <= _LONGEST else ())
         }
+    if type(holder) in _BOUNDS:
+        return {name: Leaf(holder, name, getattr(holder, name)) for name in _BOUNDS[type(holder)]}
     if isinstance(holder, types.FunctionType):
         cells = {name: Leaf(cell, _CELL, cell.cell_contents) for name, cell in closure(holder).items()}
         return cells | _parts(holder.__defaults__ or ())

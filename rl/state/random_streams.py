@@ -48,6 +48,15 @@ def set_generator_state(generator: Any, state: Any) -> None:
         generator.set_state(state)
 
 
+def seed_generator(generator: Any, seed: int) -> None:
+    if isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = type(generator.bit_generator)(seed).state
+    elif isinstance(generator, (np.random.RandomState, random.Random)):
+        generator.seed(seed)
+    else:
+        generator.manual_seed(seed)
+
+
 def restore_generator(generator: Any, state: Any) -> None:
     """Sets a torch generator's state. A state from another kind of device does not fit, and is a seed."""
     if state.shape == generator.get_state().shape:

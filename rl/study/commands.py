@@ -1,5 +1,6 @@
 """The overrides with which `python train.py -m` repeats a row of the report."""
 
+import re
 import shlex
 from pathlib import Path
 from typing import Any
@@ -11,13 +12,13 @@ from omegaconf.errors import OmegaConfBaseException
 
 import rl.train
 from rl.config.composing import initialized, missing_presets, search_path
-from rl.config.keys import essentials, is_free, key_of
+from rl.config.keys import essentials, is_free, is_under, key_of
 from rl.config.nodes import NAMED_SECTIONS, leaves
 from rl.config.overrides import as_meant, quoted
 from rl.core.errors import ConfigError
 from rl.runs.migrations import with_added_keys
 from rl.runs.past_run import resolved
-from rl.study.groups import Group, Run, is_under
+from rl.study.groups import Group, Run
 
 _CONFIG_DIR = Path(rl.train.__file__).with_name("conf")
 _MEASURING = (
@@ -28,6 +29,10 @@ _MEASURING = (
 
 
 def command(group: Group) -> str:
+    if group.example and group.example.forks:  # No overrides give a fork's past.
+        paths = (str(run.path) for run in group.runs or group.members)
+        plain = (path if re.fullmatch(r"[\w/.-]+", path, re.ASCII) else quoted(path) for path in paths)
+        return shlex.quote(f"repeat={','.join(plain)}")
     seeds = ",".join(map(str, sorted({run.seed for run in group.runs} or group.left_out)))
     words = group.overrides if group.example is None else _overrides(group.example)
     looks_like_a_formula = words and words[0][0] in "+-"  # The CSV would escape a leading + or -.

@@ -13,10 +13,12 @@ from rl.config.keys import essentials, is_free, key_of
 from rl.config.overrides import unescaped
 from rl.core.score import Scoring
 from rl.runs.folder import final_value, read_rows, read_summary
+from rl.runs.lineage import Origin, lineage
 from rl.runs.migrations import differing_keys, with_added_keys
 from rl.runs.past_run import PastRun
 
 CODE, FOLDER, EXTENDED = "code", "folder", "extended"  # Traits that are not config keys.
+FORKED_AT, PARENT = "forked_at", "parent"  # The same. `parent.KEY` is a key's value before a fork.
 LABEL = "label"
 # A new version of one of these packages may change the task.
 _SIMULATORS = (
@@ -34,18 +36,21 @@ class Run:
         self.choices: dict[str, str | None] = record["choices"]
         self.overrides = variant_overrides(self.past.overrides())
         self.starts = [start for start in record["starts"] if not start.get("idle")]
-        self.code = _history(map(_code, self.starts))
+        self.forks = lineage(record)  # Each stands for the starts of an ancestor.
+        self.code = _history(map(_code, [*self.forks, *self.starts]))
 
         # Traits are everything but the seed and the code that decides the run's results.
         self.traits: dict[str, Any] = (
             with_added_keys(essentials(self.config)) | templates | {"ranks": record["ranks"]}
         )
         self.seed = int(self.traits.pop("seed"))
+        self.seeds = (*(origin["seed"] for origin in self.forks), self.seed)  # With its ancestors'.
+        self.traits |= _fork_traits(self.forks)
         label = templates.get(LABEL, self.config[LABEL])  # As typed, if it would differ by seed.
         self.traits[LABEL] = None if label is None else str(label).strip()
         self.scoring = Scoring(**self.config["score"])
         self.has_objects = any(k.endswith("._target_") and str(v)[:1] == "<" for k, v in self.traits.items())
-        for name, text in _history(start.get("given", {}) for start in self.starts).items():
+        for name, text in _history(start.get("given", {}) for start in [*self.forks, *self.starts]).items():
             kind = self.code if name.startswith(CODE_SETTINGS) else self.traits
             kind[name.removeprefix(CODE_SETTINGS)] = text
         for key in {"init_from", "agent.teacher"} & {*templates}:  # Each seed is meant to have its own.
@@ -63,6 +68,11 @@ class Run:
             not self.is_evaluated or (score is not None and math.isfinite(score))
         )
         self.step: int | None = None  # The env step whose values the tables show. None: the last one.
+
+    @property
+    def own_from(self) -> int:
+        """The env step up to which the run's rows are its parent's."""
+        return int(self.forks[-1]["env_steps"]) if self.forks else 0
 
     @functools.cached_property
     def rows(self) -> list[dict[str, float]]:
@@ -83,6 +93,16 @@ class Run:
     def other_code(self, other: "Run") -> list[str]:
         """The modules and simulators whose versions differ between the two runs."""
         return sorted(name for name, version in self.code.items() if other.code.get(name, version) != version)
+
+
+def _fork_traits(forks: list[Origin]) -> dict[str, str]:
+    """Where the run's line was forked, and each value that a fork replaced, as `VALUE@STEP`."""
+    parts: dict[str, list[str]] = {}
+    for origin in forks:
+        parts.setdefault(FORKED_AT, []).append(str(step := origin["due_at"]))
+        for key, value in (origin["changed"] | {"total_steps": origin["total_steps"]}).items():
+            parts.setdefault(f"{PARENT}.{key}", []).append(f"{value}@{step}")
+    return {name: ",".join(texts) for name, texts in parts.items()}
 
 
 def _code(start: dict[str, Any]) -> dict[str, str]:
@@ -115,11 +135,6 @@ def _is_number(text: str, number: float) -> bool:
         return float(text) == number
     except ValueError:
         return False
-
-
-def is_under(key: str, names: Iterable[str]) -> bool:
-    """Whether `key` is one of `names`, or lies inside one."""
-    return any(key == name or key.startswith((f"{name}.", name.rstrip("/") + "/")) for name in names)
 
 
 def variant_overrides(overrides: Iterable[str]) -> list[str]:

@@ -8,12 +8,17 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
-from rl.config.keys import key_of
-from rl.study.groups import CODE, EXTENDED, FOLDER, LABEL, Group, is_under
+from rl.config.keys import is_under, key_of
+from rl.study.groups import CODE, EXTENDED, FOLDER, FORKED_AT, LABEL, Group
 
 log = logging.getLogger(__name__)
 
-_ALWAYS_NAMED = ("buffer", "vec", "ranks")  # Any other key names only the variants that override it.
+_ALWAYS_NAMED = (
+    "buffer",
+    "vec",
+    "ranks",
+    FORKED_AT,
+)  # Any other key names only the variants that override it.
 _THE_TASK = ("env.id", "env._target_", "env.kwargs", "env/")  # These keys define the task itself.
 
 

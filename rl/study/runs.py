@@ -5,9 +5,10 @@ import logging
 from collections.abc import Sequence
 from pathlib import Path
 
+from rl.config.keys import is_under
 from rl.core.errors import ConfigError, suggestion
 from rl.runs.sweep_plan import PLAN, Plan
-from rl.study.groups import CODE, EXTENDED, FOLDER, Group, Run, is_under, variant_overrides
+from rl.study.groups import CODE, EXTENDED, FOLDER, FORKED_AT, Group, Run, variant_overrides
 from rl.study.names import name_groups
 
 log = logging.getLogger(__name__)
@@ -43,10 +44,15 @@ def grouped(folders: Sequence[Path], pooled: Sequence[str] = ()) -> list[Group]:
                 _note_missing_job(job, "failed" if name in plan.errors else "missing", groups)
     name_groups(groups, pooled)
     for group in groups:
-        for other in (other for other in groups if other.env == group.env):
+        for other in (other for other in groups if _place(other) == _place(group)):
             for seed in {run.seed for run in other.runs} - {run.seed for run in group.runs}:
                 group.left_out.setdefault(seed, "missing")
     return sorted(groups, key=lambda group: (group.env, group.variant))
+
+
+def _place(group: Group) -> tuple[str, object]:
+    """Groups at one place are expected to have the same seeds."""
+    return group.env, group.setting(FORKED_AT)
 
 
 def _partition(runs: list[Run], pooled: Sequence[str]) -> list[list[Run]]:
@@ -62,13 +68,13 @@ def _partition(runs: list[Run], pooled: Sequence[str]) -> list[list[Run]]:
 
 
 def _result(run: Run) -> tuple[object, ...]:
-    return run.seed, run.summary.get("weights_sha256"), run.summary["eval_return"]
+    return run.seeds, run.summary.get("weights_sha256"), run.summary["eval_return"]
 
 
 def _contradict(runs: list[Run]) -> bool:
     """Whether two runs with the same traits and seed ended with different results."""
     return any(
-        one.seed == other.seed and _result(one) != _result(other) and not one.differences(other)
+        one.seeds == other.seeds and _result(one) != _result(other) and not one.differences(other)
         for one, other in itertools.combinations([run for run in runs if run.finished], 2)
     )
 
@@ -87,7 +93,7 @@ def _group(members: list[Run]) -> Group:
     for run in (run for run in members if run.finished):
         if (first := counted.setdefault(_result(run), run)) is not run:
             log.info("%s has the seed and the result of %s, and counts only once.", run.path, first.path)
-    group = Group(members[0].overrides, members, sorted(counted.values(), key=lambda run: run.seed))
+    group = Group(members[0].overrides, members, sorted(counted.values(), key=lambda run: run.seeds))
     for run in members:
         if run.seed not in [counts.seed for counts in group.runs]:
             group.left_out[run.seed] = "failed" if run.summary.get("status") == "failed" else "unfinished"

@@ -8,9 +8,9 @@ from typing import Any
 
 from omegaconf import OmegaConf
 
-from rl.config.keys import is_free
+from rl.config.keys import is_free, key_of
 from rl.config.limits import MOST_JOBS, refuse_past
-from rl.config.nodes import GROUPS
+from rl.config.nodes import GROUPS, SAVED_RUN, leaves
 from rl.config.secrets import scrubbed_text
 from rl.core import checks
 from rl.core.errors import ArgumentError, ConfigError, TrainingError, needs_extra, suggestion
@@ -84,6 +84,10 @@ def run_search(sweep: Sweep, overrides: list[Any], settings: Settings) -> None:
     if not space:
         raise ConfigError("There is nothing to search. Add a range, such as agent.gamma='interval(0.9,1)'.")
     config = sweep.composed([*fixed, *(f"{key}={getattr(d, 'choices', [1])[0]}" for key, d in space.items())])
+    if config.fork:  # The parent's config applies, and not today's files.
+        parent, typed = PastRun(config.fork).saved(), {*map(key_of, fixed)}
+        for key in {"score.metric", "score.lower_is_better", "eval.episodes"} - typed:
+            OmegaConf.update(config, key, leaves(parent)[key])
     settings.follow(config.score)
     if config.eval.episodes == 0 and settings.metric.startswith("eval/"):
         raise ConfigError(
@@ -256,9 +260,7 @@ def _conclude(
     scores = [outcome.score for outcome in outcomes if outcome.score is not None]
     past = PastRun(sweep.path / f"trials/{best.number}/seed{settings.seeds[0]}")
     choices = [{f"override /{group}": past.record["choices"][group]} for group in GROUPS if group != "logger"]
-    pinned = {
-        k: v for k, v in past.saved().items() if k not in ("seed", "logger", "preset", "resume", "repeat")
-    }
+    pinned = {k: v for k, v in past.saved().items() if k not in ("seed", "logger", "preset", *SAVED_RUN)}
     fresh = (
         f"{shown(statistics.fmean(scores))} on {len(scores)} fresh seeds"
         if scores
@@ -269,7 +271,9 @@ def _conclude(
     text = OmegaConf.to_yaml({"defaults": choices} | pinned)
     write_text(folder / "best.yaml", f"# @package _global_\n# {verdict}\n{text}")
     log.info("%s Its config is %s", verdict, folder / "best.yaml")
-    if folders := past.record["import_paths"][:-1]:
+    if "forked_from" in past.record:  # That config would train from scratch.
+        log.info("To fork it again: python train.py repeat=%s seed=SEED", past.path)
+    elif folders := past.record["import_paths"][:-1]:
         log.info("To train it, copy that to %s/experiment/ and add experiment=best.", folders[0])
     else:
         log.info("To train it: python train.py --config-dir %s experiment=best", sweep.path)

@@ -14,12 +14,19 @@ _NEAR = 1.02  # Rollouts differ in size, so a row up to 2% past a step counts as
 def choose_steps(groups: list[Group], metric: str, wanted: int | None) -> None:
     """Sets `step` for one env's runs: `wanted`, or else the last step at which every run has `metric`."""
     runs = [_LoggedSteps(run, group, metric) for group in groups for run in group.runs]
+    # Up to its start a fork has its parent's values, so the runs are compared after the last fork.
+    shared = max((run.run.own_from for run in runs if run.run.own_from < run.end), default=0)
+    if wanted is None and any(run.end <= shared for run in runs):
+        runs = [run for run in runs if run.end > shared]
+        log.info("The runs in %s that ended before its last fork are shown at their own end.", groups[0].env)
     if not runs or (wanted is None and len({run.budget for run in runs}) == 1):
         return
     least = min(runs, key=lambda run: run.budget)
     steps = {step for run in runs for step in (run.budget, *run.steps) if step <= least.end}
     steps |= {step for run in runs if run.every for step in range(run.every, least.budget, run.every)}
-    for step in sorted(steps, reverse=True) if wanted is None else [wanted]:
+    for step in (
+        sorted((step for step in steps if step > shared), reverse=True) if wanted is None else [wanted]
+    ):
         if all(run.at(step) for run in runs):
             for run in runs:
                 run.run.step = None if run.at(step) == run.end else run.at(step)

@@ -82,6 +82,8 @@ def _notes(group: Group) -> Iterable[str]:
         yield f"each seed under torchrun with {ranks} ranks"
     if EXTENDED in run.traits:
         yield f"resumed from total_steps={run.traits[EXTENDED]}"
+    if 0 < (roots := len({each.seeds[0] for each in group.runs})) < len(group.runs) and run.forks:
+        yield f"forks of {roots} independent run{'s' * (roots > 1)}, so the intervals are too narrow"
     if any(run.value(f"eval/{CUT_EPISODES}") for run in group.runs):
         yield "eval.max_steps cut episodes off"
     if inexact := [str(run.seed) for run in group.runs if run.summary.get("exact") is False]:

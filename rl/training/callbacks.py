@@ -3,7 +3,7 @@
 import contextlib
 import json
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -81,16 +81,23 @@ class Callbacks:
         self.training_mode: TrainingMode | None = None  # The run sets it after `on_start`.
         self.failure: Exception | None = None
 
+    def start(self, chosen: Callable[[str], bool]) -> None:
+        """Calls `on_start` of the callbacks whose names are chosen. Their rows wait for `write_rows`."""
+        self._call([each for name, each in self._callbacks.items() if chosen(name)], "on_start", ())
+
     def call(self, hook: str, *arguments: Any) -> None:
+        self._call(self._callbacks.values(), hook, arguments)
+        if self.view.rows:
+            self.write_rows()
+
+    def _call(self, callbacks: Iterable[Callback], hook: str, arguments: tuple[Any, ...]) -> None:
         mode = self.training_mode
-        for callback in self._callbacks.values():
+        for callback in callbacks:
             try:
                 with contextlib.nullcontext() if mode is None else mode.heeding_calls():
                     getattr(callback, hook)(self.view, *arguments)
             except Exception as error:
                 self.failure = self.failure or error
-        if self.view.rows and hook != "on_start":  # At the start, the logger has not begun yet.
-            self.write_rows()
 
     def write_rows(self) -> None:
         while self.view.rows:
@@ -120,6 +127,8 @@ class Callbacks:
         """Returns the reasons why the callbacks were not restored exactly."""
         self.view.rows, lost = [], []
         for name, callback in self._callbacks.items():
+            if name not in state:  # A fork has added it.
+                continue
             if name in self._attributes:
                 changes, unsaved = state[name]
                 missing = self._attributes[name].load(changes) + unsaved

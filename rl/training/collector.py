@@ -77,11 +77,12 @@ class Collector:
         self.spec = envs.spec
         self.policy_changes: Callable[[], Changes] = dict
         self.beats: Any = [0]  # The count of steps. A worker replaces the list with shared memory.
-        self._envs, self._device, self._seed = envs, device, seed
+        self._envs, self._device, self._seed, self._worker = envs, device, seed, worker
         self._indices = range(worker * self.spec.num_envs, (worker + 1) * self.spec.num_envs)
         self._generator = torch.Generator(device).manual_seed(derived_seed(seed, Role.ACTING, worker))
         self._shape = (self.spec.num_envs, self.spec.num_agents)
         self._rounds = self._restarts = 0
+        self._new_seed: int | None = None  # A fork's. The next round starts new episodes and streams from it.
 
     def start(
         self,
@@ -117,8 +118,11 @@ class Collector:
             return []
         self._step = {n: field.to(self._device) for n, field in with_infos(state["step"], shapes).items()}
         self._carry = {name: field.to(self._device) for name, field in state["carry"].items()}
-        self._rounds = state["rounds"]
+        self._rounds, self._new_seed = state["rounds"], state["new_seed"]
         restore_generator(self._generator, state["generator"])
+        if state["envs"] is None:  # A fork has other envs than its parent.
+            self._envs.reset(derived_seeds(self._seed, Role.TRAIN_ENV, self._indices))
+            return []
         # These seeds start new episodes in the envs that cannot be restored.
         spare = derived_seed(self._seed, Role.RESTART, self._rounds)
         return self._envs.restore(state["envs"], derived_seeds(spare, Role.TRAIN_ENV, self._indices))
@@ -126,6 +130,10 @@ class Collector:
     @torch.no_grad()
     def collect(self) -> Round:
         started, compiling = perf_counter(), self._wrap.seconds
+        if self._new_seed is not None:
+            self._generator.manual_seed(derived_seed(self._new_seed, Role.ACTING, self._worker))
+            self._envs.start_anew(derived_seeds(self._new_seed, Role.TRAIN_ENV, self._indices))
+            self._new_seed = None
         noises = self._policy.noise((self._rollout_steps, *self._shape), self._generator)
         outcomes: list[Outcome] = []
         arrays = None
@@ -194,6 +202,7 @@ class Collector:
             "step": self._step,
             "carry": self._carry,
             "rounds": self._rounds,
+            "new_seed": self._new_seed,
             "generator": self._generator.get_state(),
             "envs": self._envs.state_dict(),
         }

@@ -21,7 +21,7 @@ from rl.config.composing import initialized, search_path
 from rl.config.errors import explaining
 from rl.config.given import Given, name_of
 from rl.config.keys import key_of
-from rl.config.nodes import add_import_paths, located
+from rl.config.nodes import SAVED_RUN, add_import_paths, located
 from rl.config.overrides import as_meant, own_folders, quoted, separated
 from rl.core.callback import Callback
 from rl.core.errors import ConfigError
@@ -52,13 +52,15 @@ def fitted(
     _refuse_ignored(overrides, flags, given, folder)
     if folder is not None:
         overrides.append(f"hydra.run.dir={quoted(os.fspath(Path(folder).expanduser()))}")
-    continued = any(key_of(override) in ("resume", "repeat") for override in overrides)
+    continued = any(key_of(override) in SAVED_RUN for override in overrides)
     overrides += search_path(folders)
 
     with _one_at_a_time, _process_kept(), explaining(overrides, config_dir, folders), initialized(config_dir):
         if not continued:
             add_import_paths(map(str, [*folders, Path.cwd()]))
             overrides[:] = _for_objects(overrides, given)
+        elif "fork" in map(key_of, overrides):  # A fork may bring new callbacks.
+            overrides += _names_of(given)
         overrides[:] = as_meant(overrides, multirun=False)
         composed: Any = hydra.compose("config", overrides, return_hydra_config=True)
         if str(composed.hydra.mode).endswith("MULTIRUN"):
@@ -132,7 +134,11 @@ def _for_objects(overrides: list[str], given: Given) -> list[str]:
         choice = parents_choice(located(target, "agent"), overrides)
         first += [f"agent={choice}"] if choice else []
     typed = [f"++{o}" if o.partition(".")[0] in given and "." in key_of(o) else o for o in overrides]
-    return [*first, *typed, *(f"++{key}._target_={quoted(name_of(value))}" for key, value in given.items())]
+    return [*first, *typed, *_names_of(given)]
+
+
+def _names_of(given: Given) -> list[str]:
+    return [f"++{key}._target_={quoted(name_of(value))}" for key, value in given.items()]
 
 
 def _drop_default_keys(composed: Any, overrides: list[str], given: Given) -> None:

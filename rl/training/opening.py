@@ -1,6 +1,7 @@
 """Opening a run from Hydra's config: checking the config, locking the folder, and handling signals."""
 
 import contextlib
+import dataclasses
 import functools
 import gc
 import os
@@ -22,6 +23,7 @@ from rl.core import checks
 from rl.core.errors import TrainingError
 from rl.core.settings import Settings
 from rl.runs.folder import RunFolder
+from rl.runs.lineage import lineage
 from rl.runs.request import Request
 from rl.system import ranks
 from rl.system.batch import current_member
@@ -72,6 +74,8 @@ def open_run(composed: DictConfig, given: Given | None = None) -> Iterator["Run"
         refuse_unknown_keys(config)
         with_objects(config, given or {})  # Refuses objects that a stored run did not have.
         settings = Settings.of(config)
+        if forks := lineage(record):
+            settings = dataclasses.replace(settings, first_seed=forks[0]["seed"])
         if settings.eval.video:
             draw_offscreen()
         refuse_large_sizes(config, resumed is not None)
@@ -86,7 +90,8 @@ def open_run(composed: DictConfig, given: Given | None = None) -> Iterator["Run"
         if command:
             _freeze_imports()
         resuming = resumed is not None
-        objects = cleanup.enter_context(fingerprinted(given, config, resumed or path.resolve(), resuming))
+        continued = resumed or (Path(forks[-1]["path"]) if forks else None)
+        objects = cleanup.enter_context(fingerprinted(given, config, resumed or path.resolve(), continued))
         request = Request(config, settings, files, record, overrides, resuming, given or {}, objects)
         try:
             with stop.watching():  # A stop signal must also end a run whose envs hang as they are built.

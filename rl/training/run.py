@@ -37,6 +37,7 @@ from rl.system.signals import Interrupted, Stalled, StopRequest
 from rl.training.callbacks import Callbacks, LiveRun
 from rl.training.checkpointing import Checkpointer, make_blueprint, non_finite_weights
 from rl.training.collector import Round
+from rl.training.fork import Fork
 from rl.training.learning_phase import LearningPhase
 from rl.training.metrics import MetricTracker
 from rl.training.parts import Parts
@@ -57,10 +58,14 @@ class Run:
         self._envs_are_stuck = False
         self._deferred_errors: list[Exception] = []  # They end the run, but only after a checkpoint.
         self._checkpoints = checkpoints = Checkpoints(self.files.path)
-        began = distributed.all_reduce_max(self.files.has_rows())
+        origin = request.record.get("forked_from")
+        began = distributed.all_reduce_max(self.files.has_rows(after=origin and origin.get("env_steps")))
         began = began or distributed.all_reduce_min(len(checkpoints.steps()))
         # The checkpoint to resume from. A run that died before its first checkpoint starts anew.
         self.saved = checkpoints.load_together() if request.resuming and began else None
+        self.fork = Fork(request) if origin and self.saved is None else None
+        if self.fork:
+            self.saved = self.fork.saved
 
     def _drop_parts(self) -> None:
         """Frees the run's memory, although a caller or a traceback may still hold this object."""
@@ -146,13 +151,14 @@ class Run:
             if ranks.rank():
                 seed_global_streams(derived_seed(settings.seed, Role.LEARNER, ranks.rank()))
         self._check_agent = AgentCheck(agent)
-        self.callbacks.call("on_start")
+        self.callbacks.start(lambda name: not self.fork or name not in self.fork.new_callbacks)
         # An attribute that `on_start` has set is saved from now on, even if it gets its first value back.
         self._checkpointer.attributes.changes()
         self.callbacks.training_mode = mode = TrainingMode(agent)
         self.learning = LearningPhase(agent, mode, settings.precision, self.tracker, self.accelerator)
         self._loss_totals = [module.loss_total for module in agent.modules() if isinstance(module, Optimizer)]
-        lost = self._checkpointer.load_learner(saved) if saved else []
+        with self.fork.loading(agent, self.buffer, spec) if self.fork else contextlib.nullcontext():
+            lost = self._checkpointer.load_learner(saved) if saved else []
         self._check_agent()
 
         for part in (agent, self.buffer, self.tracker):
@@ -179,18 +185,27 @@ class Run:
         return lost
 
     def _begin(self, lost: list[str]) -> None:
+        if (fork := self.fork) and not ranks.rank():
+            self.files.cut_metrics(0, 0)  # An earlier start may have died while it copied these rows.
+            for row in fork.rows:
+                self.files.log(row)
+                self._logger.log(row)
         self.tracker.restart_clock()
         if self.saved is not None:
             self._policy_check.resume(self.saved["policy"])
             lost += self._checkpointer.load_progress(self.saved)
             self.saved.clear()  # Its mapped arrays would keep the checkpoint's file in memory and on disk.
-            log.info("Resuming at env step %d.", self.tracker.env_steps)
+            if fork:
+                fork.begin()
+                self.callbacks.start(fork.new_callbacks.__contains__)
+            else:
+                log.info("Resuming at env step %d.", self.tracker.env_steps)
             self._checkpointer.note_inexact(lost)
         self._compiled_before = self.tracker.times["compiling"]
         self._write_summary("running")
         if not ranks.rank():
             self._terminal.begin(self.tracker.env_steps)
-        if self.saved is None:
+        if self.saved is None or fork:
             self.callbacks.write_rows()
             self.save()  # Even a run that fails at once can then be opened and resumed.
 

@@ -1,4 +1,4 @@
-"""Which run a command asks for: a new one, a repeat, or the continuation of a stored one."""
+"""Which run a command asks for: a new one, a repeat, a fork, or the continuation of a stored one."""
 
 import logging
 import os
@@ -13,8 +13,9 @@ from rl.config.defaults import keep_bound_keys, settle_networks, with_stagger_se
 from rl.config.given import Given
 from rl.config.keys import key_of
 from rl.config.links import links_of
-from rl.config.nodes import CHOICES, Config, add_import_paths, unwrapped
+from rl.config.nodes import CHOICES, SAVED_RUN, Config, add_import_paths, unwrapped
 from rl.core.errors import ConfigError
+from rl.runs.lineage import begin_fork, forked_config
 from rl.runs.past_run import PastRun, resolved, templates
 from rl.runs.siblings import with_sweep_settings
 from rl.runs.sweep_plan import PLAN, Plan
@@ -33,18 +34,26 @@ class Choice(NamedTuple):
 
 def choose_run(composed: DictConfig, hydra: Any, path: Path, overrides: list[str], given: Given) -> Choice:
     """`path` is the folder that Hydra has named for this job."""
-    resume, repeat = composed.get("resume"), composed.get("repeat")
-    if resume and repeat:
-        raise ConfigError("resume continues a run and repeat starts it anew. Give only one.")
+    resume, repeat, fork = map(composed.get, SAVED_RUN)
+    if sum(map(bool, (resume, repeat, fork))) > 1:
+        raise ConfigError(
+            "resume continues a run, repeat starts it anew, and fork branches off from it. Give only one."
+        )
     # A sweep that is run again, or a job that a scheduler has restarted, continues the run in its folder.
     restarted = any(os.environ.get(name, "0") != "0" for name in _RESTART_COUNTS)
     again = (restarted or hydra.mode == RunMode.MULTIRUN) and (path / "config.yaml").exists()
-    if resume or repeat:
-        past = PastRun(str(resume or repeat))
+    if resume or repeat or fork:
+        past = PastRun(str(resume or repeat or fork))
+        if fork:
+            begin_fork(past, path)
         if resume and again and PastRun(path).record.get("copied_from", {}).get("id") == past.record["id"]:
             past = PastRun(path)  # An earlier start of this job has made the copy.
-        config, record = past.overridden(composed, overrides, bool(resume)), past.record
-        _check_ranks(past, refuse=bool(resume))
+        record = past.record
+        if forking := not resume and "forked_from" in record:  # To repeat a fork is to fork again.
+            config = forked_config(past, composed, overrides)
+        else:
+            config = past.overridden(composed, overrides, bool(resume))
+        _check_ranks(past, refuse=bool(resume) or forking)
         if repeat and config["init_from"] and "init_from" in map(key_of, overrides):
             config["init_from"] = str(Path(str(config["init_from"])).expanduser().absolute())
         if "dataset" in map(key_of, overrides) and Path(str(config["dataset"])).exists():
@@ -74,6 +83,11 @@ def choose_run(composed: DictConfig, hydra: Any, path: Path, overrides: list[str
         raise ConfigError(
             f"{path} holds a run with another {keys[0]}. Continue that run with resume={path}, "
             "or give these settings another folder."
+        )
+    if past.record.get("forked_from", {}).get("id") != record.get("forked_from", {}).get("id"):
+        raise ConfigError(
+            f"{path} holds a run with another parent. Continue that run with resume={path}, "
+            "or give this one another folder."
         )
     _check_ranks(past, refuse=True)
     config = past.overridden(composed, list(filter(past.may_change, overrides)), resuming=True)

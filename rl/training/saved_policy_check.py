@@ -105,7 +105,7 @@ class SavedPolicyCheck:
     def _built(self) -> Policy:
         make, cpu = recipe(agent_node(self._config), "agent"), torch.device("cpu")
         with self._as_in_a_new_process():
-            policy = build_agent(make, self._config, self._spec, cpu, self._settings.seed).policy
+            policy = build_agent(make, self._config, self._spec, cpu, self._settings.first_seed).policy
             self.attributes.note_unlike(policy)
         return policy.requires_grad_(False).eval()
 

@@ -40,7 +40,8 @@ class Schedules:
     ) -> None:
         self._values, self._agent = values, agent
         self._present: dict[str, float] = {}
-        self._copies: dict[str, list[Leaf]] = {}  # Where a subclass keeps a key without declaring it.
+        self._paths: dict[str, list[str]] = {}  # Where a subclass keeps a key without declaring it.
+        self._copies: dict[str, list[Leaf]] = {}
         target = located(config["agent"]["_target_"], "agent")
         kind = unwrapped(target)
         usual, own = constructor_keys(kind)
@@ -54,8 +55,7 @@ class Schedules:
         try:
             for name in values if not is_shipped(kind.__module__) else ():
                 others = [value for value in self._samples(name) if value != keys.get(name)]
-                found, held = copies_of_key(config, spec, name, others), leaves(agent)
-                self._copies[name] = [held[path] for path in found]
+                self._paths[name] = copies_of_key(config, spec, name, others)
             self._rehearse(buffer)
             for name in values:
                 agent.leave_to_schedule(name)
@@ -93,6 +93,9 @@ class Schedules:
 
     def follow(self, done: float) -> None:
         """Sets each key for the share `done` of the run."""
+        if self._paths and not self._present:  # Loading a checkpoint replaces a torch optimiser's dicts.
+            held = leaves(self._agent)
+            self._copies = {name: [held[path] for path in paths] for name, paths in self._paths.items()}
         for name, given in self._values.items():
             if (value := self._typed(name, through(given, done))) != self._present.get(name):
                 if name not in self._present and self._agent.can_change(shape := f"{name}_schedule"):

@@ -191,7 +191,7 @@ class _Worker:
         beats: SharedMemory,
     ) -> None:
         torch.set_num_threads(1)
-        self._weight_memory, self._row_memory = weights, rows
+        self._weight_memory, self._row_memory, self._index = weights, rows, index
         self._rows: Tensors = {}
         self._collector = Collector(make_envs(_CPU), _CPU, seed, index)
         self._collector.beats = beats.arrays(_HEARTBEAT)["beats"].data
@@ -213,6 +213,8 @@ class _Worker:
         if state and state["streams"]:
             restore_global_streams(state["streams"])
             wrap.histories = state["compile"]
+        if state and state["new_seed"] is not None:
+            seed_global_streams(derived_seed(state["new_seed"], Role.WORKER, self._index))
         return self._collector.start(policy, rollout_steps, wrap, state, *keys)
 
     def call(self, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any] | ManyfoldError:

@@ -131,6 +131,10 @@ class HostEnvs(VectorTensors):
                 raise result
         return results
 
+    def start_anew(self, seeds: list[int]) -> None:
+        self._vec.set_attr("next_reset", [{"seed": seed} for seed in seeds])
+        self._finished = np.ones_like(self._finished)
+
     def state_dict(self) -> dict[str, Any]:
         with self._separate_streams():
             snapshots = list(self._vec.call("take_snapshot"))

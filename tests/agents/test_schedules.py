@@ -254,6 +254,39 @@ def test_a_subclasss_keys_compile_and_resume(traces):
     assert resumed["exact"] and resumed["weights_sha256"] == compiled.summary["weights_sha256"]
 
 
+class PlainOptimizer(PPO):
+    def __init__(self, spec, net, rate=0.5, **keys):
+        super().__init__(spec, net, **keys)
+        self.other = nn.Parameter(torch.ones(()))
+        self.adam = torch.optim.Adam([self.other], rate)
+
+    def learn(self, buffer, progress):
+        self.adam.zero_grad()
+        self.other.square().backward()
+        self.adam.step()
+        rate, steps = torch.tensor(self.adam.param_groups[0]["lr"]), self.adam.state[self.other]["step"]
+        return super().learn(buffer, progress) | {"rate": rate, "steps": steps.clone()}
+
+
+@pytest.mark.slow
+def test_a_schedule_still_reaches_a_plain_optimiser_after_a_resume():
+    settings = "total_steps=400", "checkpoint.every=100", "checkpoint.keep=9", "log.every=1"
+    run = fit(*SETUPS["ppo"], *settings, *schedules(rate=[0.5, 0.1]), agent=PlainOptimizer)
+    cut_back(run.folder)
+    logged = rows(rl.fit(f"resume={run.folder}").folder, "learn/rate")
+    assert [row["learn/rate"] for row in logged] == pytest.approx([row["schedule/rate"] for row in logged])
+
+
+class Windowed(PPO):
+    def __init__(self, spec, net, window=3, **keys):
+        super().__init__(spec, net, **keys)
+        self.window, self.recent = window, collections.deque(maxlen=window)
+
+    def learn(self, buffer, progress):
+        self.recent.append(progress.after)
+        return super().learn(buffer, progress)
+
+
 class Discounting(DQN):
     def __init__(self, **keys):
         super().__init__(**keys)
@@ -268,6 +301,7 @@ class Discounting(DQN):
         ("ppo", "+schedules.width=[3,4]", Mine, "agent.width cannot change.*head"),
         slow("ppo", "+schedules.halved=[1.0,2.0]", Mine, "agent.halved cannot change.* half "),
         slow("ppo", "+schedules.unused=[1.0,2.0]", Mine, "agent.unused cannot change, as the agent does not"),
+        slow("ppo", "+schedules.window=[3,9]", Windowed, r"agent.window cannot change.*recent\.maxlen"),
         slow("ppo", "+schedules.batch_size=[1,2]", Mine, "batch_size names no key"),
         slow("ppo", "+schedules.minibatch_size=[8,16]", Mine, "agent.minibatch_size sets a shape"),
         slow("dqn", "+schedules.n_step=[3,1]", Discounting, "agent.n_step cannot change.*last_discount"),

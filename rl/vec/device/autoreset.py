@@ -40,6 +40,7 @@ class AutoresetEnvs(DeviceEnvs):
         self.spec = dataclasses.replace(self.spec, staggered=stagger and bool(rules.max_episode_steps))
         self._attributes: Attributes | None = None
         self._called = False
+        self._pending_reset: list[int] | None = None  # Its seeds.
         self._scan: Scan | None = None
         self._ahead: list[Tensor] = []  # Uniforms already drawn for the next steps, in reverse order.
         self._accelerated: Callable[..., Any] = self._advance
@@ -95,6 +96,10 @@ class AutoresetEnvs(DeviceEnvs):
 
     def step(self, env_actions: Tensor) -> Tensors:
         self._steps += 1
+        if (seeds := self._pending_reset) is not None:
+            self._pending_reset = None
+            self._reporter.add_step({})
+            return self.reset(seeds)
         uniforms = self._ahead.pop() if self._ahead else self._uniforms(self._rules.num_uniforms)
         with self._streams:
             self._state, self._clocks, self._finished, self._sums, step, outcomes = self._accelerated(
@@ -109,6 +114,8 @@ class AutoresetEnvs(DeviceEnvs):
         The stacks also hold the actions and the outcomes. Returns None if the rollout cannot be traced, and
         the caller then takes the steps one by one.
         """
+        if self._pending_reset is not None:
+            return None
         uniforms = self._uniforms(len(noises), self._rules.num_uniforms)
         held = self._state, self._clocks, self._finished, self._sums, step, carry
         if not (scanned := self._scan and self._scan(held, [noises, uniforms], act)):
@@ -176,6 +183,9 @@ class AutoresetEnvs(DeviceEnvs):
         self._watch_attributes()
         with self._streams:
             return [function(*args, **kwargs)]
+
+    def start_anew(self, seeds: list[int]) -> None:
+        self._pending_reset = seeds
 
     def state_dict(self) -> dict[str, Any]:
         with self._streams:

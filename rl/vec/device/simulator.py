@@ -155,6 +155,9 @@ class SimulatorEnvs(DeviceEnvs):
         with self._streams, self._flags, self._touched.watching(self._env):
             return [function(*args, **kwargs)]
 
+    def start_anew(self, seeds: list[int]) -> None:
+        self._pending_reset = seeds
+
     def state_dict(self) -> dict[str, Any]:
         self._judge_masked()
         is_stale = self._pending_reset is not None and self._env.exact_resume

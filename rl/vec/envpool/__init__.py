@@ -138,6 +138,9 @@ class EnvPoolEnvs(VectorTensors):
     def call(self, method: str, /, *args: Any, **kwargs: Any) -> list[Any]:
         raise ConfigError(f"Cannot call {method!r}: EnvPool's envs have no Python methods. Use vec=subproc.")
 
+    def start_anew(self, seeds: list[int]) -> None:
+        self._pending_reset = seeds
+
     def state_dict(self) -> dict[str, Any]:
         return {"steps": self._steps}
 

@@ -239,6 +239,9 @@ class ExternalEnvs(VectorTensors):
                 raise ConfigError(f"{self._name} has no method {method!r}, and cannot call its sub-envs.")
             return list(self._vec.unwrapped.call(method, *args, **kwargs))
 
+    def start_anew(self, seeds: list[int]) -> None:
+        self._pending_reset = seeds
+
     def state_dict(self) -> dict[str, Any]:
         with self._streams:
             saves = saves_itself(self._saver) and self._pending_reset is None

@@ -78,7 +78,7 @@ class Restorable(gymnasium.Wrapper[Any, Any, Any, Any]):
         self._actions: list[Any] | None = None
         self._called: set[str] = set()
         self._last: tuple[Any, ...] = ()
-        self._next_reset: dict[str, Any] | None = None
+        self.next_reset: dict[str, Any] | None = None
         self.restored: tuple[bool, list[str]] = (False, [])  # Whether the episode goes on; why inexactly.
         isolation.run(self._adopt)
 
@@ -105,8 +105,8 @@ class Restorable(gymnasium.Wrapper[Any, Any, Any, Any]):
         self._isolation.show_infos(self.info_shapes, keys)
 
     def step(self, action: Any) -> Any:
-        if self._next_reset is not None:  # The autoreset that was due when the env was saved.
-            observation, info = self.reset(**self._next_reset)
+        if self.next_reset is not None:  # The autoreset that was due when the env was saved.
+            observation, info = self.reset(**self.next_reset)
             return observation, 0.0, False, False, info
         if (actions := self._actions) is not None:
             actions.append(action.copy() if type(action) is np.ndarray else action)
@@ -174,7 +174,7 @@ class Restorable(gymnasium.Wrapper[Any, Any, Any, Any]):
             record.events.append((len(actions), "reset", None))
         elif not self._has_state_dict:
             self._record, self._actions = self._new_record(seed), []
-        self._next_reset = None
+        self.next_reset = None
         self._last = self.env.reset(seed=seed, options=options)
         return self._last
 
@@ -218,7 +218,7 @@ class Restorable(gymnasium.Wrapper[Any, Any, Any, Any]):
         return self._isolation.run(self._snapshot)
 
     def _snapshot(self) -> Snapshot:
-        if not self._last or self._next_reset or (self._actions is None and not self._has_state_dict):
+        if not self._last or self.next_reset or (self._actions is None and not self._has_state_dict):
             return None
         ended = len(self._last) == 5 and any(one_flag("a flag", flag) for flag in self._last[2:4])
         streams = self._isolation.streams if self._isolation.has_streams else None
@@ -226,7 +226,7 @@ class Restorable(gymnasium.Wrapper[Any, Any, Any, Any]):
             "seed": self._seed,
             "first_seed": self._first_seed,
             "random": self._random(),
-            "finished": ended or self._next_reset is not None,
+            "finished": ended or self.next_reset is not None,
             "called": sorted(self._called),
             "touched": self._touched.state_dict(self.env),
         }
@@ -279,11 +279,11 @@ class Restorable(gymnasium.Wrapper[Any, Any, Any, Any]):
         reasons = list(map(not_restored, causes))
         if snapshot is None or not goes_on:
             self._reset(spare_seed, None)
-            self._next_reset = {"seed": spare_seed}
+            self.next_reset = {"seed": spare_seed}
         else:
             reasons += self._touched.restore(self.env, snapshot["touched"])
             self._called.update(snapshot["called"])
-            self._next_reset = {} if snapshot["finished"] else None
+            self.next_reset = {} if snapshot["finished"] else None
         self.restored = goes_on, reasons
         return self._last[0], {}
 
