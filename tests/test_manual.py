@@ -68,6 +68,8 @@ def write_files(page):
 
 def shrunk(words):
     text = " ".join(words)
+    if "fork=" in text:
+        return [re.sub(r"^total_steps=.*", "total_steps=99", word) for word in words]
     if "resume=" in text:
         return [re.sub(r"^total_steps=.*", "total_steps=40", word) for word in words]
     replay = re.search(r"agent=(\w*[^p]qn|sac|td3|ddpg|tqc|crossq|qmix)|sweep=replay|experiment=long", text)
