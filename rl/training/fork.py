@@ -100,13 +100,16 @@ class Fork:
                 run["tally"]["whole"].zero_()
 
     def refuse_other_spaces(self, spec: EnvSpec) -> None:
-        stored = EnvSpec.from_json(self.saved["blueprint"]["spec"])
-        if self.changes_envs and EnvSpec.from_json(spec.to_json()).to_json() != stored.to_json():
-            names = "observation_space", "action_space"
-            found = (f"{n}: {d}" for n in names if (d := difference(getattr(spec, n), getattr(stored, n))))
+        if not self.changes_envs:
+            return
+        stored, now = map(EnvSpec.from_json, (self.saved["blueprint"]["spec"], spec.to_json()))
+        found = {"agents": now.agents != stored.agents and f"{now.agents} against {stored.agents}"}
+        for name in ("observation_space", "action_space", *["state_space"] * bool(now.team and stored.team)):
+            found[name] = difference(getattr(now, name), getattr(stored, name)) or False
+        for name in filter(found.get, found):
             keys = ", ".join(key for key in self._changed if is_under(key, OF_ENVS))
             raise ConfigError(
-                f"A fork cannot change {keys}, since the env would have another {next(found, 'team')}. "
+                f"A fork cannot change {keys}, since the env would differ in its {name}: {found[name]}. "
                 "The checkpoint's networks and buffer need the parent's. Leave it out."
             )
 

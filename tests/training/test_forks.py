@@ -138,7 +138,7 @@ def test_every_changeable_key_acts_as_its_assignment(setup):
         *(("ppo", f"agent.{word}") for word in ("rollout_steps=32", "minibatch_size=32")),
         ("ppo", "agent.separate_grad_norms=true"),
         ("ppo", "clip_rewards=true"),
-        *(("dqn", f"agent.{word}") for word in ("batch_size=8", "rollout_steps=4", "loss=mse")),
+        *(("dqn", f"agent.{word}") for word in ("batch_size=8", "rollout_steps=4", "loss=huber")),
         ("dqn_with_memory", "agent.sequence_length=5"),
         ("rainbow", "agent.most_return=3"),
         ("rainbow", "buffer.alpha=0.9"),
@@ -415,7 +415,7 @@ def test_a_run_of_the_first_format_forks(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("launcher", ["basic", "joblib"])
+@pytest.mark.parametrize("launcher", ["basic", "joblib", "batched"])
 def test_forks_are_swept_and_the_sweep_goes_on(launcher, parent):
     words = f"fork={os.path.relpath(parent.folder)}", "agent.learning_rate=1e-4,3e-4", "total_steps=300"
     words += (f"hydra/launcher={launcher}", "seed=0,1", "eval.episodes=1")
