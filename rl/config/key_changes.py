@@ -94,9 +94,9 @@ class KeyChanges:
         self._assign(old)
         as_old = leaves(old)
         paths = [path for path in differing(as_old, self._leaves) if path not in self._unseeded]
-        for path in paths:
-            if isinstance((as_old.get(path) or self._leaves[path]).value, torch.nn.Parameter):
-                raise _refusal(keys, f"it sets only the start of {path}, which has been trained since")
+        differ = {id(as_old[path].value) for path in paths if path in as_old}
+        for name in (name for name, parameter in old.named_parameters() if id(parameter) in differ):
+            raise _refusal(keys, f"it sets only the start of {name}, which has been trained since")
         return paths
 
     def _assign(self, agent: Agent) -> None:

@@ -14,11 +14,13 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.utils import env_override, run_job, setup_globals
 from omegaconf import OmegaConf, open_dict
 
-from rl.config.keys import key_of
+from rl.config.keys import is_under, key_of
+from rl.config.nodes import CHOICES, SAVED_RUN, leaves
 from rl.config.overrides import unescaped
 from rl.config.secrets import scrubbed_text
 from rl.core import checks
 from rl.core.errors import ConfigError
+from rl.runs.past_run import PastRun
 from rl.study.batch_plan import BatchPlan, Planned, groups
 from rl.study.sweep import returned
 from rl.system.batch import Batch, Member
@@ -69,6 +71,11 @@ class BatchedLauncher:
         job = config.pop("hydra")["job"]
         if "${hydra" in str(job["env_set"]):
             raise ConfigError("A batch's jobs share one process, so hydra.job.env_set cannot differ by job.")
+        if folder := next(filter(None, map(config.get, SAVED_RUN)), None):  # That run's config applies.
+            typed = {*map(key_of, overrides)} - {*SAVED_RUN, *CHOICES}
+            changes = {key: value for key, value in leaves(config).items() if is_under(key, typed)}
+            with contextlib.suppress(ConfigError):  # The job reports a bad folder.
+                config = leaves(PastRun(folder).saved()) | changes
         return dict(config, environment={name: str(value) for name, value in job["env_set"].items()})
 
     def _job(self, name: str) -> Any:

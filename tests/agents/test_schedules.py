@@ -44,7 +44,7 @@ def cut_back(folder):
     """Leaves a finished run as if it had been killed after its second checkpoint."""
     for path in sorted(Path(folder, "checkpoints").glob("step-*"))[2:]:
         path.unlink()
-    Path(folder, "summary.json").unlink()
+    Path(folder, "summary.json").unlink(missing_ok=True)
 
 
 class Follows(rl.Callback):

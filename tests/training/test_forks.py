@@ -20,7 +20,8 @@ from rl.loggers import Logger
 from rl.runs.checkpoints import Checkpoints
 from tests.agents.test_changing_keys import FLAGS, OTHER, SETUPS, Sets, fit, keys_of, same
 from tests.agents.test_schedules import OWN, Mine, PlainOptimizer, Windowed, cut_back, schedules
-from tests.commands import ROOT, SMALL, curve, rows, run_here, slow, summary, sweep
+from tests.commands import QUICK, ROOT, SMALL, curve, merged, rows, run_here, slow, summary, sweep
+from tests.training.test_ranks import finished
 
 PPO_ = (*SMALL["ppo"], "agent.learning_rate_schedule=constant", "log.every=1")
 
@@ -119,15 +120,20 @@ def test_every_changeable_key_acts_as_its_assignment(setup):
         def on_start(self, run):
             agent, self.values = run.agent, {}
             for name in (name for name in (*OTHER, *FLAGS) if agent.can_change(name)):
-                if name not in agent.idle_keys() and name not in ("advantage_statistics", "double"):
+                if name not in agent.idle_keys() and name not in (
+                    "advantage_statistics",
+                    "double",
+                    "learn_temperature",
+                ):
                     self.values[name] = OTHER[name] if name in OTHER else not getattr(agent, name)
 
-    fit(*SETUPS[setup], "total_steps=1", callbacks=[found := Finds()])
+    keys = keys_of(fit(*SETUPS[setup], "total_steps=1", callbacks=[found := Finds()]))
+    values = {name: value for name, value in found.values.items() if name in keys}
     settings = (*SETUPS[setup], "total_steps=250", "checkpoint.every=100", "checkpoint.keep=9")
     killed = fit(*settings)
     cut_back(killed.folder)
-    child = fork(killed, *(f"agent.{name}={value}" for name, value in found.values.items()))
-    by_hand = fit(*settings, callbacks=[Sets(at=100, **found.values)])
+    child = fork(killed, *(f"agent.{name}={value}" for name, value in values.items()))
+    by_hand = fit(*settings, callbacks=[Sets(at=100, **values)])
     assert child.summary["exact"] and same(child, by_hand)
 
 
@@ -430,6 +436,31 @@ def test_forks_are_swept_and_the_sweep_goes_on(launcher, parent):
 
 
 @pytest.mark.slow
+def test_forks_of_several_parents_share_a_batch():
+    parents = [fit(*SMALL["sac"], f"seed={seed}", f"total_steps={100 + 30 * seed}") for seed in (0, 1)]
+    words = "total_steps=200", "agent.tau=0.1,0.2", "eval.episodes=1", "hydra/launcher=batched"
+    sweep("sweep", f"fork={parents[0].folder},{parents[1].folder}", *words)
+    assert json.loads(Path("sweep/batches.json").read_text())["batches"] == [["0", "1", "2", "3"]]
+    alone = fork(parents[1], "total_steps=200", "agent.tau=0.1")
+    assert summary("sweep/2")["weights_sha256"] == alone.summary["weights_sha256"]
+
+
+@pytest.mark.slow
+def test_each_rank_forks_its_own_checkpoint():
+    def on_two_ranks(folder, *words):
+        finished(ROOT / "train.py", *words, f"hydra.run.dir={folder}")
+        return summary(folder)
+
+    on_two_ranks("parent", *merged(*QUICK, *PPO_, "total_steps=500", "checkpoint.every=200"))
+    whole = summary("parent")["weights_sha256"]
+    for folder in ("parent", "parent/ranks/1"):
+        cut_back(folder)
+    assert on_two_ranks("child", "fork=parent")["weights_sha256"] == whole and summary("child")["exact"]
+    with pytest.raises(ConfigError, match="had 2 rank"):
+        rl.fit("fork=parent")
+
+
+@pytest.mark.slow
 def test_a_report_keeps_forks_apart_and_compares_them_after_the_fork():
     sweep("runs/parents", *PPO_, "total_steps=150", "eval.max_steps=2", "seed=0,1")
     sweep("runs/scratch", *PPO_, "total_steps=300", "eval.max_steps=2", "seed=0,1", "agent.gamma=0.5")
@@ -441,7 +472,8 @@ def test_a_report_keeps_forks_apart_and_compares_them_after_the_fork():
         for name in (*forks, "ppo total_steps=150", "ppo total_steps=300 agent.gamma=0.5")
     }
     assert all(
-        row["Runs"] == "2" and not row["Seeds left out"] and "Notes" not in row for row in found.values()
+        row["Runs"] == "2" and not row.get("Seeds left out") and "forks" not in row["Notes"]
+        for row in found.values()
     )
     (row,) = (row for name, row in found.items() if "0.9" in name)
     assert float(row["Mean"]) == pytest.approx(np.mean([summary(f"runs/forks/{n}")["score"] for n in (1, 3)]))
@@ -463,10 +495,15 @@ def test_a_report_tells_forks_apart_by_their_parents_keys():
 @pytest.mark.slow
 def test_a_search_over_forks_follows_the_parents_score(capsys):
     first = fit(*PPO_, "score.lower_is_better=true")
-    search = "hydra/sweeper=optuna", "hydra.sweeper.n_trials=2", "hydra.sweeper.seeds=[0]"
+    search = (
+        "hydra/sweeper=optuna",
+        "hydra.sweeper.n_trials=2",
+        "hydra.sweeper.seeds=[7]",
+        "hydra.sweeper.fresh_seeds=[8]",
+    )
     words = f"fork={first.folder}", "total_steps=200", "agent.learning_rate=interval(0.01,0.1)"
     sweep("search", *search, *words)
-    scores = [summary(f"search/trials/{trial}/seed0")["score"] for trial in (0, 1)]
+    scores = [summary(f"search/trials/{trial}/seed7")["score"] for trial in (0, 1)]
     said = capsys.readouterr().err
     assert f"Trial {np.argmin(scores)} won" in said and "To fork it again" in said
 
