@@ -8,7 +8,7 @@ from typing import Any
 
 from omegaconf import DictConfig
 
-from rl.config.keys import NUMERICS, is_under, key_of
+from rl.config.keys import MOVABLE, NUMERICS, is_under, key_of
 from rl.config.links import relinked
 from rl.config.nodes import NAMED_SECTIONS, Config
 from rl.core.errors import ConfigError
@@ -20,7 +20,7 @@ OF_ENVS = ("env", "wrappers", "train_wrappers")
 OF_AGENT = ("agent", "optimizer", "schedules")
 _MAY_CHANGE = (
     *("seed", "total_steps", "precision", "clip_rewards", "team_reward", "buffer", "callbacks"),
-    *("score", "eval", *OF_ENVS, *OF_AGENT, *NUMERICS),
+    *("score", "eval", *OF_ENVS, *OF_AGENT, *NUMERICS, *MOVABLE),
 )
 _BUT = (
     *("agent._target_", "agent.actor_keys", "agent.critic_keys", "optimizer._target_"),

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from rl.config.key_changes import KeyChanges, UnchangeableError
-from rl.config.keys import essentials, is_under
+from rl.config.keys import MOVABLE, essentials, is_under
 from rl.core.agent import Agent, Buffer
 from rl.core.errors import ConfigError
 from rl.core.layout import difference
@@ -37,7 +37,9 @@ class Fork:
         self.saved = self._checkpoint()
         self._steps = steps = self.saved["blueprint"]["env_steps"]
         self.rows = [] if ranks.rank() else read_rows(self._parent.path, self.saved["run"]["metrics_size"])
-        self._changed = [key for key in self._parent.differences(request.config) if key != "total_steps"]
+        self._changed = [
+            key for key in self._parent.differences(request.config) if key not in ("total_steps", *MOVABLE)
+        ]
         values = with_added_keys(essentials(before))
         self._origin["changed"] = {key: values.get(key) for key in self._changed if key != "seed"}
         self._origin["env_steps"] = steps
@@ -94,8 +96,7 @@ class Fork:
             saved["best"], run["scored"], run["unscored"] = None, {"last": None, "best": None}, []
         if saved["source"] and (self.changes_envs or self._changes(["seed"])):
             for collector in saved["source"].get("workers", [saved["source"]]):
-                collector["new_seed"] = self._new_seed
-                collector["envs"] = None if self.changes_envs else collector["envs"]
+                collector |= {"new_seed": self._new_seed} | ({"envs": None} if self.changes_envs else {})
             if run["tally"].get("whole") is not None:  # The first episodes are staggered again.
                 run["tally"]["whole"].zero_()
 

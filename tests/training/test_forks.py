@@ -87,7 +87,7 @@ def test_an_unchanged_fork_is_a_resume_in_a_new_folder(parent):
 @pytest.mark.parametrize(
     "settings",
     [
-        *(SETUPS[name] for name in ("sac", "rainbow", "td7", "qmix", "her", "separate_ippo")),
+        *(SETUPS[name] for name in ("sac", "rainbow", "td7", "qmix", "her", "separate_ippo", "iql")),
         (*SETUPS["ppo"], "compile=true", *schedules(entropy_coef=[0.1, 0.0])),
         (*SETUPS["td3"], "num_workers=1", "policy_lag=1"),
     ],
@@ -266,6 +266,13 @@ def test_a_new_seed_starts_new_streams_and_episodes(words, parent):
     back_to_its_start(child.folder)
     resumed = rl.fit(f"resume={child.folder}", callbacks=[Draws()])
     assert resumed.summary["exact"] and curve(resumed.folder) == whole
+
+
+@pytest.mark.slow
+def test_a_new_seed_samples_a_dataset_otherwise():
+    first = fit(*SMALL["iql"], "total_steps=20")
+    one, other = (fork(first, "total_steps=40", f"seed={seed}") for seed in (0, 1))
+    assert other.summary["exact"] and not same(one, other)
 
 
 @pytest.mark.slow
