@@ -91,8 +91,9 @@ class KeyChanges:
         for name in (name for name in there | here if there.get(name) != here.get(name)):
             was, now = there.get(name, "absent"), here.get(name, "absent")
             raise _refusal(keys, f"{name} is {was} in the checkpoint, and would be {now}")
+        known = leaves(old).keys() | self._leaves.keys()  # An assignment may add attributes of its own.
         self._assign(old)
-        as_old = leaves(old)
+        as_old = {path: leaf for path, leaf in leaves(old).items() if path in known}
         paths = [path for path in differing(as_old, self._leaves) if path not in self._unseeded]
         differ = {id(as_old[path].value) for path in paths if path in as_old}
         for name in (name for name, parameter in old.named_parameters() if id(parameter) in differ):

@@ -186,6 +186,7 @@ def _schedules(node: Any) -> dict[str, tuple[float, ...]]:
             )
         for value in values or ():
             checks.number(f"Each value of schedules.{name}", value)
+        if values:
             found[str(name)] = tuple(values)
     return found
 
