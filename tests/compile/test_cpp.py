@@ -87,6 +87,9 @@ SINGLE = {
         whole.bool(),
         whole.abs().byte() / 255,
         whole.exp(),
+        (whole.char() * 100).float(),
+        (whole.short() * 20_000).amax(0),
+        whole.char().amin(1) % 3,
     ],
     "promotion": lambda x, y: [
         x.double() * y,

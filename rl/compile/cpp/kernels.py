@@ -16,6 +16,8 @@ TYPES = {
     torch.bfloat16: "BFloat16",
     torch.int64: "Long",
     torch.int32: "int",
+    torch.int16: "short",
+    torch.int8: "SignedByte",
     torch.uint8: "Byte",
     torch.bool: "Byte",
 }

@@ -10,6 +10,7 @@
 
 using Long = long long;
 using Byte = unsigned char;
+using SignedByte = signed char;
 #define INLINE static inline __attribute__((always_inline))
 #define KERNEL static __attribute__((noinline)) void
 
