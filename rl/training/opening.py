@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import gc
+import importlib
 import os
 import uuid
 from collections.abc import Iterator
@@ -85,10 +86,10 @@ def open_run(composed: DictConfig, given: Given | None = None) -> Iterator["Run"
                 empty.copy_run(resumed, record)
         files = cleanup.enter_context(contextlib.closing(_locked_folder(path, resumed is not None)))
 
+        if command:
+            _import_and_freeze()
         from rl.training.run import Run
 
-        if command:
-            _freeze_imports()
         resuming = resumed is not None
         continued = resumed or (Path(forks[-1]["path"]) if forks else None)
         objects = cleanup.enter_context(fingerprinted(given, config, resumed or path.resolve(), continued))
@@ -127,12 +128,17 @@ def _give_memory_back(kind: object, error: BaseException | None, traceback: obje
 
 
 @functools.cache
-def _freeze_imports() -> None:
-    """Hides what exists now from the garbage collector, which would spend 0.4 s on torch at the exit.
+def _import_and_freeze() -> None:
+    """Hides torch from the garbage collector, which would spend 0.3 s on it now and 0.4 s at the exit.
 
     It runs only once, or a sweep would keep its earlier jobs' garbage.
     """
-    gc.freeze()
+    gc.disable()
+    try:
+        importlib.import_module("rl.training.run")
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def _join_ranks(path: Path, timeout: float, cleanup: contextlib.ExitStack) -> Path:
