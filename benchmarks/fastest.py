@@ -1,10 +1,12 @@
 """Compiled training beside RLtools (C++) and Rejax (JAX): the same networks, batches and number of updates.
 
+Prioritized and hindsight replay have uniform replay as their peer.
 All take turns on one pinned core. `python -m benchmarks.fastest [TASK ...] [KEY=VALUE ...]`
 """
 
 import json
 import os
+import re
 import statistics
 import subprocess
 import sys
@@ -56,7 +58,7 @@ def _batched(envs: int, steps: int, minibatch: int, epochs: int, turn_steps: int
 
 TASKS = {
     "sac-64": _sac(64, 100, 1000, fp32=1.0),
-    "sac-256": _sac(256, 256, 150, fp32=1.6, bf16=2.5),
+    "sac-256": _sac(256, 256, 150, fp32=1.4),
     "ppo-gymnasium": Task(
         "rltools.PPO",
         {"N_ENVIRONMENTS": 4, "ON_POLICY_RUNNER_STEPS_PER_ENV": 200, "BATCH_SIZE": 200, "N_EPOCHS": 8}
@@ -66,7 +68,9 @@ TASKS = {
         {"fp32": 1.0},
     ),
     "ppo-4-batched": _batched(4, 200, 200, 8, 24_000, 1.0),
-    "ppo-1024-batched": _batched(1024, 8, 512, 3, 81_920, 1.2),
+    "ppo-1024-batched": _batched(1024, 8, 512, 3, 81_920, 1.3),
+    "dqn-per": Task("uniform", {}, "env=cartpole agent=dqn buffer=per", 8000, {"fp32": 0.75}),
+    "dqn-her": Task("uniform", {}, "env=bit_flipping agent=dqn buffer=her", 4000, {"fp32": 0.75}),
 }
 
 
@@ -89,7 +93,10 @@ def main(arguments: list[str]) -> None:
     overrides = " ".join(argument for argument in arguments if "=" in argument)
     for name in [argument for argument in arguments if "=" not in argument] or TASKS:
         task = TASKS[name]
-        makers = {task.peer: partial(peer, task)}
+        makers: dict[str, Any] = {task.peer: partial(peer, task)}
+        if task.peer == "uniform":
+            others = re.sub(r"buffer=\w+", "buffer=uniform", task.ours)
+            makers[task.peer] = partial(manyfold, f"{others} compile=true {overrides}")
         for precision in task.targets:
             makers[precision] = partial(
                 manyfold, f"{task.ours} compile=true precision={precision} {overrides}"
