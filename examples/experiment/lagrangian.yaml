@@ -4,7 +4,7 @@ defaults:
   - override /vec: gpu
 
 label: PPO-Lagrangian
-total_steps: 300_000
+total_steps: 120_000
 vec:
   num_envs: 64
 net:
@@ -12,7 +12,7 @@ net:
 agent:
   _target_: lagrangian_ppo.LagrangianPPO
   cost_limit: 0.25  # For a step, and so 25 for an episode.
-  multiplier_rate: 0.02
+  multiplier_rate: 0.05  # If it lags, the throttle can stick beyond its bound while the multiplier winds up.
   rollout_steps: 16
   minibatch_size: 512
   epochs: 2
