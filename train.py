@@ -20,6 +20,7 @@ def train(run: "Run") -> dict[str, Any]:
     from rl.config.agents import build_agent, connect
     from rl.config.data_modes import refuse_other_mode
     from rl.config.envs import EnvRecipes
+    from rl.config.key_trials import link_advantages
     from rl.config.mistakes import refuse_mistakes
     from rl.config.nodes import inherited_parameters, keys_of, partials
     from rl.core.seeding import Role, derived_seed
@@ -91,6 +92,7 @@ def train(run: "Run") -> dict[str, Any]:
         else:
             buffer = make_buffer(spec=spec, needs=agent.needs, device=device, seed=buffer_seed)
     connect(agent, buffer, spec)
+    link_advantages(agent, config, spec)
     if run.saved is None or run.fork:
         refuse_mistakes(agent, config, spec, run.request.overrides)
     schedules = None

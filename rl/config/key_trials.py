@@ -6,9 +6,11 @@ from typing import Any
 
 import torch
 
+from rl.agents.on_policy import Advantages
 from rl.config.agents import build_agent
 from rl.config.nodes import Config, agent_node, recipe
 from rl.core.agent import Agent, Needs
+from rl.core.changes import add_places
 from rl.core.errors import ConfigError
 from rl.core.spec import EnvSpec
 from rl.nets.target import Target
@@ -16,6 +18,7 @@ from rl.state.leaves import Leaf, leaves, same
 from rl.state.random_streams import global_streams_kept
 
 _MOST_TRIALS = 3
+_ODD_SHARE = 0.9371  # No part has this value by chance.
 
 
 @global_streams_kept()
@@ -76,6 +79,24 @@ def copies_of_key(config: Config, spec: EnvSpec, name: str, values: Sequence[flo
             "it there."
         )
     return paths or []
+
+
+def link_advantages(agent: Agent, config: Config, spec: EnvSpec) -> None:
+    """Makes `gamma` and `gae_lambda` reach each further `Advantages` that a subclass builds with them."""
+    learners = {path: module for path, module in agent.named_modules() if isinstance(module, Agent)}
+    further = [
+        (learner, part, f"{prefix}.{name}".lstrip("."))
+        for prefix, learner in learners.items()
+        for name, part in learner.named_children()
+        if isinstance(part, Advantages) and name != "advantages"
+    ]
+    for name in ("gamma", "gae_lambda") if further else ():
+        with contextlib.suppress(ConfigError):  # The subclass may not take the key.
+            trial = trial_agent(config, spec, **{name: _ODD_SHARE})
+            for learner, part, path in further:
+                twin: Any = trial.get_submodule(path)
+                if getattr(*twin.changeable_keys()[name].places[0]) == _ODD_SHARE:
+                    add_places(learner, name, part.changeable_keys()[name].places)
 
 
 def _is_copy(leaf: Leaf, built: Leaf, value: float) -> bool:

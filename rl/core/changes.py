@@ -134,7 +134,7 @@ class Keyed(nn.Module):
             raise ConfigError(
                 f"agent.{name} stands for several values, which have been set apart. Set each where it is."
             )
-        for owner, attribute in key.places:
+        for owner, attribute in (*key.places, *_records.get(self, _Record()).places.get(name, ())):
             setattr(owner, attribute, value)
         if key.shown and name not in self._modules and not callable(getattr(type(self), name, None)):
             super().__setattr__(name, value)
@@ -147,6 +147,7 @@ class _Record:
         self.fixed: dict[str, Any] = {}
         self.conflicting: list[str] = []  # Changeable keys whose attribute differs from the value in use.
         self.scheduled: dict[str, str] = {}  # The keys that a schedule sets, each with that schedule's key.
+        self.places: dict[str, list[Place]] = {}  # Where a subclass's parts keep a key.
         self.buffer: Callable[[], Any] = lambda: None
 
 
@@ -155,6 +156,11 @@ _records: weakref.WeakKeyDictionary[Keyed, _Record] = weakref.WeakKeyDictionary(
 
 def note_buffer(agent: Keyed, buffer: Any) -> None:
     _records.setdefault(agent, _Record()).buffer = weakref.ref(buffer)
+
+
+def add_places(agent: Keyed, name: str, places: Sequence[Place]) -> None:
+    """From now on, a change of the key also reaches these places."""
+    _records.setdefault(agent, _Record()).places.setdefault(name, []).extend(places)
 
 
 def buffer_of(agent: Keyed) -> Any:

@@ -254,6 +254,22 @@ def test_a_subclasss_keys_compile_and_resume(traces):
     assert resumed["exact"] and resumed["weights_sha256"] == compiled.summary["weights_sha256"]
 
 
+class TwoCosts(PPO):
+    def __init__(self, spec, net, cost_gamma=0.9, **keys):
+        super().__init__(spec, net, **keys)
+        self.shared, self.own = (Advantages(spec, gamma, 0.9, True) for gamma in (keys["gamma"], cost_gamma))
+
+
+@pytest.mark.slow
+def test_an_assigned_gamma_reaches_the_advantages_that_were_built_with_it():
+    class Looks(rl.Callback):
+        def on_end(self, run):
+            parts = run.agent.shared, run.agent.shared.normalizer, run.agent.own
+            assert [part._gamma for part in parts] == [0.5, 0.5, 0.9]
+
+    fit(*SETUPS["ppo"], "agent.gamma=0.9", agent=TwoCosts, callbacks=[Sets(at=1, gamma=0.5), Looks()])
+
+
 class PlainOptimizer(PPO):
     def __init__(self, spec, net, rate=0.5, **keys):
         super().__init__(spec, net, **keys)

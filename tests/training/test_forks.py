@@ -116,15 +116,14 @@ def test_changed_keys_act_as_assignments_at_that_step_and_the_child_resumes(pare
 @pytest.mark.slow
 @pytest.mark.parametrize("setup", SETUPS)
 def test_every_changeable_key_acts_as_its_assignment(setup):
+    # A live DroQ draws its masks in another way once its rate has changed. The others would be idle.
+    left_out = "dropout", "advantage_statistics", "learn_temperature"
+
     class Finds(rl.Callback):
         def on_start(self, run):
             agent, self.values = run.agent, {}
             for name in (name for name in (*OTHER, *FLAGS) if agent.can_change(name)):
-                if name not in agent.idle_keys() and name not in (
-                    "advantage_statistics",
-                    "double",
-                    "learn_temperature",
-                ):
+                if name not in (*agent.idle_keys(), *left_out):
                     self.values[name] = OTHER[name] if name in OTHER else not getattr(agent, name)
 
     keys = keys_of(fit(*SETUPS[setup], "total_steps=1", callbacks=[found := Finds()]))
@@ -146,6 +145,7 @@ def test_every_changeable_key_acts_as_its_assignment(setup):
         ("ppo", "clip_rewards=true"),
         *(("dqn", f"agent.{word}") for word in ("batch_size=8", "rollout_steps=4", "loss=huber")),
         ("dqn_with_memory", "agent.sequence_length=5"),
+        ("droq", "agent.dropout=0.3"),
         ("rainbow", "agent.most_return=3"),
         ("rainbow", "buffer.alpha=0.9"),
         ("her", "buffer.goals_per_step=1"),
@@ -153,7 +153,7 @@ def test_every_changeable_key_acts_as_its_assignment(setup):
         ("ppo optimizer=adamw optimizer.amsgrad=true", "optimizer.weight_decay=0.5"),
     ],
 )
-def test_a_fork_changes_keys_that_a_live_run_cannot(setup, word):
+def test_a_fork_changes_other_keys_too(setup, word):
     name, *more = setup.split()
     first = fit(*SETUPS[name], *more)
     plain, child = fork(first, "total_steps=300"), fork(first, "total_steps=300", word)
