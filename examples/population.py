@@ -5,16 +5,16 @@ import sys
 
 import rl
 
-STEPS, GENERATIONS = 4_000, 5  # A generation's env steps.
+STEPS, GENERATIONS = 2_000, 5  # A generation's env steps.
 settings = ["env=cartpole", "agent.learning_rate_schedule=constant", f"total_steps={STEPS}", *sys.argv[1:]]
 rates = [1e-6, 1e-5, 3e-5, 1e-4]  # All are too low.
 choices = random.Random(0)
 
 runs = [rl.fit(*settings, f"seed={n}", f"agent.learning_rate={rate}") for n, rate in enumerate(rates)]
-for _ in range(GENERATIONS - 1):
+for generation in range(2, GENERATIONS + 1):
     ranked = sorted(zip(runs, rates, strict=True), key=lambda pair: -pair[0].summary["score"])
     best, runs, rates = ranked[: len(ranked) // 2], [], []
-    total_steps = f"total_steps={max(run.summary['env_steps'] for run, _ in best) + STEPS}"
+    total_steps = f"total_steps={generation * STEPS}"
     for parent, rate in best:
         # The better half goes on unchanged.
         runs.append(rl.fit(f"fork={parent.folder}", total_steps))

@@ -107,8 +107,9 @@ class PastRun:
             composed.eval, [key for key in composed.eval if key != "envs"]
         )
         config: Any = OmegaConf.merge(general, self._config)
-        for key, template in self.templates().items() if anew else ():
-            OmegaConf.update(config, key, template, merge=False)
+        for key, template in self.templates().items():
+            if anew or (forking and "${hydra:" in str(template)):  # A fork must not write to this folder.
+                OmegaConf.update(config, key, template, merge=False)
         for override in overrides:
             key, text = key_of(override), override.partition("=")[2]
             if key in SAVED_RUN:

@@ -16,8 +16,8 @@ def choose_steps(groups: list[Group], metric: str, wanted: int | None) -> None:
     runs = [_LoggedSteps(run, group, metric) for group in groups for run in group.runs]
     # Up to its start a fork has its parent's values, so the runs are compared after the last fork.
     shared = max((run.run.own_from for run in runs if run.run.own_from < run.end), default=0)
-    if wanted is None and any(run.end <= shared for run in runs):
-        runs = [run for run in runs if run.end > shared]
+    if wanted is None and any(run.budget <= shared for run in runs):
+        runs = [run for run in runs if run.budget > shared]
         log.info("The runs in %s that ended before its last fork are shown at their own end.", groups[0].env)
     if not runs or (wanted is None and len({run.budget for run in runs}) == 1):
         return

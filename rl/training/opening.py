@@ -33,7 +33,7 @@ from rl.system.messages import outlive_the_readers, show_messages
 from rl.system.signals import Interrupted, MemberStop, Stalled, StopRequest
 from rl.system.sweep_stop import in_sweep
 from rl.system.tracebacks import forget_locals
-from rl.training.run_choice import choose_run, hydra_overrides, resumes_in_a_copy
+from rl.training.run_choice import choose_run, hydra_overrides, named_after_its_source, resumes_in_a_copy
 
 if TYPE_CHECKING:  # It imports torch, which waits until the config has been checked.
     from rl.training.run import Run
@@ -59,6 +59,8 @@ def open_run(composed: DictConfig, given: Given | None = None) -> Iterator["Run"
         if command and hydra.mode != RunMode.MULTIRUN:
             cleanup.enter_context(plain_errors())
         cleanup.callback(os.chdir, Path.cwd())
+        path = named_after_its_source(composed, hydra, path)
+        cleanup.callback(_remove_if_empty, path)
         if ranks.count() > 1:
             path = _join_ranks(path, checks.positive("rank_timeout", composed["rank_timeout"]), cleanup)
         refuse_other_modes_keys(hydra_overrides(hydra), hydra.mode == RunMode.MULTIRUN)

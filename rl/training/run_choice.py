@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from hydra.types import RunMode
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig, OmegaConf, read_write
 
 from rl.config.agent_files import refuse_others_settings
 from rl.config.defaults import keep_bound_keys, settle_networks, with_stagger_settled
@@ -92,6 +92,19 @@ def choose_run(composed: DictConfig, hydra: Any, path: Path, overrides: list[str
     _check_ranks(past, refuse=True)
     config = past.overridden(composed, list(filter(past.may_change, overrides)), resuming=True)
     return Choice(config, past.record, past.path)
+
+
+def named_after_its_source(composed: DictConfig, hydra: Any, path: Path) -> Path:
+    """Hydra names a new folder after the default env and agent, which a fork or a repeat may not have."""
+    source, ending = composed.get("fork") or composed.get("repeat"), "_{env}_{agent}".format_map
+    if not source or hydra.mode == RunMode.MULTIRUN or "hydra.run.dir" in map(key_of, hydra_overrides(hydra)):
+        return path
+    start = path.name.removesuffix(ending(hydra.runtime.choices))
+    if start != path.name:
+        path = path.with_name(start + ending(PastRun(str(source)).record["choices"]).replace("/", "_"))
+        with read_write(hydra.runtime):
+            hydra.runtime.output_dir = str(path)
+    return path
 
 
 def hydra_overrides(hydra: Any) -> list[str]:

@@ -330,6 +330,28 @@ def test_a_fork_changes_the_env_and_forgets_the_best_score():
     assert curve(rl.fit(f"resume={child.folder}").folder) == whole
 
 
+class Writes(rl.Callback):
+    def __init__(self, folder):
+        self.folder = folder
+
+    def on_start(self, run):
+        self.files = [os.path.join(self.folder, "note"), os.path.join(run.folder, "other")]
+
+    def on_end(self, run):
+        for file in self.files:
+            Path(file).write_text(str(run.env_steps))
+
+
+@pytest.mark.slow
+def test_paths_in_the_runs_folder_move_to_the_forks():
+    node = f"+callbacks.own._target_={__name__}.Writes", "+callbacks.own.folder=${hydra:runtime.output_dir}"
+    first = fit(*SMALL["a2c"], *node)
+    before, child = files(first.folder), fork(first, "total_steps=200")
+    assert files(first.folder) == before and (child.folder / "note").exists() and child.summary["exact"]
+    run_here("train.py", f"fork={first.folder}", "total_steps=200")
+    assert [run.name.endswith("_cartpole_a2c") for run in Path("runs").iterdir()] == [True] * 2
+
+
 class Freezes(rl.Callback):
     def on_start(self, run):
         run.agent.policy.requires_grad_(False)
@@ -523,4 +545,5 @@ def test_population_based_training_finds_a_better_rate():
     assert len(runs) == 20 and len(record(winner)["forked_from"]["earlier"]) == 3
     assert yaml.safe_load((winner / "config.yaml").read_text())["agent"]["learning_rate"] > 1e-4
     assert len(rows(winner, "eval/return")) >= 5 and summary(winner)["exact"]
-    assert len(table("runs")) >= 16
+    assert summary(winner)["score"] > max(summary(run)["score"] for run in runs[:4])
+    assert sum("forked_at=2000,4000,6000,8000" in name for name in table("runs")) >= 2
