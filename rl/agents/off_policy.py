@@ -27,7 +27,7 @@ from rl.nets.modes import evaluation_mode
 from rl.nets.preprocessor import Preprocessor
 from rl.nets.target import Target
 from rl.ops.losses import huber
-from rl.ops.schedules import set_to
+from rl.ops.schedules import Schedule, set_to
 
 _OPTIMIZERS = ("optimizer", "actor_optimizer", "critic_optimizer", "embedding_optimizer")
 
@@ -172,6 +172,25 @@ class ActorCritic(ReplayAgent):
     def features_for_critics(self, observations: Tensors, actors: Tensor) -> Tensor:
         """The critics' features, given the actor's features of the same observations."""
         return actors if self.critic_preprocessor is None else self.critic_preprocessor(observations)
+
+    def only_updates(self) -> bool:
+        """Whether `learn` does no more by now than to set the `changing_rates` and call `replayed`."""
+        methods = (getattr(getattr(self, name), "__func__", None) for name in ("learn", "observe", "explore"))
+        return (
+            tuple(methods) == (ActorCritic.learn, ActorCritic.observe, ActorCritic.explore)
+            and type(self.replay) is UpdateSchedule
+            and self.replay.updates > 0
+            and not any(target.follows_tensors for target in self._targets)
+            and not (self.policy.encoder.observes or self.encoder_for_critics.observes)
+            and all(type(each.learning_rate) is Schedule for each in self._optimizers)
+        )
+
+    def changing_rates(self) -> list[Schedule]:
+        return [each.learning_rate for each in self._optimizers if not each.learning_rate.is_constant]
+
+    @property
+    def replayed(self) -> Any:
+        return self._replayed
 
     def observe(self, rows: Tensors) -> None:
         super().observe(rows)

@@ -41,13 +41,13 @@ class UniformBuffer:
         self._queue = torch.zeros(ring.size + 1, dtype=torch.int64, device=ring.device)
         self._oldest = torch.zeros((), dtype=torch.int64, device=ring.device)
         self._count = torch.zeros_like(self._oldest)
-        self._accelerated: Callable[[Tensors], None] = self._store
+        self.storing: Callable[[Tensors], None] = self._store
 
     def add(self, rows: Tensors, progress: Progress) -> None:
         self.rollout = rows
         self.steps_added += progress.new_steps
         if not self._needs.on_policy:
-            (self._accelerated if self.ring.prepare(rows) else self._store)(rows)
+            (self.storing if self.ring.prepare(rows) else self._store)(rows)
 
     def _store(self, rows: Tensors) -> None:
         slots, was_valid, is_valid = self.ring.add(rows)
@@ -77,7 +77,7 @@ class UniformBuffer:
 
     def accelerate(self, wrap: Accelerate) -> None:
         if not self._needs.on_policy:
-            self._accelerated, self._draw = as_block(wrap, self._store), as_block(wrap, self._draw)  # type: ignore[method-assign]
+            self.storing, self._draw = as_block(wrap, self._store), as_block(wrap, self._draw)  # type: ignore[method-assign]
 
     def state_dict(self) -> dict[str, Any]:
         if self._needs.on_policy:

@@ -16,7 +16,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterable
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -32,6 +32,18 @@ log = logging.getLogger(__name__)
 
 _MOST_RETRACES, _MOST_SEQUENCES = 6, 64
 _MOST_BYTES = 2**22  # For a block's arguments on a CPU. Past this, copying them costs more than Python does.
+
+
+class InPlace(NamedTuple):
+    """A program with its own memory, for a caller that writes the arguments there."""
+
+    tensors: Any  # The arguments.
+    arrays: Any  # The same, with NumPy arrays in place of the tensors.
+    result: Any  # With arrays too, which are valid until the next run.
+    reads: set[int]  # The ids of those arrays that the program reads.
+    # Takes the numeric arguments, and whether to check the guard. False if the program does not apply.
+    run: Callable[[list[Any], bool], bool]
+    is_conditional: bool  # Whether it may not apply although its guard holds.
 
 
 class Accelerator(Backend):
@@ -85,6 +97,7 @@ class Step:
         self._history = accelerator.histories.setdefault(key, {"numbers": {}, "retraces": 0, "eager": None})
         self._was_compiled = bool(self._history["numbers"])  # Before a resume, and not yet since.
         self._graphs: dict[tuple[Any, ...], list[Graph]] = {}
+        self._newest: tuple[Any, ...] = ()  # The signature of the last call.
         self._sequences: dict[tuple[Graph, ...], Callable[[], list[list[Tensor]]]] = {}
         accelerator.steps.append(self)
         if self._history["eager"]:
@@ -99,14 +112,13 @@ class Step:
         graph = self._graph_for(args, kwargs, tensors)
         return self._function(*args, **kwargs) if graph is None else graph(tensors)
 
-    def on_arrays(self, *args: Any) -> Callable[[list[Any]], Any] | None:
-        """The step as a function of NumPy arrays, one for each tensor in arguments like these. CPU only.
+    def in_place(self, changing: frozenset[str] = frozenset()) -> list[InPlace]:
+        """The programs for arguments like the last call's whose guards hold now.
 
-        That function's result holds arrays that are valid until its next call. It returns None once the
-        graph no longer applies.
+        They stay valid while no Python state changes but attributes with a name in `changing`.
         """
-        graph = self._graph_for(args, {}, [])
-        return graph and graph.on_arrays()
+        graphs = self._graphs.get(self._newest, ())
+        return [graph.in_place for graph in graphs if graph.in_place and graph.holds(changing)]
 
     def check(self) -> None:
         for graphs in self._graphs.values():
@@ -131,7 +143,8 @@ class Step:
         try:
             flatten((args, kwargs) if kwargs else args, tensors, numbers, signature, self.is_block)
             change = None
-            for graph in self._graphs.get(key := tuple(signature), ()):
+            self._newest = key = tuple(signature)
+            for graph in self._graphs.get(key, ()):
                 if (change := graph.admit(numbers)) is None:
                     return graph
             if self.is_block and sum(each.nbytes for each in tensors if each.is_cpu) > _MOST_BYTES:
@@ -247,6 +260,10 @@ class Scan(CompiledBlock):
             iterations,
             self.may_draw,
         )
+
+
+def in_place(step: Any, changing: frozenset[str]) -> list[InPlace]:
+    return step.in_place(changing) if isinstance(step, Step) else []
 
 
 def as_block(wrap: Any, function: Callable[..., Any]) -> Callable[..., Any]:

@@ -1,13 +1,16 @@
 """A guarded trace made runnable: as a C++ program on a CPU, or as a CUDA graph."""
 
+import itertools
 import time
 from collections.abc import Callable, Iterable, Sequence
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from rl.compile import cuda, torch_internals
+from rl.compile.accelerator import InPlace
 from rl.compile.arguments import rebuilt
 from rl.compile.batched_graphs import Seat, launched, seat_for
 from rl.compile.batched_programs import on_any_core
@@ -94,9 +97,9 @@ class Graph:
         if backend.capture:
             self.launch = cuda.captured(self.run, self.generators, backend.cuda_graphs)
 
-    def admit(self, numbers: list[Any]) -> str | None:
+    def admit(self, numbers: list[Any], guarded: bool = True) -> str | None:
         """Before each call, with its numeric arguments. Returns what has changed, or else counts the call."""
-        if (change := self._trace.change(numbers)) is not None:
+        if (change := self._trace.change(numbers, guarded)) is not None:
             return change
         self._calls += 1
         if self._calls == self._next_check:
@@ -135,24 +138,34 @@ class Graph:
             tensors[place].copy_(written)
         return self.result(outputs, self._results and self.numbers())
 
-    def on_arrays(self) -> Callable[[list[Any]], Any] | None:
-        """See `Step.on_arrays`."""
-        if self._written or self._results:
-            return None
-        inputs = [(place, tensor.numpy()) for place, tensor in zip(self._used, self._inputs, strict=True)]
-        result = self.result([output.numpy() for output in self._transfer.outputs], [])
+    def holds(self, changing: frozenset[str]) -> bool:
+        """Whether the guard holds now, and watches no attribute with one of these names."""
+        return changing.isdisjoint(self._trace.names) and self._trace.guard.change() is None
 
-        def call(arrays: list[Any]) -> Any:
-            if self.admit([]) is not None:
-                return None
+    @cached_property
+    def in_place(self) -> InPlace | None:
+        trace, program = self._trace, self._program
+        if program is None or self._written or self._results:
+            return None
+        if any(tensor.dtype == torch.bfloat16 for tensor in (*trace.inputs, *program.outputs)):
+            return None
+
+        def run(numbers: list[Any], guarded: bool) -> bool:
+            if self.admit(numbers, guarded) is not None:
+                return False
             for fill in self.fills:
                 fill()
-            for place, array in inputs:
-                array[...] = arrays[place]
             self.launch()
-            return result
+            return True
 
-        return call
+        tensors = trace.arguments[0]
+        inputs: list[Any] = [tensor.numpy() for tensor in trace.inputs]
+        arrays, reads = (
+            rebuilt(tensors, iter(inputs), itertools.repeat(None)),
+            {id(inputs[i]) for i in self._used},
+        )
+        result = self.result(map(Tensor.numpy, program.outputs), [])
+        return InPlace(tensors, arrays, result, reads, run, bool(trace.recording.variables.conditions))
 
     def numbers(self) -> list[Any]:
         """The Python numbers in the current call's result."""

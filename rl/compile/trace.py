@@ -40,7 +40,7 @@ class GuardedTrace:
         self._numbers: list[Any] = []  # The numeric arguments of the current call.
         flatten(arguments, tensors, self._numbers, [], is_block)
         self.inputs = [tensor.clone(memory_format=torch.contiguous_format) for tensor in tensors]
-        self._arguments = rebuilt(arguments, iter(self.inputs), iter(self._numbers))
+        self.arguments = rebuilt(arguments, iter(self.inputs), iter(self._numbers))
         self._traced_numbers = self._numbers
         while True:
             self._scheduled_integers: list[str] = []  # The paths of those that are variables.
@@ -63,21 +63,22 @@ class GuardedTrace:
         reads = Reads(lambda *found: self._number_or_variable(recording.variables, *found))
         watcher = Watcher(reads)
         recording = Recording(watcher.refuse_if_caught)
-        before = Rollback(self._step, *_objects(self._arguments))
+        before = Rollback(self._step, *_objects(self.arguments))
         with _tracing():
             try:
                 reads.take(self._step, "self")
-                reads.take(tuple(_objects(self._arguments)), "its argument")
+                reads.take(tuple(_objects(self.arguments)), "its argument")
                 numbers = [self._argument(recording.variables, place) for place in range(len(self._numbers))]
                 watched = watcher.watched(self._step, Functions(None, recording.recorder))
-                recording.record(watched, self._arguments, self.inputs, numbers)
+                recording.record(watched, self.arguments, self.inputs, numbers)
             except BaseException:
                 reads.undo()
                 before.restore()  # After a refusal, `finally` blocks run with nothing watching them.
                 raise
         if changed := reads.undo():
             raise Untraceable(f"it changes {changed} in Python")
-        self._guard, self._slots = Guard(reads.guarded_slots()), reads.all_slots()
+        self.guard, self._slots = Guard(guarded := reads.guarded_slots()), reads.all_slots()
+        self.names = {slot.key for slot in guarded if type(slot.key) is str}  # Of the guarded attributes.
         self._unguarded_slots = [*reads.kernel_choices, *reads.variables]
         self._variable_slots = [(slot, formula_of(variable)) for slot, variable in reads.variables.items()]
         self._variable_arguments = [type(number) is Variable and formula_of(number) for number in numbers]
@@ -132,7 +133,7 @@ class GuardedTrace:
         # During tracing, `read` would find the variable itself in the number's place.
         return Variable(path, lambda: number if tracing.get() else read(), variables)
 
-    def change(self, numbers: list[Any]) -> str | None:
+    def change(self, numbers: list[Any], guarded: bool = True) -> str | None:
         """What has changed since tracing, for a call with these numeric arguments. None if nothing has."""
         self._numbers = numbers
         try:
@@ -141,7 +142,7 @@ class GuardedTrace:
                     return BRANCH
         except ArithmeticError:  # The step either raises this too, or takes another branch before it.
             return BRANCH
-        return self._guard.change()
+        return self.guard.change() if guarded else None
 
     def staleness(self) -> str | None:
         """Records the step again, with no lasting effect, and says how that differs from this trace.
@@ -149,7 +150,7 @@ class GuardedTrace:
         All guarded state is first set back to its traced values. So the two recordings can differ only if
         the step reads something that the guard has missed, and that has changed.
         """
-        slots = self._unguarded_slots if self._guard.change() is None else self._slots
+        slots = self._unguarded_slots if self.guard.change() is None else self._slots
         with _set_as_traced(slots) as succeeded:
             if not succeeded or not (found := self._difference(Recording())):
                 return None
@@ -167,7 +168,7 @@ class GuardedTrace:
         put_back = put_all([(slot, variable(path, slot.value)) for slot, path in self._variable_slots])
         try:
             with _tracing():
-                fresh.record(self._step, self._arguments, self.inputs, numbers)
+                fresh.record(self._step, self.arguments, self.inputs, numbers)
         except (Exception, Untraceable) as error:
             if fresh.recorder.is_in_operation:  # The last call's inputs may not suit the present state.
                 return self.recording.difference(fresh, is_cut_short=True)

@@ -87,6 +87,12 @@ class Preprocessor(nn.Module):
             segments.append(self.ids.expand(*segments[0].shape[:-1], -1))
         return segments if self._apart or len(segments) == 1 else [torch.cat(segments, -1)]
 
+    @property
+    def observes(self) -> bool:
+        """Whether `observe` may do anything."""
+        has_statistics = any(isinstance(part, (_Standardized, _Intensities)) for _, part in self._named)
+        return has_statistics or getattr(self.observe, "__func__", None) is not Preprocessor.observe
+
     def observe(self, rows: Tensors) -> None:
         """Add the observations that were acted on to the statistics."""
         for name, part in () if self.is_frozen else self._named:

@@ -75,6 +75,11 @@ class Target(nn.Module):
                 _follow_value(module, name, copy.deepcopy(value))
         self._last_seen = json.dumps(now)
 
+    @property
+    def follows_tensors(self) -> bool:
+        """Whether `follow_attributes` may have work to do although no Python state has changed."""
+        return any(type(value) is Tensor for *_, value in self._attributes())
+
     def _attributes(self) -> Iterator[tuple[str, nn.Module, str, Any]]:
         """For each attribute of the source's modules: a key, the target's module, the name and the value."""
         for place, (module, source) in enumerate(self._others):

@@ -57,6 +57,10 @@ class Schedule(nn.Module):
         return checks.one_of(name, shape, _SHAPES)
 
     @property
+    def is_constant(self) -> bool:
+        return self._shape == "constant"
+
+    @property
     def level(self) -> float:
         """The same as `start`, but setting it changes a constant or adaptive value at once."""
         return self.start

@@ -78,6 +78,8 @@ class Callbacks:
             if not _overrides(callback, "state_dict")
         }
         self.want_scores = any(_overrides(callback, "on_evaluation") for callback in callbacks.values())
+        self.follow_rounds = any(_overrides(callback, "on_round") for callback in callbacks.values())
+        self.events = 0  # Counts the calls of callbacks, other than those after each round.
         self.training_mode: TrainingMode | None = None  # The run sets it after `on_start`.
         self.failure: Exception | None = None
 
@@ -93,6 +95,7 @@ class Callbacks:
     def _call(self, callbacks: Iterable[Callback], hook: str, arguments: tuple[Any, ...]) -> None:
         mode = self.training_mode
         for callback in callbacks:
+            self.events += hook != "on_round"
             try:
                 with contextlib.nullcontext() if mode is None else mode.heeding_calls():
                     getattr(callback, hook)(self.view, *arguments)

@@ -20,7 +20,7 @@ from rl.state.attributes import Changes
 from rl.state.random_streams import restore_generator
 from rl.system import ranks
 from rl.system.shared import Arrays
-from rl.training.numpy_rollout import NumpyRollout, as_row, tensors
+from rl.training.numpy_rollout import NumpyRollout, OneStep, as_row, tensors
 
 
 class Round(NamedTuple):
@@ -161,6 +161,26 @@ class Collector:
         }
         ended = totals(outcomes) if outcomes else {}
         return Round(rows, seconds, restarts, ended, check, arrays, reports)
+
+    @torch.no_grad()
+    def into(self, rows: Arrays, changing: frozenset[str]) -> OneStep | None:
+        """A function that collects a round of one step into `rows`, with standard normal noise and no guard.
+
+        None if that would differ from `collect`. `changing` is as in `Step.in_place`.
+        """
+        if (
+            self._numpy is None
+            or self._annotate
+            or not (step := self._numpy.into(rows, self._generator, changing))
+        ):
+            return None
+
+        def collect() -> tuple[float, list[Outcome]]:
+            collected = step()
+            self._rounds += 1
+            return collected
+
+        return collect
 
     def _unrolled(self, noises: Tensor) -> tuple[Tensors, Reports | None]:
         """A batched env's whole rollout as one compiled call. Empty if it cannot be compiled so."""

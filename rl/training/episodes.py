@@ -81,6 +81,9 @@ def quiet_steps(arrays: dict[str, np.ndarray] | None, running: Tensor | None) ->
     if b"\1" in arrays["first"].tobytes() + arrays["terminated"].tobytes() + arrays["truncated"].tobytes():
         return 0
     sums = running.numpy()
+    if len(sums) == 1:  # Python's floats take a fifth of the time of NumPy's arithmetic.
+        sums[0, 0], sums[0, 1] = sums.item(0) + arrays["rewards"].item(1), sums.item(1) + 1
+        return 1
     sums[:, :1] += arrays["rewards"][1]
     sums[:, 1] += 1
     return len(sums)

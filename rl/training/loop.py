@@ -4,13 +4,17 @@ from rl.core.agent import Progress, add_round
 from rl.ops.teams import shared_rewards
 from rl.training.row_checks import RowChecks
 from rl.training.run import Run
+from rl.training.stretches import Stretches
 
 
 def train(run: Run) -> None:
     """Trains until `total_steps`, a callback's `stop`, or a stop signal."""
     settings, tracker = run.settings, run.tracker
     check_rows = RowChecks(run.source.spec)
+    stretches = Stretches(run, check_rows)
     while run.goes_on():
+        if stretches.take():  # A small replay agent's rounds, while nothing is due.
+            continue
         before = tracker.env_steps
         if run.schedules:
             run.schedules.follow(before / settings.total_steps)

@@ -149,7 +149,7 @@ class MetricTracker:
         parts = [torch.stack(floats).sum().view(1), metrics.to(parts[0]), *parts]
         numbers = iter(read(torch.cat(parts), self._defer_sync))
         (finite,), values, *others = (list(itertools.islice(numbers, len(part))) for part in parts)
-        self._take(names, values)
+        self.add_numbers(names, values)
         if collected.check is not None and not math.isfinite(finite):
             collected.check()
         return others
@@ -186,7 +186,7 @@ class MetricTracker:
             and not self._defer_sync
             and all(type(v) is Tensor and v.is_cpu and not v.ndim for v in every)
         ):
-            self._take(list(metrics), list(map(Tensor.item, every)))
+            self.add_numbers(list(metrics), list(map(Tensor.item, every)))
             return
         try:
             self._unread = (
@@ -203,9 +203,9 @@ class MetricTracker:
         """Reads the metrics that are still on the device."""
         if self._unread is not None:
             (names, values), self._unread = self._unread, None
-            self._take(names, read(values, self._defer_sync))
+            self.add_numbers(names, read(values, self._defer_sync))
 
-    def _take(self, names: list[str], values: list[float]) -> None:
+    def add_numbers(self, names: list[str], values: list[float]) -> None:
         """`values` has one for each name, and then the optimisers' loss totals."""
         missing = []
         for name, value in zip(names, values, strict=False):

@@ -3,6 +3,7 @@
 Compiled code pushes torch's code out of the processor's caches, so each torch call would cost 10 to 30 us.
 """
 
+from collections.abc import Callable
 from time import perf_counter
 from typing import Any
 
@@ -10,10 +11,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rl.compile.accelerator import Step
+from rl.compile.accelerator import InPlace, Step
 from rl.core.outcomes import Outcome
 from rl.core.rows import Tensors
 from rl.system.shared import Arrays, packed_offsets
+
+OneStep = Callable[[], tuple[float, list[Outcome]]]  # Returns the seconds in the envs, and the outcomes.
 
 
 def as_row(step: dict[str, Any], actions: Any, carry: dict[str, Any]) -> dict[str, Any]:
@@ -27,8 +30,7 @@ class NumpyRollout:
     def __init__(self, advance: Step, envs: Any, step: Tensors, carry: Tensors, beats: Any) -> None:
         self._advance, self._envs, self._beats = advance, envs, beats
         self.step, self.carry = _arrays(step), _arrays(carry)
-        self._names: list[str] = []
-        self._on_arrays: Any = None
+        self._program: InPlace | None = None
         self._places: list[tuple[str, tuple[int, ...], np.dtype[Any], int]] = []
 
     def collect(self, noises: Tensor, outcomes: list[Outcome]) -> tuple[Arrays, float]:
@@ -36,7 +38,7 @@ class NumpyRollout:
         envs, step, carry, in_envs = self._envs, self.step, self.carry, 0.0
         rows: Arrays = {}
         for time, noise in enumerate(every := noises.numpy()):
-            actions, env_actions, next_carry = self._act(step, carry, noise)
+            actions, env_actions, next_carry = self._act(step, carry, noise, not time or envs.runs_users_code)
             rows = rows or self._blank_rows(len(every) + 1, actions)
             _write(rows, time, step, carry)
             rows["actions"][time] = actions
@@ -51,19 +53,60 @@ class NumpyRollout:
         self.step, self.carry = step, carry
         return rows, in_envs
 
-    def _act(self, step: Arrays, carry: Arrays, noise: np.ndarray) -> tuple[np.ndarray, np.ndarray, Arrays]:
-        """Calls the compiled code on the arrays, or goes through torch to compile it for these fields."""
-        names = [*step, *carry]
+    def _act(self, step: Arrays, carry: Arrays, noise: np.ndarray, guarded: bool) -> Any:
+        """Runs the program on the arrays, or goes through torch to get one that applies."""
+        if (program := self._program) is not None:
+            for name, own in self._inputs:
+                own[...] = step[name]
+            for name, own in program.arrays[1].items():
+                own[...] = carry[name]
+            program.arrays[2][...] = noise
+            if program.run([], guarded):
+                actions, env_actions, kept = program.result
+                return actions, env_actions, carry and {name: field.copy() for name, field in kept.items()}
+        actions, env_actions, kept = self._advance(tensors(step), tensors(carry), torch.from_numpy(noise))
+        self._use(self._advance.in_place())
+        return actions.numpy(), env_actions.numpy(), _arrays(kept)
+
+    def _use(self, programs: list[InPlace]) -> list[tuple[str, np.ndarray]]:
+        self._program = program = programs[-1] if programs else None
+        fields, reads = (program.arrays[0], program.reads) if program else ({}, set())
+        self._inputs = [(name, own) for name, own in fields.items() if id(own) in reads]
+        return self._inputs
+
+    def into(self, rows: Arrays, generator: torch.Generator, changing: frozenset[str]) -> OneStep | None:
+        """See `Collector.into`."""
+        envs, beats = self._envs, self._beats
         if (
-            names != self._names
-            or self._on_arrays is None
-            or (result := self._on_arrays([*step.values(), *carry.values(), noise])) is None
+            envs.runs_users_code
+            or self.carry
+            or rows.keys() != {*self.step, "actions"}
+            or len(rows["first"]) != 2
         ):
-            given = tensors(step), tensors(carry), torch.from_numpy(noise)
-            self._on_arrays, self._names = self._advance.on_arrays(*given), names
-            actions, env_actions, next_carry = self._advance(*given)
-            return actions.numpy(), env_actions.numpy(), _arrays(next_carry)
-        return result[0], result[1], carry and {name: field.copy() for name, field in result[2].items()}
+            return None
+        if not (programs := self._advance.in_place(changing)) or programs[-1].is_conditional:
+            return None
+        program, inputs = programs[-1], self._use(programs)
+        noise, (actions, env_actions, _), taken = program.tensors[2], program.result, rows["actions"][0]
+        old, new = ([(name, rows[name][time]) for name in self.step] for time in (0, 1))
+        before, rows["actions"][1] = inputs + old, 0
+
+        def collect() -> tuple[float, list[Outcome]]:
+            step = self.step
+            for name, own in before:
+                own[...] = step[name]
+            noise.normal_(generator=generator)
+            program.run([], False)
+            taken[...] = actions
+            acted = perf_counter()
+            self.step = step = envs.step_arrays(env_actions)
+            in_envs = perf_counter() - acted
+            for name, own in new:
+                own[...] = step[name]
+            beats[0] += 1
+            return in_envs, list(envs.outcomes.values())
+
+        return collect
 
     def _blank_rows(self, count: int, actions: np.ndarray) -> Arrays:
         """Allocates through torch, which aligns its memory. Rounding can depend on the alignment."""

@@ -156,7 +156,7 @@ class Run:
         self._checkpointer.attributes.changes()
         self.callbacks.training_mode = mode = TrainingMode(agent)
         self.learning = LearningPhase(agent, mode, settings.precision, self.tracker, self.accelerator)
-        self._loss_totals = [module.loss_total for module in agent.modules() if isinstance(module, Optimizer)]
+        self.loss_totals = [module.loss_total for module in agent.modules() if isinstance(module, Optimizer)]
         with self.fork.loading(agent, self.buffer, spec) if self.fork else contextlib.nullcontext():
             lost = self._checkpointer.load_learner(saved) if saved else []
         self._check_agent()
@@ -269,6 +269,9 @@ class Run:
         ask_again = wait or (self._stop.requested() and ranks.count() == 1)
         return not ask_again or not (self._is_cut_short() or self._is_done())
 
+    def is_signalled(self) -> bool:
+        return self._stop.signal is not None
+
     def _is_cut_short(self) -> bool:
         """Whether a stop signal or an error, on any rank, ends the run early."""
         if getattr(self._logger, "asks_to_stop", False):  # W&B's Stop button does.
@@ -283,7 +286,7 @@ class Run:
     def collect(self) -> Round | None:
         """None if the envs are stuck after a stop signal, or the workers' policy is not the learner's."""
         try:
-            collected: Round | None = self._unless_stuck(self.source.collect)
+            collected: Round | None = self.unless_stuck(self.source.collect)
         except CopyError as error:
             if ranks.count() > 1:  # A checkpoint needs all ranks, and the others are not saving.
                 raise
@@ -293,7 +296,7 @@ class Run:
             self._policy_check.observe(collected.rows)
         return collected
 
-    def _unless_stuck(self, ask_source: Callable[[], Any]) -> Any:
+    def unless_stuck(self, ask_source: Callable[[], Any]) -> Any:
         try:
             with self._stop.watching(self.source.heartbeat):
                 return ask_source()
@@ -304,7 +307,7 @@ class Run:
             return None
 
     def add_metrics(self, metrics: Tensors) -> None:
-        self.tracker.add_metrics(metrics, self._loss_totals)
+        self.tracker.add_metrics(metrics, self.loss_totals)
 
     def _refuse_divergence(self, bad_metrics: list[str], losses_are_finite: bool) -> None:
         """A non-finite loss or weight stops the run, before a checkpoint could save its cause."""
@@ -359,7 +362,7 @@ class Run:
         self.accelerator.check()  # No checkpoint may hold what a stale trace has computed.
         with self.tracker.timing("saving"):
             self._checkpointer.note_inexact(self.accelerator.inexact)
-            envs = None if self._envs_are_stuck else self._unless_stuck(self.source.state_dict)
+            envs = None if self._envs_are_stuck else self.unless_stuck(self.source.state_dict)
             # A checkpoint without the envs must not replace one of the same step that has them.
             if envs is not None or self._checkpointer.saved_at != self.tracker.env_steps:
                 self._check_agent()

@@ -58,8 +58,8 @@ class HostEnvs(VectorTensors):
                 max_restarts=max_restarts,
             )
         vec.raises_original_types = False  # An env's OSError must not look like one that the run raised.
-        # Envs in other processes, and known envs, cannot disturb this process's random streams.
-        self._leaves_streams_alone = backend == "subproc" or all(vec.get_attr("quiet"))
+        # Envs in other processes, and known envs, cannot disturb this process's random streams or variables.
+        self.runs_users_code = backend != "subproc" and not all(vec.get_attr("quiet"))
         seen: Any = vec.single_observation_space
         if team := vec.metadata.get("team"):
             spec = EnvSpec.of_team(team, vec.num_envs, seen.spaces.get("state"))
@@ -105,7 +105,7 @@ class HostEnvs(VectorTensors):
 
     def step_arrays(self, actions: np.ndarray) -> dict[str, np.ndarray]:
         actions = actions if self.spec.team else actions[:, 0]
-        if self._leaves_streams_alone:
+        if not self.runs_users_code:
             step = self._vec.step(actions)
         else:
             with self._kept if self._stream_lock is None else self._separate_streams():

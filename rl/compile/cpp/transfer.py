@@ -10,7 +10,6 @@ from torch import Tensor
 
 class Transfer:
     def __init__(self, inputs: list[Tensor], outputs: list[Tensor]) -> None:
-        self.outputs = outputs
         self._inputs = [(own, own.data_ptr(), own.nbytes) for own in inputs]
         # Most outputs are metrics, of one number each. NumPy copies those faster.
         numbers = [place for place, own in enumerate(outputs) if not own.ndim and own.dtype == torch.float32]
