@@ -6,6 +6,7 @@ from torch import Tensor, nn
 from rl.core.agent import Policy
 from rl.core.rows import Tensors
 from rl.core.spec import EnvSpec
+from rl.nets.actions import BoxScaler, ChoiceScaler
 from rl.nets.history import RecurrentPreprocessor, WithHistory, history_of
 from rl.nets.memory import MemoryNet
 from rl.nets.memory import step as memory_step
@@ -14,12 +15,14 @@ from rl.nets.preprocessor import Preprocessor
 
 
 class ActorPolicy(Policy):
-    """A subclass sets `coded_size`, and `actor` from `build_actor`. Its `act` calls `recall` and `carried`.
+    """A subclass sets `scaler`, `coded_size`, and `actor` from `build_actor`.
 
-    With memory, the carry has the memory's own under `actor`, and the last action under `action`.
+    Its `act` calls `recall` and `carried`. With memory, the carry has the memory's own under `actor`, and the
+    last action under `action`.
     """
 
     actor: nn.Module
+    scaler: BoxScaler | ChoiceScaler
     coded_size: int  # The number of values that `coded` gives for one action.
 
     def __init__(self, spec: EnvSpec, normalize: bool, agent_id: bool = False, memory: int = 0) -> None:
@@ -60,3 +63,6 @@ class ActorPolicy(Policy):
         if not isinstance(self.encoder, RecurrentPreprocessor):
             return carry
         return carry | {"action": self.coded(actions)}
+
+    def overruled(self, carry: Tensors, env_actions: Tensor) -> Tensors:
+        return self.carried(carry, self.scaler.inverse(env_actions))

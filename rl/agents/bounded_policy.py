@@ -14,6 +14,7 @@ from rl.nets.actions import BoxScaler, bounded_box
 class BoundedPolicy(ActorPolicy):
     """A policy with actions in [-1, 1], which explores uniformly until `warming_up` is cleared."""
 
+    scaler: BoxScaler
     warming_up: Tensor
     fresh_on_warm_start = ("warming_up",)
 

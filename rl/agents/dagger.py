@@ -88,7 +88,7 @@ class DAgger(EpochAgent):
         if policy.mask is not None:
             fields[policy.mask.field] = rows[policy.mask.field]
         batch = acted_on(fields, self._length)
-        batch["labels"] = policy.head.scaler.inverse(self.teacher(rows))
+        batch["labels"] = policy.head.scaler.inverse(self.teacher(rows, policy.env_actions(rows["actions"])))
         batch["valid"] = valid_or_timed_out(rows).float()
         return as_samples(batch, self._length)
 

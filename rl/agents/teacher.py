@@ -26,31 +26,33 @@ class Teacher(nn.Module):
         if folder is None:
             raise ArgumentError("teacher is missing. Give the folder of a run, as agent.teacher=RUN_DIR.")
         self.folder, self.which, self.shape = str(folder), which, (spec.num_envs, spec.num_agents)
-        self._advance: Any = None  # A method, since a submodule would be trained and saved with the student.
+        self._policies: tuple[Policy, ...] = ()  # A submodule would be trained and saved with the student.
         self._fields: tuple[str, ...] = ()
         self._carry: Tensors = {}
         self._hash = ""
 
     def attach(self, policy: Policy, spec: EnvSpec, weights_hash: str) -> None:
         """`spec` has the entries that the policy reads."""
-        self._advance, self._hash = policy.advance, weights_hash
+        self._policies, self._hash = (policy,), weights_hash
         self._fields = (*spec.observation_fields, "first", *["alive"] * bool(spec.team))
         self._carry = {name: kept.clone() for name, kept in policy.initial_carry(self.shape).items()}
 
     @torch.no_grad()
-    def forward(self, rows: Tensors) -> Tensor:
+    def forward(self, rows: Tensors, taken: Tensor) -> Tensor:
         """The teacher's deterministic actions in the env's units, [time - 1, env, agent, ...].
 
-        Call this once a round: the teacher's memory follows the rows' episodes from round to round.
+        `taken` has the rows' actions in those units, since a memory may read the last one. Call this once a
+        round: the teacher's memory follows the rows' episodes from round to round.
         """
-        if self._advance is None:
+        if not self._policies:
             raise ConfigError("A Teacher acts only in a run, and as an attribute of the agent.")
-        span = 1 if self._carry else max(_SAMPLES // math.prod(self.shape), 1)
-        carry, found = self._carry, []
-        # The last row is the next round's first.
-        for fields in zip(*(rows[name][:-1].split(span) for name in self._fields), strict=True):
-            step = {name: field.flatten(0, 1) for name, field in zip(self._fields, fields, strict=True)}
-            _, actions, carry = self._advance(step, carry, None)
+        (policy,), carry, found = self._policies, self._carry, []
+        span = 1 if carry else max(_SAMPLES // math.prod(self.shape), 1)
+        steps = {name: rows[name][:-1] for name in self._fields}  # The last row is the next round's first.
+        for time in range(0, len(steps["first"]), span):
+            step = {name: field[time : time + span].flatten(0, 1) for name, field in steps.items()}
+            _, actions, carry = policy.advance(step, carry, None)
+            carry = carry and policy.overruled(carry, taken[time])
             found.append(actions)
         for name, kept in carry.items():
             self._carry[name].copy_(kept)

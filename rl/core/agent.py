@@ -111,6 +111,10 @@ class Policy(nn.Module):
             carry = self._forgotten(carry, ~step["alive"])
         return actions, self.env_actions(actions), carry
 
+    def overruled(self, carry: Tensors, env_actions: Tensor) -> Tensors:
+        """The next carry if the env gets these actions, and not the policy's own, as a teacher's does."""
+        return carry
+
     def _forgotten(self, carry: Tensors, where: Tensor) -> Tensors:
         initial = self.initial_carry(tuple(where.shape))
         return {

@@ -48,7 +48,7 @@ def warm_start(agent: Agent, spec: EnvSpec, config: Config, overrides: Sequence[
     for name in ours | theirs:
         here, there = (list(each[name].shape) if name in each else "missing" for each in (ours, theirs))
         if here != there:
-            same = "agent and net" + (", or for a student its net and agent.memory" * policy_only)
+            same = "agent and net" + (", or for a student its net, memory_net and agent.memory" * policy_only)
             raise ConfigError(
                 f"init_from={folder} does not fit: the tensor {name} is {there} there and {here} here. "
                 f"Use that run's {same}, as its config.yaml has them, on an env with the same spaces."

@@ -107,7 +107,7 @@ def test_a_resume_from_step_0_still_warms_up(tuning):
 @pytest.mark.parametrize(
     ("override", "message"),
     [
-        ("agent.memory=8", "for a student its net and agent.memory"),
+        ("agent.memory=8", "for a student its net, memory_net and agent.memory"),
         ("net.activation=relu", "would compute something else"),
         ("agent.normalize_observations=false", "the tensor policy.encoder"),
     ],

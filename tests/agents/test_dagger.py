@@ -24,9 +24,12 @@ from tests.commands import (
     rows,
     run_here,
     slow,
+    summary,
+    sweep,
     team_probe,
     train,
 )
+from tests.study.test_batched import batches
 from tests.team_probes import Recall
 from tests.training.test_repeatability import assert_resumes_exactly
 
@@ -69,7 +72,7 @@ def taught(monkeypatch, *overrides, **objects):
     return {name: torch.cat([each[name] for each in rounds]) for name in rounds[0]}
 
 
-def replayed(found):
+def replayed(found, last_actions=None):
     """What the saved teacher does on each sub-env's observations, one at a time."""
     policy, envs = rl.load_policy("teacher"), []
     for env in range(found["first"].shape[1]):
@@ -79,6 +82,8 @@ def replayed(found):
                 policy.reset()
             parts = [found[name][time, env, 0].numpy() for name in policy.spec.observation_fields]
             envs[-1].append(np.ravel(policy(policy.spec.layout.join(parts))))
+            if last_actions is not None:
+                policy._carry["action"] = last_actions[time, env][None]
     return np.swapaxes(envs, 0, 1)
 
 
@@ -100,6 +105,37 @@ def test_any_agent_can_teach(monkeypatch, agent):
     found = taught(monkeypatch, env)
     scale = 2 if env == "env=pendulum" else 1
     np.testing.assert_allclose(scale * found["labels"][:, :, 0], replayed(found), atol=1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("agent", "env"), [("sac", "pendulum"), ("td3", "pendulum"), ("sac", "cartpole")])
+def test_a_teacher_that_remembers_actions_remembers_the_students(monkeypatch, agent, env):
+    train("teacher", *SMALL[agent], f"env={env}", *MEMORY, "total_steps=1")
+    found = taught(monkeypatch, f"env={env}", "total_steps=512")
+    labels, taken = found["labels"][:, :, 0], found["actions"]
+    if env == "pendulum":  # The env gets a clipped action.
+        labels, taken = 2 * labels, taken.clamp(-1, 1)
+    else:
+        taken = torch.eye(2)[taken[..., 0]]
+    np.testing.assert_allclose(labels, replayed(found, taken), atol=1e-5)
+    assert not np.allclose(labels, replayed(found), atol=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("memory", ["lstm", "transformer memory_net.window=3"])
+def test_each_memory_is_taught_resumed_fine_tuned_and_exported(memory):
+    own = *MEMORY, *f"memory_net={memory}".split()
+    train("teacher", *SMALL["sac"], *PARTS, *own, "total_steps=1")
+    assert_resumes_exactly(*BLIND, *own, "total_steps=700")
+    train("student", *BLIND, *own)
+    tuning = *SMALL["ppo"], *PARTS, "agent.actor_keys=[angle]", "init_from=student", "total_steps=50"
+    assert "memory_net" in refusal(train, "gru", *tuning, *MEMORY)
+    train("tuned", *tuning, *own)
+    student, tuned = (rl.load_policy(run).batch({"angle": np.eye(2)}) for run in ("student", "tuned"))
+    np.testing.assert_array_equal(tuned, student)  # Its one round was the critic's.
+    for run in ("student", "tuned"):
+        run_here("rl.export", run)
+        assert Path(run, "policy.onnx").exists()
 
 
 def lopsided():
@@ -169,8 +205,9 @@ def test_it_resumes_exactly_in_mid_episode(teacher, more):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("vec", ["sync", "gpu"])
-def test_all_of_it_compiles_and_learns_as_it_does_eagerly(teacher, trace_only, monkeypatch, vec):
+@pytest.mark.parametrize(("vec", "agent"), [("sync", "ppo"), ("gpu", "sac")])
+def test_all_of_it_compiles_and_learns_as_it_does_eagerly(trace_only, monkeypatch, vec, agent):
+    train("teacher", *SMALL[agent], *PARTS, *MEMORY, "total_steps=1")
     histories, close = {}, Accelerator.close
     train("eager", *BLIND, f"vec={vec}")
     monkeypatch.setattr(Accelerator, "close", lambda self: (histories.update(self.histories), close(self)))
@@ -179,6 +216,19 @@ def test_all_of_it_compiles_and_learns_as_it_does_eagerly(teacher, trace_only, m
     assert not [own["eager"] for own in histories.values() if own["eager"]]
     eager, compiled = (rl.load_policy(run).module.state_dict() for run in ("eager", "compiled"))
     torch.testing.assert_close(compiled, eager, atol=1e-3, rtol=0)
+
+
+@pytest.mark.slow
+def test_a_batchs_members_each_have_their_own_teacher_and_warm_up():
+    for seed in (0, 1):
+        train(f"teachers/{seed}", *SMALL["ppo"], *PARTS, *MEMORY, "total_steps=1", f"seed={seed}")
+    learning = *BLIND, "agent.teacher=teachers/${seed}", "compile=true"
+    tuning = *SMALL["ppo"], *PARTS, *MEMORY, "agent.actor_keys=[angle]", "init_from=students/${seed}"
+    for folder, overrides in ("students", learning), ("tuned", (*tuning, "total_steps=200", "compile=true")):
+        sweep(folder, *overrides, "hydra/launcher=batched", "seed=0,1")
+        assert batches(folder) == [["0", "1"]]
+        alone = train(f"{folder}-alone", *overrides, "seed=1")
+        assert summary(f"{folder}/1")["weights_sha256"] == alone["weights_sha256"]
 
 
 def test_a_resume_needs_the_same_teacher_and_the_saved_student_needs_none(teacher):

@@ -110,11 +110,14 @@ def test_a_policy_that_needs_its_constructor_says_why():
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "agent", [name for name in SMALL if not {"dataset"} & {o.partition("=")[0] for o in SMALL[name]}]
+    ("agent", "memory"),
+    [(name, None) for name in SMALL if not {"dataset"} & {o.partition("=")[0] for o in SMALL[name]}]
+    + [("ppo", "transformer"), ("sac", "lstm"), ("dqn", "gru"), ("dqn", "transformer")],
 )
-def test_every_shipped_policy_has_a_structure_that_acts_alike(agent, monkeypatch):
+def test_every_shipped_policy_has_a_structure_that_acts_alike(agent, memory, monkeypatch):
     monkeypatch.setattr("rl.training.checkpointing.is_shipped", lambda module: False)
-    train("run", *SMALL[agent], "total_steps=64", "eval.episodes=0")
+    own = ("agent.memory=4", "agent.sequence_length=4", f"memory_net={memory}") if memory else ()
+    train("run", *SMALL[agent], *own, "total_steps=64", "eval.episodes=0")
     monkeypatch.setattr("rl.runs.loading.build_agent", None)
     assert rl.load_policy("run").probe  # Loading has compared the policy with it.
 

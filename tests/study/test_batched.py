@@ -67,8 +67,8 @@ def test_members_keep_their_own_streams_global_variables_and_class_attributes(ca
 @pytest.mark.parametrize(
     ("name", "more"),
     [
-        *((name, ()) for name in SMALL if name not in (*REPLAY_TEAMS, "dagger")),
-        *((name, ("vec=gpu", "tuned_vec=none")) for name in ("ppo", "sac", "dqn")),
+        *((name, ()) for name in SMALL if name not in REPLAY_TEAMS),
+        *((name, ("vec=gpu", "tuned_vec=none")) for name in ("ppo", "sac", "dqn", "dagger")),
         ("qmix", ()),
         ("sac", (f"dataset={DATASETS / 'pendulum'}", "dataset_share=0.5")),
         ("ppo", ("vec=subproc",)),
@@ -82,7 +82,7 @@ def test_members_keep_their_own_streams_global_variables_and_class_attributes(ca
 def test_every_agents_members_have_the_bits_of_lone_compiled_runs(name, more, monkeypatch):
     monkeypatch.setattr(batched_programs, "_LONG_SECONDS", 0)  # So that every program goes to a thread.
     overrides = *SMALL[name], *SHORT, *more, DRAWING
-    key, values = ("learning_rate", (1e-3, 3e-3)) if name == "bc" else ("gamma", (0.9, 0.97))
+    key, values = ("learning_rate", (1e-3, 3e-3)) if name in ("bc", "dagger") else ("gamma", (0.9, 0.97))
     sweep("sweep", *overrides, BATCHED, "compile=auto", "seed=0,1", f"agent.{key}={values[0]},{values[1]}")
     assert batches() == [["0", "1", "2", "3"]]
     is_as_alone("sweep/2", *overrides, "compile=true", "seed=1", f"agent.{key}={values[0]}")
