@@ -11,7 +11,7 @@ from rl.core.agent import Progress
 from rl.envs import classic
 from rl.training.collector import Collector
 from rl.vec.device.autoreset import AutoresetEnvs
-from tests.commands import SMALL, resume, train
+from tests.commands import SMALL, curve, resume, sweep, train
 from tests.rollouts import AGENTS, OFF_POLICY, SMALL_NET
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")]
@@ -78,3 +78,15 @@ def test_a_convolutional_run_repeats_and_leaves_the_gpu_as_it_was():
     before = torch.cuda.get_rng_state()
     rl.load_policy("a")
     assert torch.equal(torch.cuda.get_rng_state(), before)
+
+
+@pytest.mark.parametrize("name", ["ppo", "sac", "dqn"])
+def test_a_batch_repeats_and_its_members_agree_with_lone_runs(name, capsys):
+    overrides = *SMALL[name], "vec=gpu", "tuned_vec=none", "device=cuda", "compile=auto"
+    overrides += ("total_steps=130", "log.every=60", "eval.episodes=0")
+    for folder in "first", "second":
+        sweep(folder, *overrides, "hydra/launcher=batched", "seed=0,1", "agent.gamma=0.9,0.97")
+    assert "member by member" not in capsys.readouterr().err
+    assert curve("first/2") == curve("second/2")
+    train("alone", *overrides, "seed=1", "agent.gamma=0.9")
+    assert curve("first/2") == [pytest.approx(row, rel=2e-3, abs=2e-4) for row in curve("alone")]
