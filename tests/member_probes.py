@@ -16,9 +16,9 @@ BONUS = {"scale": 0.0}
 
 
 class Normalised(nn.Sequential):
-    def __init__(self, inputs, outputs):
-        layers = nn.Linear(inputs, 8), nn.LayerNorm(8), nn.Dropout(0.2), nn.GELU(), nn.Linear(8, outputs)
-        super().__init__(*layers)
+    def __init__(self, inputs, outputs, hidden):
+        first, last = nn.Linear(inputs, hidden), nn.Linear(hidden, outputs)
+        super().__init__(first, nn.LayerNorm(hidden), nn.Dropout(0.2), nn.GELU(), last)
 
 
 class Drawing(rl.Callback):
@@ -76,5 +76,5 @@ class ReadsItsLoss(PPO):
 
 class Resamples(SAC):
     def critic_loss(self, batch, noise):
-        chosen = torch.multinomial(batch.rewards[:, 0].abs() + 1, len(noise), replacement=True)
-        return super().critic_loss(batch, noise[chosen])
+        chosen = torch.multinomial(batch.rewards[:, 0].abs() + 1, 1)
+        return super().critic_loss(batch, noise * (1 + chosen / 10))

@@ -109,3 +109,8 @@ def test_envpools_bare_step_is_its_step(name):
     space.seed(0)
     for actions in (space.sample() for _ in range(60)):
         np.testing.assert_equal(step(actions)[:4], theirs.step(actions)[:4])
+
+
+def test_vmap_can_refuse_an_operation_that_has_no_rule():
+    with torch_internals.strict_vmap(), pytest.raises(RuntimeError, match="fallback"):
+        torch.vmap(torch.histc)(torch.ones(2, 3))

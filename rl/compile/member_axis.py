@@ -6,7 +6,6 @@ members: a norm, a mean or a NaN stays in its row. Random numbers are inputs, wh
 
 import hashlib
 import math
-import warnings
 from typing import Any
 
 import torch
@@ -20,7 +19,7 @@ aten: Any = torch.ops.aten
 
 # These take a tensor in place of a number, so each member can have its own.
 _LIFTED = {"add", "sub", "rsub", "mul", "div", "lerp", "clamp", "clamp_min", "clamp_max", "masked_fill"}
-_LIFTED |= {"lt", "le", "gt", "ge", "eq", "ne"}
+_LIFTED |= {"pow", "lt", "le", "gt", "ge", "eq", "ne"}
 _ALONG_AN_AXIS = {"gather", "scatter", "scatter_add", "index_select", "index_add", "index_copy", "index_fill"}
 _ROW_ACCESSES = (aten.index.Tensor, aten.index_select.default, aten.index_copy_.default)
 _MOST_COPIED = 2**20  # Bytes. A larger storage of which a call touches only some rows, a ring, is not copied.
@@ -98,8 +97,7 @@ class MemberAxis:
             for view in leaves(call.result)
         ]
         recorder = Recorder()
-        with torch.no_grad(), warnings.catch_warnings(), Operations(recorder, lambda: None):
-            warnings.filterwarnings("ignore", "There is a performance drop")  # vmap then loops.
+        with torch.no_grad(), torch_internals.strict_vmap(), Operations(recorder, lambda: None):
             recorder.trace.outputs = list(map(recorder.view, self._run()))
         self.trace = recorder.trace
 
@@ -159,6 +157,9 @@ class MemberAxis:
             axis = axis % (target.ndim - 1) + 1
             index = index.view(self._size, *[1] * (axis - 1), -1, *[1] * (target.ndim - 1 - axis))
             target.scatter_(axis, index.expand_as(source), source)
+        elif call.operation is aten.copy_.default:
+            target, source = (operands[view] for view in call.args[:2])
+            target.copy_(source[:, *[None] * (target.ndim - source.ndim)])
         elif (results := self._mapped(call, own, operands, differs)) is None:
             self._one_by_one(own, operands)
         else:
@@ -176,7 +177,7 @@ class MemberAxis:
             operation = getattr(aten, _name(call))
         # A GPU divides by a number otherwise than by a tensor, and no member's bits may depend on the others.
         if differs or _name(call) == "div":
-            kind = getattr(call.args[0], "dtype", None)
+            kind = next((view.dtype for view in leaves(call[1:]) if view.dtype.is_floating_point), None)
             same_keywords = all(each.kwargs == call.kwargs for each in own)
             if _name(call) in _LIFTED and kind in (torch.float32, torch.float64) and same_keywords:
                 operation, device = getattr(aten, _name(call)), self._faults.device

@@ -1,10 +1,12 @@
 """Torch's private names that `compile` needs, each in one place. tests/test_private_apis.py tries each."""
 
+import contextlib
 import contextvars
 import ctypes
 import functools
 import operator
 import types
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -198,3 +200,14 @@ def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
     """In one launch."""
     if targets:
         torch._foreach_copy_(targets, sources)
+
+
+@contextlib.contextmanager
+def strict_vmap() -> Iterator[None]:
+    """A context in which `vmap` raises for an operation without a rule, where it would warn and loop."""
+    before = _C._functorch._is_vmap_fallback_enabled()
+    _C._functorch._set_vmap_fallback_enabled(False)
+    try:
+        yield
+    finally:
+        _C._functorch._set_vmap_fallback_enabled(before)

@@ -111,7 +111,8 @@ class BatchedLauncher:
                     break
             if not planned.slots and not stop.requested():
                 self._plan.add(list(names.values()))
-            self._announce(list(names.values()), limit if len(names) < len(planned.jobs) else None)
+            if waiting := [name for member, name in names.items() if member.awaited]:
+                self._announce(waiting, limit if len(names) < len(planned.jobs) else None)
             batch.run(len(planned.slots or names), on_end)
 
     def _announce(self, names: list[str], limit: str | None) -> None:

@@ -107,7 +107,8 @@ class Run:
         parts.logger.finish(self._write_summary(status))
         if status == "interrupted":
             folder = shlex.quote(str(self.files.path))
-            log.info("Interrupted at env step %d. To go on: resume=%s", self.tracker.env_steps, folder)
+            if not self._member:  # A batch goes on as a whole, and its sweep says how.
+                log.info("Interrupted at env step %d. To go on: resume=%s", self.tracker.env_steps, folder)
             raise Interrupted(128 + (self._stop.signal or 0))
         if not ranks.rank() and not self._member:  # A sweep lists its jobs' scores at its end.
             announce(self.summary, self.settings)

@@ -164,24 +164,33 @@ AGENTS = [name for name in SMALL if name not in (*REPLAY_TEAMS, "dagger", "bc", 
         slow("ppo", ("vec=subproc", "vec.num_processes=1")),
         slow("ppo", ("agent.memory=4",)),
         slow("sac", ("precision=bf16", "net.hidden=[64,64]")),
-        slow("droq", ("net._target_=tests.member_probes.Normalised",)),
+        slow("sac", ("net._target_=tests.member_probes.Normalised", "++net.hidden=8")),
     ],
     ids=str,
 )
 def test_every_agents_members_agree_with_lone_runs(name, more, monkeypatch, capsys):
     overrides = *SMALL[name], *SHORT, *more, "+callbacks.draw._target_=tests.member_probes.Drawing"
+    looped, whole = set(), member_axis.MemberAxis._one_by_one
+
+    def noted(axis, own, operands):
+        if not any(isinstance(operand, list) for operand in operands.values()):  # Rings are not stacked.
+            looped.add(str(own[0].operation))
+        whole(axis, own, operands)
+
     with monkeypatch.context() as patch:
         without_a_gpu(patch)
+        patch.setattr(member_axis.MemberAxis, "_one_by_one", noted)
         sweep("sweep", *overrides, BATCHED, "seed=0,1", "agent.gamma=0.9,0.97")
     output = capsys.readouterr().err
     assert "Training 4 jobs as one batch" in output
     assert "member by member" not in output
     agree("sweep/1", *overrides, "seed=0", "agent.gamma=0.97")
     agree("sweep/2", *overrides, "seed=1", "agent.gamma=0.9")
+    assert not looped
 
 
 @pytest.mark.parametrize("name", [slow("ppo"), slow("sac")])
-def test_an_update_has_as_many_operations_for_five_members_as_for_two(name, launches, monkeypatch):
+def test_an_update_has_as_many_operations_for_six_members_as_for_two(name, launches, monkeypatch):
     sizes, whole = {}, member_axis.MemberAxis.__init__
 
     def counted(axis, traces, faults, is_scan):
@@ -236,7 +245,7 @@ def test_an_interrupted_batch_goes_on_in_its_slots(launches, monkeypatch):
     sweep("whole", *overrides, ending % "none")
     with pytest.raises(SystemExit):
         sweep("cut", *overrides, ending % "SIGTERM")
-    assert [summary(f"cut/{job}")["status"] for job in range(4)] == ["finished", "interrupted"] * 2
+    assert [summary(f"cut/{job}")["status"] for job in range(4)] == ["finished"] * 2 + ["interrupted"] * 2
     seats, whole = set(), batched_graphs.Seat.__init__
 
     def noted(seat, member, *rest):
@@ -245,7 +254,7 @@ def test_an_interrupted_batch_goes_on_in_its_slots(launches, monkeypatch):
 
     monkeypatch.setattr(batched_graphs.Seat, "__init__", noted)
     sweep("cut", *overrides, ending % "SIGTERM")
-    assert seats == {(1, 4), (3, 4)}
+    assert seats == {(2, 4), (3, 4)}
     for job in range(4):
         assert summary(f"cut/{job}")["weights_sha256"] == summary(f"whole/{job}")["weights_sha256"]
         assert summary(f"cut/{job}")["exact"]

@@ -75,7 +75,7 @@ def test_members_keep_their_own_streams_global_variables_and_class_attributes(ca
         ("ppo", ("vec=thread", "eval.process=true", "hydra.job.chdir=true")),
         ("sac", ("num_workers=1", "buffer=per")),
         ("sac", ("precision=bf16", "net.hidden=[64,64]")),
-        ("sac", ("net._target_=tests.member_probes.Normalised",)),
+        ("sac", ("net._target_=tests.member_probes.Normalised", "++net.hidden=8")),
     ],
     ids=str,
 )
