@@ -106,7 +106,7 @@ class Collector:
             self._envs.show_infos(shapes)
         lost = self._begin(state, shapes)
         self._numpy = None
-        in_numpy = hasattr(self._envs, "step_arrays") and self._device.type == "cpu" and not wrap.capture
+        in_numpy = hasattr(self._envs, "step_views") and self._device.type == "cpu" and not wrap.capture
         if in_numpy and isinstance(self._advance, Step):
             self._numpy = NumpyRollout(self._advance, self._envs, self._step, self._carry, self.beats)
         return lost

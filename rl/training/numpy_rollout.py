@@ -25,7 +25,7 @@ def as_row(step: dict[str, Any], actions: Any, carry: dict[str, Any]) -> dict[st
 
 
 class NumpyRollout:
-    """`advance` is the policy's compiled `advance`, and `envs` must have `step_arrays`."""
+    """`advance` is the policy's compiled `advance`, and `envs` must have `step_views`."""
 
     def __init__(self, advance: Step, envs: Any, step: Tensors, carry: Tensors, beats: Any) -> None:
         self._advance, self._envs, self._beats = advance, envs, beats
@@ -43,14 +43,14 @@ class NumpyRollout:
             _write(rows, time, step, carry)
             rows["actions"][time] = actions
             acted = perf_counter()
-            step, carry = envs.step_arrays(env_actions), next_carry
+            step, carry = envs.step_views(env_actions), next_carry
             in_envs += perf_counter() - acted
             if envs.outcomes:
                 outcomes += envs.outcomes.values()
             self._beats[0] += 1
         _write(rows, -1, step, carry)
         rows["actions"][-1] = 0
-        self.step, self.carry = step, carry
+        self.step, self.carry = self._copied(step), carry
         return rows, in_envs
 
     def _act(self, step: Arrays, carry: Arrays, noise: np.ndarray, guarded: bool) -> Any:
@@ -64,9 +64,13 @@ class NumpyRollout:
             if program.run([], guarded):
                 actions, env_actions, kept = program.result
                 return actions, env_actions, carry and {name: field.copy() for name, field in kept.items()}
-        actions, env_actions, kept = self._advance(tensors(step), tensors(carry), torch.from_numpy(noise))
+        given = tensors(self._copied(step)), tensors(carry), torch.from_numpy(noise)
+        actions, env_actions, kept = self._advance(*given)
         self._use(self._advance.in_place())
         return actions.numpy(), env_actions.numpy(), _arrays(kept)
+
+    def _copied(self, step: Arrays) -> Arrays:
+        return {name: field.astype(self.step[name].dtype) for name, field in step.items()}
 
     def _use(self, programs: list[InPlace]) -> list[tuple[str, np.ndarray]]:
         self._program = program = programs[-1] if programs else None
@@ -89,17 +93,19 @@ class NumpyRollout:
         program, inputs = programs[-1], self._use(programs)
         noise, (actions, env_actions, _), taken = program.tensors[2], program.result, rows["actions"][0]
         old, new = ([(name, rows[name][time]) for name in self.step] for time in (0, 1))
-        before, rows["actions"][1] = inputs + old, 0
+        for name, own in new:
+            own[...] = self.step[name]
+        self.step, rows["actions"][1] = dict(new), 0
+        copies = [(own, self.step[name]) for name, own in inputs + old]
 
         def collect() -> tuple[float, list[Outcome]]:
-            step = self.step
-            for name, own in before:
-                own[...] = step[name]
+            for own, newest in copies:
+                own[...] = newest
             noise.normal_(generator=generator)
             program.run([], False)
             taken[...] = actions
             acted = perf_counter()
-            self.step = step = envs.step_arrays(env_actions)
+            step = envs.step_views(env_actions)
             in_envs = perf_counter() - acted
             for name, own in new:
                 own[...] = step[name]

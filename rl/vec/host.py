@@ -25,6 +25,7 @@ from rl.vec.make import make_vec
 from rl.vec.snapshots.calls import not_restored
 from rl.vec.snapshots.env import Restore, restorable
 from rl.vec.tensors import VectorTensors
+from rl.vec.tensors.checks import WATCHED_STEPS
 
 log = logging.getLogger(__name__)
 
@@ -68,7 +69,13 @@ class HostEnvs(VectorTensors):
             actions = vec.metadata.get("nested_actions", vec.single_action_space)
             spec = EnvSpec(seen, actions, vec.num_envs, frame_stack=vec.metadata["frame_stack"])
         super().__init__(spec, device)
-        self.time_limit = vec.metadata["time_limit"]
+        self.time_limit, self._own = vec.metadata["time_limit"], vec.own_step()
+        self._first, self._views = np.zeros(vec.num_envs, np.bool_), {}
+        if (own := self._own).observations is not None and not team:
+            views = {"rewards": own.rewards, "terminated": own.terminated, "truncated": own.truncated}
+            views |= {"first": self._first, self._dtypes[0][0]: own.observations}
+            self._views = {name: view[:, None] for name, view in views.items()}
+            self._float_views = [view for view in views.values() if view.dtype.kind == "f"]
 
     @property
     def restarts(self) -> int:
@@ -104,13 +111,36 @@ class HostEnvs(VectorTensors):
         )
 
     def step_arrays(self, actions: np.ndarray) -> dict[str, np.ndarray]:
+        return self._copied(self._stepped(actions))
+
+    def step_views(self, actions: np.ndarray) -> dict[str, np.ndarray]:
+        """Like `step_arrays`, for a caller that copies and casts the fields before the next step.
+
+        A step with no infos then needs neither copies nor new arrays.
+        """
+        infos = self._stepped(actions)
+        keeps_notes = self._infos or self.outcomes or self._successes.open or self._sums.keys
+        if infos or keeps_notes or self._info_shapes or not self._views or self._steps < WATCHED_STEPS:
+            return self._copied(infos)
+        for view in self._float_views:
+            if not float(np.vdot(view, view)) < 1e76:  # A value may be NaN, or too large for float32.
+                return self._copied(infos)
+        self._first[...], self._finished = self._finished, self._own.terminated | self._own.truncated
+        self._steps += 1
+        return self._views
+
+    def _stepped(self, actions: np.ndarray) -> dict[str, Any]:
+        """Steps the envs, and returns the infos."""
         actions = actions if self.spec.team else actions[:, 0]
         if not self.runs_users_code:
-            step = self._vec.step(actions)
-        else:
-            with self._kept if self._stream_lock is None else self._separate_streams():
-                step = self._vec.step(actions)
-        observations, rewards, terminated, truncated, infos = step
+            self._vec.step_async(actions)
+            return self._own.wait()
+        with self._kept if self._stream_lock is None else self._separate_streams():
+            self._vec.step_async(actions)
+            return self._own.wait()
+
+    def _copied(self, infos: dict[str, Any]) -> dict[str, np.ndarray]:
+        observations, rewards, terminated, truncated = self._own.copies()
         first, self._finished = self._finished, terminated | truncated
         if "env_restarted" in infos:
             # The step never happened, so no transition may lead to this row.

@@ -1,13 +1,19 @@
 """A stretch of one-step rounds gives the bits of the loop's ordinary rounds."""
 
+import gymnasium
+import numpy as np
 import pytest
 import torch
 from torch import nn
 
 import rl
 from rl.agents.sac import SAC
+from rl.core.errors import TrainingError
 from rl.training.stretches import Stretches
+from rl.vec.host import HostEnvs
 from tests.commands import probe, refusal, resume, rows, slow, summary, train
+from tests.probes import UNIT
+from tests.rollouts import CPU
 
 SMALL = (
     *("env=gym", "env.id=Pendulum-v1", "+env.kwargs.max_episode_steps=37", "vec.num_envs=1", "agent=sac"),
@@ -112,3 +118,33 @@ def test_a_stretch_names_the_step_of_a_non_finite_reward(stretched):
     settings = [each for each in SMALL if "max_episode_steps" not in each]
     assert "non-finite reward (nan) at its step 90" in refusal(train, "run", *settings, *env)
     assert stretched[-1] > 0
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_views_of_a_step_hold_what_its_copies_do(dtype):
+    class Scripted(gymnasium.Env):
+        observation_space, action_space = gymnasium.spaces.Box(-np.inf, np.inf, (2,), dtype), UNIT
+        time = 0
+
+        def reset(self, *, seed=None, options=None):
+            return np.zeros(2, dtype), {}
+
+        def step(self, action):
+            self.time += 1
+            reward = 1e39 if self.time == 100 else self.time / 3  # It is infinite in float32.
+            info = {"is_success": True} if self.time % 21 == 0 else {}
+            return np.full(2, reward % 7, dtype), reward, self.time % 7 == 0, self.time % 11 == 0, info
+
+    viewed, copied = both = [HostEnvs(Scripted, CPU, "sync", 2) for _ in range(2)]
+    actions, views = np.zeros((2, 1, 1), np.float32), 0
+    for envs in both:
+        envs.reset([0, 1])
+    while viewed.call("get_wrapper_attr", "time")[0] < 99:
+        found, wanted = viewed.step_views(actions), copied.step_arrays(actions)
+        assert list(found) == list(wanted) and viewed.outcomes == copied.outcomes
+        assert all(np.array_equal(found[name].astype(field.dtype), field) for name, field in wanted.items())
+        views += found["rewards"].dtype == np.float64
+    assert views > 30
+    with pytest.raises(TrainingError, match=r"non-finite reward \(inf\)"), np.errstate(over="ignore"):
+        for _ in range(2):
+            viewed.step_views(actions)

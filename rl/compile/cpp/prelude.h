@@ -156,6 +156,7 @@ template <int ROWS, Long COLUMNS, Long INNER, Long DOWN, Long ACROSS, Long STEP>
     template <Long WIDTH> __attribute__((always_inline)) void tile(float* left, float* right, Long start) {
         const int COUNT = (WIDTH + LANES - 1) / LANES;
         Vector sums[ROWS][COUNT] = {};
+#pragma GCC unroll 2
         for (Long k = 0; k < INNER; k++) {
             Vector terms[COUNT];  // All are loaded first. Holding the left factor's numbers would take more registers.
             UNROLLED for (int v = 0; v < COUNT; v++) {

@@ -2,7 +2,7 @@
 
 import contextlib
 import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from numbers import Integral
 from typing import Any, NamedTuple, Self
 
@@ -30,6 +30,17 @@ class Batching(NamedTuple):
     autoreset_mode: AutoresetMode
     join_spaces: bool
     observation_mode: Any
+
+
+class OwnStep(NamedTuple):
+    """The arrays that each step overwrites, for a caller that copies them itself."""
+
+    observations: Any  # None unless an observation is one array.
+    rewards: np.ndarray
+    terminated: np.ndarray
+    truncated: np.ndarray
+    wait: Callable[[], dict[str, Any]]  # In place of `step_wait`. It returns only the infos.
+    copies: Callable[[], tuple[Any, np.ndarray, np.ndarray, np.ndarray]]  # The rest of `step_wait`'s result.
 
 
 class _MaskError(TypeError, ValueError):
@@ -242,14 +253,25 @@ class BlockVectorEnv(VectorEnv[Any, Any, np.ndarray]):
 
     def step_wait(self, timeout: float | None = None) -> Step:
         """Finishes the step. `timeout` replaces the vector env's timeout for this call."""
+        infos = self._wait_in_place(timeout)
+        return *self._copies(), infos
+
+    def _wait_in_place(self, timeout: float | None = None) -> dict[str, Any]:
+        """Returns the infos, and leaves the rest of the step in the vector env's own arrays."""
         if self._pending != "step":
             self._require_pending("step")
         self._state, self._pending = _BROKEN, ""  # It stays broken if anything below raises.
         results = self._results(timeout)
         infos = self._merge_extras(results) if any(results) else {}
         self._state = _READY
-        terminated, truncated = self._terminated.copy(), self._truncated.copy()
-        return self._batch(), self._rewards.copy(), terminated, truncated, infos
+        return infos
+
+    def _copies(self) -> tuple[Any, np.ndarray, np.ndarray, np.ndarray]:
+        return self._batch(), self._rewards.copy(), self._terminated.copy(), self._truncated.copy()
+
+    def own_step(self) -> OwnStep:
+        arrays = self._plain_observations, self._rewards, self._terminated, self._truncated
+        return OwnStep(*arrays, self._wait_in_place, self._copies)
 
     def _merge_extras(self, results: list[Extras]) -> dict[str, Any]:
         if dense := merged_tables(results, self.num_envs):
