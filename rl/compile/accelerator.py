@@ -41,9 +41,10 @@ class InPlace(NamedTuple):
     arrays: Any  # The same, with NumPy arrays in place of the tensors.
     result: Any  # With arrays too, which are valid until the next run.
     reads: set[int]  # The ids of those arrays that the program reads.
-    # Takes the numeric arguments, and whether to check the guard. False if the program does not apply.
-    run: Callable[[list[Any], bool], bool]
-    is_conditional: bool  # Whether it may not apply although its guard holds.
+    admit: Callable[[list[Any]], str | None]  # As `Graph.admit`, with the guard.
+    # Takes the numeric arguments, checks no guard, and says whether the step would take the same branches.
+    suits: Callable[[list[Any]], bool] | None  # None if it always would.
+    run: Callable[[], Any]
 
 
 class Accelerator(Backend):
@@ -113,7 +114,7 @@ class Step:
         return self._function(*args, **kwargs) if graph is None else graph(tensors)
 
     def in_place(self, changing: frozenset[str] = frozenset()) -> list[InPlace]:
-        """The programs for arguments like the last call's whose guards hold now.
+        """The programs for arguments like the last call's whose guards hold now. It counts as a call.
 
         They stay valid while no Python state changes but attributes with a name in `changing`.
         """

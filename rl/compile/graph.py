@@ -97,15 +97,17 @@ class Graph:
         if backend.capture:
             self.launch = cuda.captured(self.run, self.generators, backend.cuda_graphs)
 
-    def admit(self, numbers: list[Any], guarded: bool = True) -> str | None:
+    def admit(self, numbers: list[Any]) -> str | None:
         """Before each call, with its numeric arguments. Returns what has changed, or else counts the call."""
-        if (change := self._trace.change(numbers, guarded)) is not None:
-            return change
+        if (change := self._trace.change(numbers)) is None:
+            self._count_call()
+        return change
+
+    def _count_call(self) -> None:
         self._calls += 1
         if self._calls == self._next_check:
             self._next_check *= 2
             self.check()
-        return None
 
     def check(self) -> None:
         """Raises if the graph has been called since its last check, and its trace is stale."""
@@ -140,7 +142,9 @@ class Graph:
 
     def holds(self, changing: frozenset[str]) -> bool:
         """Whether the guard holds now, and watches no attribute with one of these names."""
-        return changing.isdisjoint(self._trace.names) and self._trace.guard.change() is None
+        if holds := changing.isdisjoint(self._trace.names) and self._trace.guard.change() is None:
+            self._count_call()
+        return holds
 
     @cached_property
     def in_place(self) -> InPlace | None:
@@ -150,13 +154,10 @@ class Graph:
         if any(tensor.dtype == torch.bfloat16 for tensor in (*trace.inputs, *program.outputs)):
             return None
 
-        def run(numbers: list[Any], guarded: bool) -> bool:
-            if self.admit(numbers, guarded) is not None:
-                return False
+        def filled_and_run() -> None:
             for fill in self.fills:
                 fill()
             self.launch()
-            return True
 
         tensors = trace.arguments[0]
         inputs: list[Any] = [tensor.numpy() for tensor in trace.inputs]
@@ -165,7 +166,10 @@ class Graph:
             {id(inputs[i]) for i in self._used},
         )
         result = self.result(map(Tensor.numpy, program.outputs), [])
-        return InPlace(tensors, arrays, result, reads, run, bool(trace.recording.variables.conditions))
+        suits = trace.suits if trace.recording.variables.conditions else None
+        return InPlace(
+            tensors, arrays, result, reads, self.admit, suits, filled_and_run if self.fills else self.launch
+        )
 
     def numbers(self) -> list[Any]:
         """The Python numbers in the current call's result."""

@@ -133,16 +133,20 @@ class GuardedTrace:
         # During tracing, `read` would find the variable itself in the number's place.
         return Variable(path, lambda: number if tracing.get() else read(), variables)
 
-    def change(self, numbers: list[Any], guarded: bool = True) -> str | None:
+    def change(self, numbers: list[Any]) -> str | None:
         """What has changed since tracing, for a call with these numeric arguments. None if nothing has."""
+        return self.guard.change() if self.suits(numbers) else BRANCH
+
+    def suits(self, numbers: list[Any]) -> bool:
+        """Whether the step would take the traced branches, with these arguments and its variables' values."""
         self._numbers = numbers
         try:
             for condition in self._conditions:
                 if not condition():
-                    return BRANCH
+                    return False
         except ArithmeticError:  # The step either raises this too, or takes another branch before it.
-            return BRANCH
-        return self.guard.change() if guarded else None
+            return False
+        return True
 
     def staleness(self) -> str | None:
         """Records the step again, with no lasting effect, and says how that differs from this trace.

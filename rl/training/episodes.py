@@ -71,16 +71,15 @@ def outcome_sums(
     return sums, highest
 
 
-def quiet_steps(arrays: dict[str, np.ndarray] | None, running: Tensor | None) -> int:
+def quiet_steps(arrays: dict[str, np.ndarray], sums: np.ndarray) -> int:
     """A fast path for the usual off-policy round: one step, in which no episode starts or ends.
 
-    Adds such a round to `running`, and returns its env steps. Returns 0 for any other round.
+    Adds such a round to the running `sums`, and returns its env steps. Returns 0 for any other round.
     """
-    if arrays is None or running is None or len(arrays["first"]) != 2 or "alive" in arrays:
+    if len(arrays["first"]) != 2 or "alive" in arrays:
         return 0
     if b"\1" in arrays["first"].tobytes() + arrays["terminated"].tobytes() + arrays["truncated"].tobytes():
         return 0
-    sums = running.numpy()
     if len(sums) == 1:  # Python's floats take a fifth of the time of NumPy's arithmetic.
         sums[0, 0], sums[0, 1] = sums.item(0) + arrays["rewards"].item(1), sums.item(1) + 1
         return 1

@@ -41,6 +41,7 @@ class MetricTracker:
         self.times = dict.fromkeys(_PHASES, 0.0)
         self._sums: dict[str, tuple[float, float]] = {}  # Each metric's total and count since the last row.
         self._running: Tensor | None = None  # Each open episode's return, length and returns by agent.
+        self._running_array: Any = None  # The same memory, since asking for it takes torch 10 us.
         self._highest: Tensor | None = None  # Each open episode's highest success flag, in a batched env.
         self._last_row = (0, 0.0)
         self._episode_names = ["return", "length", *team_metrics(agents, torch.zeros(len(agents)))]
@@ -82,15 +83,15 @@ class MetricTracker:
         rows = collected.rows
         if not self._is_open:
             self._open_episodes(rows)
-        if (
-            self._is_one_rank
-            and not collected.restarts
-            and (quiet := quiet_steps(collected.arrays, self._running))
-        ):
-            self.env_steps += quiet
-            return quiet
-        fields = {name: rows[name] for name in EPISODE_FIELDS if name in rows}
         assert self._running is not None
+        if collected.arrays is not None and self._is_one_rank and not collected.restarts:
+            if self._running_array is None:
+                self._running_array = self._running.numpy()
+            if quiet := quiet_steps(collected.arrays, self._running_array):
+                self.env_steps += quiet
+                return quiet
+        self._running_array = None
+        fields = {name: rows[name] for name in EPISODE_FIELDS if name in rows}
         reports = collected.reports or Reports({})
         outcomes = self._outcome_sums(fields, reports.outcomes)
         sums, self._running, self._whole = self._count(fields, self._running, self._whole, bool(self._agents))
@@ -115,7 +116,7 @@ class MetricTracker:
         return int(steps)
 
     def _open_episodes(self, rows: Tensors) -> None:
-        first = rows["first"]
+        first, self._running_array = rows["first"], None
         shape = first.shape[1], 2 + len(self._agents)
         if self._running is None:
             self._running = first.new_zeros(shape, dtype=torch.float64)

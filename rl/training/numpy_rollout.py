@@ -55,18 +55,18 @@ class NumpyRollout:
 
     def _act(self, step: Arrays, carry: Arrays, noise: np.ndarray, guarded: bool) -> Any:
         """Runs the program on the arrays, or goes through torch to get one that applies."""
-        if (program := self._program) is not None:
+        if (program := self._program) is not None and not (guarded and program.admit([])):
             for name, own in self._inputs:
                 own[...] = step[name]
             for name, own in program.arrays[1].items():
                 own[...] = carry[name]
             program.arrays[2][...] = noise
-            if program.run([], guarded):
-                actions, env_actions, kept = program.result
-                return actions, env_actions, carry and {name: field.copy() for name, field in kept.items()}
+            program.run()
+            actions, env_actions, kept = program.result
+            return actions, env_actions, carry and {name: field.copy() for name, field in kept.items()}
         given = tensors(self._copied(step)), tensors(carry), torch.from_numpy(noise)
         actions, env_actions, kept = self._advance(*given)
-        self._use(self._advance.in_place())
+        self._use([each for each in self._advance.in_place() if not each.suits or each.suits([])])
         return actions.numpy(), env_actions.numpy(), _arrays(kept)
 
     def _copied(self, step: Arrays) -> Arrays:
@@ -88,7 +88,7 @@ class NumpyRollout:
             or len(rows["first"]) != 2
         ):
             return None
-        if not (programs := self._advance.in_place(changing)) or programs[-1].is_conditional:
+        if not (programs := self._advance.in_place(changing)) or programs[-1].suits:
             return None
         program, inputs = programs[-1], self._use(programs)
         noise, (actions, env_actions, _), taken = program.tensors[2], program.result, rows["actions"][0]
@@ -102,7 +102,7 @@ class NumpyRollout:
             for own, newest in copies:
                 own[...] = newest
             noise.normal_(generator=generator)
-            program.run([], False)
+            program.run()
             taken[...] = actions
             acted = perf_counter()
             step = envs.step_views(env_actions)

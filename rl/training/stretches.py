@@ -67,7 +67,7 @@ class Stretches:
         draws_alike = getattr(self._agent.policy.noise, "__func__", None) is BoundedPolicy.noise
         if len(stores) == 1 and updates and draws_alike and self._agent.only_updates():
             (store,) = stores
-            if not store.is_conditional and (collect := self._source.into(store.arrays[0], _CHANGING)):
+            if not store.suits and (collect := self._source.into(store.arrays[0], _CHANGING)):
                 self._rounds(due - envs, collect, store, updates)
                 return True
         self._next_try = due
@@ -89,7 +89,7 @@ class Stretches:
                 self._check_rows(usual.rows)
                 steps = tracker.add_round(usual._replace(outcomes=totals(outcomes)) if outcomes else usual)
                 buffer.steps_added += steps
-                store.run([], False)
+                store.run()
                 for rate in rates:
                     rate.set(before / total)
                 goes_on = update(due(buffer, Progress(steps, before / total, (before + steps) / total)))
@@ -126,7 +126,8 @@ class _Updates:
 
     def _update(self, number: int) -> dict[str, Any]:
         for program in self._programs:
-            if program.run([number], False):
+            if program.suits is None or program.suits([number]):
+                program.run()
                 return {name: value[()] for name, value in program.result.items()}
         self._programs = []  # This update may be traced anew, which can drop the others.
         agent: Any = self._run.agent
