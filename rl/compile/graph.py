@@ -14,7 +14,7 @@ from rl.compile.accelerator import InPlace
 from rl.compile.arguments import rebuilt
 from rl.compile.batched_graphs import Seat, launched, seat_for
 from rl.compile.batched_programs import on_any_core
-from rl.compile.cpp.program import Program
+from rl.compile.cpp.program import Builds, Program
 from rl.compile.cpp.transfer import Transfer
 from rl.compile.recorder import Recorder, is_draw
 from rl.compile.trace import GuardedTrace
@@ -82,8 +82,11 @@ class Graph:
             finally:
                 recorder.undo()
         elif backend.compiles and not backend.capture and all(d.type == "cpu" for d in trace.devices):
-            run = self._program = Program(trace, iterations)
-            run = on_any_core(member, self._program) if member else run
+            if member:
+                self._program = Program(trace, iterations, builds=member.batch.shared(Builds))
+                run = on_any_core(member, self._program)
+            else:
+                run = self._program = Program(trace, iterations)
             iterations = 1  # The program does the repeating.
         else:
             raise Untraceable("it uses tensors that are not on the run's device")

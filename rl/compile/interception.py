@@ -24,7 +24,9 @@ _READS = {"item", "tolist", "numpy", "equal", "allclose", "is_nonzero", "__conta
 _READS |= {"__bool__", "__float__", "__int__", "__index__", "__array__", "__format__", "__complex__"}
 _READS |= {"apply_", "map_", "map2_", "storage", "__dlpack__", "__reduce_ex__"}
 _CONSTRUCTORS = {"tensor", "as_tensor", "asarray", "new_tensor", "new"}
+_MAY_HIDE_TENSORS = {*_CONSTRUCTORS, "__getitem__", "__setitem__"}
 _WRITES = {"backward", "__set__", "requires_grad_", "register_hook", "set_", "resize_", "__deepcopy__"}
+_INDEX, _PACK = aten.index.Tensor, aten._pack_padded_sequence.default
 _GRAD = Tensor.grad.__get__  # type: ignore[union-attr]
 _INTEGERS = (torch.int64, torch.int32)
 _ELEMENTWISE = {"add", "sub", "mul", "div", "truediv", "pow", "lerp", "where", "fill", "masked_fill"}
@@ -61,6 +63,8 @@ class Functions(TorchFunctionMode):
             )
         if len(values := (*args, *kwargs.values())) < 2 and name not in _CONSTRUCTORS:
             return args, kwargs, []
+        if name not in _MAY_HIDE_TENSORS and not any(map(_needs_care, values)):
+            return args, kwargs, []
         indices = args[1] if name in ("__getitem__", "__setitem__") and type(args[1]) in (tuple, list) else ()
         if any(map(_lists_tensors, values if name in _CONSTRUCTORS else indices)):
             raise Untraceable("it reads tensors' values in Python, to make a tensor of a list of them")
@@ -89,6 +93,10 @@ class Functions(TorchFunctionMode):
             raise Untraceable(f"it reads a tensor's values in Python (through {function.__name__})")
 
 
+def _needs_care(value: Any) -> bool:
+    return type(value) is Variable or (isinstance(value, Tensor) and value.dtype in _INTEGERS)
+
+
 def _one_hot(input: Tensor, num_classes: int = -1) -> Tensor:
     """Torch's own reads the values in Python, to check their range. Scattering checks that too."""
     if num_classes < 0:
@@ -115,10 +123,10 @@ class Operations(DispatchMode):
         tags = tags_of(operation)
         if "data_dependent_output" in tags:
             raise Untraceable("it reads a tensor's value in Python")
-        masks = operation is not aten.index.Tensor or any(
+        masks = operation is not _INDEX or any(
             i is not None and i.dtype in (torch.bool, torch.uint8) for i in args[1]
         )
-        if ("dynamic_output_shape" in tags and masks) or operation is aten._pack_padded_sequence.default:
+        if ("dynamic_output_shape" in tags and masks) or operation is _PACK:
             raise Untraceable(f"the shape that {operation.overloadpacket} gives depends on a tensor's values")
         sys.settrace(None)  # From here on it is the tracer's code that runs, and not the step's.
         try:

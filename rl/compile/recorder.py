@@ -19,6 +19,7 @@ T = TypeVar("T")
 
 aten = torch.ops.aten
 _SCALARS = {int, float, bool, type(None)}
+_LIFT = aten.lift_fresh.default
 _CONSTANTS = {aten.arange, aten.eye, aten.linspace}
 
 
@@ -74,10 +75,29 @@ def leaves(value: Any, kind: type = View) -> Iterator[Any]:
             yield from leaves(item, kind)
 
 
-@functools.cache
+class _Facts(NamedTuple):
+    """What the recorder asks of an operation at each call. Asking torch, or hashing it, is slow."""
+
+    operation: Any  # Held, so that no other gets its id.
+    tags: frozenset[str]
+    writes: bool
+    is_constant: bool
+
+
+_facts: dict[int, _Facts] = {}
+
+
+def _facts_of(operation: Any) -> _Facts:
+    if (facts := _facts.get(id(operation))) is None:
+        tags = frozenset(tag.name for tag in getattr(operation, "tags", ()))
+        is_constant = getattr(operation, "overloadpacket", None) in _CONSTANTS
+        writes = hasattr(operation, "_schema") and bool(torch_internals.written_names(operation))
+        facts = _facts[id(operation)] = _Facts(operation, tags, writes, is_constant)
+    return facts
+
+
 def tags_of(operation: Any) -> frozenset[str]:
-    """The names of an operation's tags. Comparing torch's tag objects is slow."""
-    return frozenset(tag.name for tag in getattr(operation, "tags", ()))
+    return _facts_of(operation).tags
 
 
 def is_draw(call: Call) -> bool:
@@ -129,16 +149,16 @@ class Recorder:
         self._undoing: list[Callable[[], Any]] = []
 
     def run(self, operation: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        borrows = operation is aten.lift_fresh.default and not args[0].untyped_storage().resizable()
-        if operation is aten.lift_fresh.default or (
-            operation.overloadpacket in _CONSTANTS and not list(leaves((args, kwargs), Tensor))
-        ):
+        (_, tags, writes, is_constant), borrows = _facts_of(operation), False
+        if operation is _LIFT or (is_constant and not list(leaves((args, kwargs), Tensor))):
+            borrows = operation is _LIFT and not args[0].untyped_storage().resizable()
             # Made once, and copied, since the step may go on to change it.
             operation, args, kwargs = aten.clone.default, (operation(*args, **kwargs),), {}
-        seen = mapped(args, Tensor, self.view), mapped(kwargs, Tensor, self.view)
-        written = torch_internals.written_arguments(operation, args, kwargs)
-        before = [self._keep(tensor, operation, args) for tensor in written]
-        if "nondeterministic_seeded" in tags_of(operation):
+            _, tags, writes, _ = _facts_of(operation)
+        seen = self._seen(args), mapped(kwargs, Tensor, self.view) if kwargs else {}
+        written = torch_internals.written_arguments(operation, args, kwargs) if writes else []
+        before = written and [self._keep(tensor, operation, args) for tensor in written]
+        if "nondeterministic_seeded" in tags:
             for generator in leaves((args, kwargs), torch.Generator):
                 self._undoing.append(functools.partial(generator.set_state, generator.get_state()))
         if operation.namespace == "manyfold":  # A sum over the ranks, which need not all be tracing now.
@@ -151,16 +171,25 @@ class Recorder:
             raise Untraceable(f"it calls the operator {operation}, whose code a trace cannot see")
         if isinstance(result, (int, float)) and operation is not aten.is_same_size.default:
             raise Untraceable(f"it reads a tensor's value in Python (through {operation})")
-        if (
-            written
-            and "inplace_view" not in tags_of(operation)
-            and before != list(map(self._laid_out, written))
-        ):
+        if written and "inplace_view" not in tags and before != list(map(self._laid_out, written)):
             raise Untraceable(f"it resizes a tensor (through {operation})")
-        self.trace.calls.append(Call(operation, *seen, mapped(result, Tensor, self._made)))
+        made = self._made(result) if type(result) is Tensor else mapped(result, Tensor, self._made)
+        self.trace.calls.append(Call(operation, *seen, made))
         if borrows:
             self._borrowed.add(self.view(result).storage)
         return result
+
+    def _seen(self, args: Any) -> list[Any]:
+        """`mapped`, with the usual kinds of argument first."""
+        view = self.view
+        return [
+            view(each)
+            if type(each) is Tensor
+            else each
+            if type(each) in _SCALARS
+            else mapped(each, Tensor, view)
+            for each in args
+        ]
 
     def _keep(self, tensor: Tensor, operation: Any, args: Any) -> View:
         view, reshapes = self.view(tensor), "inplace_view" in tags_of(operation)

@@ -58,7 +58,7 @@ def named_arguments(operation: Any, args: Any, kwargs: dict[str, Any]) -> dict[s
 
 
 @functools.cache
-def _written_names(operation: Any) -> list[str]:
+def written_names(operation: Any) -> list[str]:
     arguments = operation._schema.arguments
     names = [each.name for each in arguments if each.alias_info is not None and each.alias_info.is_write]
     undeclared = "batch_norm" in operation.__name__ and "backward" not in operation.__name__
@@ -67,7 +67,7 @@ def _written_names(operation: Any) -> list[str]:
 
 def written_arguments(operation: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
     """Those that an operation changes in place."""
-    if not (names := _written_names(operation)):
+    if not (names := written_names(operation)):
         return []
     values = map(named_arguments(operation, args, kwargs).get, names)
     return [v for value in values for v in (value if isinstance(value, list) else [value]) if v is not None]

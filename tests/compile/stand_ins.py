@@ -11,7 +11,7 @@ from rl.ops import schedules
 class Interpreted:
     """In a `Program`'s place: the operations one by one, as a GPU would run them."""
 
-    def __init__(self, trace, iterations=1, inductor=False):
+    def __init__(self, trace, iterations=1, inductor=False, builds=None):
         self._iterations = iterations
         before = [(tensor, tensor.untyped_storage().clone()) for tensor in trace.state.values()]
         streams = [(g, g.get_state()) for g in trace.generators()]

@@ -10,6 +10,8 @@ from torch.nn import functional
 from rl.compile import graph
 from rl.compile.accelerator import Accelerator
 from rl.compile.cpp import blas, cache, elementwise, products, rules
+from rl.compile.cpp.program import Builds, Program
+from rl.compile.trace import GuardedTrace
 from tests.commands import slow
 
 INF, NAN = float("inf"), float("nan")
@@ -424,3 +426,16 @@ def test_operations_in_place_that_read_what_they_write_and_ranges_with_tensors_a
     for x in torch.randn(2, 4, 70):
         torch.testing.assert_close(compiled(x), step(x))
     assert len(programs) == 1
+
+
+def test_programs_share_a_build_only_if_their_operations_and_numbers_are_the_same():
+    builds, x = Builds(), torch.tensor([1.0, -2.0, 3.0])
+
+    def step(weights, generator, number, x):
+        return 1 / (x * number) + weights * torch.rand(3, generator=generator)
+
+    for seed, (number, count) in enumerate([(2.0, 1), (2.0, 1), (0.0, 2), (-0.0, 3), (2.0, 3)]):
+        own, twin = (partial(step, x + seed, torch.Generator().manual_seed(seed), number) for _ in range(2))
+        trace = GuardedTrace(own, ((x,), {}), {}, False).recording.trace
+        torch.testing.assert_close(Program(trace, builds=builds)(), [twin(x)])
+        assert len(builds) == count

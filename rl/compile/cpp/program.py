@@ -3,7 +3,7 @@
 import ctypes
 import itertools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,7 @@ from torch import Tensor
 from rl.compile.cpp import blas, cache, source
 from rl.compile.cpp.kernels import TYPES, Kernel, Product
 from rl.compile.cpp.lowering import accesses, kept_storages, lowered
-from rl.compile.recorder import Call, Trace, View, leaves, mapped, tensor_at
+from rl.compile.recorder import Call, Trace, View, is_draw, leaves, mapped, tensor_at
 
 _PRELUDE = Path(__file__).with_name("prelude.h")
 _ALIGNMENT = 64
@@ -36,37 +36,83 @@ def _run(function: Callable[[], Any]) -> None:
     function()
 
 
-class Program:
-    """Calling it runs the trace `iterations` times, and gives its outputs, which last until the next call."""
+class Build:
+    """What follows from a trace's operations and shapes alone: the library, and the layout of its memory."""
 
-    def __init__(self, trace: Trace, iterations: int = 1) -> None:
-        library, threads = blas.chosen(), torch.get_num_threads() if blas.thread_pool() else 1
-        built = lowered(trace, has_blas=any(library.addresses))
-        self._state = trace.state | {
-            built.table: torch.frombuffer(built.numbers or bytearray(1), dtype=torch.uint8)
-        }
+    def __init__(self, trace: Trace, threads: int) -> None:
+        built = lowered(trace, has_blas=any(blas.chosen().addresses))
+        self.table, self.numbers = built.table, built.numbers or bytearray(1)
+        self.uses_blas = any(isinstance(kernel, Product) for kernel in built.kernels)
+        self._places = {storage: place for place, storage in enumerate((*trace.state, built.table), 1)}
         parts = _written_out(built.kernels, kept_storages(trace), threads)
-        self._starts, size = _laid_out(parts, trace.outputs, self._state, built.sizes)
-        self._arena = torch.zeros(size, dtype=torch.uint8, device="cpu")
-        self._places = {storage: place for place, storage in enumerate(self._state, 1)}
-        memory = [tensor.untyped_storage().data_ptr() for tensor in (self._arena, *self._state.values())]
-        uses_blas = any(isinstance(kernel, Product) for kernel in built.kernels)
-        entries = (*(library.addresses if uses_blas else (0, 0, 0)), blas.thread_pool(), threads, *memory)
-        self._table = (ctypes.c_void_p * len(entries))(*entries)
-
+        self.starts, self.size = _laid_out(parts, trace.outputs, self._places, built.sizes)
         runs: list[list[Any]] = [
             list(run) for _, run in itertools.groupby(parts, lambda part: isinstance(part, Call))
         ]
-        self._library = cache.library(self._source(runs))
-        weakref.finalize(self, cache.unload, self._library).atexit = False
-        self._steps: list[Callable[[], int | None]] = []
-        self.in_torch = [str(part.operation) for part in parts if isinstance(part, Call)]
-        self._repeats, in_native_code = (iterations, 1) if self.in_torch else (1, iterations)
+        self.library = cache.library(self._source(runs))
+        weakref.finalize(self, cache.unload, self.library).atexit = False
+        places = {id(call): place for place, call in enumerate(trace.calls)}
+        self.steps: list[str | int] = []  # Each names a function of the library, or one of the trace's calls.
         for number, run in enumerate(runs):
-            if isinstance(run[0], Call):
-                self._steps += map(self._in_torch, run)
-            else:
-                self._steps.append(partial(self._library[f"run{number}"], self._table, in_native_code))
+            self.steps += [places[id(call)] for call in run] if isinstance(run[0], Call) else [f"run{number}"]
+
+    def _source(self, runs: list[list[Any]]) -> str:
+        names: dict[str, str] = {}
+        entries = []
+        for number, run in enumerate(runs):
+            if not isinstance(run[0], Call):
+                calls = ""
+                for text, views, split in run:
+                    name = names.setdefault(text, f"kernel{len(names)}")
+                    calls += source.call(name, ", ".join(map(self._pointer, views)), split)
+                body = f"return guarded([](char** m) {{\n{calls}}}, table, iterations);"
+                entries.append(f'extern "C" int run{number}(Table* table, int iterations) {{{body}}}')
+        return "\n".join(
+            [_PRELUDE.read_text(), *(f"KERNEL {name}{text}" for text, name in names.items()), *entries]
+        )
+
+    def _pointer(self, view: View) -> str:
+        start = self.starts.get(view.storage, 0) + view.offset * view.dtype.itemsize
+        return f"({TYPES[view.dtype]}*)(m[{self._places.get(view.storage, 0)}] + {start})"
+
+
+class Builds(dict[str, Build]):
+    """Those that several programs share, by `_key`."""
+
+
+def _key(trace: Trace, threads: int) -> str:
+    """All that a `Build` reads, as text, which tells 1 from 1.0 and 0.0 from -0.0."""
+    calls = [mapped(call, torch.Generator, type) if is_draw(call) else call for call in trace.calls]
+    return repr((calls, trace.outputs, trace.sizes, list(trace.state), threads, torch.get_default_dtype()))
+
+
+class Program:
+    """Calling it runs the trace `iterations` times, and gives its outputs, which last until the next call.
+
+    Programs that are given the same `builds` share one if their traces have the same operations.
+    """
+
+    def __init__(self, trace: Trace, iterations: int = 1, builds: Builds | None = None) -> None:
+        threads = torch.get_num_threads() if blas.thread_pool() else 1
+        builds, key = (Builds(), "") if builds is None else (builds, _key(trace, threads))
+        if key not in builds:
+            builds[key] = Build(trace, threads)
+        self._build = build = builds[key]
+        self._state = trace.state | {build.table: torch.frombuffer(build.numbers, dtype=torch.uint8)}
+        self._arena = torch.zeros(build.size, dtype=torch.uint8, device="cpu")
+        memory = [tensor.untyped_storage().data_ptr() for tensor in (self._arena, *self._state.values())]
+        addresses = blas.chosen().addresses if build.uses_blas else (0, 0, 0)
+        entries = (*addresses, blas.thread_pool(), threads, *memory)
+        self._table = (ctypes.c_void_p * len(entries))(*entries)
+
+        self.in_torch = [str(trace.calls[step].operation) for step in build.steps if isinstance(step, int)]
+        self._repeats, in_native_code = (iterations, 1) if self.in_torch else (1, iterations)
+        self._steps: list[Callable[[], int | None]] = [
+            self._in_torch(trace.calls[step])
+            if isinstance(step, int)
+            else partial(build.library[step], self._table, in_native_code)
+            for step in build.steps
+        ]
         self.outputs = list(map(self._tensor, trace.outputs))
 
     def __call__(self) -> list[Tensor]:
@@ -79,7 +125,7 @@ class Program:
     def _tensor(self, view: View) -> Tensor:
         if view.storage in self._state:
             return tensor_at(view, self._state[view.storage])
-        return tensor_at(view, self._arena, self._starts.get(view.storage, 0))
+        return tensor_at(view, self._arena, self._build.starts.get(view.storage, 0))
 
     def _in_torch(self, call: Call) -> Callable[[], None]:
         if fill := _DRAWS.get(str(call.operation)):  # The same numbers, drawn in their place.
@@ -105,25 +151,6 @@ class Program:
 
         return step
 
-    def _source(self, runs: list[list[Any]]) -> str:
-        names: dict[str, str] = {}
-        entries = []
-        for number, run in enumerate(runs):
-            if not isinstance(run[0], Call):
-                calls = ""
-                for text, views, split in run:
-                    name = names.setdefault(text, f"kernel{len(names)}")
-                    calls += source.call(name, ", ".join(map(self._pointer, views)), split)
-                body = f"return guarded([](char** m) {{\n{calls}}}, table, iterations);"
-                entries.append(f'extern "C" int run{number}(Table* table, int iterations) {{{body}}}')
-        return "\n".join(
-            [_PRELUDE.read_text(), *(f"KERNEL {name}{text}" for text, name in names.items()), *entries]
-        )
-
-    def _pointer(self, view: View) -> str:
-        start = self._starts.get(view.storage, 0) + view.offset * view.dtype.itemsize
-        return f"({TYPES[view.dtype]}*)(m[{self._places.get(view.storage, 0)}] + {start})"
-
 
 def _written_out(kernels: list[Kernel], live: set[int], threads: int) -> list[source.Function | Call]:
     parts: list[source.Function | Call] = []
@@ -138,7 +165,7 @@ def _views(part: source.Function | Call) -> list[View]:
 
 
 def _laid_out(
-    parts: list[source.Function | Call], outputs: list[View], state: dict[int, Tensor], sizes: list[int]
+    parts: list[source.Function | Call], outputs: list[View], state: Container[int], sizes: list[int]
 ) -> tuple[dict[int, int], int]:
     """Each temporary storage's offset, and the total bytes. Memory is reused after a storage's last use."""
     uses = [[view.storage for view in views] for views in (*map(_views, parts), outputs)]
