@@ -65,7 +65,9 @@ def checkout(commit: str) -> Iterator[Path]:
 
 
 def command(folder: str, *overrides: str) -> list[str]:
-    return [sys.executable, str(ROOT / "train.py"), "logger=none", f"hydra.run.dir={folder}", *overrides]
+    """A sweep's overrides end with -m."""
+    key = "hydra.sweep.dir" if "-m" in overrides else "hydra.run.dir"
+    return [sys.executable, str(ROOT / "train.py"), "logger=none", f"{key}={folder}", *overrides]
 
 
 def finish(arguments: Sequence[str]) -> None:

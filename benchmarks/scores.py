@@ -98,7 +98,7 @@ SUITES = [
 
 def final_scores(case: Case, folder: str, launcher: str = "batched") -> list[tuple[float, int]]:
     """Each seed's score and env steps, from a sweep in `folder`."""
-    sweep = f"hydra/launcher={launcher}", f"hydra.sweep.dir={folder}", "hydra.sweep.subdir=${seed}"
+    sweep = f"hydra/launcher={launcher}", "hydra.sweep.subdir=${seed}"
     seeds = f"seed=range({case.seeds.start},{case.seeds.stop})"
     finish(command(folder, *case.overrides.split(), "eval.every=0", seeds, *sweep, "-m"))
     runs = (results(Path(folder, str(seed))) for seed in case.seeds)

@@ -58,9 +58,8 @@ def manyfold(overrides: str, pipe: Any, root: Path = ROOT, seeds: int = 1) -> No
         os.environ["MANYFOLD_CACHE"] = os.environ["TORCHINDUCTOR_CACHE_DIR"] = f"{folder}/cache"
         sys.stdout = sys.stderr = quiet
         overrides = f"eval.episodes=1 eval.max_steps=1 eval.every=0 checkpoint.every=0 {overrides}"
+        overrides += f" hydra/launcher=batched seed=range({seeds}) -m" * (seeds > 1)
         sys.argv = command(f"{folder}/run", *overrides.split())[1:]
-        if seeds > 1:
-            sys.argv += ["hydra/launcher=batched", f"seed=range({seeds})", f"hydra.sweep.dir={folder}", "-m"]
         runpy.run_path(str(root / "train.py"), run_name="__main__")
 
 
