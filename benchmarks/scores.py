@@ -61,6 +61,17 @@ MEMORY_AND_GOALS = [
     Case("env=cartpole_no_velocity agent.memory=0 net.hidden=[64,64]"),
     Case("env=cartpole_no_velocity agent=dqn", 400),
     Case("env=cartpole_no_velocity agent=dqn agent.memory=0 net.hidden=[64,64]"),
+    *(
+        Case(f"env=pendulum_no_velocity {more}", -220)
+        for more in (
+            "memory_net=gru",
+            "memory_net=lstm",
+            "memory_net=transformer memory_net.window=4",
+            "agent=sac",
+        )
+    ),
+    Case("env=cue memory_net=transformer", worst=0.99),
+    Case("env=cue memory_net=gru"),
     Case("env=bit_flipping agent=dqn buffer=her", 0.9, metric="eval/success_rate"),
     Case("env=bit_flipping agent=dqn buffer=uniform", metric="eval/success_rate"),
     Case("env=point_maze agent=sac buffer=her", 0.9, metric="eval/success_rate"),

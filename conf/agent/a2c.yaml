@@ -14,6 +14,7 @@ normalize_observations: true
 normalize_rewards: true           # By the deviation of their discounted running sum.
 action_masks: true                # Obey observation["action_mask"], if the env has one.
 memory: 0                         # The size of a memory_net after the actor's and the critic's network. 0: none.
+memory_head: []                   # With memory: the widths of ReLU layers between it and the outputs.
 sequence_length: 16               # With memory: the steps that a gradient flows back through.
 actor_keys: null                  # The entries of a Dict observation that the actor sees, as in [a,b],
 critic_keys: null                 # and those that the critic sees. null: the simulator's choice, or all.

@@ -12,6 +12,7 @@ normalize_observations: true
 center_images: false            # Subtract the running mean image. It helps where the background is still.
 action_masks: true              # Obey observation["action_mask"], if the env has one.
 memory: 0                       # The size of the student's memory. 0: none.
+memory_head: []                 # With memory: the widths of ReLU layers between it and the outputs.
 sequence_length: 16             # With memory: the steps that a gradient flows back through.
 agent_id: true                  # In a team, which shares one student: add each agent's number to its observation.
 actor_keys: null                # The entries of a Dict observation that the student sees, as in [a,b].

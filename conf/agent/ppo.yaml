@@ -27,6 +27,7 @@ action_masks: true                # Obey observation["action_mask"], if the env 
 normalize_values: false           # The critic learns standardised returns.
 center_images: false              # Subtract the running mean image. It helps where the background is still.
 memory: 0                         # The size of a memory_net after the actor's and the critic's network. 0: none.
+memory_head: []                   # With memory: the widths of ReLU layers between it and the outputs.
 sequence_length: 16               # With memory: the steps that a gradient flows back through.
 actor_keys: null                  # The entries of a Dict observation that the actor sees, as in [a,b],
 critic_keys: null                 # and those that the critic sees. null: the simulator's choice, or all.

@@ -18,7 +18,7 @@ from rl.core.roles import Keys, with_agents_roles
 from rl.core.rows import Tensors, detached
 from rl.core.spec import EnvSpec
 from rl.nets.memory import MemoryNet, chosen
-from rl.nets.mlp import Net
+from rl.nets.mlp import Net, Widths
 from rl.ops import losses
 
 
@@ -54,6 +54,7 @@ class A2C(Agent):
         memory: Whole = 0,
         sequence_length: Count = 16,
         memory_net: MemoryNet | None = None,
+        memory_head: Widths = (),
     ) -> None:
         super().__init__()
         spec = with_agents_roles(spec, actor_keys, critic_keys)
@@ -66,7 +67,7 @@ class A2C(Agent):
                 f"sequence_length is {sequence_length}. It must divide agent.rollout_steps ({rollout_steps})."
             )
 
-        recurrence = chosen(memory=memory, memory_net=memory_net)
+        recurrence = chosen(memory=memory, memory_net=memory_net, memory_head=memory_head)
         options = normalize_observations, log_std_init, action_masks
         self.policy = self.policy_class("a2c", spec, net, *options, **recurrence)
         self.critic = Critic(spec, critic_net or net, self.policy.encoder, **recurrence)

@@ -8,7 +8,7 @@ from rl.core.errors import ConfigError
 from rl.core.rows import Tensors, final_observations
 from rl.core.spec import EnvSpec
 from rl.nets.memory import MemoryNet
-from rl.nets.mlp import Net
+from rl.nets.mlp import Net, Widths
 from rl.nets.normalizers import Moments
 from rl.nets.preprocessor import Preprocessor, beside_state, critics_encoder, forward_in_chunks, joined
 from rl.nets.recurrent import MemoryHead
@@ -47,6 +47,7 @@ class Critic(nn.Module):
         memory: int = 0,
         normalize: bool = False,
         memory_net: MemoryNet | None = None,
+        memory_head: Widths = (),
     ) -> None:
         super().__init__()
         if state is not None and spec.team is None:
@@ -57,7 +58,7 @@ class Critic(nn.Module):
         inputs, options = encoder.size + (state.size if state else 0), beside_state(encoder, state)
         self.state = state
         self.net = net(inputs, memory or 1, output_gain=1.0, **options)
-        self.memory = MemoryHead(memory, 1, 1.0, memory_net) if memory else None
+        self.memory = MemoryHead(memory, 1, 1.0, memory_net, memory_head) if memory else None
         if self.memory is not None:  # Acting needs no values, so this memory stays with the learner.
             self.register_buffer("carry", self.memory.empty((spec.num_envs, spec.num_agents)))
         self.moments = Moments(()) if normalize else None

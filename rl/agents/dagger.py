@@ -24,7 +24,7 @@ from rl.core.rows import Tensors, extra_fields, fresh_starts, valid_or_timed_out
 from rl.core.spec import EnvSpec
 from rl.nets.actions import NEVER, GaussianHead
 from rl.nets.memory import MemoryNet, chosen
-from rl.nets.mlp import Net
+from rl.nets.mlp import Net, Widths
 from rl.ops.losses import mask_weights
 
 
@@ -57,6 +57,7 @@ class DAgger(EpochAgent):
         agent_id: Flag = True,
         actor_keys: Keys = None,
         memory_net: MemoryNet | None = None,
+        memory_head: Widths = (),
     ) -> None:
         super().__init__()
         self.teacher = Teacher(spec, teacher, teacher_policy)
@@ -67,7 +68,8 @@ class DAgger(EpochAgent):
 
         options = normalize_observations, log_std_init, action_masks, memory, agent_id, center_images
         spec = with_agents_roles(spec, actor_keys, None)
-        self.policy = self.policy_class("dagger", spec, net, *options, **chosen(memory_net=memory_net))
+        recurrence = chosen(memory_net=memory_net, memory_head=memory_head)
+        self.policy = self.policy_class("dagger", spec, net, *options, **recurrence)
         # Fitted to a deterministic teacher, the deviation would vanish, and with it all exploration.
         self.policy.head.requires_grad_(False)
         self.optimizer = Optimizer.of(self, ("policy",), learning_rate, learning_rate_schedule, max_grad_norm)
@@ -112,7 +114,9 @@ class DAgger(EpochAgent):
         return optimizer_keys(self.optimizer) | plain_keys("epochs")
 
     def idle_keys(self) -> dict[str, str]:
-        idle = {} if self._length else {"sequence_length": "with agent.memory=0"}
+        idle = (
+            {} if self._length else dict.fromkeys(("sequence_length", "memory_head"), "with agent.memory=0")
+        )
         if not any(isinstance(module, GaussianHead) for module in self.policy.modules()):
             idle["log_std_init"] = "without Box actions"
         return idle

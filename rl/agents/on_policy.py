@@ -18,7 +18,7 @@ from rl.core.spec import EnvSpec
 from rl.nets.actions import NEVER, GaussianHead, action_mask, stochastic_head
 from rl.nets.layers import batch_norms
 from rl.nets.memory import MemoryNet
-from rl.nets.mlp import Net
+from rl.nets.mlp import Net, Widths
 from rl.nets.modes import evaluation_mode
 from rl.nets.normalizers import RewardNormalizer
 from rl.nets.preprocessor import Preprocessor, forward_in_chunks
@@ -46,13 +46,14 @@ class StochasticPolicy(Policy):
         agent_id: Flag = False,
         center_images: Flag = False,
         memory_net: MemoryNet | None = None,
+        memory_head: Widths = (),
     ) -> None:
         super().__init__()
         self.encoder = Preprocessor(spec, normalize_observations, agent_id, center_images=center_images)
         self.head = stochastic_head(agent, spec.action_space, log_std_init)
         self.mask = action_mask(spec, action_masks)
         self.actor = net(self.encoder.size, memory or self.head.size, output_gain=1.0 if memory else 0.01)
-        self.memory = MemoryHead(memory, self.head.size, 0.01, memory_net) if memory else None
+        self.memory = MemoryHead(memory, self.head.size, 0.01, memory_net, memory_head) if memory else None
 
     def noise(self, shape: tuple[int, ...], generator: Generator) -> Tensor:
         return self.head.noise(shape, generator)
@@ -235,7 +236,7 @@ def shared_keys(agent: Any) -> dict[str, Key]:
 def shared_idle_keys(agent: Any) -> dict[str, str]:
     idle = {"gae_lambda": "with agent.rollout_steps=1"} if agent.needs.rollout_steps == 1 else {}
     if agent.critic.memory is None:
-        idle["sequence_length"] = "with agent.memory=0"
+        idle |= dict.fromkeys(("sequence_length", "memory_head"), "with agent.memory=0")
     if not any(isinstance(module, GaussianHead) for module in agent.policy.modules()):
         idle["log_std_init"] = "without Box actions"
     return idle

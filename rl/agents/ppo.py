@@ -37,7 +37,7 @@ from rl.core.roles import Keys, with_agents_roles
 from rl.core.rows import Tensors
 from rl.core.spec import EnvSpec
 from rl.nets.memory import MemoryNet, chosen
-from rl.nets.mlp import Net
+from rl.nets.mlp import Net, Widths
 from rl.nets.preprocessor import Preprocessor
 from rl.ops import losses
 from rl.ops.schedules import ADAPTIVE, WITH_ADAPTIVE, AdaptiveRate, Schedule
@@ -88,6 +88,7 @@ class PPO(EpochAgent):
         advantage_statistics: Annotated[str, checks.choice("minibatch", "rollout")] = "minibatch",
         separate_grad_norms: Flag = False,
         memory_net: MemoryNet | None = None,
+        memory_head: Widths = (),
         critic_warmup: Whole | None = None,
     ) -> None:
         super().__init__()
@@ -106,12 +107,13 @@ class PPO(EpochAgent):
         length = checked_length(sequence_length, rollout_steps, minibatch_size) if memory else None
 
         options = normalize_observations, log_std_init, action_masks, memory, agent_id, center_images
-        self.policy = self.policy_class("ppo", spec, net, *options, **chosen(memory_net=memory_net))
+        recurrence = chosen(memory_net=memory_net, memory_head=memory_head)
+        self.policy = self.policy_class("ppo", spec, net, *options, **recurrence)
         state = None
         if central_critic:
             state = Preprocessor(spec, normalize_observations, state=True, center_images=center_images)
         self.critic = Critic(
-            spec, critic_net or net, self.policy.encoder, state, memory, normalize_values, memory_net
+            spec, critic_net or net, self.policy.encoder, state, memory, normalize_values, **recurrence
         )
         self.advantages = Advantages(spec, gamma, gae_lambda, normalize_rewards, length)
         checks.one_of("learning_rate_schedule", learning_rate_schedule, WITH_ADAPTIVE)

@@ -51,11 +51,13 @@ class RecurrentActorCritic(ActorCritic):
     def remembered(self, windows: Windows) -> Windows:
         """The windows after their burn-in, with the outputs of each memory and of its target as fields."""
         fields, burn_in = windows.observations, self.needs.burn_in
-        taken = self.policy.coded(windows.actions[:-1])
-        taken = torch.cat([fields["carry.action"][:1], taken])
+        # The action before each row. A policy's subclass may have changed it after it went into the carry.
+        carried = fields["carry.action"]
+        taken = self.policy.coded(windows.actions[:-1]).where(windows.stored[:-1].unsqueeze(-1), carried[1:])
+        taken = torch.cat([carried[:1], taken])
 
         def of_actor(actor: nn.Module) -> Tensors:
-            inputs = self.policy.encoder, fields["carry.action"], burn_in, fields.get("carry.actor")
+            inputs = self.policy.encoder, carried, burn_in, fields.get("carry.actor")
             return history_of(actor).replayed(windows, *inputs)
 
         def of_critics(critics: nn.Module) -> Tensors:  # They never acted, so no carry of theirs is stored.

@@ -29,7 +29,7 @@ class Allocations(TorchFunctionMode):
             for group in ("net", "critic_net", "memory_net")
             for key, v in config.get(group, {}).items()
         }
-        sizes |= {f"agent.{key}": config["agent"].get(key) for key in ("memory", "critics")}
+        sizes |= {f"agent.{key}": config["agent"].get(key) for key in ("memory", "memory_head", "critics")}
         named = (
             f"{key}={v}".replace(" ", "") for key, v in sizes.items() if v and type(v) in (int, float, list)
         )

@@ -30,7 +30,7 @@ NAMED_SECTIONS = ("callbacks", "wrappers", "train_wrappers")  # Each holds named
 PRESET_GROUPS = ("tuned", "tuned_vec")
 SAVED_RUN = ("resume", "repeat", "fork")  # These keys name a run, whose saved config then applies.
 _ROLES = {"actor_keys", "critic_keys"}
-_MEMORY_KEYS = ("memory", "sequence_length", "burn_in")
+_MEMORY_KEYS = ("memory", "memory_head", "sequence_length", "burn_in")
 _NO_MEMORY = (
     "This agent takes no agent.memory, which is for ppo, a2c, sac, td3, tqc, droq, dqn and most of their "
     "variants. Give it recent observations with env.frame_stack. A subclass must pass the key up."

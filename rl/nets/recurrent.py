@@ -14,19 +14,24 @@ from rl.core.agent import Needs
 from rl.core.errors import ConfigError
 from rl.core.rows import FINAL, Tensors, Windows
 from rl.nets.memory import Memory, MemoryNet, build_memory, step, unroll
-from rl.nets.mlp import MLP, Net
+from rl.nets.mlp import MLP, Net, Widths
 from rl.nets.teams import PerAgent, PerAgentMemory
 
 
 class MemoryHead(nn.Module):
-    """A memory of `size`, and a linear layer after it."""
+    """A memory of `size`, and an MLP after it: ReLU layers of the `hidden` widths, and a linear one."""
 
     def __init__(
-        self, size: int, outputs: int, output_gain: float, memory_net: MemoryNet | None = None
+        self,
+        size: int,
+        outputs: int,
+        output_gain: float,
+        memory_net: MemoryNet | None = None,
+        hidden: Widths = (),
     ) -> None:
         super().__init__()
         self.cell = build_memory(memory_net, size)
-        self.head = MLP(size, outputs, output_gain=output_gain, hidden=[])
+        self.head = MLP(size, outputs, output_gain=output_gain, hidden=hidden, activation="relu")
 
     def empty(self, shape: tuple[int, ...]) -> Tensor:
         carry: Tensor = self.head.biases[0].new_zeros(*shape, self.cell.carry_size)

@@ -51,6 +51,7 @@ _ADDED_ARGUMENTS: Stored = {
     "agent.memory": 0,
     "agent.sequence_length": 16,
     "agent.burn_in": 4,
+    "agent.memory_head": [],
     "agent.actor_keys": None,
     "agent.critic_keys": None,
     **{f"agent.{name}": None for name in ("desired_kl", "num_minibatches", "value_clip_range")},

@@ -139,6 +139,17 @@ def same_step_trial(make, actions, **keys):
     return trial
 
 
+@pytest.mark.parametrize("name", ["ppo", "a2c"])
+def test_a_memory_head_has_relu_layers_in_the_actor_and_the_critic(name):
+    agent = Trial(AGENTS[name], Clock, memory=6, sequence_length=4, memory_head=[5]).agent
+    inputs, carry = torch.randn(3, 6), torch.randn(3, 6)
+    for memory in (agent.policy.memory, agent.critic.memory):
+        first, last = memory.head.weights
+        assert first.shape == (6, 5)
+        outputs, after = memory.step(inputs, carry)
+        torch.testing.assert_close(outputs, (after @ first).relu() @ last)
+
+
 @pytest.mark.parametrize("net", ["lstm", "transformer"])
 def test_ppo_bootstraps_a_time_out_from_the_memory_of_its_own_episode(net):
     keys = {"memory": 6, "sequence_length": 8, "memory_net": NETS[net], "gamma": 0.5, "gae_lambda": 0.0}
@@ -205,6 +216,20 @@ def test_td3s_losses_get_the_memories_of_whole_histories(net, same_step):
         (agent.encoder_for_critics(later), torch.cat([times, target_critic], -1)[3:]),
     ):
         torch.testing.assert_close(found, wanted)
+
+
+def test_the_critics_memory_starts_at_the_oldest_row_with_the_action_before_it():
+    trial = Trial(AGENTS["td3"], partial(Clock, 50), **IDLE)
+    trial.buffer = type(trial.buffer)(trial.spec, trial.agent.needs, CPU, 0, 4 * 10)
+    rounds = [trial.collector.collect().rows for _ in range(2)]
+    for rows in rounds:
+        trial.learn(rows)
+    oldest, critics = int(trial.buffer.ring.rows_held[0]), trial.agent.critics
+    assert oldest == 6
+    inputs = torch.cat([torch.tensor([[6.0]]), rounds[0]["actions"][5, 0]], -1)
+    windows = trial.agent.remembered(trial.buffer.ring.gather(torch.tensor([4 * oldest]), torch.ones(1, 1)))
+    wanted = stepwise(critics.cell, critics.embed(inputs[None]))
+    torch.testing.assert_close(windows.observations["memory.critic"][0], wanted)
 
 
 @pytest.mark.parametrize("name", ["sac", "discrete_sac"])

@@ -8,7 +8,8 @@ from rl.agents.sac import SAC
 from rl.agents.td3 import TD3
 from rl.core.errors import ConfigError
 from rl.envs.cue import Cue
-from tests.commands import MEMORY, QUICK, ROOT, SMALL, merged, refusal, resume, run_here, slow, train
+from tests.commands import MEMORY, QUICK, ROOT, SMALL, merged, refusal, resume, run_here, slow, sweep, train
+from tests.study.test_batched import BATCHED, SHORT, batches, is_as_alone
 from tests.training.test_repeatability import assert_resumes_exactly
 
 EXAMPLES = f"--config-dir={ROOT / 'examples'}"
@@ -29,7 +30,7 @@ def remembering(agent, net):
     ("agent", "net", "more"),
     [
         ("ppo", "transformer", ("compile=true",)),
-        ("ppo", "lstm", ("vec=gpu", "device=cpu")),
+        ("ppo", "lstm", ("vec=gpu", "device=cpu", "agent.memory_head=[5]")),
         ("a2c", "own", ()),
         ("ippo", "transformer", ("agent.share_parameters=false",)),
         ("sac", "gru", ("compile=true",)),
@@ -64,6 +65,15 @@ def test_the_onnx_model_plays_an_episode_as_the_policy_does(agent, net):
     assert all(field.any() for field in carry.values())
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("agent", "net"), [("ppo", "transformer"), ("sac", "own")])
+def test_a_member_of_a_batch_has_the_bits_of_a_lone_run(agent, net):
+    overrides = *remembering(agent, net), *SHORT
+    sweep("sweep", *overrides, BATCHED, "compile=auto", "seed=0,1")
+    assert batches() == [["0", "1"]]
+    is_as_alone("sweep/1", *overrides, "compile=true", "seed=1")
+
+
 @pytest.mark.parametrize("agent", ["sac", slow("ppo")])
 def test_a_saved_policy_has_the_chosen_memory(agent):
     train("run", *remembering(agent, "own"), "total_steps=80", "eval.max_steps=2")
@@ -82,6 +92,8 @@ def test_a_saved_policy_has_the_chosen_memory(agent):
         slow((*remembering("ppo", "lstm"), "memory_net=ltsm"), "lstm"),
         slow((*remembering("sac", "transformer"), "agent.burn_in=9"), "all 6 steps of its span"),
         slow((*remembering("a2c", "gru"), "agent.sequence_length=3"), "must divide agent.rollout_steps"),
+        slow((*SMALL["ppo"], "agent.memory_head=[8]"), "with agent.memory=0"),
+        slow((*remembering("ppo", "gru"), "agent.memory_head=8"), "memory_head must be a list of widths"),
         slow((*SMALL["sac"], "agent.burn_in=9"), "with agent.memory=0"),
         slow((*SMALL["sac"], *MEMORY, "buffer=lap"), "no memory"),
         slow((*SMALL["td7"], "agent.memory=4"), "takes no agent.memory"),

@@ -1,22 +1,24 @@
 # @package _global_
 # For each shipped memory_net. The initial state decides most of a return, so evaluation takes 100 episodes.
 preset: pendulum_no_velocity/ppo
-total_steps: 99_000
+total_steps: 98_000
 net:
-  hidden: [32]
-  activation: relu
+  hidden: []
 vec:
   num_envs: 8
 agent:
   memory: 32
-  sequence_length: 8
-  rollout_steps: 128
-  minibatch_size: 256
+  memory_head: [64, 64]
+  sequence_length: 20
+  rollout_steps: 200  # An episode's length, so that each round has a swing-up from every sub-env.
+  minibatch_size: 200
   epochs: 10
-  learning_rate: 4e-3
+  learning_rate: 3e-3
   learning_rate_schedule: linear
-  entropy_coef: 0.01
-  gamma: 0.95
+  log_std_init: -0.3
+  # With less entropy or a shorter horizon, some seeds lean to one side at the bottom, and never swing up.
+  entropy_coef: 0.015
+  gamma: 0.97
   gae_lambda: 0.9
 eval:
   episodes: 100
