@@ -131,6 +131,17 @@ def _fault(memory: Memory, size: int) -> str | None:
         gave = list(map(_described, result)) if isinstance(result, (tuple, list)) else _described(result)
         return f"{shapes}, but gave {gave}. {fix}"
 
+    # A layer that starts at zero, as a residual branch's last may, would hide all that lies before it.
+    zeros = [parameter for parameter in memory.parameters() if not parameter.any()]
+    for parameter in zeros:
+        parameter.copy_(0.3 * torch.arange(1.0, parameter.numel() + 1).sin().view_as(parameter))
+    fault = _fault_in_time(memory, inputs, empty)
+    for parameter in zeros:
+        parameter.zero_()
+    return fault
+
+
+def _fault_in_time(memory: Memory, inputs: Tensor, empty: Tensor) -> str | None:
     def stepwise(inputs: Tensor, starts: Tensor) -> tuple[Tensor, Tensor]:
         with global_streams_kept():
             return Memory.unroll(memory, inputs.clone(), empty, starts)
@@ -138,7 +149,11 @@ def _fault(memory: Memory, size: int) -> str | None:
     def differ(one: Tensor, other: Tensor) -> bool:
         return one.shape != other.shape or not torch.allclose(one, other, 1e-3, 1e-4, equal_nan=True)
 
-    starts = torch.zeros(length, 3, dtype=torch.bool)
+    def outputs_after(carries: Tensor) -> Tensor:  # Two carries may differ in numbers that are never read.
+        with global_streams_kept():
+            return step(memory, inputs.clone(), carries.clone())[0]
+
+    starts = torch.zeros(len(inputs), 3, dtype=torch.bool)
     starts[-2, 2] = True
     outputs, carries = stepwise(inputs, starts)
     if differ(outputs[:, 0], stepwise(torch.cat([inputs[:, :1], -inputs[:, 1:]], 1), starts)[0][:, 0]):
@@ -154,10 +169,15 @@ def _fault(memory: Memory, size: int) -> str | None:
         with global_streams_kept():  # In two parts, so that the second starts from a carry of the first's.
             first, kept = memory.unroll(inputs[:1].clone(), empty, starts[:1])
             rest, later = memory.unroll(inputs[1:].clone(), kept[-1], starts[1:])
-        if later.shape != carries[1:].shape or differ(outputs, torch.cat([first, rest])):
+        if (
+            later.shape != carries[1:].shape
+            or differ(outputs, torch.cat([first, rest]))
+            or differ(outputs_after(carries[1:]), outputs_after(later))
+        ):
             return (
                 "has an unroll that differs from its forward, taken step by step. It must empty the carry "
-                "where `starts` is set, and return the outputs and time + 1 carries."
+                "where `starts` is set, and return the outputs and time + 1 carries: the given one, and "
+                "the one after each step."
             )
     return None
 

@@ -345,6 +345,22 @@ def never_emptied(self, inputs, carry, starts):
     return Memory.unroll(self, inputs, carry, starts & False)
 
 
+def only_the_last_carry(self, inputs, carry, starts):
+    outputs, carries = Memory.unroll(self, inputs, carry, starts)
+    return outputs, carries[-1:].expand_as(carries)
+
+
+class Gated(Memory):
+    """Starts as the identity."""
+
+    def __init__(self, size, span=None):
+        super().__init__(size, span=span)
+        self.gate = nn.Parameter(torch.zeros(size))
+
+    def forward(self, inputs, carry):
+        return inputs + self.gate * carry, inputs + carry
+
+
 @pytest.mark.parametrize(
     ("make", "message"),
     [
@@ -358,6 +374,8 @@ def never_emptied(self, inputs, carry, starts):
         (faulty(counting), "all its state in the carry"),
         (faulty(summing, span=2), "span=2"),
         (faulty(summing, never_emptied), "differs from its forward"),
+        (faulty(summing, only_the_last_carry), "the one after each step"),
+        (partial(Gated, span=2), "span=2"),
     ],
 )
 def test_a_memory_that_breaks_the_interface_is_refused(make, message):
@@ -370,6 +388,7 @@ def test_sound_memories_pass_and_keep_their_mode_and_the_random_stream():
         pass
 
     assert build_memory(partial(Deeper, window=2, layers=2), 4).training
+    assert not build_memory(Gated, 4).gate.any()
     before = torch.get_rng_state()
     build_memory(faulty(lambda self, inputs, carry: (inputs + torch.randn_like(carry), carry)), 4)
     assert torch.equal(before, torch.get_rng_state())
