@@ -84,11 +84,12 @@ def copies_of_key(config: Config, spec: EnvSpec, name: str, values: Sequence[flo
 def link_advantages(agent: Agent, config: Config, spec: EnvSpec) -> None:
     """Makes `gamma` and `gae_lambda` reach each further `Advantages` that a subclass builds with them."""
     learners = {path: module for path, module in agent.named_modules() if isinstance(module, Agent)}
+    usual = [getattr(learner, "advantages", None) for learner in learners.values()]
     further = [
         (learner, part, f"{prefix}.{name}".lstrip("."))
         for prefix, learner in learners.items()
-        for name, part in learner.named_children()
-        if isinstance(part, Advantages) and name != "advantages"
+        for name, part in learner.named_modules()
+        if isinstance(part, Advantages) and not any(part is own for own in usual)
     ]
     for name in ("gamma", "gae_lambda") if further else ():
         with contextlib.suppress(ConfigError):  # The subclass may not take the key.

@@ -36,6 +36,13 @@ class Leaf(NamedTuple):
             return self.value.numel() == 1 and not self.value.requires_grad
         return not isinstance(self.owner, _IMMUTABLE) and not isinstance(self.value, np.ndarray)
 
+    @property
+    def now(self) -> Any:
+        """What the owner holds by now. `value` is what it held when the leaf was found."""
+        if isinstance(self.owner, types.CellType):
+            return self.owner.cell_contents
+        return (vars(self.owner) if self.is_attribute else self.owner)[self.key]
+
     def set(self, number: float) -> None:
         if isinstance(self.value, torch.Tensor):
             self.value.fill_(number)

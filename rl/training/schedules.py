@@ -42,6 +42,7 @@ class Schedules:
         self._present: dict[str, float] = {}
         self._paths: dict[str, list[str]] = {}  # Where a subclass keeps a key without declaring it.
         self._copies: dict[str, list[Leaf]] = {}
+        self._watched: list[tuple[str, str, Leaf]] = []  # The copies in the user's modules, by key and path.
         target = located(config["agent"]["_target_"], "agent")
         kind = unwrapped(target)
         usual, own = constructor_keys(kind)
@@ -96,6 +97,18 @@ class Schedules:
         if self._paths and not self._present:  # Loading a checkpoint replaces a torch optimiser's dicts.
             held = leaves(self._agent)
             self._copies = {name: [held[path] for path in paths] for name, paths in self._paths.items()}
+            self._watched = [
+                (name, path, held[path])
+                for name, paths in self._paths.items()
+                for path in paths
+                if _is_users(self._agent, path)
+            ]
+        for name, path, copy in self._watched if self._present else ():
+            if copy.now != self._present[name]:
+                raise ConfigError(
+                    f"schedules.{name} sets the agent's {path}, which starts as agent.{name}, and other code "
+                    f"has changed it too. Start it from a constant, and read self.{name} where it is used."
+                )
         for name, given in self._values.items():
             if (value := self._typed(name, through(given, done))) != self._present.get(name):
                 if name not in self._present and self._agent.can_change(shape := f"{name}_schedule"):
@@ -109,6 +122,12 @@ class Schedules:
     def row(self) -> dict[str, float]:
         """The values of the latest round."""
         return {f"schedule/{name}": value for name, value in self._present.items()}
+
+
+def _is_users(agent: Agent, path: str) -> bool:
+    """Whether the innermost module on the path is of a user's class."""
+    around = [module for name, module in agent.named_modules() if not name or path.startswith(f"{name}.")]
+    return not is_shipped(type(around[-1]).__module__)
 
 
 def _refuse_fixed(name: str, keys: Mapping[str, Any], can_change: bool) -> None:
@@ -141,7 +160,10 @@ def _check_replaced(name: str, first: float, keys: Mapping[str, Any], typed: set
 def _is_whole(
     kind: Any, name: str, usual: Mapping[str, Any], keys: Mapping[str, Any], values: Sequence[float]
 ) -> bool:
-    """By the key's annotation. Without one, whether its default and its values are all integers."""
+    """By the key's annotation. Without one, whether its default and its values are all integers.
+
+    Values that stay within -1 to 1 are a weight's, as in `weight=1` with the schedule [1,0].
+    """
     for base in getattr(kind, "__mro__", [kind]):
         function = vars(base).get("__init__") if isinstance(base, type) else base
         parameter = inspect.signature(function).parameters.get(name) if inspect.isfunction(function) else None
@@ -151,4 +173,4 @@ def _is_whole(
                 return "float" not in words
     default = usual.get(name, inspect.Parameter.empty)
     default = keys.get(name) if default in (None, inspect.Parameter.empty) else default
-    return all(type(value) is int for value in (default, *values))
+    return all(type(value) is int for value in (default, *values)) and max(map(abs, values)) > 1

@@ -258,14 +258,15 @@ class TwoCosts(PPO):
     def __init__(self, spec, net, cost_gamma=0.9, **keys):
         super().__init__(spec, net, **keys)
         self.shared, self.own = (Advantages(spec, gamma, 0.9, True) for gamma in (keys["gamma"], cost_gamma))
+        self.listed = nn.ModuleList([Advantages(spec, keys["gamma"], 0.9, True)])
 
 
 @pytest.mark.slow
 def test_an_assigned_gamma_reaches_the_advantages_that_were_built_with_it():
     class Looks(rl.Callback):
         def on_end(self, run):
-            parts = run.agent.shared, run.agent.shared.normalizer, run.agent.own
-            assert [part._gamma for part in parts] == [0.5, 0.5, 0.9]
+            parts = run.agent.shared, run.agent.shared.normalizer, run.agent.listed[0], run.agent.own
+            assert [part._gamma for part in parts] == [0.5, 0.5, 0.5, 0.9]
 
     fit(*SETUPS["ppo"], "agent.gamma=0.9", agent=TwoCosts, callbacks=[Sets(at=1, gamma=0.5), Looks()])
 
@@ -291,6 +292,35 @@ def test_a_schedule_still_reaches_a_plain_optimiser_after_a_resume():
     cut_back(run.folder)
     logged = rows(rl.fit(f"resume={run.folder}").folder, "learn/rate")
     assert [row["learn/rate"] for row in logged] == pytest.approx([row["schedule/rate"] for row in logged])
+
+
+class Periodic(PPO):
+    def __init__(self, spec, net, every=50, weight=1, rate=0.1, **keys):
+        super().__init__(spec, net, **keys)
+        self.every = self.due = every
+        self.weight, self.other = weight, nn.Parameter(torch.ones(()))
+        self.other_optimizer = Optimizer([self.other], rate, "linear")
+
+    def learn(self, buffer, progress):
+        self.due += self.every
+        self.other_optimizer.learning_rate.set(progress.before)
+        self.other_optimizer.minimize(self.other.square())
+        return super().learn(buffer, progress)
+
+
+@pytest.mark.slow
+def test_a_schedule_does_not_overwrite_state_that_only_starts_as_its_key():
+    with pytest.raises(ConfigError, match=r"schedules\.every sets the agent's due"):
+        fit(*SETUPS["ppo"], "total_steps=400", *schedules(every=[50, 60]), agent=Periodic)
+
+
+@pytest.mark.slow
+def test_a_weight_that_is_written_as_an_integer_falls_smoothly():
+    values = schedules(weight=[1, 0], rate=[0.1, 0.2])
+    run = fit(*SETUPS["ppo"], "total_steps=400", "log.every=1", *values, agent=Periodic)
+    logged = rows(run.folder, "schedule/weight")
+    wanted = [1, *(1 - row["env_steps"] / 400 for row in logged[:-1])]
+    assert [row["schedule/weight"] for row in logged] == pytest.approx(wanted) and len(logged) > 2
 
 
 class Windowed(PPO):
