@@ -24,6 +24,21 @@ def read_summary(run_dir: Path) -> dict[str, Any]:
     return summary
 
 
+def with_paths_moved(state: Any, old: Path, new: Path) -> Any:
+    """The state with its paths in the folder `old` moved to `new`. A callback may write to such a path."""
+    if isinstance(state, str) and os.path.isabs(state) and state.isprintable():
+        for folder in map(
+            str, (Path(state), *Path(state).parents)
+        ):  # One may be a link, or inside the other.
+            if state.startswith(folder) and (real := Path(os.path.realpath(folder))) in (old, new):
+                return state if real == new else f"{new}{state.removeprefix(folder)}"
+    if type(state) is dict:
+        return {key: with_paths_moved(value, old, new) for key, value in state.items()}
+    if type(state) in (list, tuple):
+        return type(state)(with_paths_moved(each, old, new) for each in state)
+    return state
+
+
 def read_rows(run_dir: Path, size: int | None = None) -> list[dict[str, float]]:
     """The rows of `metrics.jsonl`, or of its first `size` bytes. A half-written last line is left out."""
     path, rows = run_dir / "metrics.jsonl", []

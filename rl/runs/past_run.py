@@ -108,7 +108,7 @@ class PastRun:
         )
         config: Any = OmegaConf.merge(general, self._config)
         for key, template in self.templates().items():
-            if anew or (forking and "${hydra:" in str(template)):  # A fork must not write to this folder.
+            if anew or (forking and key in hydra_keys(self.record)):  # A fork must not write to this folder.
                 OmegaConf.update(config, key, template, merge=False)
         for override in overrides:
             key, text = key_of(override), override.partition("=")[2]
@@ -168,3 +168,8 @@ def templates(config: Any) -> dict[str, str]:
     other.seed += 1
     one, two = essentials(resolved(config)), essentials(resolved(other))
     return {k: text for k, text in written.items() if one.get(k) != two.get(k) or _BY_START.search(str(text))}
+
+
+def hydra_keys(record: dict[str, Any]) -> list[str]:
+    """The keys whose values came from `${hydra:...}`, such as paths in the run's folder."""
+    return [key for key, template in record["templates"].items() if "${hydra:" in str(template)]

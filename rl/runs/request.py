@@ -18,6 +18,7 @@ from rl.runs.code_changes import changed_modules, code_hashes
 from rl.runs.folder import RunFolder
 from rl.runs.lineage import lineage
 from rl.runs.migrations import differing_keys
+from rl.runs.past_run import hydra_keys
 from rl.system import ranks
 
 log = logging.getLogger(__name__)
@@ -45,7 +46,7 @@ class Request:
         nodes["seed"] = self.settings.first_seed  # A network may draw constants when it is built.
         nodes["dataset"] = self.record.get("dataset")  # What the run has read: a resume needs the same.
         nodes["wrappers"] = [node["_target_"] for node in self.config["wrappers"].values()]
-        nodes |= {group: self.config[group] for group in ("critic_net", "memory_net")}
+        nodes |= {group: self.config[group] for group in ("critic_net", "memory_net", "schedules")}
         return nodes | {"import_paths": self.record["import_paths"]}
 
     def introduce(self, logger: Logger) -> None:
@@ -104,4 +105,5 @@ class Request:
             if name != "torch" and (was := before.get("packages", {}).get(name, version)) != version:
                 found.append(f"{name} was {was} and is now {version}")
         edited = differing_keys(before.get("config", now["config"]), now["config"])
-        return found + [f"{key} has been edited in config.yaml" for key in edited]
+        moved = hydra_keys(self.record) if "copied_from" in self.record else []
+        return found + [f"{key} has been edited in config.yaml" for key in edited if key not in moved]

@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import os
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -86,8 +85,6 @@ class Fork:
                 **{key: value for key, value in run["origin"]["config"].items() if key not in own},
                 **{key: values[key] for key in own if key in values},
             }
-        for part in ("attributes", "callbacks"):
-            run[part] = _moved(run[part], str(self._parent.path), str(self._request.files.path))
         for name in self.new_callbacks:
             run["callbacks"].pop(name, None)
         if self._changes(["callbacks"]):
@@ -169,12 +166,3 @@ class Fork:
         if self._changes(["seed"]):
             seed_global_streams(derived_seed(self._new_seed, Role.LEARNER, ranks.rank()))
         log.info("Forking %s at env step %d.", self._parent.path, self._steps)
-
-
-def _moved(state: Any, old: str, new: str) -> Any:
-    """The state with its paths in the folder `old` moved to `new`. A callback may write to such a path."""
-    if isinstance(state, str) and f"{state}{os.sep}".startswith(f"{old}{os.sep}"):
-        return new + state.removeprefix(old)
-    if type(state) is dict:
-        return {key: _moved(value, old, new) for key, value in state.items()}
-    return type(state)(_moved(each, old, new) for each in state) if type(state) in (list, tuple) else state

@@ -18,13 +18,14 @@ from omegaconf import DictConfig, OmegaConf
 from rl.config.errors import plain_errors
 from rl.config.given import Given, fingerprinted, with_objects
 from rl.config.limits import refuse_large_sizes
-from rl.config.nodes import refuse_unknown_keys
+from rl.config.nodes import Config, refuse_unknown_keys
 from rl.config.overrides import refuse_other_modes_keys
 from rl.core import checks
 from rl.core.errors import TrainingError
 from rl.core.settings import Settings
-from rl.runs.folder import RunFolder
+from rl.runs.folder import RunFolder, with_paths_moved
 from rl.runs.lineage import lineage
+from rl.runs.past_run import hydra_keys
 from rl.runs.request import Request
 from rl.system import ranks
 from rl.system.batch import current_member
@@ -74,6 +75,8 @@ def open_run(composed: DictConfig, given: Given | None = None) -> Iterator["Run"
         elif resumed != path.resolve():
             _remove_if_empty(path)
             path = resumed
+        if "copied_from" in record:
+            _follow_the_copy(config, record, path.resolve())
         refuse_unknown_keys(config)
         with_objects(config, given or {})  # Refuses objects that a stored run did not have.
         settings = Settings.of(config)
@@ -108,6 +111,14 @@ def open_run(composed: DictConfig, given: Given | None = None) -> Iterator["Run"
                 "The machine is out of memory. Lower vec.num_envs, agent.rollout_steps, the batch's size, "
                 "buffer.capacity or the network's size."
             ) from None
+
+
+def _follow_the_copy(config: Config, record: dict[str, Any], folder: Path) -> None:
+    """Moves the paths that `${hydra:...}` made in the first folder to the copy's."""
+    for *sections, name in (key.split(".") for key in hydra_keys(record)):
+        node = functools.reduce(lambda node, section: node.get(section) or {}, sections, config)
+        if name in node:
+            node[name] = with_paths_moved(node[name], Path(record["copied_from"]["path"]), folder)
 
 
 def _stop_request(hydra: Any, command: bool, cleanup: contextlib.ExitStack) -> StopRequest:

@@ -5,6 +5,7 @@ import logging
 import shlex
 import signal
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -26,7 +27,7 @@ from rl.loggers.batch_terminal import BatchTerminal, MemberTerminal
 from rl.loggers.terminal import Terminal
 from rl.nets.modes import TrainingMode
 from rl.runs.checkpoints import Checkpoints
-from rl.runs.folder import read_rows, read_summary
+from rl.runs.folder import read_rows, read_summary, with_paths_moved
 from rl.runs.request import Request
 from rl.state.random_streams import seed_global_streams
 from rl.state.replicas import CopyError
@@ -66,6 +67,13 @@ class Run:
         self.fork = Fork(request) if origin and self.saved is None else None
         if self.fork:
             self.saved = self.fork.saved
+        source = origin if self.fork else request.record.get("copied_from")
+        if source and self.saved:  # A fork or a copy must not write to the folder that it came from.
+            folder = (self.files.path.parents[1] if ranks.rank() else self.files.path).resolve()
+            for part in ("attributes", "callbacks"):
+                self.saved["run"][part] = with_paths_moved(
+                    self.saved["run"][part], Path(source["path"]), folder
+                )
 
     def _drop_parts(self) -> None:
         """Frees the run's memory, although a caller or a traceback may still hold this object."""

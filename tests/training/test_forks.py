@@ -352,6 +352,21 @@ def test_paths_in_the_runs_folder_move_to_the_forks():
     assert [run.name.endswith("_cartpole_a2c") for run in Path("runs").iterdir()] == [True] * 2
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("folder", ["copy", "first/inner"])
+def test_paths_in_the_runs_folder_move_to_a_copys(folder):
+    node = f"+callbacks.own._target_={__name__}.Writes", "+callbacks.own.folder=${hydra:runtime.output_dir}"
+    Path("link").symlink_to(Path.cwd())
+    fit(*SMALL["a2c"], *node, folder="link/first")
+    before = files("first")
+    rl.fit("resume=first", "total_steps=200", folder=folder)
+    again = rl.fit(f"resume={folder}", "total_steps=300").summary
+    assert before.items() <= files("first").items() and again["exact"]
+    assert {Path(folder, name).read_text() for name in ("note", "other")} == {str(again["env_steps"])}
+    saved = yaml.safe_load(Path(folder, "config.yaml").read_text())
+    assert saved["callbacks"]["own"]["folder"] == str(Path(folder).resolve())
+
+
 class Freezes(rl.Callback):
     def on_start(self, run):
         run.agent.policy.requires_grad_(False)
