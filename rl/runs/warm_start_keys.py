@@ -16,13 +16,15 @@ from rl.config.agents import agents_spec, build_agent, constructor_keys, network
 from rl.config.nodes import Config, agent_node, located, recipe
 from rl.core.errors import ConfigError
 from rl.core.spec import EnvSpec
+from rl.nets.memory import Memory
 from rl.nets.preprocessor import Preprocessor
 from rl.state.module_trees import ModuleReader, attributes
 from rl.state.random_streams import global_streams_kept, seed_global_streams
 from rl.state.trees import digest
 
-_SECTIONS = ("agent", "net", "critic_net")
+_SECTIONS = ("agent", "net", "critic_net", "memory_net")
 _CPU = torch.device("cpu")
+_STEPS = 32  # Over which two memories are compared.
 
 
 def set_by_this_command(config: Config, spec: EnvSpec, blueprint: dict[str, Any]) -> set[str]:
@@ -50,7 +52,8 @@ def set_by_this_command(config: Config, spec: EnvSpec, blueprint: dict[str, Any]
             if len(earlier) != 1:
                 continue
             ((section, key), value), why = *earlier.items(), ""
-            if section != "agent" and not _compute_the_same(config, before, spec):
+            agree = _remember_the_same if section == "memory_net" else _compute_the_same
+            if section != "agent" and not agree(config, before, spec):
                 why = "with which its weights would compute something else"
             elif any(isinstance(ours[n], nn.Parameter) and len(ours[n].unique()) > 1 for n in differing):
                 why = "which only sets how weights start, and these start from that run's"
@@ -66,13 +69,23 @@ def _earlier_values(config: Config, blueprint: dict[str, Any]) -> Iterator[tuple
     """The earlier values of the changed keys. Only plain data counts: a checkpoint may not name code."""
     for section in _SECTIONS:
         then, now = (_with_the_net(each, section) for each in (blueprint, config))
+        if "_target_" not in now:  # The default memory has no keys.
+            continue
         target = located(now["_target_"], section)
         usual = constructor_keys(getattr(target, "func", target))[0]
         for key in sorted((now.keys() | usual.keys()) - {"share_parameters"}):
             before, after = (node.get(key, usual.get(key)) for node in (then, now))
+            if section == "agent" and (values := (blueprint.get("schedules") or {}).get(key)):
+                before = _other_than(after, values)
             is_set = section != "critic_net" or key in {*config[section], *blueprint[section]}
             if is_set and key[0] != "_" and _is_data(before) and _listed(before) != _listed(after):
                 yield (section, key), before
+
+
+def _other_than(value: Any, schedule: list[float]) -> Any:
+    """A value that the schedule went through. Its mean is preferred, as a constructor may refuse its ends."""
+    mean = [sum(schedule) / len(schedule)] if float in map(type, schedule) else []
+    return next((each for each in (*mean, *schedule) if each != value), value)
 
 
 def _with_the_net(config: Config, section: str) -> Config:
@@ -128,6 +141,31 @@ def _compute_the_same(config: Config, before: Config, spec: EnvSpec) -> bool:
         if _differs(nets, size):
             return False
     return True
+
+
+@torch.no_grad()
+def _remember_the_same(config: Config, before: Config, spec: EnvSpec) -> bool:
+    """As `_compute_the_same`, for the two configs' memories."""
+    memories = []
+    for each in (config, config, before):
+        agent = build_agent(recipe(agent_node(each), "agent"), each, spec, _CPU, 0)
+        memories += [module for module in agent.modules() if isinstance(module, Memory)][-1:]
+    if len({(memory.carry_size, memory.span) for memory in memories}) > 1:
+        return False
+    return not memories or not _differs([_Unrolled(each).eval() for each in memories], memories[0].size)
+
+
+class _Unrolled(nn.Module):
+    """A memory as a network, which makes a sequence of each input."""
+
+    def __init__(self, memory: Memory) -> None:
+        super().__init__()
+        self.memory = memory
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        sequence = (torch.arange(1.0, _STEPS + 1).view(-1, 1, 1) * inputs).sin()
+        carry = torch.zeros(len(inputs), self.memory.carry_size)
+        return self.memory.unroll(sequence, carry, torch.zeros(_STEPS, len(inputs), dtype=torch.bool))[0]
 
 
 def _differs(nets: list[nn.Module], inputs: int) -> bool:

@@ -5,9 +5,12 @@ import pytest
 import torch
 
 import rl
+from rl.agents.ppo import PPO
+from rl.core.checks import Positive, checked
 from rl.core.errors import ConfigError
+from rl.nets import Memory
 from rl.runs.checkpoints import Checkpoints
-from tests.commands import QUICK, SMALL, probe, refusal, resume, slow, train
+from tests.commands import QUICK, SMALL, merged, probe, refusal, resume, slow, train
 
 
 @pytest.mark.parametrize("agent", [slow("ppo"), "sac", slow("dqn")])
@@ -69,3 +72,40 @@ def test_what_a_constructor_draws_without_a_seed_is_inherited_whatever_key_chang
     assert torch.equal(old["policy.actor.projection"], new["policy.actor.projection"])
     with pytest.raises(ConfigError, match="would compute something else"):
         rl.fit(*settings, "init_from=old", "net.scale=2.0", net=RandomFeatures, folder="other")
+
+
+class Leaky(Memory):
+    def __init__(self, size, keep=0.8, dropout=0.0):
+        super().__init__(size)
+        self.keep, self.write, self.dropout = keep, torch.nn.Linear(size, size), torch.nn.Dropout(dropout)
+
+    def forward(self, inputs, carry):
+        carry = self.keep * carry + self.write(inputs).tanh()
+        return self.dropout(carry), carry
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("agent", ["ppo", "sac", "dqn"])
+def test_a_memorys_key_may_change_only_if_its_weights_compute_the_same(agent):
+    memory = "agent.memory=4", "agent.sequence_length=4", f"memory_net._target_={__name__}.Leaky"
+    settings = (*SMALL[agent], *memory, "total_steps=1", "eval.max_steps=2")
+    train("old", *settings)
+    assert train("new", *settings, "init_from=old", "+memory_net.dropout=0.1")["status"] == "finished"
+    message = refusal(train, "other", *settings, "init_from=old", "+memory_net.keep=0.5")
+    assert "memory_net.keep=0.8" in message and "would compute something else" in message
+
+
+class Penalised(PPO):
+    @checked
+    def __init__(self, spec, net, penalty: Positive = 0.5, **keys):
+        super().__init__(spec, net, **keys)
+        self.register_buffer("weight", torch.tensor(penalty))
+
+
+@pytest.mark.slow
+def test_a_key_that_had_a_schedule_starts_from_this_commands_value():
+    settings = merged(*QUICK, *SMALL["ppo"], "total_steps=200", "eval.max_steps=2")
+    rl.fit(*settings, "+schedules.penalty=[0.5,0]", agent=Penalised, folder="old")
+    rl.fit(*settings, "init_from=old", agent=Penalised, folder="new")
+    old, new = (Checkpoints(Path(folder)).load()["agent"]["weight"] for folder in ("old", "new"))
+    assert old < 0.4 and new == 0.5
