@@ -72,7 +72,7 @@ def as_meant(overrides: Sequence[str], multirun: bool) -> list[str]:
                 value = quoted(value)
             section, dot, _ = key.partition(".")
             if prefix != "~" and (
-                (saved_run and key not in CHOICES and not key.startswith("hydra/"))
+                (saved_run and key not in (*CHOICES, "hydra.searchpath") and not key.startswith("hydra/"))
                 or (dot and section in (*OPEN_SECTIONS, "schedules") and not prefix)
             ):
                 prefix = "++"

@@ -150,3 +150,11 @@ def test_a_hook_that_a_resume_lacks_is_named(at):
     result = resume("run", "total_steps=128")
     names = "the hook halved on policy.", "the function <lambda> as agent.learn"
     assert result["exact"] if at == "start" else all(name in result["inexact"] for name in names)
+
+
+@pytest.mark.slow
+def test_fit_takes_a_config_dir_for_a_saved_run(run):
+    Path("mine/logger").mkdir(parents=True)
+    Path("mine/logger/own.yaml").write_text("_target_: rl.loggers.Logger\n")
+    rl.fit("resume=run", "--config-dir", "mine", "logger=own", "total_steps=700")
+    assert record(run)["import_paths"][0] == str(Path("mine").resolve())
