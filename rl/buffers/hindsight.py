@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from rl.buffers.uniform import UniformBuffer
-from rl.compile.tracing import Untraceable, tracing
+from rl.compile.host_call import HostCall
 from rl.core.agent import Needs, Progress
 from rl.core.checks import Count, checked, choice
 from rl.core.envs import INFO, info_shapes
@@ -61,6 +61,8 @@ class HindsightBuffer(UniformBuffer):
         # Each row's episode number, and each episode's first and last row, all counted over the whole run.
         shape = self.ring.length, spec.num_envs
         self._episodes, self._firsts, self._lasts = (np.zeros(shape, np.int64) for _ in range(3))
+        self._tables = [torch.from_numpy(table) for table in (self._episodes, self._firsts, self._lasts)]
+        self._judge = HostCall(self._judged)
 
     def add(self, rows: Tensors, progress: Progress) -> None:
         super().add(rows | {_FAILED: self._failures(rows)}, progress)
@@ -96,12 +98,10 @@ class HindsightBuffer(UniformBuffer):
         return rows | {DESIRED: rows[DESIRED].where(real, rows[ACHIEVED].roll(-1, 0).to(rows[DESIRED].dtype))}
 
     def sample(self) -> tuple[Transitions, Tensor]:
-        if tracing.get():
-            raise Untraceable("hindsight calls the env's own methods")
         batch, slots = super().sample()
         del batch.observations[_FAILED], batch.next_observations[_FAILED]
-        chosen = slots[: self._relabelled].numpy(force=True)
-        (goals,) = self._read(self._goal_slots(chosen), ACHIEVED)
+        chosen = slots[: self._relabelled]
+        (goals,) = self.ring.read(self._goal_slots(chosen.cpu()).to(self.device), ACHIEVED)
         rewards, discounts = self._returns(chosen, goals[:, 0])
         for field, values in (
             (batch.observations[DESIRED], goals),
@@ -109,41 +109,46 @@ class HindsightBuffer(UniformBuffer):
             (batch.rewards, rewards),
             (batch.discounts, discounts),
         ):
-            field[: len(chosen)] = torch.as_tensor(values)
+            field[: len(chosen)] = values
         return batch, slots
 
-    def _read(self, slots: np.ndarray, *names: str) -> list[np.ndarray]:
-        return [
-            part.numpy(force=True) for part in self.ring.read(torch.from_numpy(slots).to(self.device), *names)
-        ]
-
-    def _goal_slots(self, slots: np.ndarray) -> np.ndarray:
+    def _goal_slots(self, slots: Tensor) -> Tensor:
         """For each transition, the slot of its new goal: a stored row of its episode, but not the first."""
-        (oldest, newest), length = map(int, self.ring.rows_held), self.ring.length
-        places, envs = np.divmod(slots, self.ring.num_envs)
-        episodes = self._episodes[places, envs] % length, envs
-        rows = last = self._lasts[episodes]
+        (oldest, newest), length = (row.cpu() for row in self.ring.rows_held), self.ring.length
+        episodes, firsts, lasts = (table.view(-1) for table in self._tables)
+        count = self.ring.num_envs
+        places, envs = slots // count, slots % count
+        episode = episodes[slots] % length * count + envs
+        rows = last = lasts[episode]
         if self._strategy != "final":
             row = newest - (newest - places) % length
-            least = row + 1 if self._strategy == "future" else np.maximum(self._firsts[episodes] + 1, oldest)
+            least = row + 1 if self._strategy == "future" else (firsts[episode] + 1).maximum(oldest)
             draws = torch.randint(2**62, slots.shape, generator=self._generator, device=self.device)
-            rows = least + draws.numpy(force=True) % (last + 1 - least)
-        return rows * self.ring.num_envs + envs
+            rows = least + draws.cpu() % (last + 1 - least)
+        return rows * count + envs
 
-    def _returns(self, slots: np.ndarray, goals: np.ndarray) -> tuple[Any, Any]:
+    def _returns(self, slots: Tensor, goals: Tensor) -> tuple[Tensor, Tensor]:
         """The n-step rewards and discounts, recomputed for these goals."""
-        window = slots + self.ring.num_envs * np.arange(self.ring.n_step)[:, None]
-        held, failed = (part[..., 0] for part in self._read(window, "valid", f"extra.{_FAILED}"))
-        valid, names = np.logical_and.accumulate(held), (f"extra.{INFO}{key}" for key, _ in self.info_keys)
-        achieved, *infos = (f[:, 0] for f in self._read(window[valid] + self.ring.num_envs, ACHIEVED, *names))
-        rewards, ends = np.zeros(window.shape, np.float32), np.zeros_like(valid)
-        named = {key: values for (key, _), values in zip(self.info_keys, infos, strict=True)}
-        rewards[valid], reached = self._rules(achieved, goals[valid.nonzero()[1]], named)
-        ends[valid] = reached | failed[valid]
+        ring, names = self.ring, [f"extra.{INFO}{key}" for key, _ in self.info_keys]
+        window = slots + ring.num_envs * torch.arange(ring.n_step, device=self.device).unsqueeze(-1)
+        held, failed = ring.read(window, "valid", f"extra.{_FAILED}")
+        valid, like = (~held).cumsum(0) == 0, torch.zeros(2, *held.shape, device=self.device)
+        rewards, reached = self._judge(
+            like, valid, goals, *ring.read(window + ring.num_envs, ACHIEVED, *names)
+        )
+        continues = ~((reached > 0) | (failed & valid))
         if len(window) == 1:
-            return rewards.T, self.ring.gamma * ~ends.T
-        rewards_, valid_, continues = (torch.from_numpy(part[..., None]) for part in (rewards, valid, ~ends))
-        return n_step_returns(rewards_, valid_, continues, self.ring.gamma)[:2]
+            return rewards[0], continues[0] * ring.gamma
+        return n_step_returns(rewards, valid, continues, ring.gamma)[:2]
+
+    def _judged(self, *tensors: Tensor) -> Tensor:
+        """What the env's methods say of the valid steps: their rewards, and whether they reach the goals."""
+        valid, goals, *fields = (tensor.numpy(force=True) for tensor in tensors)
+        achieved, *infos = (field[valid] for field in fields)
+        named = {key: values for (key, _), values in zip(self.info_keys, infos, strict=True)}
+        results = np.zeros((2, *valid.shape), np.float32)
+        results[0][valid], results[1][valid] = self._rules(achieved, goals[valid.nonzero()[1]], named)
+        return torch.from_numpy(results)
 
     def state_dict(self) -> dict[str, Any]:
         state = super().state_dict()

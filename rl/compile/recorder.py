@@ -19,6 +19,8 @@ T = TypeVar("T")
 
 aten = torch.ops.aten
 _SCALARS = {int, float, bool, type(None)}
+# A sum over the ranks, which need not all be tracing now, and a `HostCall`.
+_NOT_RUN = ("manyfold", "manyfold_host")
 _LIFT = aten.lift_fresh.default
 _CONSTANTS = {aten.arange, aten.eye, aten.linspace}
 
@@ -161,7 +163,7 @@ class Recorder:
         if "nondeterministic_seeded" in tags:
             for generator in leaves((args, kwargs), torch.Generator):
                 self._undoing.append(functools.partial(generator.set_state, generator.get_state()))
-        if operation.namespace == "manyfold":  # A sum over the ranks, which need not all be tracing now.
+        if operation.namespace in _NOT_RUN:
             result = args[0].clone(memory_format=torch.contiguous_format)
         elif operation.namespace == "aten":
             self.is_in_operation = True

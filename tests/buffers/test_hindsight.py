@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from rl.buffers.hindsight import ACHIEVED, DESIRED, HindsightBuffer
+from rl.compile.accelerator import Accelerator, as_block
 from rl.core.agent import Needs, Progress
 from rl.core.rows import stacked, valid_transitions
 from rl.envs.bit_flipping import BitFlipping
@@ -104,6 +105,21 @@ def test_every_possible_goal_is_as_likely(strategy):
         wanted |= {(2 * time + env, tuple(replayed.place(t, env))): 1 / len(times) for t in times}
     expected = np.array(list(wanted.values())) * 8000 / sum(wanted.values())
     assert stats.chisquare([counts[key] for key in wanted], expected).pvalue > 0.001
+
+
+def test_a_compiled_draw_calls_the_envs_methods_anew_each_time():
+    eager, compiled = (Replayed("future", 2, 30, batch=20) for _ in range(2))
+    for each in (eager, compiled):
+        each.add(20)
+    sample = as_block(Accelerator(compiles=True), HindsightBuffer.sample)
+    for extra in range(4):
+        for each in (eager, compiled):
+            each.buffer._rules._methods["compute_reward"] = lambda a, d, info, extra=extra: (
+                info["toll"] + extra
+            )
+        torch.testing.assert_close(sample(compiled.buffer), eager.buffer.sample(), equal_nan=True)
+    ((graph,),) = sample._graphs.values()
+    assert "manyfold_host.call.default" in graph._program.in_torch
 
 
 def test_methods_are_called_on_whole_batches_only_where_that_gives_the_same():
