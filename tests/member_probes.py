@@ -3,6 +3,7 @@
 import os
 import random
 import signal
+import sys
 
 import numpy as np
 import torch
@@ -39,12 +40,25 @@ class Ending(rl.Callback):
             run.stop()
         elif self.how == "raise":
             raise KeyError("my fault")
+        elif self.how == "exit":
+            sys.exit("my exit")
         elif self.how == "diverge":
             for parameter in run.agent.parameters():
                 parameter.data.fill_(torch.nan)
         elif self.how in ("SIGKILL", "SIGTERM") and not (mark := run.folder / "signalled").exists():
             mark.touch()
             os.kill(os.getpid(), getattr(signal, self.how))
+
+
+class Prints(rl.Callback):
+    def on_start(self, run):
+        sys.stdout = (run.folder / "out.txt").open("a")
+
+    def on_round(self, run):
+        print(run.folder.name, flush=True)
+
+    def on_end(self, run):
+        sys.stdout.close()
 
 
 class SetsGlobals(rl.Callback):

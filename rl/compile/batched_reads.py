@@ -16,7 +16,7 @@ class BatchedReads:
         self._faults: Tensor | None = None
 
     def faults(self, size: int, device: torch.device) -> Tensor:
-        """A flag for each slot, which a batched step sets if that member's index is out of range."""
+        """A flag for each slot, which a batched step sets if that member's operand is out of range."""
         if self._faults is None:
             self._faults = torch.zeros(size, dtype=torch.bool, device=device)
         return self._faults
@@ -26,7 +26,9 @@ class BatchedReads:
         numbers = iter(torch.cat([part.double() for part in parts]).tolist())
         answers = {member: list(itertools.islice(numbers, len(part))) for member, part in requests.items()}
         faulty = {slot for slot, flag in enumerate(numbers) if flag}
-        cause = "An index was out of range in a compiled step. To see where, repeat with compile=false."
+        cause = (
+            "An index or a probability was out of range. To see where, repeat this job with compile=false."
+        )
         return {m: TrainingError(cause) if m.slot in faulty else values for m, values in answers.items()}
 
 

@@ -21,6 +21,7 @@ aten: Any = torch.ops.aten
 _LIFTED = {"add", "sub", "rsub", "mul", "div", "lerp", "clamp", "clamp_min", "clamp_max", "masked_fill"}
 _LIFTED |= {"pow", "lt", "le", "gt", "ge", "eq", "ne"}
 _ALONG_AN_AXIS = {"gather", "scatter", "scatter_add", "index_select", "index_add", "index_copy", "index_fill"}
+_ALONG_AN_AXIS |= {"scatter_reduce", "index_reduce"}
 _ROW_ACCESSES = (aten.index.Tensor, aten.index_select.default, aten.index_copy_.default)
 _MOST_COPIED = 2**20  # Bytes. A larger storage of which a call touches only some rows, a ring, is not copied.
 
@@ -72,12 +73,27 @@ def _rings(trace: Trace) -> set[int]:
     return found - {view.storage for view in trace.outputs}
 
 
+def _ranges(name: str, args: Any, named: dict[str, Any]) -> list[tuple[View, int, int]]:
+    """The operands whose values a GPU's kernel asserts, each with its least and its greatest value."""
+    if name in _ALONG_AN_AXIS and args[0].shape:
+        return [(args[2], 0, args[0].shape[args[1]] - 1)]
+    if name in ("embedding", "embedding_dense_backward"):
+        return [(args[1], 0, (args[0].shape[0] if name == "embedding" else args[2]) - 1)]
+    if name in ("index", "index_put") and all(v.dtype != torch.bool for v in leaves(args[1])):
+        return [(v, -size, size - 1) for v, size in zip(args[1], args[0].shape, strict=False) if v]
+    if name in ("take", "put"):
+        return [(args[1], -math.prod(args[0].shape), math.prod(args[0].shape) - 1)]
+    if name.startswith("nll_loss"):
+        return [(named["target"], 0, named["self"].shape[:2][-1] - 1)]
+    return [(args[0], 0, 1), (args[1], 0, 1)] if name == "binary_cross_entropy" else []
+
+
 class MemberAxis:
     """`traces` has one of the same `form` for each slot in use. The other slots compute on a copy.
 
     `trace` reads `state`, `draws` and `present`, and writes `state`. Only in rings does it touch the members'
-    own memory. An index that is out of range sets its member's entry of `faults`: on a GPU it would otherwise
-    end them all.
+    own memory. An index or a probability that is out of range sets its member's entry of `faults`: on a GPU
+    it would otherwise end them all.
     """
 
     def __init__(self, traces: dict[int, Trace], faults: Tensor, is_scan: bool) -> None:
@@ -144,7 +160,7 @@ class MemberAxis:
         """`own` is each member's version of the call."""
         operands = {view: self._tensor(view) for view in leaves((call.args, call.kwargs))}
         differs = len(set(map(_constants, own))) > 1
-        self._bound_indices(call, operands)
+        self._bound(call, operands)
         if not operands:
             with torch_internals.unrecorded():
                 made = [each.operation(*each.args, **each.kwargs) for each in own[: self._size**differs]]
@@ -175,8 +191,8 @@ class MemberAxis:
             if written != [call.result] or not hasattr(aten, _name(call)):
                 return None
             operation = getattr(aten, _name(call))
-        # A GPU divides by a number otherwise than by a tensor, and no member's bits may depend on the others.
-        if differs or _name(call) == "div":
+        # These two round otherwise with a number than with a tensor, and no bit may depend on other members.
+        if differs or _name(call) in ("div", "pow"):
             kind = next((view.dtype for view in leaves(call[1:]) if view.dtype.is_floating_point), None)
             same_keywords = all(each.kwargs == call.kwargs for each in own)
             if _name(call) in _LIFTED and kind in (torch.float32, torch.float64) and same_keywords:
@@ -218,15 +234,12 @@ class MemberAxis:
         if not all(view.storage in given for view in leaves(own[0].result)):
             self._store(own[0], list(map(torch.stack, zip(*results, strict=True))), are_new=True)
 
-    def _bound_indices(self, call: Call, operands: dict[View, Any]) -> None:
-        name, args, ranges = _name(call), call.args, []
-        if name in _ALONG_AN_AXIS and args[0].shape:
-            ranges = [(args[2], 0, args[0].shape[args[1]])]
-        elif name in ("embedding", "embedding_dense_backward"):
-            ranges = [(args[1], 0, args[0].shape[0] if name == "embedding" else args[2])]
-        elif name in ("index", "index_put") and all(v.dtype != torch.bool for v in leaves(args[1])):
-            ranges = [(v, -size, size) for v, size in zip(args[1], args[0].shape, strict=False) if v]
-        for view, least, past in ranges:
+    def _bound(self, call: Call, operands: dict[View, Any]) -> None:
+        named = torch_internals.named_arguments(call.operation, call.args, call.kwargs)
+        for view, least, most in _ranges(_name(call), call.args, named):
             given = operands[view]
-            operands[view] = bounded = given.clamp(least, past - 1)
+            bounded = (given.nan_to_num() if given.is_floating_point() else given).clamp(least, most)
+            if "ignore_index" in named:
+                bounded = bounded.where(given != named["ignore_index"], given)
+            operands[view] = bounded
             self._faults.logical_or_((bounded != given).reshape(self._size, -1).any(1) & self.present)

@@ -1,17 +1,24 @@
 """A batch's progress at the terminal: its members' env steps together, and their mean returns."""
 
+from contextlib import redirect_stderr, redirect_stdout
 from statistics import fmean
 
 from rl.loggers.terminal import Terminal
+from rl.system.batch import Batch
 
 
 class BatchTerminal:
-    def __init__(self) -> None:
+    def __init__(self, batch: Batch) -> None:
+        self._batch = batch
         self.members: list[MemberTerminal] = []
         self._terminal: Terminal | None = None
         self._evaluations = 0
 
     def show(self) -> None:
+        with redirect_stdout(self._batch.stdout), redirect_stderr(self._batch.stderr):
+            self._show()
+
+    def _show(self) -> None:
         """An evaluation is shown once every member that still trains has made it."""
         steps = sum(min(member.steps, member.total) for member in self.members)
         if self._terminal is None:

@@ -15,12 +15,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rl.state.introspection import closure, names_used
+from rl.state.introspection import closure, names_used, saves_itself
 from rl.state.random_streams import generator_state, is_generator, set_generator_state
 from rl.state.trees import as_numpy
 from rl.system.authorship import is_users
 
 _SCALARS = (type(None), bool, int, float, str, bytes, np.generic)
+_PLAIN = (*_SCALARS, np.ndarray, np.dtype, np.random.Generator, dict, list, tuple, set, collections.deque)
 # A larger container or array is taken for a data set, which a trial does not change.
 _MOST_PARTS, _MOST_ITEMS, _MOST_NUMBERS = 50_000, 5_000, 2**22
 
@@ -138,6 +139,44 @@ class Rollback:
                     spaces.append(vars(value))
 
 
+class ModuleRollback(Rollback):
+    """Records all variables of the modules that are its roots, also those that are first assigned later.
+
+    It adds parameters, and installed packages' objects that are plain data or have a `state_dict`. Other
+    objects, such as a writer, may belong to a thread.
+    """
+
+    def __init__(self, modules: list[types.ModuleType]) -> None:
+        self._modules = modules
+        super().__init__(*modules)
+        self._first = self._contents
+
+    def rewind(self) -> None:
+        """Puts back the state that was recorded at first."""
+        self._contents = self._first
+        self.restore()
+
+    def _enter(self, name: str, value: Any) -> Iterator[tuple[str, Any]]:
+        yield from super()._enter(name, value)
+        torch = sys.modules["torch"]
+        if isinstance(value, types.ModuleType):
+            yield from self._enter_module(value) if value in self._modules else ()
+        elif isinstance(value, torch.nn.Parameter):  # An optimiser may move it to other memory.
+            self._parts.append(_Part(name, lambda: [value.data, value.grad], functools.partial(_move, value)))
+            yield name, value.data
+        elif not isinstance(value, (type, types.FunctionType, torch.Tensor)) and hasattr(value, "__dict__"):
+            plain = (*_PLAIN, torch.Tensor)
+            if saves_itself(value) or all(isinstance(each, plain) for each in vars(value).values()):
+                yield name, vars(value)
+
+    def _enter_module(self, module: types.ModuleType) -> Iterator[tuple[str, Any]]:
+        read, write = lambda: _pairs(_variables(module)), functools.partial(_set_variables, module)
+        self._parts.append(_Part("", read, write))
+        for key, value in _variables(module).items():
+            if not isinstance(value, (type, types.FunctionType)) or value.__module__ == module.__name__:
+                yield f"the global variable {key}", value
+
+
 @contextlib.contextmanager
 def undone(*roots: Any, but: Iterable[Any] = ()) -> Iterator[None]:
     """A context after which the state that `roots` can reach is as it was before."""
@@ -199,6 +238,23 @@ def _set_class(kind: type, content: list[Any]) -> None:
     for key, member in members.items():
         if key not in vars(kind) or vars(kind)[key] is not member:
             type.__setattr__(kind, key, member)
+
+
+def _variables(module: types.ModuleType) -> dict[str, Any]:
+    """Imports are left out, since a package gets a submodule as an attribute only once."""
+    every = vars(module).items()
+    return {key: value for key, value in every if key[:2] != "__" and type(value) is not types.ModuleType}
+
+
+def _set_variables(module: types.ModuleType, content: list[Any]) -> None:
+    variables = _paired(content)
+    for key in _variables(module).keys() - variables.keys():
+        del vars(module)[key]
+    vars(module).update(variables)
+
+
+def _move(parameter: Any, content: list[Any]) -> None:
+    parameter.data, parameter.grad = content
 
 
 def _entry(space: Any, key: str) -> list[Any]:

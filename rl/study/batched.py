@@ -94,7 +94,7 @@ class BatchedLauncher:
 
         def on_end(member: Member) -> None:
             self._results[names[member]] = end = returned(member.result)
-            if isinstance(end, Exception):
+            if isinstance(end, BaseException) and not isinstance(end, Interrupted):
                 log.info("Job %s has failed: %s", names[member], scrubbed_text(str(end).partition("\n")[0]))
 
         with batch.cleanup, env_override(config["environment"]):

@@ -5,6 +5,7 @@ Each member runs in a greenlet, until it waits for a meeting. Once all are waiti
 
 import contextlib
 import contextvars
+import sys
 from collections.abc import Callable
 from time import perf_counter
 from typing import Any, Protocol, TypeVar
@@ -31,6 +32,8 @@ class Private(Protocol):
     def leave(self) -> None: ...
 
     def enter(self) -> None: ...
+
+    def end(self) -> None: ...
 
 
 class _NextRound:
@@ -62,6 +65,7 @@ class Member:
                 self.result = job()
             except (Exception, SystemExit) as error:
                 self.result = error
+            private.end()
 
         self._greenlet = greenlet.greenlet(run)
         self._greenlet.gr_context = contextvars.copy_context()
@@ -93,6 +97,7 @@ class Member:
 class Batch:
     def __init__(self, stop: StopRequest) -> None:
         self.stop = stop
+        self.stdout, self.stderr = sys.stdout, sys.stderr  # A member may redirect its own.
         self.members: list[Member] = []
         self.size = 0  # The number of slots. It is set once all members have started.
         self.cleanup = contextlib.ExitStack()  # For what must last until the last member has ended.

@@ -184,7 +184,8 @@ class Run:
             settings.total_steps, name, settings.outcomes, settings.offline
         )
         if self._member:
-            self._terminal = MemberTerminal(self._member.batch.shared(BatchTerminal), settings.total_steps)
+            batch = self._member.batch
+            self._terminal = MemberTerminal(batch.shared(BatchTerminal, batch), settings.total_steps)
             claim(training_bytes(agent, spec), self._device.type)
         self._stop.unwatch()
         self._checkpointer.origin = self.request.origin()

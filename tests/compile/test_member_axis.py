@@ -133,16 +133,47 @@ def test_a_ring_is_written_in_place_and_only_by_the_members_that_call(launches):
     assert [ring.sum() for ring in rings] == [21, 7, 14]
 
 
-def test_an_index_out_of_range_fails_its_member_alone(launches):
-    def job(place):
-        pick = Step(Accelerator(capture=True), lambda table, places: table.gather(0, places))
-        pick(torch.arange(3.0), torch.tensor([0]))
-        pick(torch.arange(3.0), torch.tensor([0]))
-        return read(pick(torch.arange(3.0), torch.tensor([place])), on_gpu=True)
+ASSERTING = {
+    "gather": (lambda table, places: table.gather(0, places), (1, 3, 2)),
+    "take": (lambda table, places: table.take(places), (1, 3, -1)),
+    "scatter_reduce": (lambda table, places: table.scatter_reduce(0, places, table + 5, "amax"), (1, 3, 2)),
+    "nll_loss": (
+        lambda table, places: functional.nll_loss(table[None], places, reduction="none"),
+        (1, 3, -100),
+    ),
+    "bce": (
+        lambda table, p: functional.binary_cross_entropy(p * 1.0, table[1:2])[None],
+        (0.5, torch.nan, 1.0),
+    ),
+}
 
-    first, second, third = together([functools.partial(job, place) for place in (1, 3, 2)])
-    assert (first, third) == ([1], [2])
-    assert isinstance(second, TrainingError)
+
+@pytest.mark.parametrize("name", ASSERTING)
+def test_an_operand_out_of_range_fails_its_member_alone(name, launches):
+    function, values = ASSERTING[name]
+
+    def job(value):
+        step = Step(Accelerator(capture=True), function)
+        for _ in range(2):
+            step(torch.arange(3.0), torch.tensor(values[:1]))
+        return read(step(torch.arange(3.0), torch.tensor([value])), on_gpu=True)
+
+    found = together([functools.partial(job, value) for value in values])
+    assert isinstance(found[1], TrainingError)
+    for slot in (0, 2):
+        assert found[slot] == pytest.approx(
+            function(torch.arange(3.0), torch.tensor([values[slot]])).tolist()
+        )
+
+
+def test_a_members_power_has_the_same_bits_whatever_the_others_exponents(launches):
+    def job(exponent):
+        return Step(Accelerator(capture=True), lambda bases: bases**exponent)(torch.linspace(0.1, 9, 64))
+
+    alike, unlike = (
+        together([functools.partial(job, each) for each in (3.0, other)]) for other in (3.0, 0.7)
+    )
+    assert torch.equal(alike[0], unlike[0])
 
 
 def agree(folder, *overrides):

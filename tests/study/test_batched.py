@@ -136,6 +136,17 @@ def test_a_member_that_diverges_raises_or_stops_ends_alone(how):
     is_as_alone("sweep/1", *PPO, "seed=2")
 
 
+def test_a_members_output_has_only_its_own_lines_and_its_exit_is_reported_at_once(capsys):
+    overrides = *PPO, BATCHED, "seed=0,1,2", "+callbacks.out._target_=tests.member_probes.Prints"
+    with pytest.raises(SystemExit):
+        sweep("sweep", *overrides, ENDING % "exit")
+    assert [set(Path(f"sweep/{job}/out.txt").read_text().split()) for job in "012"] == [{"0"}, {"1"}, {"2"}]
+    assert [summary(f"sweep/{job}")["status"] for job in "02"] == ["finished"] * 2
+    output = capsys.readouterr()
+    assert "step " in output.out
+    assert "Job 1 has failed: my exit" in output.err
+
+
 @pytest.mark.slow
 def test_a_job_that_is_refused_ends_alone():
     assert "gamma" in refusal(sweep, "sweep", *PPO, BATCHED, "agent.gamma=1.5,0.9")
