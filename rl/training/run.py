@@ -186,7 +186,8 @@ class Run:
         if self._member:
             batch = self._member.batch
             self._terminal = MemberTerminal(batch.shared(BatchTerminal, batch), settings.total_steps)
-            claim(training_bytes(agent, spec), self._device.type)
+            copies = 4 if self.accelerator.capture else 1  # A batched step stacks copies of its state.
+            claim(copies * training_bytes(agent, spec), self._device.type)
         self._stop.unwatch()
         self._checkpointer.origin = self.request.origin()
         if not ranks.rank():
