@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from rl.compile import graph
 from rl.compile.accelerator import Accelerator
-from rl.compile.cpp import blas, cache, elementwise, products, rules
+from rl.compile.cpp import blas, cache, elementwise, products, rules, source
 from rl.compile.cpp.program import Builds, Program
 from rl.compile.trace import GuardedTrace
 from tests.commands import slow
@@ -439,3 +439,14 @@ def test_programs_share_a_build_only_if_their_operations_and_numbers_are_the_sam
         trace = GuardedTrace(own, ((x,), {}), {}, False).recording.trace
         torch.testing.assert_close(Program(trace, builds=builds)(), [twin(x)])
         assert len(builds) == count
+
+
+def test_blocks_of_rows_give_the_bits_of_single_tiles(monkeypatch):
+    def step(x, y):
+        return (x[:70, :200] @ y[:200, :171]).tanh(), x[:, :130].T @ y[:, :149], x[:64] @ y[:, :145]
+
+    x, y = torch.randn(2, 256, 256, generator=torch.Generator().manual_seed(0))
+    in_blocks = Accelerator(compiles=True)(step)(x, y)
+    torch.testing.assert_close(in_blocks, step(x, y), rtol=1e-4, atol=1e-3)
+    monkeypatch.setattr(source, "_LARGE_FACTOR", 2**30)
+    torch.testing.assert_close(in_blocks, Accelerator(compiles=True)(step)(x, y), rtol=0, atol=0)

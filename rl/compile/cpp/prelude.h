@@ -148,38 +148,65 @@ typedef float Vector __attribute__((vector_size(4 * LANES), aligned(4), may_alia
 // Where the piece that would start at `start` does start: the last one overlaps the one before it.
 constexpr Long inside(Long start, Long piece, Long size) { return start < size - piece ? start : size - piece; }
 
-// ROWS rows of a product. The strides are those of the left factor's rows and columns and of the right one's rows.
-namespace {
-template <int ROWS, Long COLUMNS, Long INNER, Long DOWN, Long ACROSS, Long STEP> struct Rows {
-    alignas(64) float totals[ROWS][COLUMNS];
-
-    template <Long WIDTH> __attribute__((always_inline)) void tile(float* left, float* right, Long start) {
-        const int COUNT = (WIDTH + LANES - 1) / LANES;
-        Vector sums[ROWS][COUNT] = {};
+// ROWS rows of WIDTH columns of a product, in registers. DOWN and ACROSS are the strides of the left factor's rows
+// and columns. STEP and OUT are those of the right factor's rows and the result's. A PACKED right factor has no overlap.
+template <int ROWS, Long WIDTH, Long INNER, Long DOWN, Long ACROSS, Long STEP, Long OUT, bool PACKED = false>
+INLINE void product_tile(float* out, float* left, float* right) {
+    const int COUNT = (WIDTH + LANES - 1) / LANES;
+    Vector sums[ROWS][COUNT] = {};
 #pragma GCC unroll 2
-        for (Long k = 0; k < INNER; k++) {
-            Vector terms[COUNT];  // All are loaded first. Holding the left factor's numbers would take more registers.
-            UNROLLED for (int v = 0; v < COUNT; v++) {
-                Vector loaded = *(Vector*)(right + k * STEP + start + inside(v * LANES, LANES, WIDTH));
+    for (Long k = 0; k < INNER; k++) {
+        Vector terms[COUNT];  // All are loaded first. Holding the left factor's numbers would take more registers.
+        UNROLLED for (int v = 0; v < COUNT; v++) {
+            Vector loaded = *(Vector*)(right + k * STEP + (PACKED ? v * LANES : inside(v * LANES, LANES, WIDTH)));
 #ifdef __SSE__
-                asm("" : "+v"(loaded));  // Or GCC loads it again for each row.
+            asm("" : "+v"(loaded));  // Or GCC loads it again for each row.
 #endif
-                terms[v] = loaded;
-            }
-            UNROLLED for (int r = 0; r < ROWS; r++) {
-                UNROLLED for (int v = 0; v < COUNT; v++) sums[r][v] += left[r * DOWN + k * ACROSS] * terms[v];
-            }
+            terms[v] = loaded;
         }
         UNROLLED for (int r = 0; r < ROWS; r++) {
-            UNROLLED for (int v = 0; v < COUNT; v++)
-                *(Vector*)(totals[r] + start + inside(v * LANES, LANES, WIDTH)) = sums[r][v];
+            UNROLLED for (int v = 0; v < COUNT; v++) sums[r][v] += left[r * DOWN + k * ACROSS] * terms[v];
+        }
+    }
+    UNROLLED for (int r = 0; r < ROWS; r++) {
+        UNROLLED for (int v = 0; v < COUNT; v++) *(Vector*)(out + r * OUT + inside(v * LANES, LANES, WIDTH)) = sums[r][v];
+    }
+}
+
+// ROWS rows of a product: up to four, or a multiple of four. Each total adds its terms in the same order either way.
+namespace {
+template <int ROWS, Long COLUMNS, Long INNER, Long DOWN, Long ACROSS, Long STEP> struct Rows {
+    static const bool PACKS_LEFT = ROWS > 4 && ACROSS > 1;
+    alignas(64) float totals[ROWS][COLUMNS];
+    alignas(64) float lefts[PACKS_LEFT ? ROWS / 4 : 1][PACKS_LEFT ? INNER : 1][4];
+
+    // For many rows, these columns of the right factor are first copied side by side. They then stay in the L1 cache.
+    template <Long WIDTH> __attribute__((always_inline)) void columns(float* left, float* right, Long start) {
+        if constexpr (ROWS <= 4) {
+            product_tile<ROWS, WIDTH, INNER, DOWN, ACROSS, STEP, COLUMNS>(totals[0] + start, left, right + start);
+        } else {
+            const int COUNT = (WIDTH + LANES - 1) / LANES;
+            alignas(64) float packed[INNER][COUNT * LANES];
+            for (Long k = 0; k < INNER; k++) {
+                UNROLLED for (int v = 0; v < COUNT; v++)
+                    ((Vector*)packed[k])[v] = *(Vector*)(right + k * STEP + start + inside(v * LANES, LANES, WIDTH));
+            }
+            for (Long r = 0; r < ROWS; r += 4) {
+                product_tile<4, WIDTH, INNER, PACKS_LEFT ? 1 : DOWN, PACKS_LEFT ? 4 : ACROSS, COUNT * LANES, COLUMNS, true>(
+                    totals[r] + start, PACKS_LEFT ? lefts[r / 4][0] : left + r * DOWN, packed[0]);
+            }
         }
     }
 
     __attribute__((noinline)) void multiply(float* __restrict left, float* __restrict right) {
+        for (Long k = 0; PACKS_LEFT && k < INNER; k++) {
+            for (Long r = 0; r < ROWS; r += 4) {
+                UNROLLED for (int n = 0; n < 4; n++) lefts[r / 4][k][n] = left[(r + n) * DOWN + k * ACROSS];
+            }
+        }
         const Long WIDTH = TILE * LANES, REST = COLUMNS % WIDTH;
-        for (Long start = 0; start < COLUMNS - REST; start += WIDTH) tile<WIDTH>(left, right, start);
-        if constexpr (REST > 0) tile<REST>(left, right, COLUMNS - REST);
+        for (Long start = 0; start < COLUMNS - REST; start += WIDTH) columns<WIDTH>(left, right, start);
+        if constexpr (REST > 0) columns<REST>(left, right, COLUMNS - REST);
     }
 };
 }  // Without linkage, its methods are called directly.

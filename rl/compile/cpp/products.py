@@ -20,9 +20,7 @@ from rl.compile.cpp.kernels import (
 from rl.compile.recorder import View
 
 _THIN = 8  # With an axis of up to this size, a product has too little arithmetic for BLAS to gain.
-_MOST_CACHED = (
-    2**16
-)  # Elements of a right factor, which is read once for every four rows. BLAS takes the rest.
+_MOST_CACHED = 2**16  # Elements of a right factor. BLAS takes larger ones.
 _MOST_COLUMNS = 4096  # Four rows of them are kept on the stack.
 
 

@@ -13,6 +13,7 @@ from rl.compile.recorder import View
 _SIMD = "\n#pragma omp simd"
 _LANES, _TILE, _LONGEST_ROW = 16, 64, 4096
 _TILE_ROWS = 4  # As prelude.h assumes.
+_BLOCK_ROWS, _LARGE_FACTOR = 64, 2**15
 _SHARED_ELEMENTS, _SHARED_PRODUCTS = 2**16, 2**21  # Less work than this does not repay waking threads.
 
 
@@ -229,9 +230,16 @@ def _of_product(product: Product, threads: int) -> Function:
     return parameters.function(f"for (Long i = 0; i < {count}; i++) product({sizes}, {matrices});")
 
 
+def _rows_at_once(rows: int, inner: int, columns: int) -> int:
+    """More than a tile's if the right factor is far larger than the L1 cache. They are held on the stack."""
+    if rows < _BLOCK_ROWS or inner * columns < _LARGE_FACTOR or max(inner, columns) > 512:
+        return min(rows, _TILE_ROWS)
+    return math.ceil(rows / math.ceil(rows / _BLOCK_ROWS) / _TILE_ROWS) * _TILE_ROWS
+
+
 def _of_tiled_product(product: TiledProduct, live: set[int], threads: int) -> Function:
     (count, rows, columns), left, right = product.out.shape, product.left, product.right
-    parameters, tile = _Parameters(), min(rows, _TILE_ROWS)
+    parameters, tile = _Parameters(), _rows_at_once(rows, left.shape[2], columns)
     elements = count * rows * columns
     if threads > 1 and (elements >= _SHARED_ELEMENTS or elements * left.shape[2] >= _SHARED_PRODUCTS):
         parameters.split = Split(rows, tile)
