@@ -86,8 +86,7 @@ def train(run: "Run") -> dict[str, Any]:
         if "goal_rules" in inherited_parameters(make_buffer.func):
             make_buffer.keywords["goal_rules"] = run.closing(env.goal_rules())
         if data:
-            is_fresh = run.saved is None and not config["init_from"]
-            buffer = data.buffer(make_buffer, agent, spec, device, buffer_seed, observes=is_fresh)
+            buffer = data.buffer(make_buffer, agent, spec, device, buffer_seed, is_new=run.saved is None)
             run.request.record["dataset"] = data.identity(run.saved)
         else:
             buffer = make_buffer(spec=spec, needs=agent.needs, device=device, seed=buffer_seed)

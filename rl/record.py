@@ -99,7 +99,7 @@ def main() -> None:
     for kind, text in (
         ("deterministic", "the policy's best actions; the default, unless the run has eval.stochastic"),
         ("stochastic", "actions sampled as in training"),
-        ("random", "uniformly random actions"),
+        ("random", "uniformly random actions, within any action mask"),
     ):
         kinds.add_argument(f"--{kind}", dest="actions", action="store_const", const=kind, help=text)
     parser.add_argument("--seed", type=int, default=0, help="picks the episodes; default: 0")

@@ -55,10 +55,37 @@ class Dial(gymnasium.Env):
         return np.full(1, self.count, np.float32), -1.0, False, self.count == 4, {}
 
 
-for kind in (Lamp, Dial):
+class Doors(gymnasium.Env):
+    """Each part of the action has one door shut, and walking into it raises. `key` names a further entry."""
+
+    def __init__(self, parts=False, key="level"):
+        self.key, self.counts = key, [3, 2] if parts else [3]
+        self.action_space = (
+            spaces.MultiDiscrete([3, 2], start=[1, 1]) if parts else spaces.Discrete(3, start=1)
+        )
+        mask = spaces.MultiBinary(sum(self.counts))
+        self.observation_space = spaces.Dict({"action_mask": mask, key: spaces.Discrete(1)})
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.count = 0
+        return self._shown(), {}
+
+    def step(self, action):
+        assert self.action_space.contains(action) and (action != self.shut + 1).all()
+        self.count += 1
+        return self._shown(), 0.0, False, self.count == 60, {}
+
+    def _shown(self):
+        self.shut = self.np_random.integers(self.counts)
+        mask = np.concatenate([np.arange(n) != shut for n, shut in zip(self.counts, self.shut, strict=True)])
+        return {"action_mask": mask.astype(np.int8), self.key: 0}
+
+
+for kind in (Lamp, Dial, Doors):
     gymnasium.register(f"{kind.__name__}-v0", f"{__name__}:{kind.__name__}")
 
-LAMP, DIAL = (("env=gym", f"env.id={__name__}:{name}-v0") for name in ("Lamp", "Dial"))
+LAMP, DIAL, DOORS = (("env=gym", f"env.id={__name__}:{name}-v0") for name in ("Lamp", "Dial", "Doors"))
 
 
 class Batches(rl.Callback):

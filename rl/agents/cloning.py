@@ -7,7 +7,7 @@ from rl.agents.on_policy import StochasticPolicy
 from rl.core.agent import Policy
 from rl.core.rows import Tensors
 from rl.core.spec import EnvSpec
-from rl.nets.actions import GaussianHead
+from rl.nets.actions import NEVER, GaussianHead
 from rl.nets.mlp import Net
 
 _LEAST_LOG_STD = -4.0
@@ -25,8 +25,12 @@ class ClonedPolicy(StochasticPolicy):
             head.squash()
 
     def log_probs(self, observations: Tensors, actions: Tensor) -> tuple[Tensor, Tensor]:
-        """log pi(a|s) and the entropy, each [batch, agent]."""
-        return self.log_prob_and_entropy(self.encoder(observations), actions, observations)
+        """log pi(a|s) and the entropy, each [batch, agent]. An action that the mask forbids gets 0.
+
+        No weights make such an action likely, so its gradient would push the other logits down without end.
+        """
+        log_probs, entropies = self.log_prob_and_entropy(self.encoder(observations), actions, observations)
+        return log_probs if self.mask is None else log_probs.where(log_probs > NEVER / 2, 0.0), entropies
 
     @torch.no_grad()
     def floor_deviations(self) -> None:

@@ -108,7 +108,7 @@ class PrioritizedBuffer:
             found = "none" if td_errors is None else f"shape {list(td_errors.shape)}"
             raise ConfigError(
                 f"buffer=per needs a TD error for each of the batch's {len(slots)} transitions, and got "
-                f'{found}. Return them among the loss\'s metrics, as "td_errors".'
+                f'{found}. Return them among the loss\'s metrics, as "td_errors", or use buffer=uniform.'
             )
         self._prioritize(slots, td_errors.detach().reshape(len(slots), -1).to(self.device))
 

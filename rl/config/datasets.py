@@ -25,6 +25,7 @@ from rl.core.spec import EnvSpec
 from rl.datasets.episodes import DatasetRows
 from rl.datasets.files import Dataset
 from rl.datasets.origin import RECORDED_BY, Origin
+from rl.nets.preprocessor import Preprocessor
 from rl.state.random_streams import global_streams_kept
 from rl.system import ranks
 from rl.system.resources import usable_memory
@@ -99,9 +100,9 @@ class RunData:
         spec: EnvSpec,
         device: torch.device,
         seed: int,
-        observes: bool,
+        is_new: bool,
     ) -> MixedBuffer:
-        """`make` is the configured buffer's class. With `observes`, the data sets the agent's normalisers."""
+        """`make` is the configured buffer's class. In a new run, the data sets the agent's normalisers."""
         dataset, settings, needs = self._dataset, self._settings, agent.needs
         if not isinstance(agent, ReplayAgent):
             raise dataset.error(f"needs a replay agent, such as sac, and {type(agent).__name__} is none.")
@@ -124,14 +125,20 @@ class RunData:
             raise dataset.error("needs a buffer of its own size. Give your buffer's class a capacity.")
         own_seed = derived_seed(settings.seed, Role.DATASET, ranks.rank())
         data = make(spec=one_env, needs=data_needs, device=device, seed=own_seed, capacity=rows)
-        self._load(data, agent, one_env, device, observes)
+        self._load(data, agent, one_env, device, self._observers(agent) if is_new else [])
         rest = needs._replace(batch_size=needs.batch_size - count)
         online = make(spec=spec, needs=rest, device=device, seed=seed) if share < 1 else None
         return MixedBuffer(data, online, count)
 
+    def _observers(self, agent: ReplayAgent) -> list[Any]:
+        """A warm start's weights assume the normalisers that came with them. A new critic's did not come."""
+        if not self._config["init_from"]:
+            return [agent]
+        return [each for each in agent.modules() if isinstance(each, Preprocessor) and each.is_blank]
+
     @torch.no_grad()
     def _load(
-        self, data: Buffer, agent: ReplayAgent, spec: EnvSpec, device: torch.device, observes: bool
+        self, data: Buffer, agent: ReplayAgent, spec: EnvSpec, device: torch.device, observers: list[Any]
     ) -> None:
         dataset, settings = self._dataset, self._settings
         infos = info_shapes([*info_shapes(agent.info_keys).items(), *getattr(data, "info_keys", ())])
@@ -149,8 +156,8 @@ class RunData:
                 self._refuse_other_units(agent.policy, rows["actions"], env_actions)
                 self.sample |= _unconnected(rows)
             data.add(rows, Progress(int((~rows["first"][1:]).sum()), 0.0, 0.0))
-            if observes:
-                agent.observe(getattr(data, "as_sampled", rows))
+            for observer in observers:
+                observer.observe(getattr(data, "as_sampled", rows))
         self._sha256 = rounds.sha256.hexdigest()
         log.info("Dataset: %s steps in %s episodes.", f"{dataset.steps:,}", f"{dataset.episodes:,}")
 

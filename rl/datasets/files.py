@@ -103,6 +103,12 @@ def write_dataset(
     Images are stored as they are. Minari's default, JPEG, would give the agent other pixels than the env.
     """
     refuse_existing(folder)
+    for key in (key for space in spaces for key in _keys(space)):
+        if not isinstance(key, str) or "/" in key:
+            raise ConfigError(
+                f"Minari cannot read back a Dict space's key {key!r}. Train with a wrapper that makes each "
+                "key a string without a slash."
+            )
     partial = folder.with_name(f".{folder.name}.partial")
     try:
         partial.mkdir(parents=True, exist_ok=True)
@@ -125,6 +131,14 @@ def write_dataset(
         raise ConfigError(f"Another command is recording into {folder}. Choose another --output.") from None
     except OSError as error:
         raise ManyfoldError(f"Cannot write {folder}: {error.strerror or error}.") from None
+
+
+def _keys(space: Space[Any]) -> Iterator[Any]:
+    if isinstance(space, gymnasium.spaces.Dict):
+        yield from space
+        space = gymnasium.spaces.Tuple(space.values())
+    for part in space if isinstance(space, gymnasium.spaces.Tuple) else ():
+        yield from _keys(part)
 
 
 def refuse_existing(folder: Path) -> None:

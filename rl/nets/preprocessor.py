@@ -93,6 +93,12 @@ class Preprocessor(nn.Module):
         has_statistics = any(isinstance(part, (_Standardized, _Intensities)) for _, part in self._named)
         return has_statistics or getattr(self.observe, "__func__", None) is not Preprocessor.observe
 
+    @property
+    def is_blank(self) -> bool:
+        """Whether the statistics have seen nothing yet."""
+        seen = [part.moments.count for part in self.parts if isinstance(part, _Standardized)]
+        return not any(seen + [part.reached for part in self.parts if isinstance(part, _Intensities)])
+
     def observe(self, rows: Tensors) -> None:
         """Add the observations that were acted on to the statistics."""
         for name, part in () if self.is_frozen else self._named:

@@ -21,6 +21,7 @@ from rl.core.spec import EnvSpec, compare_spaces
 from rl.envs.checks.api import one_flag, one_number
 from rl.envs.wrapper_stack import time_limit
 from rl.envs.wrappers import Copies
+from rl.nets.actions import ActionMask, ChoiceScaler
 from rl.runs.saved_policy import SavedPolicy
 from rl.state.random_streams import seed_global_streams
 
@@ -81,6 +82,7 @@ class Player:
         self._most = max_steps or max(limit or 0, ENDLESS_STEPS)
         self.spaces = self._spec.observation_space, self._spec.action_space
         self._random = copy.deepcopy(self._spec.action_space)
+        self._mask = next((each for each in policy.module.modules() if isinstance(each, ActionMask)), None)
 
     def __enter__(self) -> Self:
         return self
@@ -104,13 +106,23 @@ class Player:
                 raise ConfigError(f"The env's observation{misfit}.") from None
             yield from (episode.for_minari() for episode in played if episode.rewards)
 
+    def _drawn(self, leaves: list[Any]) -> Any:
+        """A uniform action, among those that this observation's mask allows."""
+        if (mask := self._mask) is None:
+            return self._random.sample()
+        shown = leaves[list(self._spec.observation_fields).index(mask.field)]
+        allowed = mask({mask.field: torch.tensor(shown)}).view_as(mask.exists) & mask.exists
+        draws = torch.from_numpy(self._random.np_random.random(allowed.shape)).where(allowed, -1.0)
+        return self._spec.action_layout.checked(ChoiceScaler(self._random)(draws.argmax(-1)).numpy())
+
     def _one(self, seed: int) -> _Episode:
         layout, action_layout = self._spec.layout, self._spec.action_layout
         observation, info = self._env.reset(seed=seed)
         episode = _Episode(self._spec, seed, layout.split(layout.checked(observation)))
         episode.infos += [copy.deepcopy(info)] if self._infos else []
         for _ in range(self._most):
-            action = self._random.sample() if self._actions == "random" else self._policy(observation)
+            is_random = self._actions == "random"
+            action = self._drawn(episode.observations[-1]) if is_random else self._policy(observation)
             taken = action_layout.split(action_layout.checked(action))  # A copy, as the env may change it.
             observation, reward, terminated, truncated, info = self._env.step(action)
             seen = layout.split(layout.checked(observation))
@@ -131,7 +143,8 @@ class Player:
         for _ in range(self._most):
             _, actions, carry = policy.advance(step, carry, generator and policy.noise(shape, generator))
             if self._actions == "random":
-                drawn = [spec.action_layout.split(self._random.sample()) for _ in range(spec.num_envs)]
+                shown = (_of_env(step, names, index) for index in range(spec.num_envs))
+                drawn = [spec.action_layout.split(self._drawn(leaves)) for leaves in shown]
                 flat = np.array([np.concatenate([np.ravel(part) for part in each]) for each in drawn])
                 actions = torch.from_numpy(flat).to(actions.dtype).view_as(actions)
             taken = spec.action_layout.unflattened(actions.flatten(1).numpy().copy())

@@ -101,6 +101,19 @@ def test_iqls_value_is_the_expectile():
     assert torch.autograd.grad(loss, agent.value.biases[0])[0].item() == pytest.approx(0, abs=1e-6)
 
 
+@pytest.mark.parametrize("kind", [BC, IQL])
+def test_an_action_that_its_mask_forbids_is_not_cloned(kind):
+    spec = EnvSpec(spaces.Dict(action_mask=spaces.MultiBinary(3)), spaces.Discrete(3))
+    agent = kind(spec, LINEAR, **({"beta": 0} if kind is IQL else {}))
+    set_linear(agent.policy.actor, [0.0] * 9)
+    masks = {spec.mask_field: torch.tensor([1, 1, 0]).expand(2, 1, 3)}
+    batch = batch_of([0, 2])._replace(observations=masks)
+    loss, _ = agent.loss(batch) if kind is BC else agent.actor_loss(batch, torch.zeros(2, 1))
+    assert loss.item() == pytest.approx(math.log(2) / 2)
+    (gradient,) = torch.autograd.grad(loss, agent.policy.actor.biases[0])
+    assert gradient.flatten().tolist() == pytest.approx([-0.25, 0.25, 0])
+
+
 class Counts(rl.Callback):
     def on_end(self, run):
         self.updates = run.agent.replay.updates
@@ -290,3 +303,25 @@ def test_another_agent_starts_from_a_clone_and_resumes_exactly(online):
     early = min(int(path.stem.removeprefix("step-")) for path in Path("whole/checkpoints").glob("step-*"))
     for policy in (rl.load_policy("clone"), rl.load_policy("whole", early)):
         assert policy(np.ones(1, np.float32)) == pytest.approx([29], abs=0.3)  # Without tanh it would be 30.
+
+
+class Shifts(rl.Callback):
+    def on_end(self, run):
+        self.found = {n: value.item() for n, value in run.agent.named_buffers() if n.endswith(".shift")}
+
+
+def test_the_data_sets_a_new_critics_normaliser_and_leaves_the_inherited_one():
+    space, shifts = spaces.Dict(seen=Dial.observation_space, hidden=Dial.observation_space), Shifts()
+
+    def data(start):
+        steps = dial_episode(start, 4)["observations"]
+        episode = dial_episode(start, 4, observations={"seen": steps, "hidden": 100 * steps})
+        return write(f"d{start}", [episode], observation_space=space)
+
+    both = *DIAL, "eval.episodes=0", "agent.actor_keys=[seen]", "total_steps=1"
+    rl.fit(*merged(*QUICK, *SMALL["bc"], *both, data(0)), folder="clone")
+    rl.fit(
+        *merged(*QUICK, *SMALL["iql"], *both, data(10), "init_from=clone"), folder="run", callbacks=[shifts]
+    )
+    assert shifts.found.pop("policy.encoder.parts.0.shift") == 1.5
+    assert sorted(shifts.found.values()) == [11.5, 1150]

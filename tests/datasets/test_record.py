@@ -12,7 +12,7 @@ import pytest
 import rl
 from tests.batched_probes import batched
 from tests.commands import SMALL, Started, refusal, run_here, slow, team_probe, train, until
-from tests.data_probes import LAMP
+from tests.data_probes import DOORS, LAMP
 
 
 def record(run, output, *arguments):
@@ -81,6 +81,25 @@ def test_other_backends_record_and_learn_from_it(vec):
     dataset = record("run", "d", "--episodes=3")
     assert [len(episode) for episode in dataset] == [200] * 3
     assert train("offline", *SMALL["iql"], vec, "dataset=d", "total_steps=8")["status"] == "finished"
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [SMALL["dqn"], slow((*SMALL["ppo"], "+env.kwargs.parts=true")), slow((*SMALL["dqn"], "vec=external"))],
+)
+def test_random_actions_are_all_that_the_mask_allows(overrides):
+    train("run", *overrides, *DOORS, "total_steps=1")
+    (episode,) = record("run", "d", "--episodes=1", "--random")
+    shut = episode.observations["action_mask"][:-1, :3].argmin(-1) + 1
+    taken = set(zip(shut, episode.actions.reshape(60, -1)[:, 0], strict=True))
+    assert taken == {(1, 2), (1, 3), (2, 1), (2, 3), (3, 1), (3, 2)}
+
+
+@pytest.mark.slow
+def test_a_key_that_minari_could_not_read_back_is_refused_at_the_start():
+    train("run", *SMALL["dqn"], *DOORS, "+env.kwargs.key=arm/joints", "total_steps=1")
+    assert "key 'arm/joints'" in refusal(record, "run", "d", "--episodes=1000000")
+    assert os.listdir() == ["run"]
 
 
 @pytest.mark.slow
