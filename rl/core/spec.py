@@ -176,6 +176,12 @@ def compare_spaces(trained: EnvSpec, other: EnvSpec, what: str) -> None:
         trained_space, other_space = getattr(trained, name), getattr(other, name)
         if found := difference(other_space, trained_space, box_bounds=False):
             raise ConfigError(f"{what} has another {name} than the policy is for: {found}.")
+    before, now = ([leaf.path for leaf in each.action_layout.leaves] for each in (trained, other))
+    if before != now:  # A policy's actions are flat, so their parts would be mixed up.
+        raise ConfigError(
+            f"{what} has its actions in the order {', '.join(now)}, and the policy is for "
+            f"{', '.join(before)}. Give its Dict that order."
+        )
     for trained_space, other_space in zip(trained.own_action_spaces, other.own_action_spaces, strict=True):
         # A team with unequal Boxes rescales actions by the env's bounds.
         rescaled = trained_space != trained.action_space

@@ -86,8 +86,9 @@ def _data_folder(name: str) -> Path:
             "python -m rl.record or Minari has written."
         )
     raise ConfigError(
-        f"dataset={name} is neither a folder nor the id of a dataset in {get_dataset_path()}. Nothing is "
-        f"downloaded: for a public one, first run: minari download {name}"
+        f"dataset={name} is neither a folder nor the id of a dataset in {get_dataset_path()}. If it has "
+        "moved, give dataset=NEW_DIR. Nothing is downloaded: for a public one, first run: "
+        f"minari download {name}"
     )
 
 

@@ -141,7 +141,8 @@ class Player:
         episodes = [_Episode(spec, None, _of_env(step, names, index)) for index in range(len(seeds))]
         playing, generator = dict(enumerate(episodes)), self._policy.generator
         for _ in range(self._most):
-            _, actions, carry = policy.advance(step, carry, generator and policy.noise(shape, generator))
+            noise = None if generator is None else policy.noise(shape, generator)
+            _, actions, carry = policy.advance(step, carry, noise)
             if self._actions == "random":
                 shown = (_of_env(step, names, index) for index in range(spec.num_envs))
                 drawn = [spec.action_layout.split(self._drawn(leaves)) for leaves in shown]

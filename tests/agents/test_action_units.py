@@ -5,7 +5,9 @@ import pytest
 import torch
 from gymnasium import spaces
 
+from rl.core.errors import ConfigError
 from rl.core.layout import Layout
+from rl.core.spec import EnvSpec, compare_spaces
 from rl.nets.actions import stochastic_head
 
 SPACES = {
@@ -35,3 +37,12 @@ def test_scaling_gives_the_envs_actions_back(name):
 def test_the_bounds_are_minus_one_and_one():
     scaler = stochastic_head("test", SPACES["uneven"], 0.0).scaler
     assert scaler.inverse(torch.tensor([[-3, 4], [6.75, 5]])).tolist() == [-1, 1, 0.5, 0]
+
+
+def test_a_teacher_whose_actions_come_in_another_order_is_refused():
+    parts = [("wheel", spaces.Box(-1, 1)), ("brake", spaces.Box(-1, 1))]
+    ours, swapped = (EnvSpec(spaces.Discrete(2), spaces.Dict(each)) for each in (parts, parts[::-1]))
+    stored = EnvSpec.from_json(ours.to_json())
+    compare_spaces(stored, ours, "The env")
+    with pytest.raises(ConfigError, match=r"in the order \['brake'\], \['wheel'\]"):
+        compare_spaces(stored, swapped, "The env")

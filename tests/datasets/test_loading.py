@@ -171,6 +171,8 @@ def test_files_that_cannot_be_used(monkeypatch):
     monkeypatch.setenv("MINARI_DATASETS_PATH", str(Path("root").resolve()))
     with pytest.raises(ConfigError, match=r"Nothing is downloaded.*minari download mujoco/ant/expert-v0"):
         Dataset("mujoco/ant/expert-v0")
+    with pytest.raises(ConfigError, match="If it has moved, give dataset=NEW_DIR"):
+        Dataset("datasets/gone")
     with pytest.raises(ConfigError, match="is no Minari dataset"):
         Dataset(".")
     write("d", [dial_episode(0, 3)], gymnasium.make("Dial-v0"))
