@@ -192,6 +192,9 @@ def mean_metrics(updates: Sequence[Tensors]) -> Tensors:
 
 def mean_of_stacks(metrics: dict[str, Any]) -> Tensors:
     """Like `mean_metrics`, for metrics that are stacked over the updates, or one number for all."""
+    forms = {(each.shape, each.dtype) if type(each) is Tensor else None for each in metrics.values()}
+    if len(forms) == 1 and (form := forms.pop()) and len(form[0]) == 1 and form[1].is_floating_point:
+        return dict(zip(metrics, torch.stack(list(metrics.values())).nanmean(1).unbind(), strict=True))
     return {
         name: values.nanmean()
         if isinstance(values, Tensor) and values.ndim == 1 and values.is_floating_point()

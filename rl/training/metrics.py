@@ -167,7 +167,7 @@ class MetricTracker:
                 self._add(_LOGGED + name, value, 1)
 
     def _add_outcomes(self, outcomes: Totals) -> None:
-        if ranks.count() > 1:
+        if not self._is_one_rank:
             pairs = [outcomes.get(name, (0, 0)) for name in self._outcome_names]
             local = torch.tensor(pairs, dtype=torch.float64)
             outcomes = dict(zip(self._outcome_names, distributed.all_reduce_sum(local).tolist(), strict=True))

@@ -54,6 +54,7 @@ class DeviceEnvs:
         self._infos, self._reporter = InfoReader(self._name, self.spec, device), Reporter(self._name)
         self._info_shapes: InfoShapes = {}
         self._steps = 0
+        self._checked_shapes: dict[str, torch.Size] = {}  # Of the last round's rows.
         self._start_outcomes()
 
     def _start_outcomes(self, saved: Tensors | None = None) -> None:
@@ -150,7 +151,9 @@ class DeviceEnvs:
         rows = {
             n: f for n, f in without_infos(rows).items() if n.partition(".")[0] not in ("actions", "carry")
         }
-        self._checked({name: field[-1] for name, field in without_finals(rows).items()})
+        if (shapes := {name: field.shape for name, field in rows.items()}) != self._checked_shapes:
+            self._checked({name: field[-1] for name, field in without_finals(rows).items()})
+            self._checked_shapes = shapes
         if not math.isfinite(sum(field.sum() for field in rows.values() if field.is_floating_point())):
             refuse_non_finite(rows, self._steps + 1 - len(rows["first"]))
 
