@@ -82,14 +82,19 @@ def growth() -> None:
 
 
 def returns() -> None:
-    for overrides in "env=pendulum vec=gpu", "env=pendulum agent=sac", "env=cartpole agent=dqn":
-        case, samples = Case(overrides, seeds=range(20, 20 + SEEDS)), {}
+    """The runs end while they still learn, where seeds differ most."""
+    for overrides in (
+        "env=pendulum vec=gpu total_steps=100000",
+        "env=pendulum agent=sac total_steps=4000",
+        "env=cartpole agent=dqn total_steps=10000",
+    ):
+        case, samples = Case(f"{overrides} compile=true", seeds=range(SEEDS)), {}
         for launcher in "basic", "batched":
             with tempfile.TemporaryDirectory() as folder:
                 samples[launcher] = [score for score, _ in final_scores(case, folder, launcher)]
         show(overrides, samples, "final return")
         equal, test = sum(map(operator.eq, *samples.values())), stats.ks_2samp(*samples.values())
-        print(f"  {equal} of {SEEDS} seeds have equal returns. Kolmogorov-Smirnov: p = {test.pvalue:.2f}")
+        print(f"  {equal} seeds have equal returns. Kolmogorov-Smirnov: p = {test.pvalue:.2f}", flush=True)
 
 
 PARTS = {
