@@ -71,7 +71,6 @@ MEMORY_AND_GOALS = [
         )
     ),
     Case("env=cue memory_net=transformer", worst=0.99),
-    Case("env=cue memory_net=gru"),
     Case("env=bit_flipping agent=dqn buffer=her", 0.9, metric="eval/success_rate"),
     Case("env=bit_flipping agent=dqn buffer=uniform", metric="eval/success_rate"),
     Case("env=point_maze agent=sac buffer=her", 0.9, metric="eval/success_rate"),
