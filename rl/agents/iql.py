@@ -10,7 +10,7 @@ For n-step transitions [batch, agent], where d is gamma^n or 0, and Q is [critic
 All three losses read the networks as they are before the update, so each network runs once on each input.
 """
 
-from typing import Annotated
+from typing import Annotated, Any
 
 import torch
 from gymnasium import spaces
@@ -81,7 +81,8 @@ class IQL(ReplayAgent):
         """Q(s, a) of each critic, [critic, batch, agent]."""
         if not self._discrete:
             # Exploring online, the policy draws actions past the bounds, and the env gets them clipped.
-            return action_values(critics, features, self.policy.head.clipped(actions))
+            head: Any = self.policy.head
+            return action_values(critics, features, head.clipped(actions))
         values = critics(features)
         return values.gather(-1, actions.expand(len(values), -1, -1, -1)).squeeze(-1)
 

@@ -58,8 +58,8 @@ def reset(agent: Agent, *parts: nn.Module | nn.Parameter, keep: float = 0.0) -> 
         if keep < 1:
             tensor.copy_(new[key].lerp(tensor, keep) if keep and tensor.is_floating_point() else new[key])
         tensor.copy_(distributed.broadcast(tensor))
-    for learner, twin in twins:
-        _forget(learner, twin, chosen, new)
+    for pair in twins:
+        _forget(*pair, chosen, new)
     _copy_to_targets(agent, chosen)
 
 

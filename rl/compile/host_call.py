@@ -22,7 +22,8 @@ class HostCall:
     """
 
     def __init__(self, function: Callable[..., Tensor]) -> None:
-        self.function, self._name = function, str(id(self))
+        self.function: Callable[..., Tensor] = function
+        self._name = str(id(self))
         _calls[self._name] = self
 
     def __call__(self, like: Tensor, *inputs: Tensor) -> Tensor:

@@ -127,7 +127,7 @@ class DatasetRows:
 
 
 _REWARD = Leaf("", spaces.Box(-np.inf, np.inf, ()), True)
-_FLAG = Leaf("", spaces.Box(0, 1, (), np.bool_), True)  # type: ignore[arg-type]
+_FLAG = Leaf("", spaces.Box(0, 1, (), np.bool_), True)
 
 
 def _columns(name: str, values: Any, layout: Layout, count: int) -> list[np.ndarray]:
@@ -141,7 +141,7 @@ def _columns(name: str, values: Any, layout: Layout, count: int) -> list[np.ndar
 def _column(name: str, values: Any, leaf: Leaf, count: int) -> np.ndarray:
     """`count` finite values in the space's dtype. A single number may have an axis of size 1, or lack it."""
     values = np.asarray(values)
-    if np.prod(leaf.space.shape) == 1 and values.size == count:
+    if np.prod(leaf.space.shape or ()) == 1 and values.size == count:
         values = values.reshape(count, *leaf.space.shape or ())
     values = _finite(name + leaf.path, values, values.dtype)
     try:
