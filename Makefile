@@ -42,11 +42,13 @@ lint: .venv/.has-test .venv/.has-lint
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench-setup: .venv/.has-bench .venv-peers/.has-peers
+bench-setup: .venv/.has-bench .venv-peers/.has-peers .venv-d3rlpy/.has-d3rlpy
 
 .venv-peers/.has-peers: benchmarks/peers.txt
-	$(PYTHON) -m venv .venv-peers
-	.venv-peers/bin/python -m pip install --quiet -r $<
+.venv-d3rlpy/.has-d3rlpy: benchmarks/d3rlpy.txt
+.venv-peers/.has-peers .venv-d3rlpy/.has-d3rlpy:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet -r $^
 	@touch $@
 
 .venv-torch/%/.has-torch: pyproject.toml constraints.txt

@@ -1,0 +1,57 @@
+"""d3rlpy in its own environment: `python -m benchmarks.d3rlpy_process STEPS.npz AGENT SEED SETTINGS`.
+
+Each line of its input is JSON. A number is that many updates to make, and the answer is their CPU seconds.
+A list is observations, and the answer is the actions.
+"""
+
+import json
+import os
+import sys
+import time
+from typing import Any
+
+import numpy as np
+
+
+def built(agent: str, settings: dict[str, Any], observations: np.ndarray) -> Any:
+    """Its defaults are ours, but for `settings`. Its `compile_graph` acts only on a GPU."""
+    from d3rlpy import algos, models, preprocessing
+
+    net, rate = models.VectorEncoderFactory(settings["hidden"]), settings["learning_rate"]
+    scaler = preprocessing.StandardObservationScaler(observations.mean(0), observations.std(0))
+    keys = {"batch_size": settings["batch_size"], "observation_scaler": scaler}
+    if agent == "bc":
+        return algos.BCConfig(learning_rate=rate, encoder_factory=net, **keys).create()
+    keys |= {"actor_learning_rate": rate, "critic_learning_rate": rate}
+    keys |= {"actor_encoder_factory": net, "critic_encoder_factory": net}
+    keys |= {"gamma": settings["gamma"], "tau": settings["tau"]}
+    if agent == "td3_bc":
+        return algos.TD3PlusBCConfig(**keys).create()
+    return algos.IQLConfig(value_encoder_factory=net, **keys).create()
+
+
+def main(path: str, agent: str, seed: str, settings: str) -> None:
+    answers = os.fdopen(os.dup(1), "w")
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # It logs there.
+    import d3rlpy
+    import torch
+
+    torch.set_num_threads(1)
+    d3rlpy.seed(int(seed))
+    steps = dict(np.load(path))
+    dataset = d3rlpy.dataset.MDPDataset(**steps)
+    learner = built(agent, json.loads(settings), steps["observations"])
+    learner.build_with_dataset(dataset)
+    for request in map(json.loads, sys.stdin):
+        if isinstance(request, list):
+            answer = learner.predict(np.array(request, np.float32)).tolist()
+        else:
+            began = time.process_time()
+            for _ in range(request):  # The loop of its `fit`, without the logging.
+                learner.update(dataset.sample_transition_batch(learner.batch_size))
+            answer = time.process_time() - began
+        print(json.dumps(answer), file=answers, flush=True)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
