@@ -13,21 +13,26 @@ from typing import Any
 import numpy as np
 
 
-def built(agent: str, settings: dict[str, Any], observations: np.ndarray) -> Any:
+def built(agent: str, settings: dict[str, Any], seen: np.ndarray) -> Any:
     """Its defaults are ours, but for `settings`. Its `compile_graph` acts only on a GPU."""
-    from d3rlpy import algos, models, preprocessing
+    from d3rlpy import algos, models, optimizers, preprocessing
 
-    net, rate = models.VectorEncoderFactory(settings["hidden"]), settings["learning_rate"]
-    scaler = preprocessing.StandardObservationScaler(observations.mean(0), observations.std(0))
-    keys = {"batch_size": settings["batch_size"], "observation_scaler": scaler}
+    def cosine(steps: int) -> Any:
+        return optimizers.AdamFactory(lr_scheduler_factory=optimizers.CosineAnnealingLRFactory(steps))
+
+    keys = dict(settings)
+    net, rate = models.VectorEncoderFactory(keys.pop("hidden")), keys.pop("learning_rate")
+    updates = keys.pop("updates")
+    keys["observation_scaler"] = preprocessing.StandardObservationScaler(seen.mean(0), seen.std(0))
     if agent == "bc":
-        return algos.BCConfig(learning_rate=rate, encoder_factory=net, **keys).create()
-    keys |= {"actor_learning_rate": rate, "critic_learning_rate": rate}
-    keys |= {"actor_encoder_factory": net, "critic_encoder_factory": net}
-    keys |= {"gamma": settings["gamma"], "tau": settings["tau"]}
+        keys |= {"learning_rate": rate, "encoder_factory": net, "optim_factory": cosine(updates)}
+        return algos.BCConfig(**keys).create()
+    for part, steps in (("actor", updates // 2 if agent == "td3_bc" else updates), ("critic", updates)):
+        keys |= {f"{part}_learning_rate": rate, f"{part}_encoder_factory": net}
+        keys[f"{part}_optim_factory"] = cosine(steps)
     if agent == "td3_bc":
         return algos.TD3PlusBCConfig(**keys).create()
-    return algos.IQLConfig(value_encoder_factory=net, **keys).create()
+    return algos.IQLConfig(value_encoder_factory=net, weight_temp=keys.pop("beta"), **keys).create()
 
 
 def main(path: str, agent: str, seed: str, settings: str) -> None:

@@ -23,10 +23,11 @@ from rl.core.callback import Callback, RunView
 from rl.datasets.files import Dataset
 from rl.vec import make_vec
 
-AGENTS = ("bc", "td3_bc", "iql")
 _SAC = "env=half_cheetah agent=sac total_steps=70000 net.hidden=[128,128] agent.batch_size=128"
-_SETTINGS = {"batch_size": 256, "learning_rate": 1e-3, "gamma": 0.98, "tau": 0.02}
-_EPISODES, _SCORED, _TURNS = 200, 10, 10
+# Chosen on seed 100 for so few updates, which are too few for the papers' long horizon and slow targets.
+_CRITICS = {"gamma": 0.9, "tau": 0.05}
+AGENTS = {"bc": {}, "td3_bc": _CRITICS | {"alpha": 0.2}, "iql": _CRITICS | {"beta": 0.3}}
+_EPISODES, _SCORED, _TURNS = 200, 20, 10
 
 
 def recorded(folder: Path) -> None:
@@ -78,12 +79,12 @@ class _InTurns(Callback):
 
 def trained(agent: str, seed: int, options: argparse.Namespace) -> tuple[Samples, float, float]:
     """Each side's updates a second, and then our return and theirs."""
-    settings = json.dumps(_SETTINGS | {"hidden": [options.width] * 2})
+    keys = AGENTS[agent] | {"batch_size": options.batch_size, "learning_rate": 3e-3}
+    settings = json.dumps(keys | {"hidden": [options.width] * 2, "updates": options.updates})
     arguments = "-m", "benchmarks.d3rlpy_process", options.folder / "steps.npz", agent, str(seed), settings
-    keys = {key: value for key, value in _SETTINGS.items() if agent != "bc" or key not in ("gamma", "tau")}
     overrides = (
         f"env=half_cheetah agent={agent} tuned=none seed={seed} total_steps={options.updates} compile=true "
-        f"net.hidden=[{options.width},{options.width}] agent.learning_rate_schedule=constant logger=none "
+        f"net.hidden=[{options.width},{options.width}] agent.learning_rate_schedule=cosine logger=none "
         "eval.episodes=0 checkpoint.every=0"
     ).split() + [f"agent.{key}={value}" for key, value in keys.items()]
     pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "cwd": ROOT}
@@ -105,8 +106,9 @@ def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.offline", description=__doc__)
     parser.add_argument("--agents", nargs="+", choices=AGENTS, default=AGENTS)
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
-    parser.add_argument("--updates", type=int, default=10_000, help="a multiple of 1,000")
+    parser.add_argument("--updates", type=int, default=6_000, help="a multiple of 1,000")
     parser.add_argument("--width", type=int, default=128, help="of each of the two hidden layers")
+    parser.add_argument("--batch-size", type=int, default=128)
     parser.add_argument("--folder", type=lambda text: Path(text).resolve(), default=ROOT / "runs/offline")
     parser.add_argument("--python", default=ROOT / ".venv-d3rlpy/bin/python", help="the one that has d3rlpy")
     options = parser.parse_args()
