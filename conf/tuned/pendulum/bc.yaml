@@ -1,0 +1,12 @@
+# @package _global_
+preset: pendulum/bc
+total_steps: 10_000
+net:
+  hidden: [64, 64]
+agent:
+  batch_size: 128
+  learning_rate: 2e-3
+eval:
+  episodes: 100
+  num_envs: 50
+  every: 5_000
