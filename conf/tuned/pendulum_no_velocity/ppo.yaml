@@ -13,12 +13,12 @@ agent:
   rollout_steps: 200  # An episode's length, so that each round has a swing-up from every sub-env.
   minibatch_size: 200
   epochs: 10
-  learning_rate: 3e-3
+  learning_rate: 2e-3
   learning_rate_schedule: linear
   log_std_init: -0.3
   # With less entropy or a shorter horizon, some seeds lean to one side at the bottom, and never swing up.
-  entropy_coef: 0.015
-  gamma: 0.97
+  entropy_coef: 0.03
+  gamma: 0.98
   gae_lambda: 0.9
 eval:
   episodes: 100

@@ -9,12 +9,15 @@ vec:
 agent:
   memory: 32
   sequence_length: 8
+  burn_in: 6
   batch_size: 32
   rollout_steps: 8
   replay_ratio: 0.125
-  gamma: 0.98
+  gamma: 0.97
   tau: 0.02
-  learning_rate: 2e-3
+  # At twice this rate and without clipping, some seeds learn and then get worse again.
+  learning_rate: 1e-3
+  max_grad_norm: 10
   learning_rate_schedule: linear
   temperature: 0.3
 buffer:
