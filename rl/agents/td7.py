@@ -22,7 +22,6 @@ from rl.agents.embedded_policy import EmbeddedPolicy as EmbeddedPolicy
 from rl.agents.embedded_policy import refuse_images
 from rl.agents.off_policy import ActorCritic, UpdateSchedule
 from rl.core.agent import Buffer, Progress
-from rl.core.changes import Key
 from rl.core.checks import Count, Flag, NotNegative, Positive, Share, Whole, checked
 from rl.core.roles import Keys, with_agents_roles
 from rl.core.rows import Tensors, Transitions
@@ -90,11 +89,9 @@ class TD7(ActorCritic):
     def learn_from(self, batch: Transitions, number: int) -> tuple[Tensor | None, Tensors]:
         result = super().learn_from(batch, number)
         if number % self.target_period == 0:
-            for target in (self.target_actor, self.target_critics, self.target_embeddings, self.policy.fixed):
+            targets = [self.target_actor, self.target_critics, self.target_embeddings, self.policy.fixed]
+            for target in targets + ([own.target, own.fixed] if (own := self.critics_embeddings) else []):
                 target.follow(1.0)
-            if own := self.critics_embeddings:
-                own.target.follow(1.0)
-                own.fixed.follow(1.0)
             self.bounds.ends.copy_(self.seen.ends)
         return result
 
@@ -127,9 +124,8 @@ class TD7(ActorCritic):
                 embeddings = own.target.net
                 state = embeddings(features := self.encoder_for_critics(batch.next_observations))
             next_values = self.values(self.target_critics.net, embeddings, features, state, actions)
-            targets = self.seen.add(
-                batch.rewards + batch.discounts * next_values.amin(0).clamp(*self.bounds.ends)
-            )
+            next_values = next_values.amin(0).clamp(*self.bounds.ends)
+            targets = self.seen.add(batch.rewards + batch.discounts * next_values)
         features, fixed = self.encoder_for_critics(batch.observations), (own or self.policy).fixed.net
         td_errors = targets - self.values(self.critics, fixed, features, fixed(features), batch.actions)
         priorities, q = td_errors.detach().abs().amax(0).clamp_min(1), (targets - td_errors.detach()).mean()
@@ -143,7 +139,7 @@ class TD7(ActorCritic):
             state = fixed(features)
         return -self.values(self.critics, fixed, features, state, actions).mean(), {}
 
-    def changeable_keys(self) -> dict[str, Key]:
+    def changeable_keys(self) -> dict[str, Any]:
         return super().changeable_keys() | self.assessment.changeable_keys()
 
 

@@ -129,7 +129,6 @@ class GaussianHead(nn.Module):
         self._log_std_init = log_std_init
         self._bounded = is_bounded(space).ravel().tolist()
         self.register_buffer("squashed", None)
-        self.register_load_state_dict_pre_hook(_squash_as_saved)
 
     def reset_parameters(self) -> None:
         nn.init.constant_(self.log_stds, self._log_std_init)
@@ -168,11 +167,14 @@ class GaussianHead(nn.Module):
         old_means, old_log_stds = old[..., : 2 * self.size].chunk(2, -1)
         return distributions.gaussian_kl(old_means, old_log_stds, self.means(outputs), self.log_stds)
 
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any, **more: Any) -> None:
+        """PPO builds a head that does not squash, also where it has inherited one that does.
 
-def _squash_as_saved(head: GaussianHead, state: dict[str, Any], prefix: str, *_: Any) -> None:
-    """PPO builds a head that does not squash, also where it has inherited one that does."""
-    if f"{prefix}squashed" in state and head.squashed is None:
-        head.squash()
+        This is no hook, because a policy's saved structure cannot hold one.
+        """
+        if f"{prefix}squashed" in state and self.squashed is None:
+            self.squash()
+        super()._load_from_state_dict(state, prefix, *rest, **more)
 
 
 class CategoricalHead(nn.Module):

@@ -84,4 +84,5 @@ def test_the_defaults_in_python_and_in_yaml_agree(name):
     parameters = inspect.signature(located(node.pop("_target_"), "agent").__init__).parameters
     node.pop("action_masks", None)  # On in a config, and off for programs from before there were masks.
     node.pop("share_parameters", None)  # The framework acts on it.
+    node = {key: tuple(value) if isinstance(value, list) else value for key, value in node.items()}
     assert node == {key: parameters[key].default for key in node}
