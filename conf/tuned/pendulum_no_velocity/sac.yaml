@@ -8,20 +8,20 @@ vec:
   num_envs: 8
 agent:
   memory: 32
-  sequence_length: 8
-  burn_in: 6
-  batch_size: 32
+  # With short windows and old carries in the buffer, some seeds learn and then get worse again.
+  sequence_length: 20
+  burn_in: 8
+  batch_size: 20
   rollout_steps: 8
   replay_ratio: 0.125
   gamma: 0.97
   tau: 0.02
-  # At twice this rate and without clipping, some seeds learn and then get worse again.
   learning_rate: 1e-3
   max_grad_norm: 10
   learning_rate_schedule: linear
   temperature: 0.3
 buffer:
-  capacity: 100_000
+  capacity: 25_000
 eval:
   episodes: 100
   num_envs: 50

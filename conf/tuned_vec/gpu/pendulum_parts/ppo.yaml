@@ -4,3 +4,7 @@ defaults:
   - _self_
 
 preset: gpu/pendulum_parts/ppo
+agent:
+  learning_rate_schedule: constant
+  entropy_coef: 0.0
+  gamma: 0.97
