@@ -66,7 +66,7 @@ MEMORY_AND_GOALS = [
         Case(f"env=pendulum_no_velocity memory_net={kind}", worst=-220, seeds=LATER)
         for kind in ("gru", "lstm", "transformer memory_net.window=4")
     ),
-    Case("env=pendulum_no_velocity agent=sac", worst=-220, seeds=range(6, 9)),
+    Case("env=pendulum_no_velocity agent=sac", -220, seeds=range(6, 9)),
     Case("env=cue memory_net=transformer", worst=0.99),
     Case("env=bit_flipping agent=dqn buffer=her", 0.9, metric="eval/success_rate"),
     Case("env=bit_flipping agent=dqn buffer=uniform", metric="eval/success_rate"),
