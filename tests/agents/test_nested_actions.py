@@ -26,6 +26,7 @@ def test_the_parts_are_independent():
     assert drawn.mean(0)[[0, 2, 3]].tolist() == pytest.approx([0.5, 0.5, 0.25], abs=0.02)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "more",
     [

@@ -152,6 +152,7 @@ def test_agents_find_their_roles(name):
     assert SavedPolicy(trial.agent.policy, trial.spec, 0)(Roles().reset()[0]) == {0: 0, 1: 1}
 
 
+@pytest.mark.slow
 def test_maddpg_finds_continuous_roles():
     class Aiming(Roles):
         def __init__(self):

@@ -215,6 +215,7 @@ def test_images_reach_the_convolutions_the_right_way_up(shape, to_channels_first
     torch.testing.assert_close(net(inputs)[1], net.mlps[1](torch.cat([seen, others], 1)))
 
 
+@pytest.mark.slow
 def test_sac_takes_a_cnn_and_rewards_are_clipped_only_for_learning():
     train("sac", *SMALL["sac"], *probe("Sampler", observations="dict"), "net=cnn_small", "total_steps=80")
     assert np.isfinite(rows("sac", "learn/critic_loss")[-1]["learn/critic_loss"])

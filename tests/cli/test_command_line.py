@@ -21,6 +21,7 @@ def config(folder):
     return yaml.safe_load(Path(folder, "config.yaml").read_text())
 
 
+@pytest.mark.slow
 def test_a_key_of_a_swept_group():
     sweep("runs", *SMALL["sac"], "agent=sac,td3", "agent.batch_size=24", "total_steps=1")
     assert [config(f"runs/{job}")["agent"]["batch_size"] for job in "01"] == [24, 24]
@@ -32,6 +33,7 @@ def test_a_key_of_a_swept_group():
     assert not list(Path().glob("*/*/config.yaml"))[2:]
 
 
+@pytest.mark.slow
 def test_flags_stand_anywhere(capsys):
     examples = ("--config-dir", ROOT / "examples")
     run_here("train.py", *QUICK, *examples, "env=corridor", "-m", "seed=0,1", *TINY, "hydra.sweep.dir=runs")

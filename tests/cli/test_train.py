@@ -198,6 +198,7 @@ def test_relative_paths_keep_their_meaning_in_children_and_on_resume(monkeypatch
     assert resume(".", "total_steps=200")["eval_return"] == 4
 
 
+@pytest.mark.slow
 def test_yaml_as_editors_save_it():
     text = "# @package _global_\nagent:\n  learning_rate: 3e-4  # é\n"
     Path("mine/experiment").mkdir(parents=True)

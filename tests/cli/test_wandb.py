@@ -155,6 +155,7 @@ def test_with_a_key_in_the_environment_a_sweeps_jobs_are_runs_in_one_group(serve
     assert not Path("home/.netrc").exists()
 
 
+@pytest.mark.slow
 def test_with_no_key_or_a_refused_one_it_is_offline_and_one_command_uploads_all(server, monkeypatch, caplog):
     one_start([1, 2], "interrupted")
     command = f"wandb sync '{Path('my run/wandb').absolute()}'"
@@ -191,6 +192,7 @@ def test_a_server_that_never_answers_holds_up_nothing(server, key, caplog, monke
     assert server.runs["id1"].rows == numbered(numbers)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", [slow("silent"), "refusing", slow("down")])
 def test_a_server_that_goes_away_midway_gets_the_rest_later(server, key, caplog, fault):
     def go_away():

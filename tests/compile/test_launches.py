@@ -67,6 +67,7 @@ def test_a_round_is_a_few_launches_and_one_wait(name, learning, request):
     assert curve("captured") == [pytest.approx(row, rel=1e-4, abs=1e-5) for row in curve("eager")]
 
 
+@pytest.mark.slow
 def test_the_legged_presets_adaptive_rate_adds_no_launch_and_no_wait(request):
     overrides = "tuned=legged/ppo", "net.hidden=[8]", "vec.num_envs=2", "agent.epochs=2", *ON_DEVICE
     overrides += ("tuned_vec=none", "total_steps=240")
@@ -78,6 +79,7 @@ def test_the_legged_presets_adaptive_rate_adds_no_launch_and_no_wait(request):
     assert curve("captured") == [pytest.approx(row, rel=1e-4, abs=1e-5) for row in curve("eager")]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "steps", "learning"), [("ppo", 16, 2), slow("sac", 8, 1)])
 def test_a_simulators_round_has_one_wait_and_a_launch_for_each_action(name, steps, learning, rounds):
     train("run", *SMALL[name], *ON_DEVICE, *batched("Unread"), "log.info=[cost]", "eval.episodes=0")

@@ -235,6 +235,7 @@ def test_an_update_has_as_many_operations_for_six_members_as_for_two(name, launc
     assert sizes[2] == sizes[6]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "size"), [("sac", 3), slow("ppo", 128), slow("sac", 128)])
 def test_a_rounds_launches_and_waits_do_not_grow_with_the_members(name, size, launches, monkeypatch):
     rounds, end_round = [], Member.end_round

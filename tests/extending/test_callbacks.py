@@ -36,6 +36,7 @@ def test_a_compiled_shipped_agent_sees_what_a_callback_sets(trace_only):
     assert eager["weights_sha256"] == traced["weights_sha256"]
 
 
+@pytest.mark.slow
 def test_a_callbacks_keys_can_be_swept():
     sweep("runs", *LEVELS, named("callbacks.own", Leveller), "+callbacks.own.factor=2,3", "total_steps=100")
     assert [rows(f"runs/{job}", "own/before")[1]["own/before"] for job in "01"] == [2, 3]

@@ -136,6 +136,7 @@ def test_a_member_that_diverges_raises_or_stops_ends_alone(how):
     is_as_alone("sweep/1", *PPO, "seed=2")
 
 
+@pytest.mark.slow
 def test_a_members_output_has_only_its_own_lines_and_its_exit_is_reported_at_once(capsys):
     overrides = *PPO, BATCHED, "seed=0,1,2", "+callbacks.out._target_=tests.member_probes.Prints"
     with pytest.raises(SystemExit):

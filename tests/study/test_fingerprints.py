@@ -167,6 +167,7 @@ def names(*pooled):
     return [(group.env, group.variant, len(group.runs)) for group in grouped([Path("runs")], pooled)]
 
 
+@pytest.mark.slow
 def test_closures_and_callbacks_arguments_name_their_rows():
     def pendulum(gravity):
         return lambda: gym.make("Pendulum-v1", g=gravity)

@@ -84,6 +84,7 @@ def test_a_search_follows_the_score():
     assert "contradicts" in refusal(sweep, "other", *command, "hydra.sweeper.direction=maximize")
 
 
+@pytest.mark.slow
 def test_a_report_names_variants_by_label_and_ranks_them_by_the_score(capsys):
     labels = {"PPO (ours), λ=1": "agent.log_std_init=0", "baseline": "agent.log_std_init=1"}
     for place, (label, key) in enumerate(labels.items()):

@@ -58,6 +58,7 @@ def test_an_episode_lost_to_a_crash_is_played_again_and_an_endless_one_cut_off()
     scorer.close()
 
 
+@pytest.mark.slow
 def test_the_evaluators_process_scores_the_weights_it_was_given_while_learning_goes_on():
     policy, env = Counting(), Guess()
     evaluator = Evaluator(

@@ -102,6 +102,7 @@ def test_a_fork_of_a_killed_run_ends_as_that_would_have(settings):
     assert files("killed") == before and record(child.folder)["forked_from"]["due_at"] == 100
 
 
+@pytest.mark.slow
 def test_changed_keys_act_as_assignments_at_that_step_and_the_child_resumes(parent):
     values = {"learning_rate": 0.01, "gamma": 0.5, "entropy_coef": 0.3}
     child = fork(parent, "total_steps=300", *(f"agent.{name}={value}" for name, value in values.items()))
@@ -241,6 +242,7 @@ class Draws(rl.Callback):
             } | ({"buffer": run.buffer.sample()[1].tolist()} if replays else {})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "words",
     [

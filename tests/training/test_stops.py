@@ -32,6 +32,7 @@ class Signalling(rl.Callback):
         setattr(self, hook, lambda *_: Path("resumed").exists() or os.kill(os.getpid(), number))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("apart", [False, slow(True)])
 def test_an_evaluator_that_sticks_is_named_and_the_weights_are_saved(apart):
     # Training takes 16 steps of each env, so only an evaluation reaches the 50th.
@@ -60,6 +61,7 @@ def test_a_signal_checkpoints_in_every_phase(hook, number):
     assert resume("run")["weights_sha256"] == train("whole", *settings)["weights_sha256"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("overrides", [(), slow(("vec=subproc",)), slow(("num_workers=1",))])
 def test_a_signal_saves_the_weights_even_if_an_env_is_stuck(overrides, monkeypatch):
     monkeypatch.setattr(signals, "GRACE_SECONDS", 0.5)

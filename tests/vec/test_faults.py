@@ -93,6 +93,7 @@ def test_a_large_command_to_a_stopped_child_names_the_sub_env(method, command):
     assert not env_processes()
 
 
+@pytest.mark.slow
 def test_a_child_that_stops_half_way_through_its_answer_is_named_and_replaced(caplog):
     with make_vec(Wordy, 1, "subproc", timeout=1, max_restarts=1) as envs:
         envs.reset()
