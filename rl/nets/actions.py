@@ -167,14 +167,14 @@ class GaussianHead(nn.Module):
         old_means, old_log_stds = old[..., : 2 * self.size].chunk(2, -1)
         return distributions.gaussian_kl(old_means, old_log_stds, self.means(outputs), self.log_stds)
 
-    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any, **more: Any) -> None:
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any, **more: Any) -> None:
         """PPO builds a head that does not squash, also where it has inherited one that does.
 
         This is no hook, because a policy's saved structure cannot hold one.
         """
-        if f"{prefix}squashed" in state and self.squashed is None:
+        if f"{prefix}squashed" in state_dict and self.squashed is None:
             self.squash()
-        super()._load_from_state_dict(state, prefix, *rest, **more)
+        super()._load_from_state_dict(state_dict, prefix, *rest, **more)
 
 
 class CategoricalHead(nn.Module):
