@@ -25,7 +25,6 @@ from rl.core.spec import EnvSpec
 from rl.datasets.episodes import DatasetRows
 from rl.datasets.files import Dataset
 from rl.datasets.origin import RECORDED_BY, Origin
-from rl.nets.preprocessor import Preprocessor
 from rl.state.random_streams import global_streams_kept
 from rl.system import ranks
 from rl.system.resources import usable_memory
@@ -134,7 +133,7 @@ class RunData:
         """A warm start's weights assume the normalisers that came with them. A new critic's did not come."""
         if not self._config["init_from"]:
             return [agent]
-        return [each for each in agent.modules() if isinstance(each, Preprocessor) and each.is_blank]
+        return [each for each in agent.modules() if getattr(each, "is_blank", False)]
 
     @torch.no_grad()
     def _load(

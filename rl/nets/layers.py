@@ -10,6 +10,8 @@ from torch import Tensor, nn
 
 from rl.compile.tracing import SCHEDULED
 
+_EPSILON = 1e-5
+
 
 def _shape(size: int, copies: int | None) -> tuple[int, ...]:
     return (copies, 1, size) if copies else (size,)
@@ -104,6 +106,56 @@ class BatchRenorm(LayerNorm):
         return torch.addcmul(self.bias + shift * self.gain, centred, scale * ratio * self.gain)
 
 
+class BatchNorm(LayerNorm):
+    """Batch normalisation (Ioffe and Szegedy, 2015), for each of the `copies` alone."""
+
+    running_mean: Tensor
+    running_var: Tensor
+    has_modes = True
+
+    def __init__(self, size: int, copies: int | None = None, momentum: float = 0.01) -> None:
+        super().__init__(size, copies)
+        self.momentum = momentum
+        self.register_buffer("running_mean", torch.zeros_like(self.gain))
+        self.register_buffer("running_var", torch.ones_like(self.gain))
+
+    def reset_parameters(self) -> None:
+        super().reset_parameters()
+        self.running_mean.zero_()
+        self.running_var.fill_(1)
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        mean, variance = self.running_mean, self.running_var
+        if not self.training:
+            return (inputs - mean) * (self.gain * (variance + _EPSILON).rsqrt()) + self.bias
+        outputs, mean, variance = _OverBatch.apply(inputs, self.gain, self.bias)
+        count = inputs.shape[-2]
+        self.running_mean.lerp_(mean, self.momentum)
+        self.running_var.lerp_(variance * (count / max(count - 1, 1)), self.momentum)
+        return outputs
+
+
+class _OverBatch(torch.autograd.Function):
+    """Its gradient is written out, since autograd's passes over the batch three times as often."""
+
+    @staticmethod
+    def forward(ctx: Any, inputs: Tensor, gain: Tensor, bias: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        mean = inputs.mean(-2).view_as(gain)
+        variance = (inputs - mean).square().mean(-2).view_as(gain)
+        scale = (variance + _EPSILON).rsqrt()
+        ctx.save_for_backward(inputs, mean, scale, gain)
+        ctx.mark_non_differentiable(mean, variance)
+        return (inputs - mean) * (gain * scale) + bias, mean, variance
+
+    @staticmethod
+    def backward(ctx: Any, slopes: Tensor, *_: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        (inputs, mean, scale, gain), count = ctx.saved_tensors, slopes.shape[-2]
+        of_bias = slopes.sum(-2).view_as(gain)
+        of_gain = (slopes * (inputs - mean)).sum(-2).view_as(gain) * scale
+        factors = of_bias / count, of_gain * scale / count, gain * scale
+        return (slopes - factors[0] - (inputs - mean) * factors[1]) * factors[2], of_gain, of_bias
+
+
 class WeightNoise(nn.Module):
     """Adds to a linear layer's outputs what factorised noise on its weights would (Fortunato et al., 2018).
 
@@ -167,10 +219,19 @@ def given_noise(layers: list[WeightNoise], noise: Tensor) -> Iterator[None]:
             layer.given = None
 
 
-@contextlib.contextmanager
-def stochastic(net: nn.Module) -> Iterator[None]:
+def stochastic(net: nn.Module) -> contextlib.AbstractContextManager[None]:
     """A context that turns on dropout and noisy layers, even in a target. Other layers keep their mode."""
-    resting = [m for m in net.modules() if isinstance(m, (nn.Dropout, WeightNoise)) and not m.training]
+    return _in_training_mode([m for m in net.modules() if isinstance(m, (nn.Dropout, WeightNoise))])
+
+
+def batch_statistics(net: nn.Module) -> contextlib.AbstractContextManager[None]:
+    """A context in which `batch_norms` use the batch's own statistics, even in a target."""
+    return _in_training_mode(batch_norms(net))
+
+
+@contextlib.contextmanager
+def _in_training_mode(layers: list[nn.Module]) -> Iterator[None]:
+    resting = [module for module in layers if not module.training]
     for module in resting:
         vars(module)["training"] = True
     try:

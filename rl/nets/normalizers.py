@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor, nn
 
-from rl.core.rows import Tensors, valid_transitions
+from rl.core.rows import Tensors, valid_or_timed_out, valid_transitions
 from rl.ops.returns import running_returns
-from rl.system.distributed import all_reduce_sum
+from rl.system.distributed import all_reduce_sum, all_reduce_amax
 
 CLIP = 10.0
 
@@ -76,3 +76,38 @@ class RewardNormalizer(nn.Module):
         # One sample has no spread, and equal samples none either: leave those rewards alone.
         scale = self.moments.scale().where(self.moments.variance > 0, 1.0)
         return (rewards * scale).clamp(-CLIP, CLIP)
+
+
+class ReturnScale(nn.Module):
+    """The `divisor` of rewards that gives their discounted running sums a deviation of 1.
+
+    It is larger where a sum would otherwise have passed `most`. A sum goes on after a time-out, as a value does.
+    """
+
+    returns: Tensor
+    peak: Tensor
+    divisor: Tensor
+    fresh_on_warm_start = ("returns",)
+
+    def __init__(self, shape: tuple[int, ...], gamma: float, most: float) -> None:
+        super().__init__()
+        self.gamma, self._most = gamma, most
+        self.moments = Moments(())
+        self.register_buffer("returns", torch.zeros(shape))
+        self.register_buffer("peak", torch.zeros(()))
+        self.register_buffer("divisor", torch.ones(()))
+
+    @property
+    def is_blank(self) -> bool:
+        return not self.moments.count
+
+    def observe(self, rows: Tensors) -> None:
+        valid = valid_or_timed_out(rows)
+        latest = self.returns[: valid.shape[1]]  # A dataset's rows have one sub-env.
+        rewards, gammas = rows["rewards"][1:].where(valid, 0.0), torch.where(valid, self.gamma, 1.0)
+        returns = running_returns(rewards, rows["terminated"][:-1], latest, gammas)
+        latest.copy_(returns[-1])
+        self.moments.add(returns.flatten(), valid.flatten())
+        self.peak.clamp_(min=all_reduce_amax(returns.abs().amax()))
+        divisor = self.moments.variance.sqrt().float().maximum(self.peak / self._most)
+        self.divisor.copy_(divisor.where(self.peak > 0, 1.0))

@@ -4,8 +4,7 @@ import torch
 from torch import Tensor
 
 from rl.ops.losses import huber
-from rl.system import ranks
-from rl.system.distributed import all_reduce_sum
+from rl.system.distributed import all_reduce_amax
 
 _ROOM = 0.5  # What a widening adds beyond the return that did not fit, as a share of the span up to it.
 
@@ -29,6 +28,11 @@ def categorical_projection(probabilities: Tensor, values: Tensor, atoms: Tensor)
     """
     count = len(atoms)
     places = ((values - atoms[0]) / (atoms[-1] - atoms[0]) * (count - 1)).clamp(0, count - 1)
+    if places.is_cpu:  # Far less work, but a GPU would add these in any order, and so round differently.
+        below = places.detach().where(~places.isnan(), 0.0).floor().clamp_max(count - 2)
+        lower, upper = probabilities * (1 - (places - below)), probabilities * (places - below)
+        atom, zeros = below.long().expand_as(lower), lower.new_zeros(*lower.shape[:-1], count)
+        return zeros.scatter_add(-1, atom, lower).scatter_add(-1, atom + 1, upper)
     shares = (1 - (places.unsqueeze(-1) - torch.arange(count, device=atoms.device)).abs()).clamp_min(0)
     return (probabilities.unsqueeze(-1) * shares).sum(-2)  # No matrix product, which `precision` may round.
 
@@ -44,10 +48,7 @@ def widened_atoms(atoms: Tensor, probabilities: Tensor, values: Tensor) -> Tenso
     above = (means > most - margin) & (values[..., -1] > most + rounding)
     below = (means < least + margin) & (values[..., 0] < least - rounding)
     spans = torch.stack([most - means, means - least]).maximum(most - least)
-    spans = spans.where(torch.stack([below, above]), 0.0).flatten(1).amax(1)
-    if ranks.count() > 1:  # All ranks keep the same atoms.
-        is_this_rank = torch.arange(ranks.count(), device=atoms.device).unsqueeze(-1) == ranks.rank()
-        spans = all_reduce_sum(is_this_rank * spans).amax(0)
+    spans = all_reduce_amax(spans.where(torch.stack([below, above]), 0.0).flatten(1).amax(1))
     down, up = ((1 + _ROOM) * spans - (most - least)).clamp_min(0).unbind()
     places = torch.arange(len(atoms), device=atoms.device) / (len(atoms) - 1)
     return atoms + places * up - (1 - places) * down

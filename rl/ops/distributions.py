@@ -6,7 +6,7 @@ The last axis holds an action's parts. Log-probabilities and entropies are summe
 import math
 
 import torch
-from torch import Tensor
+from torch import Generator, Tensor
 from torch.nn import functional
 
 _LOG_SQRT_2PI = 0.5 * math.log(2 * math.pi)
@@ -51,3 +51,14 @@ def categorical_kl(old_logs: Tensor, logs: Tensor) -> Tensor:
 def gumbel(uniforms: Tensor) -> Tensor:
     """Noise that makes `argmax(logits + noise)` a categorical sample."""
     return -(-uniforms.clamp_min(1e-20).log()).log()
+
+
+def repeated(noise: Tensor, longest: int, generator: Generator) -> Tensor:
+    """Noise [time, ..., part] in which each draw stays for k steps. P(k) ~ 1 / k^2, for k up to `longest`."""
+    steps, device = len(noise), noise.device
+    chances = torch.arange(1, longest + 1, device=device) ** -2.0
+    bounds = (chances.expand(longest, -1).tril().sum(-1) / chances.sum())[:-1]  # CUDA's cumsum may vary.
+    uniforms = torch.rand(*noise.shape[:-1], 1, generator=generator, device=device)
+    ends = (1 + torch.bucketize(uniforms, bounds)).cumsum(0).clamp_max(steps)
+    is_new = ends.new_zeros(steps + 1, *ends.shape[1:]).scatter_(0, ends, 1)[:-1]
+    return noise.gather(0, is_new.cumsum(0).expand_as(noise))

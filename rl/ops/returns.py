@@ -41,7 +41,7 @@ def q_lambda(
     return gains + best_values[:-1].where(valid, 0.0)
 
 
-def running_returns(rewards: Tensor, restarts: Tensor, before: Tensor, gamma: float) -> Tensor:
+def running_returns(rewards: Tensor, restarts: Tensor, before: Tensor, gamma: float | Tensor) -> Tensor:
     """The discounted sum of past rewards, which starts anew at an entry where `restarts` is set."""
     result, decays = rewards.clone(), (~restarts * gamma).to(rewards.dtype)
     result[0].addcmul_(decays[0], before)

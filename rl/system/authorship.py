@@ -10,15 +10,15 @@ _CONTENTS = {
     "rl": "accel agents buffers compile config core datasets envs evaluate export loggers nets ops record "
     "report runs state study system train training vec",
     "rl.agents": "a2c actor_policy assessment bc bounded_policy cloning critic critic_warmup crossq dagger "
-    "discrete_sac distributional dqn droq embedded_policy epochs epsilon_greedy iql maddpg off_policy "
-    "on_policy ppo pqn qmix qrdqn rainbow recurrent resets sac separate td3 td3_bc td7 teacher tqc "
-    "update_schedule vdn",
+    "discrete_sac distributional dqn droq embedded_policy epochs epsilon_greedy flashsac iql maddpg "
+    "off_policy on_policy ppo pqn qmix qrdqn rainbow recurrent resets sac separate td3 td3_bc td7 teacher "
+    "tqc update_schedule vdn",
     "rl.buffers": "frames hindsight memory mixed prioritized ring sum_trees uniform",
     "rl.envs": "atari batched bit_flipping checks classic config_wrappers cue dilemmas dmc foraging goals "
     "gridworld gym highway jax lbf minatar minigrid mpe point_maze robots smarts smarts_process spread "
     "team_wrappers teams two_step unbatched vizdoom wrapper_stack wrappers",
     "rl.nets": "actions cnn embeddings factory history layers memory mixing mlp modes normalizers "
-    "preprocessor recurrent residual target teams transformer",
+    "preprocessor recurrent residual target teams transformer unit_residual",
     "rl.ops": "distributional distributions losses returns schedules teams windows",
 }
 SHIPPED = {package: frozenset(names.split()) for package, names in _CONTENTS.items()}

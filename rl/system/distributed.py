@@ -83,10 +83,16 @@ def all_reduce_mean(values: Tensor) -> Tensor:
     return values if _size == 1 else all_reduce_sum(values) / _size
 
 
-def all_reduce_max(number: int) -> int:
+def all_reduce_amax(values: Tensor) -> Tensor:
+    """Each element's highest value over the ranks."""
     if _size == 1:
-        return number
-    return int(all_reduce_sum(torch.eye(_size, dtype=torch.int64)[ranks.rank()] * number).max())
+        return values
+    is_own = torch.arange(_size, device=values.device).view(-1, *[1] * values.ndim) == ranks.rank()
+    return all_reduce_sum(values.where(is_own, 0)).amax(0)
+
+
+def all_reduce_max(number: int) -> int:
+    return number if _size == 1 else int(all_reduce_amax(torch.tensor(number)))
 
 
 def all_reduce_min(number: int) -> int:
