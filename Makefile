@@ -28,7 +28,8 @@ test-jax: .venv-simulators/jax/.has-jax
 	$(<D)/bin/python -m pytest -m simulators tests/simulators --ignore tests/simulators/test_mjlab.py $(ARGS)
 
 test-gpu: .venv/.has-test
-	$(BIN)/python -m pytest -m gpu $(ARGS)
+	$(BIN)/python -m pytest tests/gpu -m gpu -n auto --maxprocesses 16 --dist worksteal --junitxml runs/gpu-tests.xml \
+		-o faulthandler_timeout=300 -o faulthandler_exit_on_timeout=true $(ARGS)
 
 test-windows: .venv/.has-test
 	$(BIN)/python -m pytest -m windows tests/platforms/test_windows.py $(ARGS)

@@ -42,7 +42,7 @@ _REPLAY = ("net.hidden=[16]", "agent.batch_size=16", "agent.learning_starts=50",
 _REPLAY += ("agent.replay_ratio=0.125", "buffer.capacity=200")
 DQN_FAMILY, CONTINUOUS = (
     ("dqn", "double_dqn", "dueling_dqn", "d3qn", "qrdqn", "rainbow"),
-    ("ddpg", "td3", "sac", "tqc", "droq", "crossq", "td7"),
+    ("ddpg", "td3", "sac", "tqc", "droq", "crossq", "td7", "flashsac"),
 )
 REPLAY_TEAMS = ("vdn", "qmix", "maddpg")
 MEMORY = ("agent.memory=4", "agent.sequence_length=3", "agent.burn_in=2")
@@ -82,6 +82,8 @@ SMALL |= {name: (f"agent={name}", *_OFFLINE, "agent.rollout_steps=8") for name i
 SMALL["vdn"] += MEMORY
 SMALL["qmix"] += MEMORY
 SMALL["crossq"] += ("critic_net.hidden=[16]",)
+SMALL["flashsac"] = tuple(each for each in SMALL["flashsac"] if "hidden" not in each)
+SMALL["flashsac"] += ("net.width=8", "net.blocks=1", "critic_net.width=8", "agent.atoms=11")
 SMALL["qrdqn"] += ("agent.quantiles=5",)
 SMALL["td7"] += (
     "agent.embedding=8",

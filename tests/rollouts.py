@@ -9,6 +9,7 @@ from rl.agents.a2c import A2C
 from rl.agents.crossq import CrossQ
 from rl.agents.dqn import DQN
 from rl.agents.droq import DroQ
+from rl.agents.flashsac import FlashSAC
 from rl.agents.ppo import PPO
 from rl.agents.pqn import PQN
 from rl.agents.qrdqn import QRDQN
@@ -48,6 +49,7 @@ RECENT = {
     "tqc": partial(TQC, tau=0.2, quantiles=5, dropped=1, **_SOFT),
     "droq": partial(DroQ, tau=0.2, policy_delay=2, **_SOFT),
     "td7": partial(TD7, embedding=16, target_period=5, assessed_episodes=0, **_SOFT),
+    "flashsac": partial(FlashSAC, tau=0.2, temperature=0.01, **_SOFT),
     "discrete_sac": partial(SAC, tau=0.2, **_SOFT),
     "qrdqn": partial(QRDQN, quantiles=5, target_period=5, **_SOFT),
     "rainbow": partial(

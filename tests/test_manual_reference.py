@@ -16,6 +16,7 @@ from tests.commands import ROOT
 PAGE = (ROOT / "docs/reference.md").read_text()
 # The agents that users are invited to copy, and so may import only public names.
 COPIED = "dagger td3 dqn epsilon_greedy crossq tqc droq td7 discrete_sac qrdqn rainbow pqn vdn qmix maddpg"
+COPIED += " flashsac"
 
 
 def first_column(text):

@@ -28,7 +28,7 @@ from rl.nets.layers import batch_statistics
 from rl.nets.mlp import Net
 from rl.nets.modes import evaluation_mode
 from rl.nets.normalizers import ReturnScale
-from rl.nets.unit_residual import UnitResidual
+from rl.nets.unit_residual import project
 from rl.ops.distributional import categorical_projection
 from rl.ops.distributions import repeated, squashed_gaussian
 
@@ -43,8 +43,10 @@ class RepeatedNoisePolicy(SquashedGaussianPolicy):
         return means, 6 * unbounded.tanh() - 4  # From -10 to 2.
 
     def noise(self, shape: tuple[int, ...], generator: Generator) -> Tensor:
-        noise, is_round = super().noise(shape, generator), len(shape) == 3
-        return repeated(noise, self.noise_repeat, generator) if is_round else noise
+        noise = super().noise(shape, generator)
+        if len(shape) < 3:  # One step, as in evaluation.
+            return noise
+        return noise.where(self.warming_up, repeated(noise, self.noise_repeat, generator))
 
 
 class FlashSAC(SAC):
@@ -52,6 +54,7 @@ class FlashSAC(SAC):
 
     policy_class = RepeatedNoisePolicy
     atoms: Tensor
+    noise_repeat: Count
 
     @checked
     def __init__(
@@ -126,22 +129,17 @@ class FlashSAC(SAC):
         claimed: set[int] = set()
         loss, metrics = self.critic_loss(batch, noise)
         metrics |= {"critic_loss": loss, "critic_grad_norm": self.critic_optimizer.minimize(loss, claimed)}
-        _project(self.critics)
+        project(self.critics)
         self.update_targets()
         if with_actor:
             with evaluation_mode(self.critics):
                 loss, more = self.actor_loss(batch, noise)
             metrics |= {**more, "actor_grad_norm": self.actor_optimizer.minimize(loss, claimed)}
-            _project(self.policy)
+            project(self.policy)
         metrics = detached(metrics)
         return metrics.pop("td_errors", None), metrics
 
     def changeable_keys(self) -> dict[str, Key]:
         keys = super().changeable_keys()
-        return keys | {"gamma": Key([*keys["gamma"].places, (self.return_scale, "gamma")])}
-
-
-def _project(net: nn.Module) -> None:
-    for module in net.modules():
-        if isinstance(module, UnitResidual):
-            module.project()
+        discount = Key([*keys["gamma"].places, (self.return_scale, "gamma")])
+        return keys | {"gamma": discount, "noise_repeat": Key([(self.policy, "noise_repeat")])}

@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 from rl.core.rows import Tensors, valid_or_timed_out, valid_transitions
 from rl.ops.returns import running_returns
-from rl.system.distributed import all_reduce_sum, all_reduce_amax
+from rl.system.distributed import all_reduce_amax, all_reduce_sum
 
 CLIP = 10.0
 
@@ -81,7 +81,7 @@ class RewardNormalizer(nn.Module):
 class ReturnScale(nn.Module):
     """The `divisor` of rewards that gives their discounted running sums a deviation of 1.
 
-    It is larger where a sum would otherwise have passed `most`. A sum goes on after a time-out, as a value does.
+    It is larger if a sum would otherwise have passed `most`. Like a value, a sum goes on after a time-out.
     """
 
     returns: Tensor

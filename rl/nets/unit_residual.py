@@ -59,22 +59,25 @@ class UnitResidual(nn.Module):
         nn.init.zeros_(self.bias)
 
     def forward(self, inputs: Tensor) -> Tensor:
-        x = self.embedding(inputs.expand(self._copies, -1, -1) if self._copies else inputs)
+        x = inputs.reshape(-1, inputs.shape[-1])
+        x = self.embedding(x.expand(self._copies, -1, -1) if self._copies else x)
         for block in self.blocks:
             x = x + block(x)
         x = x * ((x * x).mean(-1, keepdim=True) + 1e-6).rsqrt()
         outputs: Tensor = self.head(x * self.gain) + self.bias
-        return outputs
+        return outputs.unflatten(-2, inputs.shape[:-1])
 
-    @torch.no_grad()
-    def project(self) -> None:
-        """Scales all parameters but the head's bias back to the norms that they started with."""
-        for module in self.modules():
+
+@torch.no_grad()
+def project(net: nn.Module) -> None:
+    """Gives the parameters of each `UnitResidual` in `net` their first norms. The head's bias is free."""
+    for each in (module for module in net.modules() if isinstance(module, UnitResidual)):
+        for module in each.modules():
             if isinstance(module, _Linear):
                 _rescale(1.0, -2, module.weight)
             elif isinstance(module, BatchNorm):
                 _rescale(math.sqrt(module.gain.shape[-1]), -1, module.gain, module.bias)
-        _rescale(math.sqrt(self.gain.shape[-1]), -1, self.gain)
+        _rescale(math.sqrt(each.gain.shape[-1]), -1, each.gain)
 
 
 def _rescale(norm: float, axis: int, *parameters: Tensor) -> None:

@@ -31,7 +31,7 @@ OTHER = {
     **dict.fromkeys(("target_noise", "exploration_noise", "output_penalty", "exploration_fraction"), 0.9),
     **dict.fromkeys(("learning_rate", "max_grad_norm", "clip_range", "target_noise_clip"), 1e-4),
     **dict.fromkeys(("learning_rate_schedule", "clip_range_schedule"), "cosine"),
-    **dict.fromkeys(("policy_delay", "target_period", "dropped"), 4),
+    **dict.fromkeys(("policy_delay", "target_period", "dropped", "noise_repeat"), 4),
     **dict.fromkeys(("alpha", "beta", "expectile", "max_weight"), 0.45),
     "epochs": 3,
     "target_kl": 1e-9,

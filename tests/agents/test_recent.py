@@ -1,4 +1,4 @@
-"""CrossQ, TQC, DroQ, TD7, QR-DQN, Rainbow, PQN and discrete SAC."""
+"""CrossQ, TQC, DroQ, TD7, FlashSAC, QR-DQN, Rainbow, PQN and discrete SAC."""
 
 import ast
 import math
@@ -23,7 +23,7 @@ from tests.commands import ROOT, SMALL, refusal, run_here, slow, train
 from tests.probes import Clock, Guess, Sampler
 from tests.rollouts import CHOOSING, RECENT, Trial
 
-FILES = ("crossq", "tqc", "droq", "td7", "qrdqn", "rainbow", "pqn", "discrete_sac")
+FILES = ("crossq", "tqc", "droq", "td7", "qrdqn", "rainbow", "pqn", "discrete_sac", "flashsac")
 COLD = {"temperature": 1e-6, "learn_temperature": False}
 
 
@@ -44,17 +44,19 @@ def actions_for(name):
 
 
 def learned_values(name, env, times):
-    settings = COLD if name in ("crossq", "tqc", "droq", "discrete_sac") else {}
+    settings = COLD if name in ("crossq", "tqc", "droq", "discrete_sac", "flashsac") else {}
     settings = settings | {
         "learning_rate": 0.01 if name in ("crossq", "td7") else 0.03,
         "learning_rate_schedule": "linear",
     }
     trial = InModes(name, partial(env, actions=actions_for(name)), gamma=0.5, **settings)
-    trial.run(100 if name in ("crossq", "pqn") else 50)
+    trial.run(100 if name in ("crossq", "pqn", "flashsac") else 50)
     agent, step = trial.agent, {"observation": tensor(times, dtype=torch.float32).view(-1, 1)}
     features, actions = agent.policy.encoder(step), agent.policy.act(step, {}, None)[0]
     if name == "discrete_sac":
         return agent.critics(features).amax(-1)[0].tolist()
+    if name == "flashsac":
+        return (agent.actor_values(features, actions) * agent.return_scale.divisor).tolist()
     if name == "td7":
         fixed = agent.policy.fixed.net
         return agent.values(agent.critics, fixed, features, fixed(features), actions)[0].tolist()
@@ -288,7 +290,7 @@ def test_it_trains_on_images_with_workers_and_exports(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["crossq", "tqc", "droq", "td7", "qrdqn", "rainbow", "pqn"])
+@pytest.mark.parametrize("name", ["crossq", "tqc", "droq", "td7", "qrdqn", "rainbow", "pqn", "flashsac"])
 @pytest.mark.parametrize(
     "vec", [("vec=gpu",), ("vec=external", "vec.autoreset_mode=same_step"), ("vec=envpool",)]
 )

@@ -28,7 +28,7 @@ _CHOOSING = partial(secretive, actions="discrete")
 _ATTENTION = partial(Transformer, window=2)
 CASES = {
     **{name: (AGENTS[name], secretive) for name in ("ppo", "a2c", "sac", "td3", "ddpg")},
-    **{name: (RECENT[name], secretive) for name in ("crossq", "tqc", "droq", "td7")},
+    **{name: (RECENT[name], secretive) for name in ("crossq", "tqc", "droq", "td7", "flashsac")},
     "discrete_sac": (RECENT["discrete_sac"], _CHOOSING),
     "ppo-gru": (RECURRENT, _CHOOSING),
     "sac-gru": (partial(AGENTS["sac"], memory=4, sequence_length=2), secretive),

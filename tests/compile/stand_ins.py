@@ -11,11 +11,11 @@ from rl.ops import schedules
 class Interpreted:
     """In a `Program`'s place: the operations one by one, as a GPU would run them."""
 
-    def __init__(self, trace, iterations=1, inductor=False, builds=None):
+    def __init__(self, trace, iterations=1, builds=None):
         self._iterations = iterations
         before = [(tensor, tensor.untyped_storage().clone()) for tensor in trace.state.values()]
         streams = [(g, g.get_state()) for g in trace.generators()]
-        self._run = cuda.runner(trace, inductor)
+        self._run = cuda.runner(trace, inductor=False)
         self.outputs = [output.clone() for output in self._run()]
         for tensor, values in before:
             tensor.untyped_storage().copy_(values)

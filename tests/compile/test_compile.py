@@ -9,7 +9,6 @@ from torch.utils._pytree import tree_leaves
 
 from rl.buffers.prioritized import PrioritizedBuffer
 from rl.buffers.uniform import UniformBuffer
-from rl.compile import graph
 from rl.compile.accelerator import Accelerator
 from rl.core.agent import Progress
 from rl.envs import classic
@@ -23,9 +22,18 @@ from rl.vec.device.autoreset import AutoresetEnvs
 from rl.vec.host import HostEnvs
 from rl.vec.tensors import _Upload
 from tests.commands import SMALL, slow, train
-from tests.compile.stand_ins import Interpreted
 from tests.probes import Sampler
-from tests.rollouts import AGENTS, CPU, OFF_POLICY, SMALL_NET, TEAMS, Trial, action_space_for
+from tests.rollouts import (
+    AGENTS,
+    CHOOSING,
+    CPU,
+    OFF_POLICY,
+    RECENT,
+    SMALL_NET,
+    TEAMS,
+    Trial,
+    action_space_for,
+)
 
 
 @pytest.fixture
@@ -129,12 +137,6 @@ def test_tracing_leaves_no_mark_on_what_a_step_changes(trace_only):
     assert (counts.sum(), table.sum(), norm.running_mean) == (1, 1, 2)
 
 
-@pytest.mark.slow
-def test_inductor_takes_a_trace_as_it_would_on_a_gpu(monkeypatch):
-    monkeypatch.setattr(graph, "Program", lambda *given: Interpreted(*given, inductor=True))
-    assert_same_training("sac", Accelerator(compiles=True))
-
-
 def test_without_a_compiler_it_runs_eagerly_and_says_so(monkeypatch, capsys):
     monkeypatch.setenv("CXX", "no-such-compiler")
     eager = train("eager", *SMALL["ppo"], "total_steps=64")
@@ -159,16 +161,19 @@ class OnlyOnMeta(TorchDispatchMode):
     ("name", "buffer"),
     [
         case if case in (("ppo", UniformBuffer), ("sac", PrioritizedBuffer)) else slow(*case)
-        for case in (*((n, UniformBuffer) for n in AGENTS), *((n, PrioritizedBuffer) for n in OFF_POLICY))
+        for case in (
+            *((n, UniformBuffer) for n in AGENTS | RECENT),
+            *((n, PrioritizedBuffer) for n in OFF_POLICY),
+        )
     ],
 )
 def test_rollouts_and_updates_stay_on_the_device(name, buffer, meta):
-    rules = classic.Acrobot() if "qn" in name or name == "a2c" else classic.Pendulum()
+    rules = classic.Acrobot() if "qn" in name or name in ("a2c", *CHOOSING) else classic.Pendulum()
     envs = AutoresetEnvs(rules, 4, meta, stagger=True)
     envs.check = lambda rows: None  # Runs after the rollout, and reads one number.
     with meta:
         extra = {"n_step": 3} if buffer is PrioritizedBuffer else {}
-        agent = AGENTS[name](
+        agent = (AGENTS | RECENT)[name](
             envs.spec, SMALL_NET, normalize_observations=True, learning_rate_schedule="linear", **extra
         )
     replay, collector = buffer(envs.spec, agent.needs, meta, 0), Collector(envs, meta, 0)

@@ -42,7 +42,6 @@ CASES = SMALL | {
     "reinforce.py": (EXAMPLES, "agent=reinforce", "env=cartpole", "agent.rollout_steps=16"),
     "corridor_batched.py": (*SMALL["ppo"], *BATCHED, EXAMPLES, "env=corridor"),
 }
-PRIORITIZED = ("rainbow", "td7")  # On a CPU, their trees are walked outside the compiled call.
 
 
 @pytest.mark.parametrize("name", [name if name == "batched ppo" else slow(name) for name in CASES])
@@ -50,6 +49,5 @@ def test_nothing_runs_eagerly(name, trace_only, monkeypatch):
     histories, close = {}, Accelerator.close
     monkeypatch.setattr(Accelerator, "close", lambda self: (histories.update(self.histories), close(self)))
     train("run", *CASES[name], "compile=true", "total_steps=300", "checkpoint.every=100", "eval.max_steps=2")
-    eager = {key: own["eager"] for key, own in histories.items() if own["eager"]}
-    assert not {key: why for key, why in eager.items() if name not in PRIORITIZED or "_replayed" not in key}
+    assert not {key: own["eager"] for key, own in histories.items() if own["eager"]}
     assert max(own["retraces"] for own in histories.values()) <= 1

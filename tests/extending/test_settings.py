@@ -27,6 +27,7 @@ OWN_FILES = (
     "td7",
     "tqc",
     "crossq",
+    "flashsac",
     "qrdqn",
     "pqn",
     "vdn",

@@ -39,6 +39,20 @@ def test_a_projection_keeps_the_mass_and_the_clipped_mean(values):
     assert projected @ ATOMS == pytest.approx(masses.numpy() @ np.clip(values, -2, 2), abs=1e-5)
 
 
+@given(st.lists(st.one_of(st.floats(-3, 3, width=32), st.integers(-3, 3)), min_size=1, max_size=9))
+def test_a_gpus_projection_equals_a_cpus(values):
+    class OnGpu(torch.Tensor):
+        is_cpu = False
+
+    masses, values = torch.arange(2.0 * len(values)).view(2, -1).softmax(1), tensor(values).float()
+    theirs = categorical_projection(masses, values.as_subclass(OnGpu), ATOMS).as_subclass(torch.Tensor)
+    torch.testing.assert_close(categorical_projection(masses, values, ATOMS), theirs)
+
+
+def test_a_projection_passes_nan_on():
+    assert categorical_projection(tensor([1.0]), tensor([torch.nan]), ATOMS).isnan().any()
+
+
 def test_q_lambda_across_a_time_out_and_a_termination():
     """Steps 0 and 1 end in a time-out, step 2 is the reset, and step 4 terminates."""
     rewards, best = tensor([1.0, 2, 0, 3, 4]), tensor([9.0, 10, 20, 30, 40, 50])

@@ -78,6 +78,7 @@ def test_an_averaged_update_equals_one_on_the_joined_batch():
         (*SMALL["sac"], "buffer=per", "num_workers=1"),
         (*SMALL["mappo"], "agent.memory=4"),
         *(SMALL[name] for name in ("crossq", "tqc", "droq", "td7", "rainbow", "pqn", "qmix", "maddpg")),
+        SMALL["flashsac"],
         (*SMALL["dqn"], "env=bit_flipping", "buffer=her"),
     ],
 )

@@ -12,9 +12,7 @@ vec:
 agent:
   batch_size: 128
   n_step: 1
-  gamma: 0.98
-  learning_starts: 5_000
-  learning_rate: 1.5e-3
+  learning_rate: 8e-4
   learning_rate_schedule: cosine
 log:
   every: 5_000
