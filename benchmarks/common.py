@@ -46,11 +46,13 @@ def show(title: str, samples: Samples, unit: str) -> None:
         print(f"  {name:44}{statistics.median(figures):14,.1f}   {min(figures):,.1f} to {max(figures):,.1f}")
 
 
+def quartiles(ours: Sequence[float], theirs: Sequence[float]) -> list[float]:
+    """Of the ratio within each turn."""
+    return statistics.quantiles([a / b for a, b in zip(ours, theirs, strict=True)], method="inclusive")
+
+
 def compare(label: str, ours: Sequence[float], theirs: Sequence[float], target: float | None = None) -> None:
-    """The ratio within each turn: its median and quartiles."""
-    low, median, high = statistics.quantiles(
-        [a / b for a, b in zip(ours, theirs, strict=True)], method="inclusive"
-    )
+    low, median, high = quartiles(ours, theirs)
     verdict = "" if target is None else f"   target {target:.3g}x: {'met' if median >= target else 'MISSED'}"
     print(f"  {label}: {median:.2f}x (quartiles {low:.2f} to {high:.2f}){verdict}", flush=True)
 

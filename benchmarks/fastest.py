@@ -10,13 +10,16 @@ import re
 import statistics
 import subprocess
 import sys
+from collections.abc import Sequence
 from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from benchmarks.common import ROOT, compare, show
 from benchmarks.turns import manyfold, trained_in_turns
 
 TURNS = 11
+PEERS = ROOT / ".venv-peers/bin/python"
 
 
 class Task(NamedTuple):
@@ -38,11 +41,11 @@ def _sac(width: int, batch: int, turn_steps: int, **targets: float) -> Task:
     return Task("rltools.SAC", theirs, ours, turn_steps, targets)
 
 
-def _ppo(envs: int, steps: int, minibatch: int, epochs: int) -> str:
+def ppo(envs: int, steps: int, minibatch: int, epochs: int, hidden: Sequence[int] = (64, 64)) -> str:
     return (
         f"agent=ppo vec.num_envs={envs} agent.rollout_steps={steps} agent.minibatch_size={minibatch} "
         f"agent.epochs={epochs} agent.normalize_observations=false agent.normalize_rewards=false "
-        "net.hidden=[64,64] agent.entropy_coef=0.01 agent.learning_rate=3e-4 "
+        f"net.hidden=[{','.join(map(str, hidden))}] agent.entropy_coef=0.01 agent.learning_rate=3e-4 "
         "agent.learning_rate_schedule=constant"
     )
 
@@ -50,7 +53,7 @@ def _ppo(envs: int, steps: int, minibatch: int, epochs: int) -> str:
 def _batched(envs: int, steps: int, minibatch: int, epochs: int, turn_steps: int, target: float) -> Task:
     theirs = {"num_envs": envs, "num_steps": steps, "num_epochs": epochs, "max_grad_norm": 0.5}
     theirs |= {"num_minibatches": envs * steps // minibatch}
-    ours = f"env=pendulum vec=gpu device=cpu net.activation=tanh {_ppo(envs, steps, minibatch, epochs)}"
+    ours = f"env=pendulum vec=gpu device=cpu net.activation=tanh {ppo(envs, steps, minibatch, epochs)}"
     return Task(
         "rejax.PPO", theirs | {"agent_kwargs": {"activation": "tanh"}}, ours, turn_steps, {"fp32": target}
     )
@@ -63,7 +66,7 @@ TASKS = {
         "rltools.PPO",
         {"N_ENVIRONMENTS": 4, "ON_POLICY_RUNNER_STEPS_PER_ENV": 200, "BATCH_SIZE": 200, "N_EPOCHS": 8}
         | {"TOTAL_STEP_LIMIT": 10_000_000},
-        f"env=gym env.id=Pendulum-v1 net.activation=relu {_ppo(4, 200, 200, 8)}",
+        f"env=gym env.id=Pendulum-v1 net.activation=relu {ppo(4, 200, 200, 8)}",
         12_000,
         {"fp32": 1.0},
     ),
@@ -74,18 +77,17 @@ TASKS = {
 }
 
 
-def peer(task: Task, pipe: Any) -> None:
-    python = ROOT / ".venv-peers/bin/python"
+def peer(name: str, settings: dict[str, Any], pipe: Any, python: Path = PEERS) -> None:
     if not python.exists():
         sys.exit("The peers are not installed. Run `make bench-setup`.")
-    command = [python, "-m", "benchmarks.peer_process", task.peer, json.dumps(task.theirs)]
+    command = [python, "-m", "benchmarks.peer_process", name, json.dumps(settings)]
     with subprocess.Popen(
         command, cwd=ROOT, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
     ) as child:
         assert child.stdin and child.stdout
         while steps := pipe.recv():
             print(steps, file=child.stdin, flush=True)
-            pipe.send(float(child.stdout.readline()))
+            pipe.send(float(child.stdout.readline() or sys.exit(f"{name} has failed. Its error is above.")))
 
 
 def main(arguments: list[str]) -> None:
@@ -93,7 +95,7 @@ def main(arguments: list[str]) -> None:
     overrides = " ".join(argument for argument in arguments if "=" in argument)
     for name in [argument for argument in arguments if "=" not in argument] or TASKS:
         task = TASKS[name]
-        makers: dict[str, Any] = {task.peer: partial(peer, task)}
+        makers: dict[str, Any] = {task.peer: partial(peer, task.peer, task.theirs)}
         if task.peer == "uniform":
             others = re.sub(r"buffer=\w+", "buffer=uniform", task.ours)
             makers[task.peer] = partial(manyfold, f"{others} compile=true {overrides}")

@@ -6,7 +6,6 @@
 | command | A whole sweep of 32 seeds, beside the default launcher at commit 5dae28a |
 | growth | The time and memory of 128 members, over those of 16 |
 | returns | The final returns of 32 seeds in a batch, beside those of the default launcher |
-| gpu | 128 seeds beside Rejax on one card. It runs only if named, and needs `jax[cuda]` in .venv-peers |
 """
 
 import operator
@@ -29,17 +28,14 @@ SEEDS, BEFORE = 32, "5dae28a"
 BATCHED = "hydra/launcher=batched"
 
 
-def beside_a_peer(
-    name: str, steps_a_seed: int, target: float, seeds: int = SEEDS, overrides: str = "compile=true"
-) -> None:
+def beside_a_peer(name: str, steps_a_seed: int, target: float) -> None:
     """RLtools has no batches. It trains seeds one after another, so its total speed is that of one."""
     task = fastest.TASKS[name]
-    if task.peer.startswith("rejax"):
-        task = task._replace(theirs=task.theirs | {"seeds": seeds})
-    ours = partial(manyfold, f"{task.ours} {overrides}", seeds=seeds)
-    makers = {task.peer: partial(fastest.peer, task), "ours": ours}
-    samples, _ = trained_in_turns(makers, seeds * steps_a_seed, fastest.TURNS)
-    show(f"{seeds} seeds of {name}", samples, "steps a second")
+    theirs = task.theirs | {"seeds": SEEDS} if task.peer.startswith("rejax") else task.theirs
+    ours = partial(manyfold, f"{task.ours} compile=true", seeds=SEEDS)
+    makers = {task.peer: partial(fastest.peer, task.peer, theirs), "ours": ours}
+    samples, _ = trained_in_turns(makers, SEEDS * steps_a_seed, fastest.TURNS)
+    show(f"{SEEDS} seeds of {name}", samples, "steps a second")
     compare(f"over {task.peer}", samples["ours"], samples[task.peer], target)
 
 
@@ -107,15 +103,10 @@ PARTS = {
 
 
 def main(parts: list[str]) -> None:
-    if "gpu" in parts:
-        # JAX then fails where it has no GPU, and leaves us some of the card's memory.
-        os.environ.update(JAX_PLATFORMS="cuda", XLA_PYTHON_CLIENT_PREALLOCATE="false")
-        beside_a_peer("ppo-1024-batched", 81_920, 1, seeds=128, overrides="device=cuda compile=auto")
     os.environ["JAX_PLATFORMS"] = "cpu"
     os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
     for part in parts or PARTS:
-        if part != "gpu":
-            PARTS[part]()
+        PARTS[part]()
 
 
 if __name__ == "__main__":

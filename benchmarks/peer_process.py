@@ -56,7 +56,7 @@ def rejax_trainer(algorithm: str, settings: dict[str, Any]) -> Trainer:
         state = jax.block_until_ready(loop(state, rounds))
 
     train(1)  # The state's types settle after one round, which makes JAX compile again.
-    return train, seeds * agent.iteration_size
+    return train, seeds * agent.num_envs * getattr(agent, "num_steps", 1)
 
 
 def main(name: str, settings: str) -> None:

@@ -1,5 +1,6 @@
 """Trainings that each live in a process of their own, and go on for a turn at a time."""
 
+import contextlib
 import dataclasses
 import multiprocessing
 import os
@@ -7,12 +8,18 @@ import runpy
 import sys
 import tempfile
 import time
+import traceback
 from collections.abc import Callable, Mapping
 from functools import partial
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 from benchmarks.common import ROOT, Samples, command, in_turns
+
+
+class Profiled(int):
+    """The steps of a turn that is answered with the device's `Activity`, and not with a speed."""
 
 
 class _Turns:
@@ -22,12 +29,21 @@ class _Turns:
 
     def __init__(self, pipe: Any) -> None:
         self._pipe, self._began = pipe, 0.0
+        self._profile: Any = None
 
     def hold(self, steps: dict[Any, int]) -> dict[Any, int]:
         """From each run's steps in the last turn, to those in the next."""
+        import torch  # Here, so that a peer's process need not load it.
+
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
         if self._began:
-            self._pipe.send(sum(steps.values()) / (time.perf_counter() - self._began))
-        total, self._began = self._pipe.recv() or 0, time.perf_counter()
+            done, seconds = sum(steps.values()), time.perf_counter() - self._began
+            self._pipe.send(self._profile.stop(done) if self._profile else done / seconds)
+        total, self._profile = self._pipe.recv(), None
+        if isinstance(total, Profiled):
+            self._profile = import_module("benchmarks.device_profile").DeviceProfile()
+        self._began = time.perf_counter()
         return dict.fromkeys(steps, total // len(steps))
 
 
@@ -63,24 +79,62 @@ def manyfold(overrides: str, pipe: Any, root: Path = ROOT, seeds: int = 1) -> No
         runpy.run_path(str(root / "train.py"), run_name="__main__")
 
 
-def _turn(pipe: Any, steps: int) -> float:
-    pipe.send(steps)
-    return pipe.recv()
+class ContenderError(Exception):
+    """A training has failed, died or hung."""
+
+
+class Contender:
+    """A process that calls `maker(pipe)`, which answers each number of steps with its steps a second."""
+
+    def __init__(self, maker: Callable[[Any], None]) -> None:
+        context = multiprocessing.get_context("spawn")
+        self._pipe, other = context.Pipe()
+        self._process = context.Process(target=_reporting, args=(maker, other), daemon=True)
+        self._process.start()
+        other.close()
+
+    def begin(self, steps: int) -> None:
+        with contextlib.suppress(ConnectionError):  # `answer` gives the cause.
+            self._pipe.send(steps)
+
+    def answer(self, timeout: float | None = None) -> Any:
+        if not self._pipe.poll(timeout):
+            self._process.kill()
+            raise ContenderError(f"It gave no answer in {timeout} s.")
+        try:
+            answer = self._pipe.recv()
+        except (EOFError, ConnectionError):
+            raise ContenderError("Its process has died.") from None
+        if isinstance(answer, ContenderError):
+            raise answer
+        return answer
+
+    def ask(self, steps: int, timeout: float | None = None) -> Any:
+        self.begin(steps)
+        return self.answer(timeout)
+
+    def close(self) -> None:
+        self.begin(0)
+        self._process.join(60)
+        self._process.kill()
+
+
+def _reporting(maker: Callable[[Any], None], pipe: Any) -> None:
+    try:
+        maker(pipe)
+    except (Exception, SystemExit) as error:
+        pipe.send(ContenderError(str(error) if isinstance(error, SystemExit) else traceback.format_exc()))
 
 
 def trained_in_turns(
     makers: Mapping[str, Callable[[Any], None]], steps: int, turns: int
 ) -> tuple[Samples, dict[str, float]]:
     """Each one's steps a second, and the seconds of a first turn of twice the steps, which may compile."""
-    context, pipes, first = multiprocessing.get_context("spawn"), {}, {}
+    contenders, first = {}, {}
     for label, maker in makers.items():
-        pipes[label], other = context.Pipe()
-        context.Process(target=maker, args=(other,), daemon=True).start()
-        other.close()
-        first[label] = 2 * steps / _turn(pipes[label], 2 * steps)
-    samples = in_turns({label: partial(_turn, pipe, steps) for label, pipe in pipes.items()}, turns)
-    for pipe in pipes.values():
-        pipe.send(None)
-    for process in multiprocessing.active_children():
-        process.join()
+        contenders[label] = Contender(maker)
+        first[label] = 2 * steps / contenders[label].ask(2 * steps)
+    samples = in_turns({label: partial(each.ask, steps) for label, each in contenders.items()}, turns)
+    for each in contenders.values():
+        each.close()
     return samples, first
