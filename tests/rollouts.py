@@ -23,6 +23,7 @@ from rl.compile.accelerator import Accelerator
 from rl.core.agent import Progress
 from rl.core.rows import real_steps
 from rl.nets import MLP
+from rl.runs.saved_policy import SavedPolicy
 from rl.training.collector import Collector
 from rl.vec.host import HostEnvs
 
@@ -103,3 +104,14 @@ class Trial:
         for done in range(rounds):
             metrics = self.learn(self.collector.collect().rows, done / rounds, (done + 1) / rounds)
         return metrics
+
+    def last_rewards(self, env, steps):
+        """Of six episodes of that length, played as a saved policy would."""
+        policy, rewards = SavedPolicy(self.agent.policy, self.spec, 0), []
+        for seed in range(6):
+            policy.reset()
+            step = env.reset(seed=seed)
+            for _ in range(steps):
+                step = env.step(policy(step[0]))
+            rewards.append(step[1])
+        return rewards

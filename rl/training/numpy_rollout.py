@@ -37,8 +37,15 @@ class NumpyRollout:
         """Returns the rows and the seconds spent in the envs. Appends to `outcomes`."""
         envs, step, carry, in_envs = self._envs, self.step, self.carry, 0.0
         rows: Arrays = {}
-        for time, noise in enumerate(every := noises.numpy()):
-            actions, env_actions, next_carry = self._act(step, carry, noise, not time or envs.runs_users_code)
+        every, time = noises.numpy(), 0
+        while time < len(every):
+            guarded = not time or envs.runs_users_code
+            if step is envs.views and self._program and not (guarded or carry):
+                step, time, seconds = self._in_place(self._program, rows, every, time)
+                outcomes += envs.outcomes.values()
+                in_envs += seconds
+                continue
+            actions, env_actions, next_carry = self._act(step, carry, every[time], guarded)
             rows = rows or self._blank_rows(len(every) + 1, actions)
             _write(rows, time, step, carry)
             rows["actions"][time] = actions
@@ -48,10 +55,38 @@ class NumpyRollout:
             if envs.outcomes:
                 outcomes += envs.outcomes.values()
             self._beats[0] += 1
+            time += 1
         _write(rows, -1, step, carry)
         rows["actions"][-1] = 0
         self.step, self.carry = self._copied(step), carry
         return rows, in_envs
+
+    def _in_place(
+        self, program: InPlace, rows: Arrays, noises: np.ndarray, start: int
+    ) -> tuple[Arrays, int, float]:
+        """The same steps from `start` on, for as long as each arrives in the envs' `views`.
+
+        Returns the last one, its time, and the seconds spent in the envs.
+        """
+        views, step_views, beats, in_envs = self._envs.views, self._envs.step_views, self._beats, 0.0
+        run, (actions, env_actions, _) = program.run, program.result
+        inputs = [_ends(own, views[name]) for name, own in self._inputs]
+        records = [(*_ends(rows[n], field), field.size) for n, field in as_row(views, actions, {}).items()]
+        noise, every = _ends(program.arrays[2], noises)
+        for time in range(start, len(noises)):
+            for own, newest in inputs:
+                own[:] = newest
+            noise[:] = every[time * len(noise) : (time + 1) * len(noise)]
+            run()
+            for record, field, size in records:
+                record[time * size : (time + 1) * size] = field
+            acted = perf_counter()
+            step = step_views(env_actions)
+            in_envs += perf_counter() - acted
+            beats[0] += 1
+            if step is not views:
+                break
+        return step, time + 1, in_envs
 
     def _act(self, step: Arrays, carry: Arrays, noise: np.ndarray, guarded: bool) -> Any:
         """Runs the program on the arrays, or goes through torch to get one that applies."""
@@ -96,19 +131,21 @@ class NumpyRollout:
         for name, own in new:
             own[...] = self.step[name]
         self.step, rows["actions"][1] = dict(new), 0
-        copies = [(own, self.step[name]) for name, own in inputs + old]
+        copies = [_ends(own, self.step[name]) for name, own in inputs + old]
+        taken, actions = _ends(taken, actions)
+        usual = [_ends(own, envs.views[name]) for name, own in new] if envs.views else []
 
         def collect() -> tuple[float, list[Outcome]]:
             for own, newest in copies:
-                own[...] = newest
+                own[:] = newest
             noise.normal_(generator=generator)
             program.run()
-            taken[...] = actions
+            taken[:] = actions
             acted = perf_counter()
             step = envs.step_views(env_actions)
             in_envs = perf_counter() - acted
-            for name, own in new:
-                own[...] = step[name]
+            for own, newest in usual if step is envs.views else [(own, step[name]) for name, own in new]:
+                own[:] = newest
             beats[0] += 1
             return in_envs, list(envs.outcomes.values())
 
@@ -123,6 +160,14 @@ class NumpyRollout:
             self._places = [(name, *shapes[name], start) for name, start in zip(shapes, starts, strict=True)]
         memory = torch.empty(self._size, dtype=torch.uint8).numpy()
         return {name: np.ndarray(shape, dtype, memory, start) for name, shape, dtype, start in self._places}
+
+
+def _ends(target: np.ndarray, source: np.ndarray) -> tuple[Any, Any]:
+    """Both as flat sequences, for copies between them. A memoryview copies in a tenth of NumPy's time."""
+    if not (target.flags.c_contiguous and source.flags.c_contiguous):
+        return target.flat, source.flat
+    target, source = target.reshape(-1), source.reshape(-1)
+    return (target.data, source.data) if target.dtype.char == source.dtype.char else (target, source)
 
 
 def _write(rows: Arrays, time: int, step: Arrays, carry: Arrays) -> None:

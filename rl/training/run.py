@@ -5,7 +5,6 @@ import logging
 import shlex
 import signal
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -27,7 +26,7 @@ from rl.loggers.batch_terminal import BatchTerminal, MemberTerminal
 from rl.loggers.terminal import Terminal
 from rl.nets.modes import TrainingMode
 from rl.runs.checkpoints import Checkpoints
-from rl.runs.folder import read_rows, read_summary, with_paths_moved
+from rl.runs.folder import read_rows, read_summary
 from rl.runs.request import Request
 from rl.state.random_streams import seed_global_streams
 from rl.state.replicas import CopyError
@@ -38,12 +37,12 @@ from rl.system.signals import Interrupted, Stalled, StopRequest
 from rl.training.callbacks import Callbacks, LiveRun
 from rl.training.checkpointing import Checkpointer, make_blueprint, non_finite_weights
 from rl.training.collector import Round
-from rl.training.fork import Fork
 from rl.training.learning_phase import LearningPhase
 from rl.training.metrics import MetricTracker
 from rl.training.parts import Parts
 from rl.training.saved_policy_check import SavedPolicyCheck
 from rl.training.scoreboard import Scoreboard, refuse_unknown_score
+from rl.training.starting_point import starting_point
 from rl.training.summary import announce, summarize
 
 log = logging.getLogger(__name__)
@@ -58,22 +57,8 @@ class Run:
         torch.set_num_threads(self.settings.threads)
         self._envs_are_stuck = False
         self._deferred_errors: list[Exception] = []  # They end the run, but only after a checkpoint.
-        self._checkpoints = checkpoints = Checkpoints(self.files.path)
-        origin = request.record.get("forked_from")
-        began = distributed.all_reduce_max(self.files.has_rows(after=origin and origin.get("env_steps")))
-        began = began or distributed.all_reduce_min(len(checkpoints.steps()))
-        # The checkpoint to resume from. A run that died before its first checkpoint starts anew.
-        self.saved = checkpoints.load_together() if request.resuming and began else None
-        self.fork = Fork(request) if origin and self.saved is None else None
-        if self.fork:
-            self.saved = self.fork.saved
-        source = origin if self.fork else request.record.get("copied_from")
-        if source and self.saved:  # A fork or a copy must not write to the folder that it came from.
-            folder = (self.files.path.parents[1] if ranks.rank() else self.files.path).resolve()
-            for part in ("attributes", "callbacks"):
-                self.saved["run"][part] = with_paths_moved(
-                    self.saved["run"][part], Path(source["path"]), folder
-                )
+        self._checkpoints = Checkpoints(self.files.path)
+        self.saved, self.fork = starting_point(request, self._checkpoints)
 
     def _drop_parts(self) -> None:
         """Frees the run's memory, although a caller or a traceback may still hold this object."""

@@ -3,7 +3,8 @@
 import contextlib
 import dataclasses
 import logging
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -70,12 +71,13 @@ class HostEnvs(VectorTensors):
             spec = EnvSpec(seen, actions, vec.num_envs, frame_stack=vec.metadata["frame_stack"])
         super().__init__(spec, device)
         self.time_limit, self._own = vec.metadata["time_limit"], vec.own_step()
-        self._first, self._views = np.zeros(vec.num_envs, np.bool_), {}
+        self._first, self.views = np.zeros(vec.num_envs, np.bool_), {}
         if (own := self._own).observations is not None and not team:
             views = {"rewards": own.rewards, "terminated": own.terminated, "truncated": own.truncated}
             views |= {"first": self._first, self._dtypes[0][0]: own.observations}
-            self._views = {name: view[:, None] for name, view in views.items()}
-            self._float_views = [view for view in views.values() if view.dtype.kind == "f"]
+            self.views = {name: view[:, None] for name, view in views.items()}
+            self._norms = [_norm_of(view) for view in views.values() if view.dtype.kind == "f"]
+            self._flags = own.terminated.data, own.truncated.data, self._first.data
 
     @property
     def restarts(self) -> int:
@@ -116,18 +118,19 @@ class HostEnvs(VectorTensors):
     def step_views(self, actions: np.ndarray) -> dict[str, np.ndarray]:
         """Like `step_arrays`, for a caller that copies and casts the fields before the next step.
 
-        A step with no infos then needs neither copies nor new arrays.
+        A step with no infos then needs neither copies nor new arrays, and is `views` itself.
         """
         infos = self._stepped(actions)
         keeps_notes = self._infos or self.outcomes or self._successes.open or self._sums.keys
-        if infos or keeps_notes or self._info_shapes or not self._views or self._steps < WATCHED_STEPS:
+        if infos or keeps_notes or self._info_shapes or not self.views or self._steps < WATCHED_STEPS:
             return self._copied(infos)
-        for view in self._float_views:
-            if not float(np.vdot(view, view)) < 1e76:  # A value may be NaN, or too large for float32.
+        for norm in self._norms:
+            if not norm() < 1e38:  # A value may be NaN, or too large for float32.
                 return self._copied(infos)
-        self._first[...], self._finished = self._finished, self._own.terminated | self._own.truncated
+        if 1 in b"".join((*self._flags, self._finished.tobytes())):
+            self._first[...], self._finished = self._finished, self._own.terminated | self._own.truncated
         self._steps += 1
-        return self._views
+        return self.views
 
     def _stepped(self, actions: np.ndarray) -> dict[str, Any]:
         """Steps the envs, and returns the infos."""
@@ -187,3 +190,11 @@ class HostEnvs(VectorTensors):
     def close(self) -> None:
         with self._kept:
             self._vec.close()
+
+
+def _norm_of(array: np.ndarray) -> Callable[[], float]:
+    """A function for the array's present norm. For a few numbers, Python is faster than NumPy."""
+    if array.size <= 32 and array.dtype in (np.float32, np.float64):
+        values = array.reshape(-1).data
+        return lambda: math.hypot(*values)
+    return lambda: math.sqrt(np.vdot(array, array))

@@ -15,7 +15,6 @@ from rl.compile.accelerator import Accelerator
 from rl.core.errors import ConfigError
 from rl.nets import GRU, LSTM, MLP, Memory, Transformer
 from rl.nets.memory import build_memory
-from rl.runs.saved_policy import SavedPolicy
 from rl.training.collector import Collector
 from rl.vec.external import ExternalEnvs
 from tests.commands import slow
@@ -296,13 +295,7 @@ def test_replay_agents_recall_a_cue(name, net):
     keys["learning_rate"] = 0.003 if name == "td3" else 0.01  # A higher rate saturates its tanh.
     trial = Trial((AGENTS | RECENT)[name], env, **keys)
     trial.run(40)
-    policy, env = SavedPolicy(trial.agent.policy, trial.spec, 0), env()
-    for seed in range(6):
-        policy.reset()
-        step = env.reset(seed=seed)
-        for _ in range(4):
-            step = env.step(policy(step[0]))
-        assert step[1] == 1
+    assert trial.last_rewards(env(), steps=4) == [1] * 6
 
 
 def test_code_that_passes_sacs_memory_by_is_refused():

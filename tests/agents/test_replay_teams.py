@@ -248,13 +248,7 @@ def test_a_time_out_within_a_step_bootstraps_from_the_memory_of_its_own_episode(
 def test_memory_recalls(name):
     trial = Trial((AGENTS | RECENT)[name], Recall, n_step=2, **_GRU | {"sequence_length": 4}, **FAST)
     trial.run(40)
-    policy, env = SavedPolicy(trial.agent.policy, trial.spec, 0), Recall()
-    for seed in range(6):
-        policy.reset()
-        step = env.reset(seed=seed)
-        for _ in range(4):
-            step = env.step(policy(step[0]))
-        assert step[1] == 1
+    assert trial.last_rewards(Recall(), steps=4) == [1] * 6
 
 
 def test_a_loss_that_passes_the_memory_by_is_refused():

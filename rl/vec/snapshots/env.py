@@ -109,7 +109,8 @@ class Restorable(gymnasium.Wrapper[Any, Any, Any, Any]):
             observation, info = self.reset(**self.next_reset)
             return observation, 0.0, False, False, info
         if (actions := self._actions) is not None:
-            actions.append(action.copy() if type(action) is np.ndarray else action)
+            # Each step's action is a new array, to which no known env writes.
+            actions.append(action.copy() if not self.quiet and type(action) is np.ndarray else action)
             if len(actions) > _LONGEST_REPLAY:
                 self._actions = None
         self._last = last = self._step(action)
