@@ -72,7 +72,9 @@ TASKS = {
     ),
     "ppo-4-batched": _batched(4, 200, 200, 8, 24_000, 1.0),
     "ppo-1024-batched": _batched(1024, 8, 512, 3, 81_920, 1.3),
-    "dqn-per": Task("uniform", {}, "env=cartpole agent=dqn buffer=per", 8000, {"fp32": 0.75}),
+    "dqn-per": Task(
+        "uniform", {}, "env=cartpole agent=dqn net.hidden=[128,128] buffer=per", 8000, {"fp32": 0.75}
+    ),
     "dqn-her": Task("uniform", {}, "env=bit_flipping agent=dqn buffer=her", 4000, {"fp32": 0.75}),
 }
 
