@@ -181,6 +181,7 @@ class MetricTracker:
             raise ConfigError(
                 f"The agent's learn must return a dict of metrics, not {type(metrics).__name__}."
             )
+        self.settle()  # An offline round has read nothing.
         every = [*metrics.values(), *loss_totals]
         if (
             self._is_one_rank

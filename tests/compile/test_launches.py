@@ -97,6 +97,14 @@ def test_a_reward_that_masked_time_outs_pay_is_found_with_no_further_wait(rounds
     assert [count["waits"] for count in rounds[-3:-1]] == [1, 1]
 
 
+def test_an_offline_runs_metrics_are_means_over_all_its_rounds(monkeypatch):
+    overrides = *SMALL["bc"], "total_steps=24", "eval.episodes=0"
+    train("eager", *overrides)
+    without_a_gpu(monkeypatch)
+    train("captured", *overrides)
+    assert curve("captured") == [pytest.approx(row, rel=1e-4) for row in curve("eager")]
+
+
 def test_a_loss_that_is_read_late_still_stops_the_run(rounds):
     assert "diverged" in refusal(train, "run", *SMALL["ppo"], *ON_DEVICE, "agent.learning_rate=1e30")
 

@@ -3,8 +3,7 @@
 preset: half_cheetah/flashsac
 total_steps: 100_000
 net:
-  width: 48
-  blocks: 1
+  width: 64
 critic_net:
   width: 64
 vec:
