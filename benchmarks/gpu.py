@@ -21,7 +21,7 @@ from benchmarks.common import ROOT, compare, in_turns, quartiles, seconds_to, sh
 from benchmarks.turns import Contender, ContenderError, Profiled, manyfold
 
 PEER, MOST_PPO = "rejax", 20e6  # The second is the target of the first row, in steps a second on an H100.
-COMMON = "env=pendulum vec=gpu tuned=none tuned_vec=none precision=tf32 total_steps=1e9"
+COMMON = "env=pendulum vec=gpu tuned=none tuned_vec=none precision=tf32 total_steps=1e12 log.every=1e12"
 
 
 class Row(NamedTuple):
@@ -31,6 +31,10 @@ class Row(NamedTuple):
     round_steps: int  # Of one seed.
     rounds: int  # In a turn.
     seeds: int = 1
+
+    def first_rounds(self, turns: int) -> int:
+        """Just past a power of two, so that compile's next check of its traces comes after the turns."""
+        return 2 ** ((turns + 1) * (self.rounds + 1)).bit_length() + 2
 
 
 def _ppo(envs: int, steps: int, minibatches: int, epochs: int, hidden: list[int], activation: str) -> Row:
@@ -86,7 +90,9 @@ def measure(row: Row, each: dict[str, Contender], found: dict[str, Any], turns: 
         if "error" not in found[name]:
             found[name] |= {"steps_a_second": statistics.median(speeds), "by_turn": speeds}
     for name in (name for name in each if name != PEER):
-        if activity := ask(name, Profiled(steps // 3)):
+        if (activity := ask(name, Profiled(steps // 3))) and not activity.kernels:
+            found[name]["error"] = "Torch's profiler saw no kernel. It needs CUPTI, and the right to use it."
+        elif activity:
             rounds = activity.steps / (row.round_steps * row.seeds)
             # Profiling slows the host, so the round's time is that of the other turns.
             seconds = row.round_steps * row.seeds / found[name]["steps_a_second"]
@@ -133,7 +139,7 @@ def main() -> None:
         parser.error(f"there is no row {unknown.pop()}")
     if not (given.tiny or torch.cuda.is_available()):
         sys.exit("There is no CUDA GPU. --tiny runs the same code on the CPU.")
-    device = "cpu" if given.tiny else "cuda"
+    device, turns = ("cpu", 2) if given.tiny else ("cuda", 5)
     # JAX then fails where it has no GPU, and leaves the others some of the card's memory.
     os.environ.update(JAX_PLATFORMS=device, XLA_PYTHON_CLIENT_PREALLOCATE="false")
     chosen = {name: row for name, row in rows(given.tiny).items() if name in (given.rows or [name])}
@@ -149,12 +155,12 @@ def main() -> None:
 
     for name, row in chosen.items():
         for contender in every[name].values():
-            contender.begin(2 * row.rounds * row.round_steps * row.seeds)
+            contender.begin(row.first_rounds(turns) * row.round_steps * row.seeds)
     for name, each in every.items():
         for label, contender in each.items():
             _noting_errors(found[name][label], partial(contender.answer, 1800 if given.tiny else 180))
     for name, row in chosen.items():
-        measure(row, every[name], found[name], 2 if given.tiny else 5)
+        measure(row, every[name], found[name], turns)
         for contender in every[name].values():
             contender.close()
         report(f"{name} on {card}", found[name])

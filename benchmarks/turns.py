@@ -15,6 +15,8 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 from benchmarks.common import ROOT, Samples, command, in_turns
 
 
@@ -99,7 +101,7 @@ class Contender:
 
     def answer(self, timeout: float | None = None) -> Any:
         if not self._pipe.poll(timeout):
-            self._process.kill()
+            self._kill()
             raise ContenderError(f"It gave no answer in {timeout} s.")
         try:
             answer = self._pipe.recv()
@@ -116,7 +118,13 @@ class Contender:
     def close(self) -> None:
         self.begin(0)
         self._process.join(60)
-        self._process.kill()
+        self._kill()
+
+    def _kill(self) -> None:
+        """With its children, or a peer would go on using the machine."""
+        if self._process.is_alive():
+            for process in (*psutil.Process(self._process.pid).children(recursive=True), self._process):
+                process.kill()
 
 
 def _reporting(maker: Callable[[Any], None], pipe: Any) -> None:

@@ -7,8 +7,7 @@ critic_net:
 agent:
   _target_: rl.agents.flashsac.FlashSAC
   critics: 2
-  atoms: 101                        # Of each critic, from -most_return to most_return.
-  most_return: 5.0                  # Rewards are scaled so that no discounted sum of them has passed this.
+  atoms: 101                        # Of each critic, from -5 to 5. Rewards are scaled to fit.
   temperature: 0.01                 # At the start.
   learn_temperature: true
   target_entropy: null              # null: that of a Gaussian with a deviation of 0.15.
@@ -24,6 +23,6 @@ agent:
   learning_rate: 3e-4
   learning_rate_schedule: constant  # constant, or down to 0 at total_steps: linear or cosine.
   max_grad_norm: null
-  normalize_observations: false     # The network's first layer does so.
+  normalize_observations: false     # unit_residual's first layer does so. With another net, set it to true.
   actor_keys: null                  # The entries of a Dict observation that the actor sees, as in [a,b],
   critic_keys: null                 # and those that the critics see. null: the simulator's choice, or all.

@@ -32,6 +32,8 @@ from rl.nets.unit_residual import project
 from rl.ops.distributional import categorical_projection
 from rl.ops.distributions import repeated, squashed_gaussian
 
+MOST_RETURN = 5.0  # Of the scaled rewards.
+
 
 class RepeatedNoisePolicy(SquashedGaussianPolicy):
     """Explores by keeping its noise for several steps of a round."""
@@ -62,7 +64,6 @@ class FlashSAC(SAC):
         spec: EnvSpec,
         net: Net,
         atoms: Annotated[int, at_least(2)] = 101,
-        most_return: Positive = 5.0,
         noise_repeat: Count = 16,
         policy_delay: Count = 2,
         replay_ratio: Positive | None = None,
@@ -76,8 +77,8 @@ class FlashSAC(SAC):
         self._atom_count = atoms
         super().__init__(spec, net, replay_ratio=replay_ratio or min(1.0, 2 / spec.num_envs), **kwargs)
         self.policy.noise_repeat, self.policy_delay = noise_repeat, policy_delay
-        self.register_buffer("atoms", torch.linspace(-most_return, most_return, atoms))
-        self.return_scale = ReturnScale((spec.num_envs, spec.num_agents), self.needs.gamma, most_return)
+        self.register_buffer("atoms", torch.linspace(-MOST_RETURN, MOST_RETURN, atoms))
+        self.return_scale = ReturnScale((spec.num_envs, spec.num_agents), self.needs.gamma, MOST_RETURN)
 
     def usual_entropy(self) -> float:
         """That of a Gaussian with a deviation of 0.15."""

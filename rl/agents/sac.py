@@ -119,7 +119,7 @@ class SAC(RecurrentActorCritic):
         self.tau = tau
         self.learn_temperature = learn_temperature
 
-        if self.policy_class is SquashedGaussianPolicy:  # So that a variant is refused by its own name.
+        if issubclass(self.policy_class, SquashedGaussianPolicy):  # So that a variant is refused by name.
             bounded_box(type(self).__name__.lower(), spec.action_space)
         recurrence = chosen(memory=memory, memory_net=memory_net)
         self.policy = self.policy_class(spec, net, normalize_observations, **recurrence)

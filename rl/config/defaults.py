@@ -37,15 +37,14 @@ def settle_networks(config: Any, choices: Any, overrides: Sequence[str], given: 
         return
     hydras = config.hydra.overrides.hydra if "hydra" in config else ()
     paths = [override for override in (*overrides, *hydras) if key_of(override) == "hydra.searchpath"][:1]
-    usual: Any = hydra.compose(
-        "config", [*paths, *(f"{g}={choices[g]}" for g in ("env", "agent", "vec"))], True
-    )
+    groups = [*paths, *(f"{group}={choices[group]}" for group in ("env", "agent", "vec"))]
+    usual: Any = hydra.compose("config", groups, True)
     usual_name = usual.hydra.runtime.choices.net
     same = usual_name == choices["net"] and usual.net.get("_target_") == config.net.get("_target_")
     if not same or "_target_" in config.critic_net:
-        _settle_critic(
-            config.critic_net, usual.critic_net, {} if name == "same" else _file(name, paths), keys
-        )
+        presets = [each for each in overrides if key_of(each) in ("tuned", "tuned_vec")]
+        suggested = (hydra.compose("config", [*groups, *presets]) if presets else usual).critic_net
+        _settle_critic(config.critic_net, suggested, {} if name == "same" else _file(name, paths), keys)
     if same:
         return
     if (extra := usual.net.keys() - _SHIPPED_NET_KEYS) and extra - _file(usual_name, paths).keys():

@@ -107,10 +107,14 @@ class BatchRenorm(LayerNorm):
 
 
 class BatchNorm(LayerNorm):
-    """Batch normalisation (Ioffe and Szegedy, 2015), for each of the `copies` alone."""
+    """Batch normalisation (Ioffe and Szegedy, 2015), for each of the `copies` alone.
+
+    The running statistics are plain means at first. Moving from 0 and 1, they would long misread an offset.
+    """
 
     running_mean: Tensor
     running_var: Tensor
+    batches: Tensor
     has_modes = True
 
     def __init__(self, size: int, copies: int | None = None, momentum: float = 0.01) -> None:
@@ -118,20 +122,22 @@ class BatchNorm(LayerNorm):
         self.momentum = momentum
         self.register_buffer("running_mean", torch.zeros_like(self.gain))
         self.register_buffer("running_var", torch.ones_like(self.gain))
+        self.register_buffer("batches", torch.tensor(0))
 
     def reset_parameters(self) -> None:
         super().reset_parameters()
         self.running_mean.zero_()
         self.running_var.fill_(1)
+        self.batches.zero_()
 
     def forward(self, inputs: Tensor) -> Tensor:
         mean, variance = self.running_mean, self.running_var
         if not self.training:
             return (inputs - mean) * (self.gain * (variance + _EPSILON).rsqrt()) + self.bias
         outputs, mean, variance = _OverBatch.apply(inputs, self.gain, self.bias)
-        count = inputs.shape[-2]
-        self.running_mean.lerp_(mean, self.momentum)
-        self.running_var.lerp_(variance * (count / max(count - 1, 1)), self.momentum)
+        count, share = inputs.shape[-2], self.batches.add_(1).float().reciprocal().clamp_min(self.momentum)
+        self.running_mean.lerp_(mean, share)
+        self.running_var.lerp_(variance * (count / max(count - 1, 1)), share)
         return outputs
 
 

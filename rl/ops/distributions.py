@@ -57,7 +57,8 @@ def repeated(noise: Tensor, longest: int, generator: Generator) -> Tensor:
     """Noise [time, ..., part] in which each draw stays for k steps. P(k) ~ 1 / k^2, for k up to `longest`."""
     steps, device = len(noise), noise.device
     chances = torch.arange(1, longest + 1, device=device) ** -2.0
-    bounds = (chances.expand(longest, -1).tril().sum(-1) / chances.sum())[:-1]  # CUDA's cumsum may vary.
+    # Their running sums. A GPU's `cumsum` of floats may round otherwise each time.
+    bounds = chances[:steps].expand(min(longest - 1, steps), -1).tril().sum(-1) / chances.sum()
     uniforms = torch.rand(*noise.shape[:-1], 1, generator=generator, device=device)
     ends = (1 + torch.bucketize(uniforms, bounds)).cumsum(0).clamp_max(steps)
     is_new = ends.new_zeros(steps + 1, *ends.shape[1:]).scatter_(0, ends, 1)[:-1]

@@ -39,7 +39,8 @@ class Fixed(nn.Module):
 
 
 def test_the_critics_loss_by_hand():
-    agent = trial_of(atoms=3, most_return=1).agent
+    agent = trial_of(atoms=3).agent
+    agent.atoms.div_(5)
     agent.critics = Fixed([0.5, 0.25, 0.25], [0.1, 0.2, 0.7])
     agent.target_critics = Fixed([0.1, 0.1, 0.8], [0.2, 0.6, 0.2])  # The second has the lower mean.
     agent.return_scale.divisor.fill_(4)
@@ -92,7 +93,7 @@ def test_each_network_sees_both_observations_in_one_batch_and_the_target_follows
 @pytest.mark.parametrize("copies", [None, 2])
 def test_batch_norm_equals_torchs(copies):
     torch.manual_seed(0)
-    ours, theirs = BatchNorm(3, copies), nn.BatchNorm1d(3, momentum=0.01)
+    ours, theirs = BatchNorm(3, copies), nn.BatchNorm1d(3, momentum=None)
     inputs = (5 + 2 * torch.randn(*[copies] * bool(copies), 7, 3)).requires_grad_()
     slopes, last = torch.randn(7, 3), (-1,) * bool(copies)
     with torch.no_grad():
@@ -104,6 +105,13 @@ def test_batch_norm_equals_torchs(copies):
             found.append([outputs, of_inputs, *(each.reshape(-1, 3)[-1] for each in others)])
         torch.testing.assert_close(*found)
         ours.eval(), theirs.eval()
+
+
+def test_batch_norm_follows_an_offset_at_once_and_later_at_its_momentum():
+    layer = BatchNorm(1, momentum=0.25)
+    for offset, mean in zip([1000, 1000, 1003, 1005, 1010], [1000, 1000, 1001, 1002, 1004], strict=True):
+        layer(torch.full((4, 1), float(offset)))
+        assert layer.running_mean.item() == pytest.approx(mean)
 
 
 def rows_of(rewards, first, terminated):

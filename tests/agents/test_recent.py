@@ -251,6 +251,7 @@ def plain(inputs, outputs):
     ("overrides", "words"),
     [
         (("agent=tqc", "env=cartpole"), "agent tqc cannot"),
+        slow(("agent=flashsac", "env=cartpole"), "agent flashsac cannot"),
         slow(("agent=pqn", "env=pendulum"), "agent pqn cannot"),
         slow(("agent=crossq", "+net.normalization=layer"), "Set agent.normalization"),
         slow(("agent=tqc", "agent.dropped=25"), "agent.dropped"),
@@ -269,6 +270,7 @@ def test_what_makes_no_sense_is_refused_by_name(overrides, words):
     [
         ("net=simba", "net.width=16"),
         slow(("critic_net=simba", "net.hidden=[16]")),
+        slow(("env=pendulum", "tuned=none", "net=simba", "net.width=16")),
         slow((f"net._target_={__name__}.plain", "agent.normalization=none")),
     ],
 )

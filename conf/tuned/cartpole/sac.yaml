@@ -8,6 +8,7 @@ agent:
   replay_ratio: 0.25
   batch_size: 128
   n_step: 5
+  gamma: 0.995  # At 0.99, the greedy policy of some seeds lets the cart drift off the track.
   tau: 0.02
   target_entropy: 0.55
   temperature: 0.2

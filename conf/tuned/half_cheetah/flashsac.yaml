@@ -3,7 +3,8 @@
 preset: half_cheetah/flashsac
 total_steps: 100_000
 net:
-  width: 64
+  width: 48
+  blocks: 1
 critic_net:
   width: 64
 vec:
