@@ -1,6 +1,6 @@
 # @package _global_
 preset: pendulum/flashsac
-total_steps: 10_000
+total_steps: 15_000
 net:
   width: 16
   blocks: 1
