@@ -59,6 +59,7 @@ def _batched(envs: int, steps: int, minibatch: int, epochs: int, turn_steps: int
     )
 
 
+_DQN = "vec.num_envs=4 net.hidden=[128,128] agent.rollout_steps=64 agent.replay_ratio=0.25 agent.n_step=5"
 TASKS = {
     "sac-64": _sac(64, 100, 1000, fp32=1.0),
     "sac-256": _sac(256, 256, 150, fp32=1.4),
@@ -72,9 +73,7 @@ TASKS = {
     ),
     "ppo-4-batched": _batched(4, 200, 200, 8, 24_000, 1.0),
     "ppo-1024-batched": _batched(1024, 8, 512, 3, 81_920, 1.3),
-    "dqn-per": Task(
-        "uniform", {}, "env=cartpole agent=dqn net.hidden=[128,128] buffer=per", 8000, {"fp32": 0.75}
-    ),
+    "dqn-per": Task("uniform", {}, f"env=cartpole agent=dqn {_DQN} buffer=per", 8000, {"fp32": 0.75}),
     "dqn-her": Task("uniform", {}, "env=bit_flipping agent=dqn buffer=her", 4000, {"fp32": 0.75}),
 }
 
