@@ -16,7 +16,7 @@ EXAMPLES = f"--config-dir {ROOT / 'examples'}"
 # The overrides, and the env steps of a turn.
 TASKS = {name: (task.ours, task.turn_steps // 2) for name, task in fastest.TASKS.items()} | {
     "headline": ("env=pendulum vec.num_envs=4", 8000),
-    "dqn": ("env=cartpole agent=dqn", 2000),
+    "dqn": (fastest.TASKS["dqn-per"].ours.replace("=per", "=uniform"), 2000),
     "td3": ("env=pendulum agent=td3 agent.learning_starts=100", 100),
     "mappo": ("env=mpe agent=mappo vec=gpu device=cpu vec.num_envs=64 agent.minibatch_size=400", 6400),
     "residual-sac": (f"env=pendulum agent=sac agent.learning_starts=50 critic_net=residual {EXAMPLES}", 60),

@@ -60,52 +60,6 @@ class LayerNorm(nn.Module):
         return torch.addcmul(self.bias, nn.functional.layer_norm(inputs, inputs.shape[-1:]), self.gain)
 
 
-class BatchRenorm(LayerNorm):
-    """Batch renormalisation (Ioffe, 2017). For its first `warm_up` batches it is batch normalisation."""
-
-    running_mean: Tensor
-    running_var: Tensor
-    batches: Tensor
-    has_modes = True
-
-    def __init__(
-        self,
-        size: int,
-        copies: int | None = None,
-        momentum: float = 0.01,
-        epsilon: float = 1e-3,
-        warm_up: int = 100_000,
-    ) -> None:
-        super().__init__(size, copies)
-        self.momentum, self.epsilon, self.warm_up = momentum, epsilon, warm_up
-        self.register_buffer("running_mean", torch.zeros_like(self.gain))
-        self.register_buffer("running_var", torch.ones_like(self.gain))
-        self.register_buffer("batches", torch.tensor(0))
-
-    def reset_parameters(self) -> None:
-        super().reset_parameters()
-        self.running_mean.zero_()
-        self.running_var.fill_(1)
-        self.batches.zero_()
-
-    def forward(self, inputs: Tensor) -> Tensor:
-        deviation = (self.running_var + self.epsilon).sqrt()
-        if not self.training:
-            return torch.addcmul(self.bias, inputs - self.running_mean, self.gain / deviation)
-        mean = inputs.mean(-2, keepdim=True)
-        centred = inputs - mean
-        variance = (centred * centred).sum(-2, keepdim=True) / max(inputs.shape[-2] - 1, 1)
-        scale = (variance + self.epsilon).rsqrt()
-        with torch.no_grad():
-            corrects = self.batches > self.warm_up
-            ratio = (scale * deviation).reciprocal().clamp(1 / 3, 3).where(corrects, 1.0)
-            shift = ((mean - self.running_mean) / deviation).clamp(-5, 5) * corrects
-            self.running_mean.lerp_(mean.view_as(self.running_mean), self.momentum)
-            self.running_var.lerp_(variance.view_as(self.running_var), self.momentum)
-            self.batches.add_(1)
-        return torch.addcmul(self.bias + shift * self.gain, centred, scale * ratio * self.gain)
-
-
 class BatchNorm(LayerNorm):
     """Batch normalisation (Ioffe and Szegedy, 2015), for each of the `copies` alone.
 
@@ -131,9 +85,9 @@ class BatchNorm(LayerNorm):
         self.batches.zero_()
 
     def forward(self, inputs: Tensor) -> Tensor:
-        mean, variance = self.running_mean, self.running_var
         if not self.training:
-            return (inputs - mean) * (self.gain * (variance + _EPSILON).rsqrt()) + self.bias
+            scale = self.gain * (self.running_var + _EPSILON).rsqrt()
+            return (inputs - self.running_mean) * scale + self.bias
         outputs, mean, variance = _OverBatch.apply(inputs, self.gain, self.bias)
         count, share = inputs.shape[-2], self.batches.add_(1).float().reciprocal().clamp_min(self.momentum)
         self.running_mean.lerp_(mean, share)
@@ -160,6 +114,38 @@ class _OverBatch(torch.autograd.Function):
         of_gain = (slopes * (inputs - mean)).sum(-2).view_as(gain) * scale
         factors = of_bias / count, of_gain * scale / count, gain * scale
         return (slopes - factors[0] - (inputs - mean) * factors[1]) * factors[2], of_gain, of_bias
+
+
+class BatchRenorm(BatchNorm):
+    """Batch renormalisation (Ioffe, 2017). For its first `warm_up` batches it is batch normalisation."""
+
+    def __init__(
+        self,
+        size: int,
+        copies: int | None = None,
+        momentum: float = 0.01,
+        epsilon: float = 1e-3,
+        warm_up: int = 100_000,
+    ) -> None:
+        super().__init__(size, copies, momentum)
+        self.epsilon, self.warm_up = epsilon, warm_up
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        deviation = (self.running_var + self.epsilon).sqrt()
+        if not self.training:
+            return torch.addcmul(self.bias, inputs - self.running_mean, self.gain / deviation)
+        mean = inputs.mean(-2, keepdim=True)
+        centred = inputs - mean
+        variance = (centred * centred).sum(-2, keepdim=True) / max(inputs.shape[-2] - 1, 1)
+        scale = (variance + self.epsilon).rsqrt()
+        with torch.no_grad():
+            corrects = self.batches > self.warm_up
+            ratio = (scale * deviation).reciprocal().clamp(1 / 3, 3).where(corrects, 1.0)
+            shift = ((mean - self.running_mean) / deviation).clamp(-5, 5) * corrects
+            self.running_mean.lerp_(mean.view_as(self.running_mean), self.momentum)
+            self.running_var.lerp_(variance.view_as(self.running_var), self.momentum)
+            self.batches.add_(1)
+        return torch.addcmul(self.bias + shift * self.gain, centred, scale * ratio * self.gain)
 
 
 class WeightNoise(nn.Module):

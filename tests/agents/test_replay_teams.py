@@ -319,7 +319,10 @@ def test_a_saved_policy_scores_as_the_run_did(agent, capsys):
         slow(("agent=vdn", *team_probe("Motley", actions="[unit,unit]")), "needs Discrete actions"),
         slow(("agent=maddpg", *team_probe("Motley", actions="[unit,discrete]")), "mixed kinds of action"),
         slow(("agent=vdn", "env=two_step", "+net.normalization=batch"), "batch normalisation"),
-        slow(("agent=dqn", "env=cartpole", "agent.memory=4", "buffer.capacity=70"), "a window of 25 rows"),
+        slow(
+            ("agent=dqn", "env=cartpole", "tuned=none", "agent.memory=4", "buffer.capacity=70"),
+            "a window of 21 rows",
+        ),
     ],
 )
 def test_what_makes_no_sense_is_refused_by_name(overrides, words):

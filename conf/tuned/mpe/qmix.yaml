@@ -5,8 +5,9 @@ defaults:
 
 preset: mpe/qmix
 total_steps: 500_000
-# With VDN's values, the mixer's overestimates can grow without bound.
+# With shorter returns, the mixer's overestimates can feed on themselves and grow without bound.
 agent:
   learning_rate: 1e-3
-  td_lambda: 0.8
+  n_step: 8
+  td_lambda: 1.0
   target_period: 200
