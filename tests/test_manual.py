@@ -72,7 +72,9 @@ def shrunk(words):
         return [re.sub(r"^total_steps=.*", "total_steps=99", word) for word in words]
     if "resume=" in text:
         return [re.sub(r"^total_steps=.*", "total_steps=40", word) for word in words]
-    replay = re.search(r"agent=(\w*[^p]qn|sac|td3|ddpg|tqc|crossq|qmix)|sweep=replay|experiment=long", text)
+    replay = re.search(
+        r"agent=(\w*[^p]qn|\w*sac|td3|ddpg|tqc|crossq|qmix)|sweep=replay|experiment=long", text
+    )
     ppo = not replay and not re.search("=a2c|=dagger|=bc|=iql|reinforce|=legged", text)  # No minibatch size.
     searches = re.search("search|=optuna", text) and "best" not in text
     tiny = [o for o in TINY if (ppo or "minibatch" not in o) and (searches or "sweeper" not in o)]

@@ -1,5 +1,5 @@
 # @package _global_
-# Reproduces a result in docs/scores.md: python train.py -m experiment=acrobot_dqn seed=3,4,5
+# Reproduces a result in docs/scores.md: python train.py -m experiment=acrobot_dqn 'seed=range(20,40)'
 defaults:
   - override /env: acrobot
   - override /agent: dqn

@@ -1,5 +1,5 @@
 # @package _global_
-# Reproduces a result in docs/scores.md: python train.py -m experiment=mountain_car_dqn seed=0,1,2
+# Reproduces a result in docs/scores.md: python train.py -m experiment=mountain_car_dqn 'seed=range(20,40)'
 defaults:
   - override /env: mountain_car
   - override /agent: dqn
