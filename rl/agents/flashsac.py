@@ -54,6 +54,7 @@ class RepeatedNoisePolicy(SquashedGaussianPolicy):
 class FlashSAC(SAC):
     """conf/agent/flashsac.yaml explains the arguments."""
 
+    policy: RepeatedNoisePolicy
     policy_class = RepeatedNoisePolicy
     atoms: Tensor
     noise_repeat: Count
