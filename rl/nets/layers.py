@@ -96,7 +96,7 @@ class BatchNorm(LayerNorm):
 
 
 class _OverBatch(torch.autograd.Function):
-    """Its gradient is written out, since autograd's passes over the batch three times as often."""
+    """Its gradient is written out, which takes fewer passes over the batch than autograd's."""
 
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, gain: Tensor, bias: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -163,7 +163,7 @@ class NumpyRollout:
 
 
 def _ends(target: np.ndarray, source: np.ndarray) -> tuple[Any, Any]:
-    """Both as flat sequences, for copies between them. A memoryview copies in a tenth of NumPy's time."""
+    """Both as flat sequences, for copies between them. A memoryview has less overhead than an array."""
     if not (target.flags.c_contiguous and source.flags.c_contiguous):
         return target.flat, source.flat
     target, source = target.reshape(-1), source.reshape(-1)
