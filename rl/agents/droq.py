@@ -51,13 +51,11 @@ class DroQ(SAC):
         with stochastic(self.critics):
             return action_values(self.critics, features, actions).mean(0)
 
-    def update(
-        self, batch: Transitions, noise: Tensor, with_actor: bool = True
-    ) -> tuple[Tensor | None, Tensors]:
-        result = super().update(batch, noise, with_actor)
-        if not with_actor:  # The targets follow every step of the critics.
-            self.update_targets()
-        return result
+    def after_critic_step(self) -> None:
+        self.update_targets()
+
+    def after_actor_step(self) -> None:
+        """The targets have moved already."""
 
     def changeable_keys(self) -> dict[str, Key]:
         key = Key([(self._dropout_rate, "rate")], between(0, 0.99))

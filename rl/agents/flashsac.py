@@ -22,11 +22,10 @@ from rl.agents.sac import SAC, SquashedGaussianPolicy
 from rl.core.changes import Key
 from rl.core.checks import Count, Positive, at_least, checked
 from rl.core.errors import ArgumentError
-from rl.core.rows import Tensors, Transitions, detached
+from rl.core.rows import Tensors, Transitions
 from rl.core.spec import EnvSpec
 from rl.nets.layers import batch_statistics
 from rl.nets.mlp import Net
-from rl.nets.modes import evaluation_mode
 from rl.nets.normalizers import ReturnScale
 from rl.nets.unit_residual import project
 from rl.ops.distributional import categorical_projection
@@ -125,21 +124,12 @@ class FlashSAC(SAC):
             loss = loss + temperature * (entropy.detach() - self.target_entropy)
         return loss, metrics
 
-    def update(
-        self, batch: Transitions, noise: Tensor, with_actor: bool = True
-    ) -> tuple[Tensor | None, Tensors]:
-        claimed: set[int] = set()
-        loss, metrics = self.critic_loss(batch, noise)
-        metrics |= {"critic_loss": loss, "critic_grad_norm": self.critic_optimizer.minimize(loss, claimed)}
+    def after_critic_step(self) -> None:
         project(self.critics)
         self.update_targets()
-        if with_actor:
-            with evaluation_mode(self.critics):
-                loss, more = self.actor_loss(batch, noise)
-            metrics |= {**more, "actor_grad_norm": self.actor_optimizer.minimize(loss, claimed)}
-            project(self.policy)
-        metrics = detached(metrics)
-        return metrics.pop("td_errors", None), metrics
+
+    def after_actor_step(self) -> None:
+        project(self.policy)
 
     def changeable_keys(self) -> dict[str, Key]:
         keys = super().changeable_keys()

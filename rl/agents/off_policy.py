@@ -212,6 +212,12 @@ class ActorCritic(ReplayAgent):
     def update_targets(self) -> None:
         self.target_critics.follow(self.tau)
 
+    def after_critic_step(self) -> None:
+        pass
+
+    def after_actor_step(self) -> None:
+        self.update_targets()
+
     def learn_from(self, batch: Transitions, number: int) -> tuple[Tensor | None, Tensors]:
         return self.update(batch, self.noise(batch.actions), number % self.policy_delay == 0)
 
@@ -222,12 +228,13 @@ class ActorCritic(ReplayAgent):
         loss, metrics = self.critic_loss(batch, noise)
         norm = self.critic_optimizer.minimize(loss, claimed)
         metrics = {"critic_loss": loss, **metrics, "critic_grad_norm": norm}
+        self.after_critic_step()
         if with_actor:
             with evaluation_mode(self.critics):
                 loss, more = self.actor_loss(batch, noise)
             norm = self.actor_optimizer.minimize(loss, claimed)
             metrics |= {"actor_loss": loss, **more, "actor_grad_norm": norm}
-            self.update_targets()
+            self.after_actor_step()
         metrics = detached(metrics)
         return metrics.pop("td_errors", None), metrics
 
