@@ -25,6 +25,8 @@ from rl.core.spec import EnvSpec
 from rl.datasets.episodes import DatasetRows
 from rl.datasets.files import Dataset
 from rl.datasets.origin import RECORDED_BY, Origin
+from rl.nets.normalizers import ReturnScale
+from rl.nets.preprocessor import Preprocessor
 from rl.state.random_streams import global_streams_kept
 from rl.system import ranks
 from rl.system.resources import usable_memory
@@ -133,7 +135,7 @@ class RunData:
         """A warm start's weights assume the normalisers that came with them. A new critic's did not come."""
         if not self._config["init_from"]:
             return [agent]
-        return [each for each in agent.modules() if getattr(each, "is_blank", False)]
+        return [m for m in agent.modules() if isinstance(m, (Preprocessor, ReturnScale)) and m.is_blank]
 
     @torch.no_grad()
     def _load(
