@@ -173,12 +173,14 @@ INLINE void product_tile(float* out, float* left, float* right) {
     }
 }
 
-// ROWS rows of a product: up to four, or a multiple of four. Each total adds its terms in the same order either way.
+// ROWS rows of a product: up to four, or a multiple of eight. Each total adds its terms in the same order either way.
 namespace {
 template <int ROWS, Long COLUMNS, Long INNER, Long DOWN, Long ACROSS, Long STEP> struct Rows {
     static const bool PACKS_LEFT = ROWS > 4 && ACROSS > 1;
+    // With the widest vectors, only the columns of a narrower tile fit in the L1 cache.
+    static const int HEIGHT = ROWS > 4 && LANES == 16 ? 8 : 4, VECTORS = TILE * 4 / HEIGHT;
     alignas(64) float totals[ROWS][COLUMNS];
-    alignas(64) float lefts[PACKS_LEFT ? ROWS / 4 : 1][PACKS_LEFT ? INNER : 1][4];
+    alignas(64) float lefts[PACKS_LEFT ? ROWS / HEIGHT : 1][PACKS_LEFT ? INNER : 1][HEIGHT];
 
     // For many rows, these columns of the right factor are first copied side by side. They then stay in the L1 cache.
     template <Long WIDTH> __attribute__((always_inline)) void columns(float* left, float* right, Long start) {
@@ -191,20 +193,20 @@ template <int ROWS, Long COLUMNS, Long INNER, Long DOWN, Long ACROSS, Long STEP>
                 UNROLLED for (int v = 0; v < COUNT; v++)
                     ((Vector*)packed[k])[v] = *(Vector*)(right + k * STEP + start + inside(v * LANES, LANES, WIDTH));
             }
-            for (Long r = 0; r < ROWS; r += 4) {
-                product_tile<4, WIDTH, INNER, PACKS_LEFT ? 1 : DOWN, PACKS_LEFT ? 4 : ACROSS, COUNT * LANES, COLUMNS, true>(
-                    totals[r] + start, PACKS_LEFT ? lefts[r / 4][0] : left + r * DOWN, packed[0]);
+            for (Long r = 0; r < ROWS; r += HEIGHT) {
+                product_tile<HEIGHT, WIDTH, INNER, PACKS_LEFT ? 1 : DOWN, PACKS_LEFT ? HEIGHT : ACROSS, COUNT * LANES, COLUMNS, true>(
+                    totals[r] + start, PACKS_LEFT ? lefts[r / HEIGHT][0] : left + r * DOWN, packed[0]);
             }
         }
     }
 
     __attribute__((noinline)) void multiply(float* __restrict left, float* __restrict right) {
         for (Long k = 0; PACKS_LEFT && k < INNER; k++) {
-            for (Long r = 0; r < ROWS; r += 4) {
-                UNROLLED for (int n = 0; n < 4; n++) lefts[r / 4][k][n] = left[(r + n) * DOWN + k * ACROSS];
+            for (Long r = 0; r < ROWS; r += HEIGHT) {
+                UNROLLED for (int n = 0; n < HEIGHT; n++) lefts[r / HEIGHT][k][n] = left[(r + n) * DOWN + k * ACROSS];
             }
         }
-        const Long WIDTH = TILE * LANES, REST = COLUMNS % WIDTH;
+        const Long WIDTH = VECTORS * LANES, REST = COLUMNS % WIDTH;
         for (Long start = 0; start < COLUMNS - REST; start += WIDTH) columns<WIDTH>(left, right, start);
         if constexpr (REST > 0) columns<REST>(left, right, COLUMNS - REST);
     }

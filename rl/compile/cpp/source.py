@@ -12,7 +12,7 @@ from rl.compile.recorder import View
 
 _SIMD = "\n#pragma omp simd"
 _LANES, _TILE, _LONGEST_ROW = 16, 64, 4096
-_TILE_ROWS = 4  # As prelude.h assumes.
+_TILE_ROWS, _BLOCK_GRAIN = 4, 8  # As prelude.h assumes.
 _BLOCK_ROWS, _LARGE_FACTOR = 64, 2**15
 _SHARED_ELEMENTS, _SHARED_PRODUCTS = 2**16, 2**21  # Less work than this does not repay waking threads.
 
@@ -234,7 +234,7 @@ def _rows_at_once(rows: int, inner: int, columns: int) -> int:
     """More than a tile's if the right factor is far larger than the L1 cache. They are held on the stack."""
     if rows < _BLOCK_ROWS or inner * columns < _LARGE_FACTOR or max(inner, columns) > 512:
         return min(rows, _TILE_ROWS)
-    return math.ceil(rows / math.ceil(rows / _BLOCK_ROWS) / _TILE_ROWS) * _TILE_ROWS
+    return math.ceil(rows / math.ceil(rows / _BLOCK_ROWS) / _BLOCK_GRAIN) * _BLOCK_GRAIN
 
 
 def _of_tiled_product(product: TiledProduct, live: set[int], threads: int) -> Function:
