@@ -11,7 +11,7 @@ agent:
   sequence_length: 4
   batch_size: 32
   n_step: 4
-  td_lambda: 0.6  # With one-step targets, QMIX overestimates values and ends at a return near -22.
+  td_lambda: 0.6
   final_epsilon: 0.1
   gamma: 0.9
   replay_ratio: 0.0625
