@@ -3,17 +3,19 @@
 preset: half_cheetah/flashsac
 total_steps: 100_000
 net:
-  width: 48
+  width: 64
   blocks: 1
 critic_net:
-  width: 64
+  width: 128
 vec:
   num_envs: 1
 agent:
   batch_size: 128
   n_step: 1
-  learning_rate: 8e-4
-  learning_rate_schedule: cosine
+  gamma: 0.98
+  learning_starts: 5_000
+  learning_rate: 7e-4
+  learning_rate_schedule: linear
 log:
   every: 5_000
 eval:
