@@ -25,6 +25,7 @@ class DroQ(SAC):
     """conf/agent/droq.yaml explains the arguments. Dropout makes two critics act like a large ensemble."""
 
     takes_lap = True
+    delays_targets = False
 
     @checked
     def __init__(
@@ -50,12 +51,6 @@ class DroQ(SAC):
     def actor_values(self, features: Tensor, actions: Tensor) -> Tensor:
         with stochastic(self.critics):
             return action_values(self.critics, features, actions).mean(0)
-
-    def after_critic_step(self) -> None:
-        self.update_targets()
-
-    def after_actor_step(self) -> None:
-        """The targets have moved already."""
 
     def changeable_keys(self) -> dict[str, Key]:
         key = Key([(self._dropout_rate, "rate")], between(0, 0.99))

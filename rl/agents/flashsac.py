@@ -55,6 +55,7 @@ class FlashSAC(SAC):
 
     policy: RepeatedNoisePolicy
     policy_class = RepeatedNoisePolicy
+    delays_targets = False
     atoms: Tensor
     noise_repeat: Count
 
@@ -126,7 +127,6 @@ class FlashSAC(SAC):
 
     def after_critic_step(self) -> None:
         project(self.critics)
-        self.update_targets()
 
     def after_actor_step(self) -> None:
         project(self.policy)

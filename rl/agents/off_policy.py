@@ -153,6 +153,7 @@ class ActorCritic(ReplayAgent):
     actor_optimizer: Optimizer
     target_critics: Target
     lap = False  # Whether the critics use `lap_loss`.
+    delays_targets = True  # If not, the targets move at every update.
     # Each of these keys can change in mid-run if the subclass has it.
     tau: PositiveShare
     policy_delay: Count = 1
@@ -216,7 +217,7 @@ class ActorCritic(ReplayAgent):
         pass
 
     def after_actor_step(self) -> None:
-        self.update_targets()
+        pass
 
     def learn_from(self, batch: Transitions, number: int) -> tuple[Tensor | None, Tensors]:
         return self.update(batch, self.noise(batch.actions), number % self.policy_delay == 0)
@@ -235,6 +236,8 @@ class ActorCritic(ReplayAgent):
             norm = self.actor_optimizer.minimize(loss, claimed)
             metrics |= {"actor_loss": loss, **more, "actor_grad_norm": norm}
             self.after_actor_step()
+        if with_actor or not self.delays_targets:
+            self.update_targets()
         metrics = detached(metrics)
         return metrics.pop("td_errors", None), metrics
 

@@ -148,6 +148,20 @@ def test_droq_has_dropout_in_its_targets_and_moves_them_at_every_update():
     )
 
 
+@pytest.mark.parametrize(("name", "with_actor"), [("tqc", True), ("droq", False), ("flashsac", False)])
+def test_the_targets_follow_what_a_hook_makes_of_the_critics(name, with_actor):
+    trial = InModes(name, partial(Sampler, "unit", "unit"), learning_starts=1000, tau=1.0)
+    trial.run(1)
+    agent, (batch, _), calls = trial.agent, trial.buffer.sample(), []
+    agent.after_critic_step = lambda: [each.data.fill_(0.25) for each in agent.critics.parameters()]
+    agent.after_actor_step = lambda: calls.append(True)
+    agent.update(batch, agent.noise(batch.actions), with_actor)
+    assert torch.cat([each.flatten() for each in agent.target_critics.parameters()]).unique().tolist() == [
+        0.25
+    ]
+    assert len(calls) == with_actor
+
+
 def test_rainbow_explores_by_its_noise_alone_and_evaluates_without():
     trial = InModes("rainbow", partial(Sampler, "unit", "discrete"), noise=5.0)
     trial.run(1)
