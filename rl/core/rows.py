@@ -211,5 +211,5 @@ def refuse_non_finite(rows: Tensors, first_step: int) -> None:
             field = "reward" if name == "rewards" else name
             raise TrainingError(
                 f"Sub-env {place[1]} gave a non-finite {field} ({values[tuple(place)].item()}) at "
-                f"its step {first_step + place[0]}. Fix the env; check_env=true may help."
+                f"vector step {first_step + place[0]}. Fix the env; check_env=true may help."
             )

@@ -167,11 +167,11 @@ def test_a_checkpoint_runs_no_code(run):
     [
         (
             (*SMALL["ppo"], *probe("Faulty", fault="nan_observation", at=21)),
-            "Sub-env 0 gave a non-finite observation (nan) at its step 21",
+            "Sub-env 0 gave a non-finite observation (nan) at vector step 21",
         ),
         (
             (*SMALL["sac"], *probe("Faulty", fault="nan_reward", at=3)),
-            "non-finite reward (nan) at its step 3",
+            "non-finite reward (nan) at vector step 3",
         ),
         ((*SMALL["sac"], *probe("Faulty", fault="huge_reward")), "critic_loss"),
         ((*SMALL["td3"], "buffer=per", "agent.learning_rate=1e30"), "diverged"),

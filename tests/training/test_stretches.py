@@ -118,7 +118,7 @@ def test_a_run_with_stretches_resumes_exactly(stretched):
 def test_a_stretch_names_the_step_of_a_non_finite_reward(stretched):
     env = (*probe("Faulty", fault="nan_reward", at=90), "vec=subproc")
     settings = [each for each in SMALL if "max_episode_steps" not in each]
-    assert "non-finite reward (nan) at its step 90" in refusal(train, "run", *settings, *env)
+    assert "non-finite reward (nan) at vector step 90" in refusal(train, "run", *settings, *env)
     assert stretched[-1] > 0
 
 
