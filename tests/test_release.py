@@ -91,7 +91,8 @@ def test_a_stored_run_opens_evaluates_resumes_and_groups(name, capsys):
     assert result["eval_return"] == pytest.approx(wanted["eval_return_at_420"], rel=1e-3)
 
 
-@pytest.mark.parametrize("name", [*MAIN, slow("sweep/3"), *map(slow, OWN + OTHERS)])
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [*MAIN, "sweep/3", *OWN, *OTHERS])
 def test_a_stored_run_exports(name, capsys):
     run_here("rl.export", name)
     assert "It matches the policy" in capsys.readouterr().out

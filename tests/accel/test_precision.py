@@ -5,7 +5,7 @@ import torch
 from rl.accel import precision
 from rl.compile.accelerator import Accelerator
 from rl.nets import MLP
-from tests.commands import SMALL, refusal, resume, slow, train
+from tests.commands import SMALL, refusal, resume, train
 
 
 def rounded(values):
@@ -50,7 +50,8 @@ def test_compiled_gradients_are_the_eager_ones():
     assert not torch.allclose(step(x)[1], compiled[1], rtol=1e-4)
 
 
-@pytest.mark.parametrize("compiled", [False, slow(True)])
+@pytest.mark.slow
+@pytest.mark.parametrize("compiled", [False, True])
 def test_a_run_keeps_its_precision_and_resumes_exactly(compiled, capsys):
     overrides = *SMALL["sac"], "net.hidden=[64,64]", f"compile={compiled}", "eval.max_steps=5"
     overrides += ("agent.learning_rate_schedule=constant",)

@@ -231,6 +231,7 @@ def test_a_batchs_members_each_have_their_own_teacher_and_warm_up():
         assert summary(f"{folder}/1")["weights_sha256"] == alone["weights_sha256"]
 
 
+@pytest.mark.slow
 def test_a_resume_needs_the_same_teacher_and_the_saved_student_needs_none(teacher):
     train("student", *BLIND)
     assert not [name for name in Checkpoints(Path("student")).load()["agent"] if "teacher.policy" in name]

@@ -137,6 +137,7 @@ def test_maddpg_by_hand():
     assert agent.actor_loss(batch, agent.noise(batch.actions))[0].item() == pytest.approx(-111 / 3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "wanted"), [("qmix", 8), ("vdn", 7)])
 def test_the_two_step_game_ends_as_published(name, wanted):
     trial = Trial(TEAMS[name], TwoStepGame, final_epsilon=1.0, batch_size=64, **FAST)
@@ -145,7 +146,8 @@ def test_the_two_step_game_ends_as_published(name, wanted):
     assert env.step(policy(env.step(policy(env.reset()[0]))[0]))[1]["first"] == wanted
 
 
-@pytest.mark.parametrize("name", [n if n in ("iql", "maddpg") else slow(n) for n in TEAMS])
+@pytest.mark.slow
+@pytest.mark.parametrize("name", TEAMS)
 def test_agents_find_their_roles(name):
     trial = Trial(TEAMS[name], Roles, **FAST)
     trial.run(30)
@@ -172,8 +174,9 @@ def test_maddpg_finds_continuous_roles():
     assert [actions[0][0], actions[1][1]] == pytest.approx([3, -3], abs=0.4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", TEAMS)
-@pytest.mark.parametrize("generated", [False, slow(True)])
+@pytest.mark.parametrize("generated", [False, True])
 def test_compiled_it_trains_as_eager_does_and_obeys_masks(name, generated, request):
     if not generated:
         request.getfixturevalue("trace_only")
@@ -244,7 +247,8 @@ def test_a_time_out_within_a_step_bootstraps_from_the_memory_of_its_own_episode(
         torch.testing.assert_close(batch.next_observations[name][:, 0], states[times])
 
 
-@pytest.mark.parametrize("name", ["dqn", slow("qrdqn"), slow("rainbow")])
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["dqn", "qrdqn", "rainbow"])
 def test_memory_recalls(name):
     trial = Trial((AGENTS | RECENT)[name], Recall, n_step=2, **_GRU | {"sequence_length": 4}, **FAST)
     trial.run(40)

@@ -234,6 +234,7 @@ OWN = {"plain": 0.2, "private": 0.3, "inner": 0.4, "listed": 0.6, "enclosed": 0.
 OWN |= {"rate": 0.01, "gamma": 0.5}
 
 
+@pytest.mark.slow
 def test_a_subclasss_keys_follow_wherever_it_keeps_them():
     given = fit(*SETUPS["ppo"], *(f"agent.{name}={value}" for name, value in OWN.items()), agent=Mine)
     scheduled = fit(*SETUPS["ppo"], *schedules(**{n: [v, v] for n, v in OWN.items()}), agent=Mine)

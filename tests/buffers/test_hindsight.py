@@ -164,6 +164,7 @@ def test_every_replay_agent_takes_it(agent, how):
     assert rows("run", "learn/critic_loss")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("overrides", "words"),
     [
@@ -183,11 +184,11 @@ def test_every_replay_agent_takes_it(agent, how):
             "whatever its desired",
         ),
         ((*STAIRS, "env.id=tests.goal_probes:NeverSaysSo-v0"), "end whenever their goal is met"),
-        slow((*STAIRS, "env.frame_stack=2"), "such as a frame stack"),
-        slow(("env=two_step", "agent=dqn", "buffer=her"), "is for one agent"),
-        slow((*STAIRS, "buffer.strategy=random"), "buffer.strategy cannot be 'random'"),
-        slow((*STAIRS, "vec=external", "vec.autoreset_mode=same_step"), "reset within a step"),
-        slow(("env=bit_flipping", "buffer=her", "agent=dqn", *MEMORY), "agent.memory=0"),
+        ((*STAIRS, "env.frame_stack=2"), "such as a frame stack"),
+        (("env=two_step", "agent=dqn", "buffer=her"), "is for one agent"),
+        ((*STAIRS, "buffer.strategy=random"), "buffer.strategy cannot be 'random'"),
+        ((*STAIRS, "vec=external", "vec.autoreset_mode=same_step"), "reset within a step"),
+        (("env=bit_flipping", "buffer=her", "agent=dqn", *MEMORY), "agent.memory=0"),
     ],
 )
 def test_what_it_cannot_serve_is_refused_by_name(overrides, words):

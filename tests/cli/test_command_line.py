@@ -12,7 +12,7 @@ import yaml
 import rl
 from rl.config import limits
 from rl.runs.past_run import PastRun
-from tests.commands import QUICK, ROOT, SMALL, probe, refusal, run_here, slow, summary, sweep, train
+from tests.commands import QUICK, ROOT, SMALL, probe, refusal, run_here, summary, sweep, train
 
 TINY = (*SMALL["ppo"], "total_steps=1")
 
@@ -110,6 +110,7 @@ TOO_LARGE_HERE = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("words", "key"), TOO_LARGE)
 def test_a_size_past_its_limit_is_refused_by_name(words, key):
     assert key in refusal(run_here, "train.py", "logger=none", *words.split())
@@ -117,9 +118,7 @@ def test_a_size_past_its_limit_is_refused_by_name(words, key):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("words", "key"), [TOO_LARGE_HERE[0], *(slow(*case) for case in TOO_LARGE + TOO_LARGE_HERE[1:])]
-)
+@pytest.mark.parametrize(("words", "key"), TOO_LARGE_HERE + TOO_LARGE)
 def test_a_refusal_needs_little_memory_and_time(words, key):
     def capped():
         resource.setrlimit(resource.RLIMIT_AS, (6 << 30, 6 << 30))

@@ -21,7 +21,7 @@ from rl.core.errors import ConfigError
 from rl.runs import archive
 from rl.runs.checkpoints import Checkpoints
 from rl.runs.structure import built, structure_of
-from tests.commands import SMALL, run_here, slow, train
+from tests.commands import SMALL, run_here, train
 
 SEEN = np.random.default_rng(0).normal(size=(20, 3))
 HERE = "tests.cli.test_moved_files"
@@ -73,9 +73,10 @@ def net(name):
     return f"net._target_={HERE}.{name}", "~net.hidden", "~net.activation"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "code",
-    [(f"agent._target_={HERE}.Demonstrated",), slow((f"agent._target_={HERE}.OnABase",)), net("Pretrained")],
+    [(f"agent._target_={HERE}.Demonstrated",), (f"agent._target_={HERE}.OnABase",), net("Pretrained")],
 )
 def test_it_acts_alike_once_its_files_are_gone(code, finished_run, monkeypatch):
     shutil.copytree(finished_run, "base")

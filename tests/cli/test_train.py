@@ -131,6 +131,7 @@ def test_a_missing_extra_names_its_install_command(tmp_path):
     assert "pip install -e '.[mujoco]'" in run.output
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("steps", ["1e2", "1_00"])
 def test_ways_to_write_a_budget(steps):
     assert train("run", *TINY, f"total_steps={steps}", "check_env=true")["env_steps"] == 128
@@ -219,6 +220,7 @@ def test_yaml_as_editors_save_it():
     assert re.search(r"wide.* is not UTF-8", refusal(train, "b", "--config-dir=mine", "experiment=wide"))
 
 
+@pytest.mark.slow
 def test_a_run_repeats_from_its_saved_config_after_its_preset_has_changed():
     preset = Path("mine/tuned/gym/ppo.yaml")
     preset.parent.mkdir(parents=True)
@@ -268,6 +270,7 @@ def test_provenance_has_the_commit_and_diff_and_no_credential(monkeypatch):
     assert not re.search("under-no-name|in-a-header", text + Path("plain/config.yaml").read_text())
 
 
+@pytest.mark.slow
 def test_a_multirun_gives_each_job_its_own_preset_and_folder():
     run_here(
         "train.py", "-m", *QUICK, "env=cartpole", "agent=ppo,a2c", "total_steps=1", "hydra.sweep.dir=sweep"

@@ -126,6 +126,7 @@ def has_rows(server, count):
     return until(lambda: [run for run in list(server.runs.values()) if len(run.rows) >= count])
 
 
+@pytest.mark.slow
 def test_after_a_stored_login_a_run_and_its_resume_arrive_whole(server, stored_login, capfd):
     files = stored_login()
     train("run", *LOGGED, "logger.tags=[a,b]")
@@ -193,7 +194,7 @@ def test_a_server_that_never_answers_holds_up_nothing(server, key, caplog, monke
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("fault", [slow("silent"), "refusing", slow("down")])
+@pytest.mark.parametrize("fault", ["silent", "refusing", "down"])
 def test_a_server_that_goes_away_midway_gets_the_rest_later(server, key, caplog, fault):
     def go_away():
         has_rows(server, 2)

@@ -72,6 +72,7 @@ def test_what_the_guard_knows_of_is_no_difference_and_stays_as_it_is():
     assert torch.get_rng_state().equal(stream)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ends", [False, True])
 def test_a_run_neither_saves_nor_finishes_on_a_stale_trace(unseen, ends):
     values, read = unseen
@@ -98,6 +99,7 @@ def test_a_run_neither_saves_nor_finishes_on_a_stale_trace(unseen, ends):
     assert sorted(int(path.stem.split("-")[-1]) for path in Path("run/checkpoints").glob("step*")) == [0, 24]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["sac", pytest.param("ppo", marks=pytest.mark.slow)])
 def test_the_checks_change_no_result(name, monkeypatch):
     overrides = *SMALL[name], "compile=true", "total_steps=120", "checkpoint.every=50"

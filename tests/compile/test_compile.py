@@ -107,6 +107,7 @@ def test_teams_train_the_same_traced_and_compiled(rules, name, generated, reques
     assert "as written" not in caplog.text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("rules", "name"), BATCHED_TEAMS)
 def test_teams_stay_on_the_device(rules, name, meta):
     assert team_training(rules, TEAMS[name], Accelerator(), meta)["policy_loss"].is_meta
@@ -157,15 +158,13 @@ class OnlyOnMeta(TorchDispatchMode):
         return result
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "buffer"),
-    [
-        case if case in (("ppo", UniformBuffer), ("sac", PrioritizedBuffer)) else slow(*case)
-        for case in (
-            *((n, UniformBuffer) for n in AGENTS | RECENT),
-            *((n, PrioritizedBuffer) for n in OFF_POLICY),
-        )
-    ],
+    (
+        *((n, UniformBuffer) for n in AGENTS | RECENT),
+        *((n, PrioritizedBuffer) for n in OFF_POLICY),
+    ),
 )
 def test_rollouts_and_updates_stay_on_the_device(name, buffer, meta):
     rules = classic.Acrobot() if "qn" in name or name in ("a2c", *CHOOSING) else classic.Pendulum()

@@ -10,7 +10,7 @@ from rl.compile.accelerator import Accelerator, CompiledBlock
 from rl.compile.tracing import tracing
 from rl.training import loop
 from tests.batched_probes import batched
-from tests.commands import SMALL, curve, refusal, slow, train
+from tests.commands import SMALL, curve, refusal, train
 from tests.compile.stand_ins import without_a_gpu
 
 READS = {"item", "tolist", "numpy", "__bool__", "__int__", "__float__", "__index__", "cpu", "nonzero"}
@@ -55,7 +55,8 @@ def rounds(monkeypatch):
 ON_DEVICE = ("vec=gpu", "device=cpu", "total_steps=400", "log.every=1000", "eval.max_steps=5")
 
 
-@pytest.mark.parametrize(("name", "learning"), [("ppo", 2), ("td3", 1), slow("sac", 1), slow("dqn", 1)])
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "learning"), [("ppo", 2), ("td3", 1), ("sac", 1), ("dqn", 1)])
 def test_a_round_is_a_few_launches_and_one_wait(name, learning, request):
     overrides = *SMALL[name], *ON_DEVICE, *["agent.replay_ratio=0.3"] * (name != "ppo")
     train("eager", *overrides)
@@ -80,7 +81,7 @@ def test_the_legged_presets_adaptive_rate_adds_no_launch_and_no_wait(request):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("name", "steps", "learning"), [("ppo", 16, 2), slow("sac", 8, 1)])
+@pytest.mark.parametrize(("name", "steps", "learning"), [("ppo", 16, 2), ("sac", 8, 1)])
 def test_a_simulators_round_has_one_wait_and_a_launch_for_each_action(name, steps, learning, rounds):
     train("run", *SMALL[name], *ON_DEVICE, *batched("Unread"), "log.info=[cost]", "eval.episodes=0")
     for count in rounds[-4:-1]:

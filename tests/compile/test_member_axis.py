@@ -186,16 +186,17 @@ def agree(folder, *overrides):
 AGENTS = [name for name in SMALL if name not in (*REPLAY_TEAMS, "dagger", "bc", "td3_bc", "iql")]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "more"),
     [
         ("ppo", ON_DEVICE),
-        *(slow(name, ()) for name in AGENTS),
-        *(slow(name, ON_DEVICE) for name in ("a2c", "dqn", "td3", "sac", "pqn")),
-        slow("ppo", ("vec=subproc", "vec.num_processes=1")),
-        slow("ppo", ("agent.memory=4",)),
-        slow("sac", ("precision=bf16", "net.hidden=[64,64]")),
-        slow("sac", ("net._target_=tests.member_probes.Normalised", "++net.hidden=8")),
+        *((name, ()) for name in AGENTS),
+        *((name, ON_DEVICE) for name in ("a2c", "dqn", "td3", "sac", "pqn")),
+        ("ppo", ("vec=subproc", "vec.num_processes=1")),
+        ("ppo", ("agent.memory=4",)),
+        ("sac", ("precision=bf16", "net.hidden=[64,64]")),
+        ("sac", ("net._target_=tests.member_probes.Normalised", "++net.hidden=8")),
     ],
     ids=str,
 )
@@ -236,7 +237,7 @@ def test_an_update_has_as_many_operations_for_six_members_as_for_two(name, launc
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("name", "size"), [("sac", 3), slow("ppo", 128), slow("sac", 128)])
+@pytest.mark.parametrize(("name", "size"), [("sac", 3), ("ppo", 128), ("sac", 128)])
 def test_a_rounds_launches_and_waits_do_not_grow_with_the_members(name, size, launches, monkeypatch):
     rounds, end_round = [], Member.end_round
 

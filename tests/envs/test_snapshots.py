@@ -128,6 +128,7 @@ def test_an_evaluation_does_not_depend_on_those_before_it():
             assert_same(steps(envs, 14), played(Lasting, seeds=(1, 2)))
 
 
+@pytest.mark.slow
 def test_a_run_with_a_curriculum_resumes_exactly():
     assert_resumes_exactly(*SMALL["ppo"], "env=gym", "env.id=tests.habits:Lasting-v0")
 

@@ -34,6 +34,7 @@ SUITES = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("suite", SUITES)
 def test_it_trains_resumes_exactly_and_evaluates(suite, capsys):
     overrides = *SMALL["ppo"], *suite.split(), "eval.max_steps=30", "agent.learning_rate_schedule=constant"

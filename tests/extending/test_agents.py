@@ -26,6 +26,7 @@ def test_a_misspelt_key_that_kwargs_would_pass_up_is_refused():
     assert "gaol" in refusal(train, "run", *SMALL["ppo"], named("agent", own_code.WithHead), "+agent.gaol=1")
 
 
+@pytest.mark.slow
 def test_a_torch_optimizer_a_scheduler_and_a_counter_in_attributes_resume_exactly():
     assert_resumes_exactly(*SMALL["ppo"], named("agent", own_code.WithTorchOptimizer))
 

@@ -3,20 +3,21 @@ from pathlib import Path
 import pytest
 
 import rl
-from tests.commands import SMALL, refusal, resume, rows, slow, summary, sweep, train
+from tests.commands import SMALL, refusal, resume, rows, summary, sweep, train
 from tests.extending.own_code import Leveller, Raising, SavingLeveller, Stopping, named
 from tests.training.test_repeatability import assert_resumes_exactly
 
 LEVELS = (*SMALL["ppo"], "env=gym", "env.id=tests.habits:Plain-v0")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "overrides", "envs"),
     [
         (Leveller, (), 4),
-        slow(Leveller, ("vec=subproc", "vec.num_processes=1"), 4),
-        slow(SavingLeveller, (), 4),
-        slow(Leveller, ("num_workers=2", "policy_lag=1", "vec.num_envs=2"), 4),
+        (Leveller, ("vec=subproc", "vec.num_processes=1"), 4),
+        (SavingLeveller, (), 4),
+        (Leveller, ("num_workers=2", "policy_lag=1", "vec.num_envs=2"), 4),
     ],
 )
 def test_a_resumed_run_makes_the_same_calls_and_has_the_same_weights(kind, overrides, envs):

@@ -39,10 +39,6 @@ def compiling(request, capsys):
     assert "runs as written" not in capsys.readouterr().err
 
 
-# `make test` runs these eagerly alone.
-longer = pytest.mark.parametrize("compiling", ["eager", slow("traced"), slow("compiled")], indirect=True)
-
-
 def as_documented(name, *overrides):
     """The command in the example's docstring, and then the overrides."""
     words = re.search(r"--config-dir examples (.*)", (ROOT / f"examples/{name}.py").read_text())[1].split()
@@ -61,6 +57,7 @@ def test_each_is_short_and_in_the_manual(name):
     assert f"examples/{name}.py" in (ROOT / "docs/make-it-yours.md").read_text()
 
 
+@pytest.mark.slow
 def test_residual_sac(compiling):
     as_documented("residual_sac", *SMALL["sac"], compiling, "total_steps=120")
     weights = Checkpoints(Path("run")).load()["agent"]
@@ -68,6 +65,7 @@ def test_residual_sac(compiling):
     assert "AdamW" in Path("run/config.yaml").read_text()
 
 
+@pytest.mark.slow
 def test_auxiliary_ppo(compiling):
     as_documented("auxiliary_ppo", *SMALL["ppo"], compiling, "total_steps=400", "log.every=1")
     logged = rows("run", "learn/auxiliary_coef")
@@ -77,6 +75,7 @@ def test_auxiliary_ppo(compiling):
     assert not torch.equal(first, last)
 
 
+@pytest.mark.slow
 def test_log_cosh_dqn(compiling):
     settings = (*SMALL["dqn"], compiling, "buffer=per", "agent.loss=huber", "total_steps=66")
     as_documented("log_cosh_dqn", *settings)
@@ -94,7 +93,7 @@ def test_curriculum(compiling, request):
     assert rows("run", "train/length")[0]["train/length"] < 15
 
 
-@longer
+@pytest.mark.slow
 def test_fine_tune(compiling):
     trained, tuned = script("fine_tune", *SMALL["ppo"], compiling, "total_steps=128")
     before, after = (rl.load_policy(run).module.actor for run in (trained, tuned))
@@ -103,13 +102,12 @@ def test_fine_tune(compiling):
     assert "+env.kwargs.g=12" in json.loads((tuned / "provenance.json").read_text())["starts"][0]["overrides"]
 
 
-@longer
+@pytest.mark.slow
 def test_one_file(compiling):
     (run,) = script("one_file", compiling, "agent.rollout_steps=128", "agent.epochs=4", "total_steps=8000")
     assert summary(run)["eval_return"] > -15  # Standing still earns -20 on average.
 
 
-@longer
 def test_rnd_trains_the_predictor_alone(compiling):
     as_documented("rnd_ppo", *SMALL["ppo"], compiling, "total_steps=400", "log.every=1", "eval.episodes=0")
     first, last = (Checkpoints(Path("run")).load(which)["agent"] for which in (0, "final"))
@@ -118,7 +116,7 @@ def test_rnd_trains_the_predictor_alone(compiling):
     assert errors[-1] < errors[0] / 2
 
 
-@longer
+@pytest.mark.slow
 def test_lagrangian_multiplier_grows_only_above_the_limit(compiling):
     small = (compiling, "total_steps=3000", "log.every=1", "eval.episodes=0")
     small += ("agent.multiplier_rate=0.02",)  # A steady gradient moves Adam by its rate.

@@ -29,6 +29,7 @@ def surroundings():
     return streams, handlers, rest, sys.stdout, sys.argv[:]
 
 
+@pytest.mark.slow
 def test_it_trains_as_the_command_does_any_number_of_times_and_leaves_the_process_as_it_was():
     command, before = train("command", *TINY), surroundings()
     first = rl.fit(*TINY, folder="a")
@@ -43,6 +44,7 @@ def test_it_trains_as_the_command_does_any_number_of_times_and_leaves_the_proces
     assert first.policy([1, 0, 0]) == rl.load_policy("command")([1, 0, 0])
 
 
+@pytest.mark.slow
 def test_local_classes_train_resume_and_load():
     class Env(habits.Plain):
         def __init__(self, level=0.0):

@@ -93,6 +93,7 @@ def test_batch_norm_counts_each_update_once_and_reaches_the_target(name):
     torch.testing.assert_close(list(target.buffers()), list(source.buffers()), rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_a_saved_policy_with_dropout_is_deterministic_and_resumes_exactly():
     assert_resumes_exactly(*small("dqn"), named("net", Plain), "+net.dropout=0.5", "+net.batch_norm=true")
     policy, observations = rl.load_policy("whole"), np.random.default_rng(0).normal(size=(20, 4))
@@ -198,6 +199,7 @@ def test_a_presets_values_reach_only_the_network_that_they_were_tuned_for(capsys
     assert printed(named("net", Tolerant), "net.hidden=[3]")["hidden"] == [3]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("overrides", "width"),
     [

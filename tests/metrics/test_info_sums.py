@@ -142,7 +142,8 @@ LONG = {
 ROUNDS = ("agent.rollout_steps=7", "agent.minibatch_size=14", "log.every=1", "eval.every=0", "tuned=none")
 
 
-@pytest.mark.parametrize("kind", [kind if kind == "sync" else slow(kind) for kind in LONG])
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", LONG)
 def test_a_resume_in_mid_episode_keeps_the_sums(kind):
     command = (*SHORT, *ROUNDS, *LONG[kind]())
     train("whole", *command)

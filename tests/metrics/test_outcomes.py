@@ -58,6 +58,7 @@ def test_refusals(overrides, words):
     assert words in refusal(train, "run", *ERRANDS, *overrides)
 
 
+@pytest.mark.slow
 def test_further_envs_and_a_changed_env_are_scored_without_touching_training(capsys):
     plain, result = train("plain", *ERRANDS), train("run", *ERRANDS, *FURTHER)
     capsys.readouterr()

@@ -33,6 +33,7 @@ def test_wrappers_apply_in_the_order_written_and_shaping_only_in_training(vec):
     assert {(r["train/return"], r["train/shaped_return"]) for r in rows("run", "train/return")} == {(60, 360)}
 
 
+@pytest.mark.slow
 def test_a_wrapped_run_resumes_exactly_and_its_policy_says_what_it_expects(capsys):
     stack = wrapper("wrappers", "stack", "gymnasium.wrappers.FrameStackObservation", stack_size=2)
     noise = wrapper(

@@ -23,7 +23,6 @@ from tests.commands import (
     refusal,
     resume,
     run_here,
-    slow,
     summary,
     sweep,
     train,
@@ -55,6 +54,7 @@ def batches(folder="sweep"):
     return json.loads(Path(folder, "batches.json").read_text())["batches"]
 
 
+@pytest.mark.slow
 def test_members_keep_their_own_streams_global_variables_and_class_attributes(capsys):
     overrides = *PPO, DRAWING, "agent._target_=tests.member_probes.ReadsGlobals"
     overrides += ("+callbacks.set._target_=tests.member_probes.SetsGlobals",)
@@ -123,7 +123,8 @@ def test_batches_are_no_larger_than_the_size_or_the_memory_and_change_no_bit(mon
     assert weights(*(f"sized/{n}" for n in range(5))) == weights(*(f"fitted/{n}" for n in range(5)))
 
 
-@pytest.mark.parametrize("how", [slow("stop"), slow("raise"), "diverge"])
+@pytest.mark.slow
+@pytest.mark.parametrize("how", ["stop", "raise", "diverge"])
 def test_a_member_that_diverges_raises_or_stops_ends_alone(how):
     overrides = *PPO, BATCHED, "seed=1,2", ENDING % how
     if how == "stop":

@@ -24,6 +24,7 @@ def swept(*overrides):
     return [summary(f"sweep/{job}")["weights_sha256"] for job in (0, 1)]
 
 
+@pytest.mark.slow
 def test_joblib_jobs_with_subprocess_envs_give_the_weights_of_plain_runs(plain):
     assert swept("hydra/launcher=joblib", "hydra.launcher.n_jobs=2", "vec=subproc") == plain
 

@@ -187,6 +187,7 @@ def test_the_ready_made_sweeps(name, jobs):
     assert len(list(Path("runs", name).glob("*/summary.json"))) == jobs
 
 
+@pytest.mark.slow
 def test_the_wandb_sweep_file_passes_hydra_overrides(monkeypatch):
     definition = yaml.safe_load((ROOT / "sweep/wandb.yml").read_text())
     chosen = {key: {"value": p.get("min") or p["values"][0]} for key, p in definition["parameters"].items()}
@@ -213,6 +214,7 @@ def test_a_signal_in_a_jobs_last_round_stops_the_sweep():
     assert not os.path.exists("sweep/1")
 
 
+@pytest.mark.slow
 def test_a_sweep_of_resumes(finished_run, capsys):
     shutil.copytree(finished_run, "run")
     run_here("train.py", "-m", "resume=run", "total_steps=700")

@@ -32,6 +32,7 @@ COVERING = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("agent", "buffer", "vec", "workers"),
     [case if case in COVERING else pytest.param(*case, marks=pytest.mark.slow) for case in GRID],

@@ -30,7 +30,6 @@ from tests.commands import (
     refusal,
     resume,
     rows,
-    slow,
     summary,
     train,
     until,
@@ -79,12 +78,13 @@ def test_workers_own_fixed_columns_and_lag_by_exactly_so_much(lag, stamps):
         workers.close()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "extra", "cause"),
     [
         ("exit", (), "Worker . exited with exit code 7"),
-        slow("hang", ("worker_timeout=2",), "Worker . hung"),
-        slow("raise", ("vec=subproc",), "(?s)Worker . failed. Sub-env . raised KeyError.*simulator broke"),
+        ("hang", ("worker_timeout=2",), "Worker . hung"),
+        ("raise", ("vec=subproc",), "(?s)Worker . failed. Sub-env . raised KeyError.*simulator broke"),
     ],
 )
 def test_a_failing_worker_ends_the_run_with_its_index_and_cause(fault, extra, cause):
@@ -112,9 +112,10 @@ def test_training_survives_a_crashed_env_without_a_false_transition(capsys):
     assert (ring["fields"]["rewards"][starts] == 1).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("number", "whom"),
-    [(signal.SIGINT, "group"), slow(signal.SIGTERM, "every process"), slow(signal.SIGUSR2, "parent")],
+    [(signal.SIGINT, "group"), (signal.SIGTERM, "every process"), (signal.SIGUSR2, "parent")],
 )
 def test_a_signal_saves_the_run_and_leaves_no_process(number, whom):
     workers = ("num_workers=1", "policy_lag=1") if whom == "every process" else ()

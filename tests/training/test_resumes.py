@@ -27,6 +27,7 @@ def record(folder):
     return json.loads(Path(folder, "provenance.json").read_text())
 
 
+@pytest.mark.slow
 def test_a_resume_into_another_folder_goes_on_in_a_copy(run, monkeypatch, capsys):
     before, words = contents(run), ("total_steps=700", "hydra.run.dir=copy")
     resume(run, *words)

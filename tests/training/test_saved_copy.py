@@ -106,10 +106,10 @@ CHANGES = {
     "kind of layer": lambda net: setattr(net.middle, "__class__", Negated),
     "another kind of layer": lambda net: parametrize.register_parametrization(net.last, "weight", Negated()),
 }
-QUICK = ("a hook on", "global variable SETTINGS", "late")
 
 
-@pytest.mark.parametrize("cause", [cause if cause in QUICK else slow(cause) for cause in CHANGES])
+@pytest.mark.slow
+@pytest.mark.parametrize("cause", CHANGES)
 def test_a_change_in_mid_run_that_the_saved_policy_would_lack_stops_the_run_after_a_checkpoint(cause):
     with pytest.raises(ConfigError, match=cause):
         fit(callbacks=[Does(CHANGES[cause], 96)])

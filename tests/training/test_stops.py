@@ -19,7 +19,6 @@ from tests.commands import (
     probe,
     refusal,
     resume,
-    slow,
     summary,
     train,
     until,
@@ -33,7 +32,7 @@ class Signalling(rl.Callback):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("apart", [False, slow(True)])
+@pytest.mark.parametrize("apart", [False, True])
 def test_an_evaluator_that_sticks_is_named_and_the_weights_are_saved(apart):
     # Training takes 16 steps of each env, so only an evaluation reaches the 50th.
     env = probe("Faulty", fault="hang", at=50, once="stuck")
@@ -43,8 +42,9 @@ def test_an_evaluator_that_sticks_is_named_and_the_weights_are_saved(apart):
     assert resume("run")["eval_return"] == 100
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    ("hook", "number"), [slow("on_start", "SIGHUP"), ("on_round", "SIGHUP"), slow("on_evaluation", "SIGTERM")]
+    ("hook", "number"), [("on_start", "SIGHUP"), ("on_round", "SIGHUP"), ("on_evaluation", "SIGTERM")]
 )
 def test_a_signal_checkpoints_in_every_phase(hook, number):
     number, settings = getattr(signal, number).value, (*SMALL["ppo"], "total_steps=256", "eval.every=128")
@@ -62,7 +62,7 @@ def test_a_signal_checkpoints_in_every_phase(hook, number):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("overrides", [(), slow(("vec=subproc",)), slow(("num_workers=1",))])
+@pytest.mark.parametrize("overrides", [(), ("vec=subproc",), ("num_workers=1",)])
 def test_a_signal_saves_the_weights_even_if_an_env_is_stuck(overrides, monkeypatch):
     monkeypatch.setattr(signals, "GRACE_SECONDS", 0.5)
     env = probe("Signalling", inner="Pendulum-v1", at=40, once="sent", pid=os.getpid(), sticks=True)

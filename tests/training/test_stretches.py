@@ -152,13 +152,14 @@ def test_views_of_a_step_hold_what_its_copies_do(dtype):
             viewed.step_views(actions)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "overrides",
     [
         ("env=cartpole", "+env.kwargs.max_episode_steps=19"),
-        slow(("vec=subproc", "vec.num_processes=1", "+env.kwargs.max_episode_steps=37")),
-        slow(("env=gym", "env.id=MountainCarContinuous-v0", "env.frame_stack=5")),
-        slow(("env=gym", "env.id=Blackjack-v1")),
+        ("vec=subproc", "vec.num_processes=1", "+env.kwargs.max_episode_steps=37"),
+        ("env=gym", "env.id=MountainCarContinuous-v0", "env.frame_stack=5"),
+        ("env=gym", "env.id=Blackjack-v1"),
     ],
 )
 def test_rollouts_in_place_give_the_bits_of_copied_steps(overrides, monkeypatch):

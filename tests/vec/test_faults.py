@@ -78,8 +78,8 @@ def test_a_death_is_reported_while_another_child_is_stuck():
     ("method", "command"),
     [
         ("set_attr", lambda envs: envs.set_attr("length", LARGE)),
-        slow("call", lambda envs: envs.call("plus", LARGE)),
-        slow("reset", lambda envs: envs.reset(options={"map": LARGE})),
+        ("call", lambda envs: envs.call("plus", LARGE)),
+        ("reset", lambda envs: envs.reset(options={"map": LARGE})),
         ("step", lambda envs: envs.step(("a" * 100_000,) * 2)),
     ],
 )
@@ -115,6 +115,7 @@ def test_a_child_that_stops_before_it_reads_its_large_factory_is_named(monkeypat
     assert not env_processes()
 
 
+@pytest.mark.slow
 def test_the_timeout_is_for_each_sub_env_not_for_the_block():
     class Slow(Clock):
         def step(self, action):
@@ -182,6 +183,7 @@ def test_a_child_killed_while_idle_is_replaced_until_restarts_run_out():
             envs.step(ZEROS)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGINT])
 def test_nothing_outlives_the_parent_even_with_an_env_stuck(number):
     code = (
@@ -231,6 +233,7 @@ def test_children_close_their_envs_and_no_descriptor_leaks():
     assert psutil.Process().num_fds() <= before
 
 
+@pytest.mark.slow
 def test_idle_children_sleep():
     with make_vec(Clock, 4, "subproc", num_processes=4) as envs:
         envs.reset()

@@ -138,7 +138,8 @@ def test_running_statistics_in_the_sub_envs_are_refused(kind):
         ExternalEnvs(lambda num_envs: kind([normalized] * num_envs), CPU, 2)
 
 
-@pytest.mark.parametrize("agent", ["ppo", slow("dqn")])
+@pytest.mark.slow
+@pytest.mark.parametrize("agent", ["ppo", "dqn"])
 def test_a_vector_env_with_a_state_dict_resumes_exactly(agent):
     constant = "agent.learning_rate_schedule=constant", *["agent.final_epsilon=1"] * (agent == "dqn")
     overrides = *SMALL[agent], *own_vector("SavedClocks"), *constant
@@ -147,13 +148,14 @@ def test_a_vector_env_with_a_state_dict_resumes_exactly(agent):
     assert (result["weights_sha256"], result["exact"]) == (whole["weights_sha256"], True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "vec",
     [
         ["vec=envpool"],
-        slow(["vec=envpool", "num_workers=2"]),
-        slow(["vec=external", "vec.autoreset_mode=disabled"]),
-        slow(["vec=envpool", "env=atari", "eval.max_steps=5", "net.hidden=[8]"]),
+        ["vec=envpool", "num_workers=2"],
+        ["vec=external", "vec.autoreset_mode=disabled"],
+        ["vec=envpool", "env=atari", "eval.max_steps=5", "net.hidden=[8]"],
     ],
 )
 def test_they_repeat_and_say_that_a_resume_is_not_exact(vec, capsys):
