@@ -85,7 +85,7 @@ TEAMS = [
     Case("env=mpe agent=ippo vec=gpu", seeds=ONE),
     Case("env=mpe agent=mappo vec=subproc", -18, seeds=ONE),
     Case("env=mpe agent=ippo", seeds=ONE),
-    Case("env=mpe agent=qmix", -14, seeds=range(1, 4)),
+    Case("env=mpe agent=qmix", worst=-14, seeds=range(9, 14)),
     Case("env=mpe agent=maddpg", -14),
     Case("env=lbf agent=qmix vec=gpu", 0.9, metric="eval/collective_return"),
     Case("env=harvest agent=ippo vec=gpu team_reward=1", 175, seeds=ONE),
