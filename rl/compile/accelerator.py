@@ -22,7 +22,7 @@ import torch
 from torch import Tensor
 
 from rl.compile.arguments import flatten
-from rl.compile.tracing import BRANCH, Backend, Untraceable, tracing
+from rl.compile.tracing import BRANCH, Backend, Entry, Untraceable, tracing
 from rl.system.batch import current_member
 
 if TYPE_CHECKING:
@@ -45,6 +45,8 @@ class InPlace(NamedTuple):
     # Takes the numeric arguments, checks no guard, and says whether the step would take the same branches.
     suits: Callable[[list[Any]], bool] | None  # None if it always would.
     run: Callable[[], Any]
+    entry: Entry | None  # For native code. Calling `fills` and then this is the same as `run`.
+    fills: list[Callable[[], Any]]
 
 
 class Accelerator(Backend):

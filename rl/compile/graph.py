@@ -170,9 +170,8 @@ class Graph:
         )
         result = self.result(map(Tensor.numpy, program.outputs), [])
         suits = trace.suits if trace.recording.variables.conditions else None
-        return InPlace(
-            tensors, arrays, result, reads, self.admit, suits, filled_and_run if self.fills else self.launch
-        )
+        run = filled_and_run if self.fills else self.launch
+        return InPlace(tensors, arrays, result, reads, self.admit, suits, run, program.entry(), self.fills)
 
     def numbers(self) -> list[Any]:
         """The Python numbers in the current call's result."""

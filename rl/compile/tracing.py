@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, NamedTuple
 
 tracing: ContextVar[bool] = ContextVar("tracing", default=False)
 BRANCH = "the outcome of a branch, or an array"  # A kind of change, as a guard names it.
@@ -41,3 +41,12 @@ def outside_the_trace(prepare: Callable[[], None]) -> None:
     if tracing.get():
         raise Retrace(prepare)
     prepare()
+
+
+class Entry(NamedTuple):
+    """A CPU program for native callers: `function(table, 1)` runs it, and gives 0 or a key of `faults`."""
+
+    function: int
+    table: int
+    faults: dict[int, Any]
+    owner: object  # Both addresses last as long as it does.

@@ -3,6 +3,7 @@
 Compiled code pushes torch's code out of the processor's caches, so each torch call would cost 10 to 30 us.
 """
 
+import contextlib
 from collections.abc import Callable
 from time import perf_counter
 from typing import Any
@@ -12,9 +13,11 @@ import torch
 from torch import Tensor
 
 from rl.compile.accelerator import InPlace, Step
+from rl.compile.tracing import Untraceable
 from rl.core.outcomes import Outcome
 from rl.core.rows import Tensors
 from rl.system.shared import Arrays, packed_offsets
+from rl.vec.native_loop import Timed
 
 OneStep = Callable[[], tuple[float, list[Outcome]]]  # Returns the seconds in the envs, and the outcomes.
 
@@ -31,19 +34,21 @@ class NumpyRollout:
         self._advance, self._envs, self._beats = advance, envs, beats
         self.step, self.carry = _arrays(step), _arrays(carry)
         self._program: InPlace | None = None
+        self._native: tuple[InPlace | None, Any] = None, None  # A program, and its loop.
         self._places: list[tuple[str, tuple[int, ...], np.dtype[Any], int]] = []
 
     def collect(self, noises: Tensor, outcomes: list[Outcome]) -> tuple[Arrays, float]:
         """Returns the rows and the seconds spent in the envs. Appends to `outcomes`."""
         envs, step, carry, in_envs = self._envs, self.step, self.carry, 0.0
         rows: Arrays = {}
-        every, time = noises.numpy(), 0
+        every, time = noises.contiguous().numpy(), 0
         while time < len(every):
             guarded = not time or envs.runs_users_code
-            if step is envs.views and self._program and not (guarded or carry):
-                step, time, seconds = self._in_place(self._program, rows, every, time)
+            if step is envs.views and not guarded and (loop := self._native_loop(rows, every)):
+                began = perf_counter()
+                step, time, acting = envs.roll(loop, [rows["first"], every], time, len(every), self._beats)
+                in_envs += perf_counter() - began - acting
                 outcomes += envs.outcomes.values()
-                in_envs += seconds
                 continue
             actions, env_actions, next_carry = self._act(step, carry, every[time], guarded)
             rows = rows or self._blank_rows(len(every) + 1, actions)
@@ -61,32 +66,24 @@ class NumpyRollout:
         self.step, self.carry = self._copied(step), carry
         return rows, in_envs
 
-    def _in_place(
-        self, program: InPlace, rows: Arrays, noises: np.ndarray, start: int
-    ) -> tuple[Arrays, int, float]:
-        """The same steps from `start` on, for as long as each arrives in the envs' `views`.
-
-        Returns the last one, its time, and the seconds spent in the envs.
-        """
-        views, step_views, beats, in_envs = self._envs.views, self._envs.step_views, self._beats, 0.0
-        run, (actions, env_actions, _) = program.run, program.result
-        inputs = [_ends(own, views[name]) for name, own in self._inputs]
-        records = [(*_ends(rows[n], field), field.size) for n, field in as_row(views, actions, {}).items()]
-        noise, every = _ends(program.arrays[2], noises)
-        for time in range(start, len(noises)):
-            for own, newest in inputs:
-                own[:] = newest
-            noise[:] = every[time * len(noise) : (time + 1) * len(noise)]
-            run()
-            for record, field, size in records:
-                record[time * size : (time + 1) * size] = field
-            acted = perf_counter()
-            step = step_views(env_actions)
-            in_envs += perf_counter() - acted
-            beats[0] += 1
-            if step is not views:
-                break
-        return step, time + 1, in_envs
+    def _native_loop(self, rows: Arrays, noises: np.ndarray) -> Any:
+        """The envs' loop around the present program, or None if that needs Python."""
+        if (program := self._program) is not self._native[0]:
+            self._native = program, None
+            if program and program.entry and not program.arrays[1]:
+                views, (actions, env_actions, _) = self._envs.views, program.result
+                before = [
+                    *((own, views[name]) for name, own in self._inputs),
+                    (program.arrays[2], Timed(noises, 1)),
+                ]
+                after = [(Timed(rows[name], 0), field) for name, field in as_row(views, actions, {}).items()]
+                with contextlib.suppress(Untraceable):
+                    origins = [rows["first"], noises]
+                    loop = self._envs.native_loop(program.entry, before, after, env_actions, origins)
+                    self._native = program, loop
+        for fill in program.fills if program else ():
+            fill()
+        return self._native[1]
 
     def _act(self, step: Arrays, carry: Arrays, noise: np.ndarray, guarded: bool) -> Any:
         """Runs the program on the arrays, or goes through torch to get one that applies."""

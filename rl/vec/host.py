@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rl.compile.tracing import Entry, Untraceable
 from rl.core import checks
 from rl.core.envs import InfoShapes
 from rl.core.errors import ConfigError
@@ -23,6 +24,7 @@ from rl.state.random_streams import global_streams_kept
 from rl.state.stream_lock import StreamLock
 from rl.vec.backends.block import Factory
 from rl.vec.make import make_vec
+from rl.vec.native_loop import Copy, NativeLoop
 from rl.vec.snapshots.calls import not_restored
 from rl.vec.snapshots.env import Restore, restorable
 from rl.vec.tensors import VectorTensors
@@ -78,6 +80,7 @@ class HostEnvs(VectorTensors):
             self.views = {name: view[:, None] for name, view in views.items()}
             self._norms = [_norm_of(view) for view in views.values() if view.dtype.kind == "f"]
             self._flags = own.terminated.data, own.truncated.data, self._first.data
+            self._native_flags = self._first, np.zeros_like(self._first)
 
     @property
     def restarts(self) -> int:
@@ -131,6 +134,29 @@ class HostEnvs(VectorTensors):
             self._first[...], self._finished = self._finished, self._own.terminated | self._own.truncated
         self._steps += 1
         return self.views
+
+    def native_loop(
+        self, act: Entry, before: list[Copy], after: list[Copy], actions: Any, origins: list[np.ndarray]
+    ) -> NativeLoop:
+        """A loop for `roll`, whose `act` leaves the envs' actions in `actions`. See `NativeLoop`."""
+        if (own := self._own).actions is None or own.actions.dtype != actions.dtype:
+            raise Untraceable("its actions must be converted")
+        return NativeLoop(act, before, [*after, (own.actions, actions)], origins, own, *self._native_flags)
+
+    def roll(
+        self, loop: NativeLoop, origins: list[np.ndarray], start: int, end: int, beats: Any
+    ) -> tuple[dict[str, np.ndarray], int, float]:
+        """After a step that was `views`: `step_views` at each further time, for as long as it gives `views`.
+
+        Returns the last step, the time after it, and the seconds of acting.
+        """
+        _, finished = self._native_flags
+        finished[...] = self._finished
+        usual, infos, acting = loop.run(origins, start, end, beats)
+        self._steps, self._finished = self._steps + usual, finished.copy()
+        return (
+            (self.views, end, acting) if infos is None else (self._copied(infos), start + usual + 1, acting)
+        )
 
     def _stepped(self, actions: np.ndarray) -> dict[str, Any]:
         """Steps the envs, and returns the infos."""

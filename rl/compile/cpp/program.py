@@ -15,6 +15,7 @@ from rl.compile.cpp import blas, cache, source
 from rl.compile.cpp.kernels import TYPES, Kernel, Product
 from rl.compile.cpp.lowering import accesses, kept_storages, lowered
 from rl.compile.recorder import Call, Trace, View, is_draw, leaves, mapped, tensor_at
+from rl.compile.tracing import Entry
 
 _PRELUDE = Path(__file__).with_name("prelude.h")
 _ALIGNMENT = 64
@@ -121,6 +122,13 @@ class Program:
                 if fault := step():
                     raise _FAULTS[fault]()
         return self.outputs
+
+    def entry(self) -> Entry | None:
+        """None if a part of the program runs in torch."""
+        if self.in_torch or not self._build.steps:
+            return None
+        function = ctypes.cast(self._build.library[str(self._build.steps[0])], ctypes.c_void_p)
+        return Entry(function.value or 0, ctypes.addressof(self._table), _FAULTS, self)
 
     def _tensor(self, view: View) -> Tensor:
         if view.storage in self._state:

@@ -32,6 +32,14 @@ class Batching(NamedTuple):
     observation_mode: Any
 
 
+class Mail(NamedTuple):
+    """For native code that sends steps to child processes itself. The addresses are `Poller.addresses`."""
+
+    cells: list[tuple[int, int]]
+    patience: int
+    wait: Callable[[], dict[str, Any]]  # Finishes a step that the caller has sent, and returns the infos.
+
+
 class OwnStep(NamedTuple):
     """The arrays that each step overwrites, for a caller that copies them itself."""
 
@@ -41,6 +49,9 @@ class OwnStep(NamedTuple):
     truncated: np.ndarray
     wait: Callable[[], dict[str, Any]]  # In place of `step_wait`. It returns only the infos.
     copies: Callable[[], tuple[Any, np.ndarray, np.ndarray, np.ndarray]]  # The rest of `step_wait`'s result.
+    actions: Any  # None unless an action is one array.
+    step: Callable[[], dict[str, Any]]  # A whole step with what `actions` holds. It returns the infos.
+    mail: Mail | None = None
 
 
 class _MaskError(TypeError, ValueError):
@@ -271,7 +282,12 @@ class BlockVectorEnv(VectorEnv[Any, Any, np.ndarray]):
 
     def own_step(self) -> OwnStep:
         arrays = self._plain_observations, self._rewards, self._terminated, self._truncated
-        return OwnStep(*arrays, self._wait_in_place, self._copies)
+        return OwnStep(*arrays, self._wait_in_place, self._copies, self._plain_actions, self._step_in_place)
+
+    def _step_in_place(self) -> dict[str, Any]:
+        self._start("step", self._no_arguments)
+        self._pending = "step"
+        return self._wait_in_place()
 
     def _merge_extras(self, results: list[Extras]) -> dict[str, Any]:
         if dense := merged_tables(results, self.num_envs):

@@ -23,13 +23,19 @@ from rl.system.shared import Arrays, Shapes
 # Python has no memory fences, and only x86 shows one core's writes to another in their order.
 # Elsewhere every message takes the pipe.
 COUNTED = sys.platform != "win32" and platform.machine() in ("x86_64", "amd64")
-_SPIN_SECONDS, _MOST_SLEEPS = 1e-3, 500
-_COUNT, _HAS_CONTENT, _ASLEEP = range(3)
+SPIN_SECONDS, _MOST_SLEEPS = 1e-3, 500
+# native_loop.cpp has these too, for its own `send_bytes(b"")` and `all_empty`.
+_COUNT, _HAS_CONTENT, _ASLEEP, _TAKEN = range(4)
+_SLEEPS, _BACK_OFF = range(2)
 
 
 def cell_shapes(num_children: int) -> Shapes:
     names = ("parent", "child", "cursor")
-    return {f"{n}{place}": ((3,), np.dtype(np.int64)) for place in range(num_children) for n in names}
+    return {f"{n}{place}": ((4,), np.dtype(np.int64)) for place in range(num_children) for n in names}
+
+
+def _address(cells: memoryview) -> int:
+    return np.asarray(cells).ctypes.data
 
 
 class Mailbox:
@@ -39,7 +45,6 @@ class Mailbox:
         self.channel = channel
         local, remote = ("parent", "child") if is_parent else ("child", "parent")
         self.local, self.remote = cells[f"{local}{place}"].data, cells[f"{remote}{place}"].data
-        self.taken = 0
 
     def send_bytes(self, data: bytes) -> None:
         local = self.local
@@ -53,9 +58,9 @@ class Mailbox:
         count = self.remote[_COUNT]
         if not COUNTED:
             return self.channel.receive(timeout)
-        if count == self.taken:
+        if count == self.local[_TAKEN]:
             raise EOFError
-        self.taken = count
+        self.local[_TAKEN] = count
         if not self.remote[_HAS_CONTENT]:
             return None
         while not (data := self.channel.receive_bytes(timeout)):
@@ -74,30 +79,35 @@ class Poller:
         self._mailboxes = dict(mailboxes)
         self._items = list(mailboxes.items())
         self._waiter = Waiter({place: box.channel for place, box in self._items})
-        self._sleeps, self._back_off = 0, 0.0
+        self._patience: Any = np.zeros(2).data  # How many waits will sleep, now and after a failure.
         self._fence = threading.Lock()
 
+    def addresses(self) -> tuple[list[tuple[int, int]], int]:
+        """For native code: those of each mailbox's local and remote cells, and of this poller's."""
+        cells = [(_address(box.local), _address(box.remote)) for _, box in self._items]
+        return cells, _address(self._patience)
+
     def _spin_less(self) -> None:
-        self._back_off = min(2 * self._back_off + 1, _MOST_SLEEPS)
-        self._sleeps = int(self._back_off)
+        self._patience[_BACK_OFF] = min(2 * self._patience[_BACK_OFF] + 1, _MOST_SLEEPS)
+        self._patience[_SLEEPS] = int(self._patience[_BACK_OFF])
 
     def all_empty(self) -> bool:
         """A step's fast path. If every mailbox soon holds an empty message, takes them and returns True."""
-        if self._sleeps or not COUNTED:
+        if self._patience[_SLEEPS] or not COUNTED:
             return False
-        limit = perf_counter() + _SPIN_SECONDS
+        limit = perf_counter() + SPIN_SECONDS
         for _, box in self._items:
-            while box.remote[_COUNT] == box.taken:
+            while box.remote[_COUNT] == box.local[_TAKEN]:
                 os.sched_yield()  # The process that we wait for may need this core.
                 if perf_counter() > limit:
                     self._spin_less()
                     return False
-        self._back_off *= 0.99
+        self._patience[_BACK_OFF] *= 0.99
         for _, box in self._items:
             if box.remote[_HAS_CONTENT]:
                 return False
         for _, box in self._items:
-            box.taken += 1
+            box.local[_TAKEN] += 1
         return True
 
     def next(self, seconds: float | None) -> int | None:
@@ -105,9 +115,9 @@ class Poller:
         if not COUNTED:
             return next(iter(self._waiter.ready(seconds)), None)
         for place, box in self._items:
-            if box.remote[_COUNT] != box.taken:
+            if box.remote[_COUNT] != box.local[_TAKEN]:
                 return place
-        self._sleeps = max(self._sleeps - 1, 0)
+        self._patience[_SLEEPS] = max(self._patience[_SLEEPS] - 1, 0)
         for _, box in self._items:
             box.local[_ASLEEP] = 1
         try:
@@ -121,17 +131,17 @@ class Poller:
     def _sleep(self, seconds: float | None) -> int | None:
         while True:
             for place, box in self._items:
-                if box.remote[_COUNT] != box.taken:
+                if box.remote[_COUNT] != box.local[_TAKEN]:
                     return place
             # A sender may have read the flag just before it was set, and then sends no wake-up.
             ready = self._waiter.ready(0.01)
-            if not ready and all(box.remote[_COUNT] == box.taken for _, box in self._items):
+            if not ready and all(box.remote[_COUNT] == box.local[_TAKEN] for _, box in self._items):
                 ready = self._waiter.ready(seconds)
                 if not ready:
                     return None
             for place in ready:
                 box = self._mailboxes[place]
-                if box.remote[_COUNT] == box.taken or not box.remote[_HAS_CONTENT]:
+                if box.remote[_COUNT] == box.local[_TAKEN] or not box.remote[_HAS_CONTENT]:
                     try:
                         box.channel.receive()  # This is a wake-up, or the other side has closed the channel.
                     except EOFError:

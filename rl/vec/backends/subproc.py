@@ -16,10 +16,10 @@ from rl.system.process import Child, end_children
 from rl.system.shared import Arrays, Shapes, SharedMemory
 from rl.system.stalls import Stalls
 from rl.vec.backends import child
-from rl.vec.backends.base import Arguments, Batching, BlockVectorEnv
+from rl.vec.backends.base import Arguments, Batching, BlockVectorEnv, Mail, OwnStep
 from rl.vec.backends.block import Factory
 from rl.vec.backends.faults import hung, timeout_for
-from rl.vec.backends.mailbox import Mailbox, Poller, cell_shapes
+from rl.vec.backends.mailbox import COUNTED, Mailbox, Poller, cell_shapes
 
 log = logging.getLogger(__name__)
 
@@ -105,8 +105,21 @@ class SubprocVectorEnv(BlockVectorEnv):
             self._remember(method, arguments)
         for place, mailbox in self._mailboxes.items():
             mailbox.send_bytes(messages[place] if messages else b"")
+        self._sent(method, arguments, messages)
+
+    def _sent(self, method: str, arguments: Arguments, messages: list[bytes] | None) -> None:
         self._method, self._arguments, self._messages = method, arguments, messages
         self._waiting = set(self._mailboxes)
+
+    def own_step(self) -> OwnStep:
+        if self._max_restarts or not COUNTED:
+            return super().own_step()
+        return super().own_step()._replace(mail=Mail(*self._poller.addresses(), self._wait_for_sent))
+
+    def _wait_for_sent(self) -> dict[str, Any]:
+        self._sent("step", self._no_arguments, None)
+        self._pending = "step"
+        return self._wait_in_place()
 
     def _finish(self, timeout: float | None = None) -> list[Any]:
         results: list[Any] = [None] * len(self._children)
