@@ -110,6 +110,9 @@ class Block:
         self._plain: tuple[Any, Any, Any] = (
             (None, None, None) if plain is None else (plain, plain.shape[1:], plain.dtype)
         )
+        self._vectors: list[Any] = (
+            [row.data for row in plain] if plain is not None and plain.ndim == 2 else []
+        )
 
     def reset(self, seeds: list[int | None], options: Any, mask: list[bool]) -> Extras:
         infos: Infos = []
@@ -136,7 +139,7 @@ class Block:
         infos: Infos = []
         cursor, finished = self._cursor, self._finished
         rewards, terminations, truncations = self._rewards, self._terminated, self._truncated
-        plain, shape, dtype = self._plain
+        vectors, (plain, shape, dtype) = self._vectors, self._plain
         if self._same_step:  # In the other modes, a sub-env's reset clears its flags.
             terminations[:] = truncations[:] = np.zeros(len(finished), np.bool_).data
         for row, index, env, action in zip(itertools.count(), self._indices, self.envs, actions):
@@ -161,7 +164,14 @@ class Block:
                         final = {"final_obs": final_observation, "final_info": detached(info)}
                         observation, info = env.reset()
                         info, finished[row] = final | info, False
-            if type(observation) is np.ndarray and observation.dtype == dtype and observation.shape == shape:
+            if vectors and type(observation) is np.ndarray:
+                try:
+                    vectors[row][:] = observation
+                except ValueError:  # It has another shape or dtype.
+                    self._write(row, observation)
+            elif (
+                type(observation) is np.ndarray and observation.dtype == dtype and observation.shape == shape
+            ):
                 plain[row] = observation
             else:
                 self._write(row, observation)
