@@ -177,6 +177,29 @@ class Faulty(Clock):
         return True
 
 
+class Uneven(gymnasium.Env):
+    """Its episodes end at random, in both ways. Now and then it is slow, or gives an info."""
+
+    def __init__(self, dtype=np.float32, fault=None):
+        self.observation_space, self.action_space = spaces.Box(-9, 9, (2,), dtype), UNIT
+        self.dtype, self.fault, self.steps = dtype, fault, 0
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return np.zeros(2, self.dtype), {}
+
+    def step(self, action):
+        self.steps += 1
+        draws = self.np_random.random(5)
+        if draws[0] < 0.004:
+            time.sleep(0.004)
+        observation, reward = (draws[3:] + 4 * action).astype(self.dtype), float(action[0]) / 3
+        if self.steps == 150 and self.fault:
+            observation, reward = self.fault(observation, reward)
+        info = {"is_success": True} if draws[1] < 0.005 else {}
+        return observation, reward, bool(draws[1] < 0.05), bool(draws[2] < 0.05), info
+
+
 class Drifting(Clock):
     """Its state outlives an episode."""
 

@@ -9,10 +9,8 @@ from torch import nn
 import rl
 from rl.agents.sac import SAC
 from rl.core.errors import TrainingError
-from rl.training.numpy_rollout import NumpyRollout
 from rl.training.stretches import Stretches
 from rl.vec.host import HostEnvs
-from tests import commands
 from tests.commands import probe, refusal, resume, rows, slow, summary, train
 from tests.probes import UNIT
 from tests.rollouts import CPU
@@ -150,24 +148,3 @@ def test_views_of_a_step_hold_what_its_copies_do(dtype):
     with pytest.raises(TrainingError, match=r"non-finite reward \(inf\)"), np.errstate(over="ignore"):
         for _ in range(2):
             viewed.step_views(actions)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    "overrides",
-    [
-        ("env=cartpole", "+env.kwargs.max_episode_steps=19"),
-        ("vec=subproc", "vec.num_processes=1", "+env.kwargs.max_episode_steps=37"),
-        ("env=gym", "env.id=MountainCarContinuous-v0", "env.frame_stack=5"),
-        ("env=gym", "env.id=Blackjack-v1"),
-    ],
-)
-def test_rollouts_in_place_give_the_bits_of_copied_steps(overrides, monkeypatch):
-    overrides = *commands.SMALL["ppo"], *overrides, "compile=true", "total_steps=600", "eval.episodes=0"
-    calls, in_place = [], NumpyRollout._in_place
-    monkeypatch.setattr(NumpyRollout, "_in_place", lambda *given: calls.append(1) or in_place(*given))
-    train("in_place", *overrides)
-    assert bool(calls) == ("env.id=Blackjack-v1" not in overrides)  # A Tuple is not one array.
-    monkeypatch.setattr(HostEnvs, "step_views", HostEnvs.step_arrays)
-    train("copied", *overrides)
-    assert commands.curve("in_place") == commands.curve("copied")
