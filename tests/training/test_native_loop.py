@@ -1,5 +1,7 @@
 """A rollout in native code gives the rows, outcomes and errors of one that copies each step in Python."""
 
+import ctypes
+import time
 from functools import partial
 
 import numpy as np
@@ -10,11 +12,13 @@ from rl.compile.accelerator import Accelerator
 from rl.core.agent import Policy
 from rl.core.errors import SubEnvError, TrainingError
 from rl.training.collector import Collector
+from rl.vec import make_vec
+from rl.vec.backends.mailbox import COUNTED
 from rl.vec.host import HostEnvs
 from rl.vec.native_loop import NativeLoop
 from tests import commands
 from tests.commands import probe, refusal, train
-from tests.probes import Uneven
+from tests.probes import Clock, Uneven
 from tests.rollouts import CPU
 
 
@@ -105,6 +109,18 @@ def test_a_fault_has_the_message_of_a_copied_step(fault, backend, message, nativ
     assert entered
     monkeypatch.setattr(HostEnvs, "step_views", HostEnvs.step_arrays)
     assert found == error()
+
+
+@pytest.mark.skipif(not COUNTED, reason="every message takes the pipe here")
+def test_a_child_that_fell_asleep_just_before_a_native_send_is_woken():
+    with make_vec(Clock, backend="subproc", timeout=5) as envs:
+        envs.reset(seed=0)
+        own = envs.own_step()
+        time.sleep(0.2)  # Long past the child's last look at the count.
+        count, has_content = (ctypes.c_int64.from_address(own.mail.cells[0][0] + 8 * i) for i in range(2))
+        has_content.value, count.value = 0, count.value + 1
+        assert own.mail.wait() == {}
+        assert own.observations.tolist() == [[1]]
 
 
 @pytest.mark.slow

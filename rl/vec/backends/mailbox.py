@@ -53,6 +53,11 @@ class Mailbox:
         if data or self.remote[_ASLEEP] or not COUNTED:
             self.channel.send_bytes(data)
 
+    def wake(self) -> None:
+        """After a message that was only counted: the other side may have fallen asleep just before."""
+        if self.remote[_ASLEEP] and self.remote[_TAKEN] != self.local[_COUNT]:
+            self.channel.send_bytes(b"")
+
     def receive(self, timeout: float | None = None) -> Any:
         """Call this only after a `Poller` has returned this mailbox's key. `timeout` is as for a channel."""
         count = self.remote[_COUNT]

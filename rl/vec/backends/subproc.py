@@ -117,6 +117,8 @@ class SubprocVectorEnv(BlockVectorEnv):
         return super().own_step()._replace(mail=Mail(*self._poller.addresses(), self._wait_for_sent))
 
     def _wait_for_sent(self) -> dict[str, Any]:
+        for mailbox in self._mailboxes.values():
+            mailbox.wake()
         self._sent("step", self._no_arguments, None)
         self._pending = "step"
         return self._wait_in_place()
