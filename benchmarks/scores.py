@@ -61,7 +61,7 @@ RECENT = [
     Case("env=minatar agent=pqn", 28, seeds=LATER),
     Case("env=half_cheetah agent=sac total_steps=100000", 5400, seeds=range(1, 4)),
     Case("env=half_cheetah agent=td7", 8000),
-    Case("env=half_cheetah agent=flashsac", 9000, seeds=range(2, 4)),
+    Case("env=half_cheetah agent=flashsac", 9000, seeds=range(4, 6)),
 ]
 MEMORY_AND_GOALS = [
     Case("env=cartpole_no_velocity", 400),
