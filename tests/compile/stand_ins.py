@@ -22,6 +22,9 @@ class Interpreted:
         for generator, state in streams:
             generator.set_state(state)
 
+    def entry(self):
+        return None
+
     def __call__(self):
         for _ in range(self._iterations - 1):
             self._run()
