@@ -28,6 +28,7 @@ OWN = ("reinforce", "my_td3", "my_dqn", "my_net")
 RETUNED = {
     "pendulum/ppo": ("agent.entropy_coef=0.01", "agent.gamma=0.97", "agent.gae_lambda=0.8"),
     "harvest/ippo": ("agent.gamma=0.95", "agent.gae_lambda=0.9", "eval.stochastic=false"),
+    "cartpole/d3qn": ("agent.exploration_fraction=0.16", "agent.gamma=0.99", "agent.learning_rate=3e-3"),
 }
 OTHERS = ("a2c_gpu", "td3", "d3qn", "separate_team")
 UPGRADE_STEPS = {
