@@ -81,7 +81,7 @@ class NumpyRollout:
                     origins = [rows["first"], noises]
                     loop = self._envs.native_loop(program.entry, before, after, env_actions, origins)
                     self._native = program, loop
-        for fill in program.fills if program else ():
+        for fill in program.fills if program and self._native[1] else ():
             fill()
         return self._native[1]
 
